@@ -1,0 +1,31 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace trimtab {
+
+/// Base of all that the engine throws. Thrown as it is for failures of the machine or the run.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A file or setting that the user has to fix. The message says what, where and how.
+class InputError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The machine could not supply the planned memory.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A program or plan broke a rule: a defect in the engine, never in the user's input.
+class InvalidProgram : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace trimtab

@@ -1,0 +1,19 @@
+#pragma once
+
+// python/trimtab/_engine.pyi states the types of what these define.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+namespace trimtab {
+
+void bind_settings(nanobind::module_& module);
+void bind_planning(nanobind::module_& module);
+void bind_training(nanobind::module_& module);
+
+}  // namespace trimtab

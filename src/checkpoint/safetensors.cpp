@@ -1,0 +1,123 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <nlohmann/json.hpp>
+
+#include "core/text.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+namespace {
+
+using nlohmann::json;
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kLargestHeader = 100'000'000;
+
+[[noreturn]] void reject(const File& file, const std::string& problem) {
+  throw InputError(cat(file.path(), " ", problem, "; download or copy it again"));
+}
+
+json read_header(const File& file, int64_t& data_start) {
+  int64_t length = 0;
+  if (file.size() < kLengthBytes) reject(file, cat("is truncated: it has ", file.size(), " bytes"));
+  file.read(0, &length, kLengthBytes);
+  if (length < 2 || length > kLargestHeader) {
+    reject(file, "is not a safetensors file (a clone without Git LFS holds only pointers)");
+  }
+  data_start = kLengthBytes + length;
+  if (data_start > file.size()) reject(file, "is truncated: it ends inside its header");
+  std::string text(static_cast<std::size_t>(length), ' ');
+  file.read(kLengthBytes, text.data(), length);
+  json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) reject(file, "is damaged: its header is not a JSON object");
+  return header;
+}
+
+/// The field as a list of whole numbers from 0 to 2^62, if it is one.
+std::optional<std::vector<int64_t>> sizes(const json& entry, const char* key) {
+  const auto list = entry.find(key);
+  const auto is_size = [](const json& item) {
+    return item.is_number_unsigned() && item.get<std::uint64_t>() >> 62U == 0;
+  };
+  if (list == entry.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_size))
+    return {};
+  return list->get<std::vector<int64_t>>();
+}
+
+/// -1 if the product overflows.
+int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype) {
+  int64_t bytes = size_of(dtype);
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) return -1;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open(path)) {
+  int64_t data_start = 0;
+  const json header = read_header(file_, data_start);
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const auto shape = sizes(entry, "shape");
+    const auto range = sizes(entry, "data_offsets");
+    if (!shape || !range || range->size() != 2 || range->front() > range->back() ||
+        !entry.contains("dtype") || !entry["dtype"].is_string()) {
+      reject(file_, cat("is damaged: the entry of ", name, " is malformed"));
+    }
+    TensorEntry tensor{entry["dtype"].get<std::string>(), {}, *shape, data_start + range->front()};
+    for (const DType dtype : {DType::F32, DType::BF16, DType::F16}) {
+      if (tensor.dtype_name == name_of(dtype)) tensor.dtype = dtype;
+    }
+    if (tensor.dtype && bytes_of(tensor.shape, *tensor.dtype) != range->back() - range->front()) {
+      reject(file_, cat("is damaged: the bytes of ", name, " do not match its shape"));
+    }
+    ranges.emplace_back(range->front(), range->back());
+    tensors_.emplace(name, std::move(tensor));
+  }
+
+  std::ranges::sort(ranges);
+  int64_t reached = 0;
+  for (const auto& [begin, end] : ranges) {
+    if (begin != reached) reject(file_, "is damaged: its tensors overlap or leave a gap");
+    reached = end;
+  }
+  if (data_start + reached != file_.size()) {
+    reject(file_,
+           cat(data_start + reached > file_.size() ? "is truncated" : "is damaged", ": it has ",
+               file_.size(), " bytes, but its header describes ", data_start + reached));
+  }
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<Tensor>& tensors,
+                                     DType dtype)
+    : file_(File::create(path)), dtype_(dtype) {
+  json header = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t begin = 0;
+  for (const Tensor& tensor : tensors) {
+    const int64_t end = begin + bytes_of(tensor.shape, dtype);
+    header[tensor.name] = {
+        {"dtype", name_of(dtype)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+    offsets_[tensor.name] = begin;
+    begin = end;
+  }
+  std::string text = header.dump();
+  const int64_t length = round_up(std::ssize(text), 8);
+  text.resize(static_cast<std::size_t>(length), ' ');
+  file_.write(0, &length, kLengthBytes);
+  file_.write(kLengthBytes, text.data(), length);
+  for (auto& [name, offset] : offsets_) offset += kLengthBytes + length;
+}
+
+void SafetensorsWriter::write(const std::string& name, int64_t first, int64_t count,
+                              const void* data) const {
+  file_.write(offsets_.at(name) + first * size_of(dtype_), data, count * size_of(dtype_));
+}
+
+}  // namespace trimtab

@@ -1,0 +1,88 @@
+#include "checkpoint/tensor_files.h"
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+namespace {
+
+std::string shape_list(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += cat(text.empty() ? "" : ", ", size);
+  return cat("[", text, "]");
+}
+
+template <class T>
+std::vector<float> read_as(const StoredTensor& tensor, int64_t first, int64_t count) {
+  std::vector<T> stored(static_cast<std::size_t>(count));
+  tensor.read(first, count, stored.data());
+  return {stored.begin(), stored.end()};
+}
+
+std::vector<float> read_floats(const StoredTensor& tensor, int64_t first, int64_t count) {
+  if (tensor.dtype == DType::BF16) return read_as<c10::BFloat16>(tensor, first, count);
+  if (tensor.dtype == DType::F16) return read_as<c10::Half>(tensor, first, count);
+  return read_as<float>(tensor, first, count);
+}
+
+}  // namespace
+
+bool same_values(const StoredTensor& a, const StoredTensor& b) {
+  constexpr int64_t kPiece = 16384;
+  if (a.size != b.size) return false;
+  for (int64_t first = 0; first < a.size; first += kPiece) {
+    const int64_t count = std::min(kPiece, a.size - first);
+    if (read_floats(a, first, count) != read_floats(b, first, count)) return false;
+  }
+  return true;
+}
+
+TensorFiles::TensorFiles(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    const SafetensorsReader& reader = readers_.emplace_back(path);
+    for (const auto& [name, entry] : reader.tensors()) {
+      const auto [owner, added] = owners_.emplace(name, &reader);
+      if (!added) {
+        throw InputError(cat(name, " is in both ", owner->second->file().path(), " and ", path,
+                             "; these shards do not belong together"));
+      }
+    }
+  }
+}
+
+std::vector<std::string> TensorFiles::names() const {
+  std::vector<std::string> names;
+  names.reserve(owners_.size());
+  for (const auto& [name, owner] : owners_) names.push_back(name);
+  return names;
+}
+
+StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) const {
+  const auto owner = owners_.find(name);
+  if (owner == owners_.end()) {
+    throw InputError(cat(name, " is missing from ", readers_.front().file().path(),
+                         readers_.size() > 1 ? " and the other shards" : "",
+                         "; the weights are incomplete, or belong to another config"));
+  }
+  const File& file = owner->second->file();
+  const TensorEntry& entry = owner->second->tensors().at(name);
+  if (entry.shape != shape) {
+    throw InputError(cat(file.path(), ": ", name, " has the shape ", shape_list(entry.shape),
+                         ", but the config implies ", shape_list(shape),
+                         "; the two belong to different models"));
+  }
+  if (!entry.dtype) {
+    throw InputError(cat(file.path(), ": ", name, " is stored as ", entry.dtype_name,
+                         "; weights must be F32, BF16 or F16"));
+  }
+  int64_t size = 1;
+  for (const int64_t extent : shape) size *= extent;
+  return {&file, *entry.dtype, entry.offset, size};
+}
+
+}  // namespace trimtab

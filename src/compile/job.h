@@ -1,0 +1,40 @@
+#pragma once
+
+#include "memory/plan.h"
+#include "model/model.h"
+
+namespace trimtab {
+
+/// The settings that change memory and speed, but not results.
+struct Choices {
+  int64_t micro_batch_tokens = 0;
+  int64_t recomputed_layers = 0;
+};
+
+/// The index of each segment in the program.
+struct SegmentIds {
+  std::size_t load = 0;
+  std::size_t begin = 0;        ///< Clears the gradients and the loss.
+  std::size_t micro_batch = 0;  ///< Forward and backward; repeated.
+  std::size_t reduce = 0;       ///< Fetches the loss and the gradient's norm.
+  std::size_t update = 0;       ///< Skipped unless both are finite.
+  std::size_t eval_begin = 0;
+  std::size_t eval_micro_batch = 0;
+  std::size_t eval_reduce = 0;
+  std::size_t save = 0;
+};
+
+/// A verified program with its checked memory plan.
+struct Job {
+  JobSettings settings;
+  Choices choices;
+  Model model;
+  Program program;
+  SegmentIds segments;
+  MemoryPlan plan;
+};
+
+/// Compiles, verifies and plans. It needs no weights, no data and no device.
+Job compile_job(const JobSettings& settings, const Choices& choices);
+
+}  // namespace trimtab

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace trimtab {
+
+/// A file read and written by position. Nothing is mapped: mapped pages count as resident memory.
+class File {
+ public:
+  static File open(const std::string& path);
+  /// Fails if the file exists.
+  static File create(const std::string& path);
+
+  File(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(File&&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] std::int64_t size() const;
+  void read(std::int64_t offset, void* data, std::int64_t bytes) const;
+  void write(std::int64_t offset, const void* data, std::int64_t bytes) const;
+  void sync() const;
+
+ private:
+  File(std::string path, int descriptor);
+  [[noreturn]] void fail(const char* action) const;
+
+  std::string path_;
+  int descriptor_;
+};
+
+}  // namespace trimtab

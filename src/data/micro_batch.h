@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+
+#include "core/random.h"
+#include "data/packer.h"
+#include "data/row_file.h"
+#include "ops/op.h"
+
+namespace trimtab {
+
+/// Rows laid end to end, as the arrays that a program is fed.
+///
+/// | input           | one entry per    | holds                                       |
+/// |-----------------|------------------|---------------------------------------------|
+/// | Ids             | token            | its id                                      |
+/// | Positions       | token            | its place in its own row                    |
+/// | Keys            | token            | two words that its dropout masks follow from|
+/// | RowEnds         | row              | the index after its last token              |
+/// | SupervisedIndex | supervised token | its index among all tokens                  |
+/// | SupervisedKeys  | supervised token | its Keys                                    |
+/// | Labels          | supervised token | the id that it is to predict                |
+class MicroBatch {
+ public:
+  /// Reserves room for `capacity` tokens, so that filling never allocates.
+  explicit MicroBatch(int64_t capacity);
+
+  /// A token's key joins `step_key` with its row's number and its position, and so does not depend
+  /// on how the step's rows were packed.
+  void fill(const RowFile& file, const RowList& rows, RandomKey step_key);
+
+  [[nodiscard]] const std::vector<std::int32_t>& operator[](Input input) const {
+    return arrays_[static_cast<std::size_t>(input)];
+  }
+
+ private:
+  void append(Input input, int64_t value);
+  void append(Input input, RandomKey key);
+
+  std::array<std::vector<std::int32_t>, kInputs> arrays_;
+  std::vector<std::int32_t> row_;
+};
+
+/// Splits rows into as few micro-batches of `capacity` tokens as it can.
+std::vector<RowList> split_into_micro_batches(const RowFile& file, const RowList& rows,
+                                              int64_t capacity);
+
+}  // namespace trimtab

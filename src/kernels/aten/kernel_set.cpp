@@ -1,0 +1,102 @@
+// The aten set's table, and its ops on whole buffers: copies, sums and the optimizer.
+
+#include <ATen/ops/index_select.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/sqrt.h>
+
+#include <cmath>
+
+#include "kernels/aten/tensors.h"
+
+namespace trimtab {
+namespace aten {
+namespace {
+
+/// As `for_row_blocks`, for pieces of contiguous matrices with `size` elements.
+template <class Body>
+void for_pieces(int64_t size, const Body& body) {
+  for (int64_t first = 0; first < size; first += tile::kAtenElements) {
+    const int64_t count = std::min(tile::kAtenElements, size - first);
+    body([=](const Matrix& matrix) { return matrix.block(0, 1, first, count); });
+  }
+}
+
+void zero(const Call& call) { tensor(call.matrices[0]).zero_(); }
+
+void convert(const Call& call) { tensor(call.matrices[1]).copy_(tensor(call.matrices[0])); }
+
+void gather_rows(const Call& call) {
+  const auto [table, index, out] = call.operands<3>();
+  for_row_blocks(out.rows, [&](const auto& block) {
+    at::Tensor picked = tensor(call.scratch[0].matrix(block(out).rows, out.cols, table.dtype));
+    at::index_select_out(picked, tensor(table), 0, tensor(block(index)).squeeze(1));
+    tensor(block(out)).copy_(picked);
+  });
+}
+
+void scatter_add_rows(const Call& call) {
+  const auto [table, index, in] = call.operands<3>();
+  for_row_blocks(in.rows, [&](const auto& block) {
+    const at::Tensor indices = tensor(block(index));
+    const at::Tensor rows = tensor(call.scratch[0].matrix(block(in).rows, in.cols, table.dtype));
+    rows.copy_(tensor(block(in)))
+        .masked_fill_(indices.eq(call.attrs<ScatterAttrs>().skipped_index), 0);
+    // With int32 indices ATen adds row by row; with int64 it takes a path that allocates.
+    tensor(table).index_add_(0, indices.squeeze(1), rows);
+  });
+}
+
+void column_sum(const Call& call) {
+  const auto [in, total] = call.operands<2>();
+  for_row_blocks(in.rows, [&](const auto& block) {
+    tensor(total).add_(widened(block(in), call.scratch[0]).sum(0));
+  });
+}
+
+void sum(const Call& call) {
+  const auto [in, total] = call.operands<2>();
+  for_pieces(in.rows * in.cols, [&](const auto& piece) {
+    const at::Tensor terms = widened(piece(in), call.scratch[0]);
+    if (call.attrs<SumAttrs>().squares) terms.square_();
+    tensor(total).add_(terms.sum());
+  });
+}
+
+void adamw(const Call& call) {
+  const auto [weight, gradient, mean, variance, copy] = call.operands<5>();
+  const auto& adam = call.attrs<AdamSettings>();
+  const double rate = call.scalars.learning_rate;
+  const auto step = static_cast<double>(call.scalars.step);
+  for_pieces(weight.cols, [&](const auto& piece) {
+    const at::Tensor w = tensor(piece(weight));
+    const at::Tensor g =
+        widened(piece(gradient), call.scratch[0]).mul_(call.scalars.gradient_scale);
+    const at::Tensor m = tensor(piece(mean)).lerp_(g, 1 - adam.beta1);
+    const at::Tensor v = tensor(piece(variance)).mul_(adam.beta2).addcmul_(g, g, 1 - adam.beta2);
+    const at::Tensor denominator = widened(piece(variance), call.scratch[1]).sqrt_();
+    denominator.div_(std::sqrt(1 - std::pow(adam.beta2, step))).add_(adam.epsilon);
+    w.mul_(1 - rate * adam.weight_decay)
+        .addcdiv_(m, denominator, -rate / (1 - std::pow(adam.beta1, step)));
+    if (copy) tensor(piece(copy)).copy_(w);
+  });
+}
+
+}  // namespace
+}  // namespace aten
+
+KernelSet aten_kernels() {
+  KernelSet set{"aten"};
+  set[OpKind::Zero] = aten::zero;
+  set[OpKind::Convert] = aten::convert;
+  set[OpKind::GatherRows] = aten::gather_rows;
+  set[OpKind::ScatterAddRows] = aten::scatter_add_rows;
+  set[OpKind::ColumnSum] = aten::column_sum;
+  set[OpKind::Sum] = aten::sum;
+  set[OpKind::AdamW] = aten::adamw;
+  aten::add_matmul_kernels(set);
+  aten::add_attention_kernels(set);
+  aten::add_layer_kernels(set);
+  return set;
+}
+
+}  // namespace trimtab

@@ -1,0 +1,187 @@
+// Each thread takes one head of one packed row at a time, and goes through its queries in blocks.
+// A block's scores reach only as far as its last query, so the masked half is mostly never
+// computed.
+
+#include <cmath>
+
+#include "kernels/cpu/blas.h"
+#include "kernels/cpu/isa/vector.h"
+
+namespace trimtab::cpu::TRIMTAB_ISA {
+namespace {
+
+/// The scratch parts, in the order that ops/workspace.cpp declares them.
+enum Part : std::uint8_t {
+  kKeys,
+  kValues,
+  kQueries,
+  kResult,
+  kScores,
+  kDout,
+  kDscores,
+  kDkeys,
+  kDvalues
+};
+
+/// One head of one row.
+class Task {
+ public:
+  Task(const Call& call, int64_t index, int thread) : call_(call), thread_(thread) {
+    const auto [q, k, v, row_ends] = call.operands<4>();
+    dim_ = call.attrs<AttentionAttrs>().head_dim;
+    const int64_t row = index / (q.cols / dim_);
+    head_ = index % (q.cols / dim_);
+    first_ = row == 0 ? 0 : *row_ends.row<std::int32_t>(row - 1);
+    length_ = *row_ends.row<std::int32_t>(row) - first_;
+    scale_ = 1 / std::sqrt(static_cast<float>(dim_));
+    const int64_t shared_head = head_ / (q.cols / k.cols);
+    keys_ = widened(k.block(first_, length_, shared_head * dim_, dim_), kKeys);
+    values_ = widened(v.block(first_, length_, shared_head * dim_, dim_), kValues);
+  }
+
+  void forward() const {
+    const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
+    for (int64_t begin = 0; begin < length_; begin += tile::kQueries) {
+      const int64_t end = std::min(begin + tile::kQueries, length_);
+      const Matrix p = scores(widened(mine(q, begin, end), kQueries), end);
+      for (int64_t i = begin; i < end; ++i) {
+        float* row = p.row<float>(i - begin);
+        logsumexp.row<float>(first_ + i)[head_] = softmax(row, i + 1, 1);
+        std::fill(row + i + 1, row + end, 0.0F);
+      }
+      write_product(p, values_.row_block(0, end), mine(out, begin, end));
+    }
+  }
+
+  /// Leaves this head's share of the keys' and values' gradients in scratch.
+  void backward() const {
+    const auto [q, k, v, row_ends, out, logsumexp, dout, dq] = call_.operands<8>();
+    const Matrix dkeys = per_head(call_, kDkeys, head_).row_block(first_, length_);
+    const Matrix dvalues = per_head(call_, kDvalues, head_).row_block(first_, length_);
+    // The last block reaches every key, so going backwards it can overwrite instead of add.
+    for (int64_t begin = (length_ - 1) / tile::kQueries * tile::kQueries; begin >= 0;
+         begin -= tile::kQueries) {
+      const int64_t end = std::min(begin + tile::kQueries, length_);
+      const float beta = end == length_ ? 0 : 1;
+      const Matrix queries = widened(mine(q, begin, end), kQueries);
+      const Matrix d = widened(mine(dout, begin, end), kDout);
+      const Matrix p = scores(queries, end);
+      const Matrix ds = scratch(kDscores).matrix(end - begin, end);
+      sgemm(d, values_.row_block(0, end), ds, {.transpose_b = true}, 0);
+      for (int64_t i = begin; i < end; ++i) {
+        softmax_backward(p.row<float>(i - begin), ds.row<float>(i - begin), i + 1, end,
+                         logsumexp.row<float>(first_ + i)[head_]);
+      }
+      sgemm(p, d, dvalues.row_block(0, end), {.transpose_a = true}, beta);
+      sgemm(ds, queries, dkeys.row_block(0, end), {.transpose_a = true}, beta);
+      write_product(ds, keys_.row_block(0, end), mine(dq, begin, end));
+    }
+  }
+
+  /// One query head's [tokens, head_dim] of the dkeys or dvalues scratch.
+  static Matrix per_head(const Call& call, Part part, int64_t head) {
+    const Matrix& q = call.matrices[0];
+    const int64_t dim = call.attrs<AttentionAttrs>().head_dim;
+    return call.scratch[part].matrix(q.rows * (q.cols / dim), dim).row_block(head * q.rows, q.rows);
+  }
+
+ private:
+  [[nodiscard]] Scratch scratch(Part part) const {
+    return call_.scratch[part].share(thread_, call_.threads);
+  }
+
+  /// This head's columns of some of the row's tokens.
+  [[nodiscard]] Matrix mine(const Matrix& matrix, int64_t begin, int64_t end) const {
+    return matrix.block(first_ + begin, end - begin, head_ * dim_, dim_);
+  }
+
+  [[nodiscard]] Matrix widened(const Matrix& block, Part part) const {
+    if (block.dtype == DType::F32) return block;
+    const Matrix wide = scratch(part).matrix(block.rows, block.cols);
+    convert(block, wide);
+    return wide;
+  }
+
+  [[nodiscard]] Matrix scores(const Matrix& queries, int64_t keys) const {
+    const Matrix result = scratch(kScores).matrix(queries.rows, keys);
+    sgemm(queries, keys_.row_block(0, keys), result, {.transpose_b = true, .alpha = scale_}, 0);
+    return result;
+  }
+
+  void write_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
+    const Matrix wide = out.dtype == DType::F32 ? out : scratch(kResult).matrix(out.rows, out.cols);
+    sgemm(a, b, wide, {}, 0);
+    if (wide.data != out.data) convert(wide, out);
+  }
+
+  /// Turns a query's scores into probabilities, and their gradient into that of its dot products.
+  void softmax_backward(float* p, float* ds, int64_t visible, int64_t width,
+                        float logsumexp) const {
+    Vec expected(0);
+    for_vectors(visible, [&](int64_t j, auto lanes) {
+      const Vec probability =
+          Vec::set(Vec(0), exp_flushed(load(p + j, lanes) - Vec(logsumexp)), lanes);
+      store(p + j, probability, lanes);
+      expected = expected + probability * load(ds + j, lanes);
+    });
+    const Vec mean(sum_lanes(expected));
+    const Vec scale(scale_);
+    for_vectors(visible, [=](int64_t j, auto lanes) {
+      store(ds + j, load(p + j, lanes) * (load(ds + j, lanes) - mean) * scale, lanes);
+    });
+    std::fill(p + visible, p + width, 0.0F);
+    std::fill(ds + visible, ds + width, 0.0F);
+  }
+
+  const Call& call_;
+  int thread_;
+  int64_t dim_;
+  int64_t head_;
+  int64_t first_;
+  int64_t length_;
+  float scale_;
+  Matrix keys_;
+  Matrix values_;
+};
+
+int64_t task_count(const Call& call) { return call.matrices[3].rows * call.matrices[5].cols; }
+
+/// Adds up the shares of the query heads that use each key or value head.
+void sum_groups(const Call& call, Part part, const Matrix& out) {
+  const int64_t dim = call.attrs<AttentionAttrs>().head_dim;
+  const int64_t group = call.matrices[0].cols / out.cols;
+  const int64_t head_size = out.rows * dim;
+  const Matrix shares = Task::per_head(call, part, 0);
+  for_rows(out, [&]<class T>(T, int64_t i) {
+    for (int64_t head = 0; head < out.cols / dim; ++head) {
+      const float* in = shares.row<float>(i) + head * group * head_size;
+      for_vectors(dim, [&](int64_t j, auto lanes) {
+        Vec total = load(in + j, lanes);
+        for (int64_t member = 1; member < group; ++member)
+          total = total + load(in + member * head_size + j, lanes);
+        store(out.row<T>(i) + head * dim + j, total, lanes);
+      });
+    }
+  });
+}
+
+void attention(const Call& call) {
+  parallel_tasks(task_count(call), call.threads,
+                 [&](int64_t task, int thread) { Task(call, task, thread).forward(); });
+}
+
+void attention_backward(const Call& call) {
+  parallel_tasks(task_count(call), call.threads,
+                 [&](int64_t task, int thread) { Task(call, task, thread).backward(); });
+  sum_groups(call, kDkeys, call.matrices[8]);
+  sum_groups(call, kDvalues, call.matrices[9]);
+}
+
+}  // namespace
+
+void add_attention_kernels(KernelSet& set) {
+  set[OpKind::Attention] = attention;
+  set[OpKind::AttentionBackward] = attention_backward;
+}
+
+}  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -1,0 +1,173 @@
+// The cpu set's table, and its ops on whole buffers: copies, sums and the optimizer.
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/isa/vector.h"
+
+namespace trimtab::cpu::TRIMTAB_ISA {
+namespace {
+
+template <class From, class To>
+void convert_row(const From* in, To* out, int64_t count) {
+  for_vectors(count, [=](int64_t j, auto lanes) { store(out + j, load(in + j, lanes), lanes); });
+}
+
+/// Calls `body` for each piece of a row in parallel: by rows, or by columns for a flat buffer.
+template <class Body>
+void for_pieces(const Matrix& like, const Body& body) {
+  if (like.rows == 1) {
+    parallel_ranges(like.cols, 1, [&](int64_t begin, int64_t end) { body(0, begin, end - begin); });
+    return;
+  }
+  parallel_ranges(like.rows, like.cols, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i, 0, like.cols);
+  });
+}
+
+void zero(const Call& call) {
+  const Matrix& out = call.matrices[0];
+  for_pieces(out, [&](int64_t i, int64_t first, int64_t count) {
+    std::memset(out.block(i, 1, first, count).data, 0,
+                static_cast<std::size_t>(count * size_of(out.dtype)));
+  });
+}
+
+void gather_rows(const Call& call) {
+  const auto [table, index, out] = call.operands<3>();
+  with_type(table.dtype, [&]<class From>(From) {
+    for_rows(out, [&]<class To>(To, int64_t i) {
+      convert_row(table.row<From>(*index.row<std::int32_t>(i)), out.row<To>(i), out.cols);
+    });
+  });
+}
+
+template <class From, class To>
+void add_row(const From* in, To* total, int64_t count) {
+  for_vectors(count, [=](int64_t j, auto lanes) {
+    store(total + j, load(total + j, lanes) + load(in + j, lanes), lanes);
+  });
+}
+
+void scatter_add_rows(const Call& call) {
+  const auto [table, index, in] = call.operands<3>();
+  const int64_t skipped = call.attrs<ScatterAttrs>().skipped_index;
+  with_type(table.dtype, [&]<class To>(To) {
+    for_column_ranges(in, [&]<class From>(From, int64_t first, int64_t count) {
+      for (int64_t i = 0; i < in.rows; ++i) {
+        const int64_t target = *index.row<std::int32_t>(i);
+        if (target != skipped)
+          add_row(in.row<From>(i) + first, table.row<To>(target) + first, count);
+      }
+    });
+  });
+}
+
+void column_sum(const Call& call) {
+  const auto [in, total] = call.operands<2>();
+  for_column_ranges(in, [&]<class T>(T, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < in.rows; ++i)
+      add_row(in.row<T>(i) + first, total.row<float>(0) + first, count);
+  });
+}
+
+/// Short runs are summed in fp32 vectors, and those sums in doubles.
+double sum_range(const float* data, int64_t count, bool squares) {
+  constexpr int64_t kRun = 512;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kRun) {
+    Vec run(0);
+    for_vectors(std::min(kRun, count - first), [&](int64_t j, auto lanes) {
+      const Vec x = load(data + first + j, lanes);
+      run = run + (squares ? x * x : x);
+    });
+    total += sum_lanes(run);
+  }
+  return total;
+}
+
+void sum(const Call& call) {
+  // The parts are fixed, so the result does not depend on the number of threads.
+  constexpr int64_t kParts = 128;
+  const auto [in, total] = call.operands<2>();
+  const int64_t size = in.rows * in.cols;
+  const bool squares = call.attrs<SumAttrs>().squares;
+  double parts[kParts] = {};
+  parallel_ranges(kParts, size / kParts, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t first = size * i / kParts;
+      parts[i] = sum_range(in.row<float>(0) + first, size * (i + 1) / kParts - first, squares);
+    }
+  });
+  for (const double part : parts) *total.row<double>(0) += part;
+}
+
+void adamw(const Call& call) {
+  const auto [weight, gradient, mean, variance, copy] = call.operands<5>();
+  const auto& adam = call.attrs<AdamSettings>();
+  const double rate = call.scalars.learning_rate;
+  const auto step = static_cast<double>(call.scalars.step);
+  const auto constant = [](double value) { return Vec(static_cast<float>(value)); };
+  const Vec clip(call.scalars.gradient_scale);
+  const Vec decay = constant(1 - rate * adam.weight_decay);
+  const Vec mean_rate = constant(1 - adam.beta1);
+  const Vec variance_kept = constant(adam.beta2);
+  const Vec variance_rate = constant(1 - adam.beta2);
+  const Vec unbias = constant(1 / std::sqrt(1 - std::pow(adam.beta2, step)));
+  const Vec epsilon = constant(adam.epsilon);
+  const Vec step_size = constant(rate / (1 - std::pow(adam.beta1, step)));
+
+  with_type(copy.dtype, [&]<class T>(T) {
+    // Whole vectors to each thread: where the tails fall could otherwise change the rounding.
+    for_column_ranges(weight, [&](auto /*type*/, int64_t first, int64_t count) {
+      float* w = weight.row<float>(0) + first;
+      const float* g = gradient.row<float>(0) + first;
+      float* m = mean.row<float>(0) + first;
+      float* v = variance.row<float>(0) + first;
+      T* narrow = copy ? copy.row<T>(0) + first : nullptr;
+      for_vectors(count, [=](int64_t j, auto lanes) {
+        const Vec clipped = load(g + j, lanes) * clip;
+        const Vec old_mean = load(m + j, lanes);
+        const Vec new_mean = old_mean + mean_rate * (clipped - old_mean);
+        const Vec new_variance =
+            load(v + j, lanes) * variance_kept + variance_rate * clipped * clipped;
+        const Vec updated = load(w + j, lanes) * decay -
+                            step_size * new_mean / (new_variance.sqrt() * unbias + epsilon);
+        store(m + j, new_mean, lanes);
+        store(v + j, new_variance, lanes);
+        store(w + j, updated, lanes);
+        if (narrow != nullptr) store(narrow + j, updated, lanes);
+      });
+    });
+  });
+}
+
+}  // namespace
+
+void convert(const Matrix& in, const Matrix& out) {
+  with_type(in.dtype, [&]<class From>(From) {
+    with_type(out.dtype, [&]<class To>(To) {
+      for_pieces(in, [&](int64_t i, int64_t first, int64_t count) {
+        convert_row(in.row<From>(i) + first, out.row<To>(i) + first, count);
+      });
+    });
+  });
+}
+
+// NOLINTNEXTLINE(misc-use-internal-linkage): declared for each instruction set by the caller
+KernelSet kernel_set() {
+  KernelSet set{"cpu (" C10_STRINGIZE(TRIMTAB_ISA) ")"};
+  set[OpKind::Zero] = zero;
+  set[OpKind::Convert] = [](const Call& call) { convert(call.matrices[0], call.matrices[1]); };
+  set[OpKind::GatherRows] = gather_rows;
+  set[OpKind::ScatterAddRows] = scatter_add_rows;
+  set[OpKind::ColumnSum] = column_sum;
+  set[OpKind::Sum] = sum;
+  set[OpKind::AdamW] = adamw;
+  add_matmul_kernels(set);
+  add_attention_kernels(set);
+  add_layer_kernels(set);
+  return set;
+}
+
+}  // namespace trimtab::cpu::TRIMTAB_ISA

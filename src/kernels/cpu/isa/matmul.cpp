@@ -1,0 +1,74 @@
+#include <cmath>
+
+#include "kernels/cpu/blas.h"
+#include "kernels/cpu/isa/vector.h"
+#include "kernels/gemm.h"
+
+namespace trimtab::cpu::TRIMTAB_ISA {
+namespace {
+
+struct Primitives {
+  static constexpr auto convert = TRIMTAB_ISA::convert;
+  static constexpr auto multiply = sgemm;
+
+  static void start(const Matrix& tile, const Matrix& addend, const Matrix& bias) {
+    for_rows(addend ? addend : tile, [&]<class T>(T, int64_t i) {
+      const T* in = addend ? addend.row<T>(i) : nullptr;
+      const float* offsets = bias.row<float>(0);
+      float* out = tile.row<float>(i);
+      for_vectors(tile.cols, [=](int64_t j, auto lanes) {
+        const Vec sum = in != nullptr ? load(in + j, lanes) : Vec(0);
+        store(out + j, offsets != nullptr ? sum + load(offsets + j, lanes) : sum, lanes);
+      });
+    });
+  }
+
+  static void cross_entropy(const Matrix& logits, const Matrix& labels, const Matrix& losses,
+                            float scale) {
+    for_rows(logits, [&](auto /*type*/, int64_t i) {
+      float* z = logits.row<float>(i);
+      const int64_t label = *labels.row<std::int32_t>(i);
+      const float target = z[label];
+      *losses.row<float>(i) = softmax(z, logits.cols, scale) - target;
+      z[label] -= scale;
+    });
+  }
+};
+
+void matmul(const Call& call) { tiled_gemm<Primitives>(call, Gemm::of(call)); }
+
+}  // namespace
+
+float softmax(float* x, int64_t count, float scale) {
+  // `maximum` passes a NaN on, so that it reaches the loss.
+  Vec tops(x[0]);
+  for_vectors(count, [&](int64_t j, auto lanes) {
+    tops = at::vec::maximum(tops, Vec::set(tops, load(x + j, lanes), lanes));
+  });
+  const float top = at::vec::vec_reduce_all<float>(
+      [](const Vec& a, const Vec& b) { return at::vec::maximum(a, b); }, tops);
+
+  // A large vocabulary is summed in runs: one fp32 sum would swallow its many small terms.
+  constexpr int64_t kRun = 1024;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kRun) {
+    Vec run(0);
+    for_vectors(std::min(kRun, count - first), [&](int64_t j, auto lanes) {
+      const Vec e = Vec::set(Vec(0), exp_flushed(load(x + first + j, lanes) - Vec(top)), lanes);
+      store(x + first + j, e, lanes);
+      run = run + e;
+    });
+    total += sum_lanes(run);
+  }
+  const Vec factor(scale / static_cast<float>(total));
+  for_vectors(count,
+              [=](int64_t j, auto lanes) { store(x + j, load(x + j, lanes) * factor, lanes); });
+  return top + std::log(static_cast<float>(total));
+}
+
+void add_matmul_kernels(KernelSet& set) {
+  set[OpKind::Matmul] = matmul;
+  set[OpKind::HeadLoss] = chunked_head_loss<Primitives>;
+}
+
+}  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -1,0 +1,112 @@
+#pragma once
+
+// This folder is compiled once for each instruction set, into the namespace TRIMTAB_ISA.
+// Kernels compute in fp32 whatever they load and store.
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <functional>
+#include <type_traits>
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/kernel_set.h"
+
+namespace trimtab::cpu::TRIMTAB_ISA {
+
+using Vec = at::vec::Vectorized<float>;
+inline constexpr int kLanes = Vec::size();
+
+/// The lane count of a whole vector. As a type, it lets the main loop drop all handling of tails.
+using Whole = std::integral_constant<int, kLanes>;
+
+/// Calls body(first, lanes) for each vector of [0, count); only the last has fewer than kLanes.
+template <class Body>
+C10_ALWAYS_INLINE void for_vectors(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+
+template <class T>
+C10_ALWAYS_INLINE Vec load(const T* data, Whole /*lanes*/) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Vec::loadu(data);
+  } else {
+    Vec values;
+    at::vec::load_to_float<T>(data, values);
+    return values;
+  }
+}
+
+/// The missing lanes are zero.
+template <class T>
+Vec load(const T* data, int lanes) {
+  T padded[kLanes] = {};
+  std::copy_n(data, lanes, padded);
+  return load(padded, Whole{});
+}
+
+template <class T>
+C10_ALWAYS_INLINE void store(T* data, const Vec& values, int lanes) {
+  if constexpr (std::is_same_v<T, float>) {
+    values.store(data, lanes);
+  } else {
+    at::vec::convert_from_float<T>(values, values).store(data, lanes);
+  }
+}
+
+C10_ALWAYS_INLINE float sum_lanes(const Vec& values) {
+  return at::vec::vec_reduce_all<float>([](const Vec& a, const Vec& b) { return a + b; }, values);
+}
+
+/// e^x, but exactly 0 below e^-64: products of smaller numbers turn denormal, which is very slow.
+C10_ALWAYS_INLINE Vec exp_flushed(const Vec& x) {
+  return Vec::blendv(x.exp_u20(), Vec(0), x < Vec(-64));
+}
+
+/// Calls `body` with a value of the C++ type of a weight or activation dtype.
+template <class Body>
+void with_type(DType dtype, const Body& body) {
+  if (dtype == DType::F32) {
+    body(float{});
+  } else if (dtype == DType::BF16) {
+    body(c10::BFloat16{});
+  } else {
+    body(c10::Half{});
+  }
+}
+
+/// Calls body(type, row) for each row of `like`, in parallel; `type` is as in `with_type`.
+template <class Body>
+void for_rows(const Matrix& like, const Body& body) {
+  with_type(like.dtype, [&](auto type) {
+    parallel_ranges(like.rows, like.cols, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(type, i);
+    });
+  });
+}
+
+/// Calls body(type, first, count) for ranges of the columns of `like`, in parallel. A sum over rows
+/// that is split this way needs no scratch, and has the same result on any number of threads.
+template <class Body>
+void for_column_ranges(const Matrix& like, const Body& body) {
+  constexpr int64_t kUnit = 64;
+  with_type(like.dtype, [&](auto type) {
+    parallel_ranges(ceil_div(like.cols, kUnit), like.rows * kUnit, [&](int64_t begin, int64_t end) {
+      if (begin < end) body(type, begin * kUnit, std::min(end * kUnit, like.cols) - begin * kUnit);
+    });
+  });
+}
+
+void convert(const Matrix& in, const Matrix& out);
+
+/// Replaces `x` by `scale` times its softmax, and returns the logarithm of its sum of exponentials.
+float softmax(float* x, int64_t count, float scale);
+
+void add_matmul_kernels(KernelSet& set);
+void add_attention_kernels(KernelSet& set);
+void add_layer_kernels(KernelSet& set);
+
+}  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -1,0 +1,107 @@
+#pragma once
+
+// What the kernel sets share of a matmul: its description, and how narrow operands are tiled.
+
+#include <algorithm>
+
+#include "kernels/call.h"
+
+namespace trimtab {
+
+/// out = alpha a b + bias + addend
+struct Gemm {
+  Matrix a;
+  Matrix b;
+  Matrix out;
+  MatmulAttrs attrs = {};
+  Matrix addend = {};
+  Matrix bias = {};
+
+  static Gemm of(const Call& call) {
+    const auto [a, b, bias, addend, out] = call.operands<5>();
+    return {a, b, out, call.attrs<MatmulAttrs>(), addend, bias};
+  }
+
+  [[nodiscard]] int64_t depth() const { return attrs.transpose_a ? a.rows : a.cols; }
+};
+
+/// Runs a matmul of any dtypes as fp32 matmuls. CPUs without bf16 instructions multiply bf16 many
+/// times slower than they widen it. The call's first three scratch parts hold the tiles.
+///
+/// `Set` provides `convert(in, out)`; `start(tile, addend, bias)`, which fills an fp32 tile with
+/// the sum of those that are given; and `multiply(a, b, out, attrs, beta)` in fp32.
+template <class Set>
+void tiled_gemm(const Call& call, const Gemm& gemm) {
+  const bool narrow_a = gemm.a.dtype != DType::F32;
+  const bool narrow_b = gemm.b.dtype != DType::F32;
+  const bool narrow_out = gemm.out.dtype != DType::F32;
+  const int64_t depth = gemm.depth();
+  const int64_t m_step = narrow_a || narrow_out ? tile::kGemmM : gemm.out.rows;
+  const int64_t n_step = narrow_b || narrow_out ? tile::kGemmN : gemm.out.cols;
+  const int64_t k_step = narrow_a || narrow_b ? tile::kGemmK : std::max<int64_t>(depth, 1);
+
+  const auto widened = [](const Matrix& block, const Scratch& scratch) {
+    if (block.dtype == DType::F32) return block;
+    const Matrix wide = scratch.matrix(block.rows, block.cols);
+    Set::convert(block, wide);
+    return wide;
+  };
+  const auto block_of = [](const Matrix& matrix, bool transposed, int64_t i, int64_t height,
+                           int64_t j, int64_t width) {
+    return transposed ? matrix.block(j, width, i, height) : matrix.block(i, height, j, width);
+  };
+
+  for (int64_t m0 = 0; m0 < gemm.out.rows; m0 += m_step) {
+    const int64_t m = std::min(m_step, gemm.out.rows - m0);
+    Matrix a;
+    for (int64_t n0 = 0; n0 < gemm.out.cols; n0 += n_step) {
+      const int64_t n = std::min(n_step, gemm.out.cols - n0);
+      const Matrix out = gemm.out.block(m0, m, n0, n);
+      const Matrix sum = narrow_out ? call.scratch[2].matrix(m, n) : out;
+      const Matrix addend = gemm.addend.block(m0, m, n0, n);
+      const bool started = addend || gemm.bias || depth == 0;
+      if (started && (addend.data != sum.data || gemm.bias))
+        Set::start(sum, addend, gemm.bias.block(0, 1, n0, n));
+      for (int64_t k0 = 0; k0 < depth; k0 += k_step) {
+        const int64_t k = std::min(k_step, depth - k0);
+        if (n0 == 0 || k < depth)
+          a = widened(block_of(gemm.a, gemm.attrs.transpose_a, m0, m, k0, k), call.scratch[0]);
+        const Matrix b =
+            widened(block_of(gemm.b, gemm.attrs.transpose_b, k0, k, n0, n), call.scratch[1]);
+        Set::multiply(a, b, sum, gemm.attrs, started || k0 > 0 ? 1.0F : 0.0F);
+      }
+      if (narrow_out) Set::convert(sum, out);
+    }
+  }
+}
+
+/// The head_loss op around one set's matmul and `Set::cross_entropy(logits, labels, losses,
+/// scale)`, which writes the losses and leaves `scale` times their gradient in the logits.
+template <class Set>
+void chunked_head_loss(const Call& call) {
+  const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = call.operands<10>();
+  if (x.rows == 0) return;
+  const int64_t vocabulary = weight.rows;
+  const float lora_scale = call.attrs<HeadAttrs>().lora_scale;
+  const int64_t chunk = ceil_div(x.rows, ceil_div(x.rows, tile::logit_rows(vocabulary)));
+  for (int64_t first = 0; first < x.rows; first += chunk) {
+    const int64_t count = std::min(chunk, x.rows - first);
+    const auto rows = [&](const Matrix& matrix) { return matrix.row_block(first, count); };
+    const Matrix logits = call.scratch[3]
+                              .matrix(count, tile::logit_stride(vocabulary))
+                              .block(0, count, 0, vocabulary);
+
+    tiled_gemm<Set>(call, {rows(x), weight, logits, {.transpose_b = true}});
+    if (u)
+      tiled_gemm<Set>(call,
+                      {rows(u), b, logits, {.transpose_b = true, .alpha = lora_scale}, logits});
+    Set::cross_entropy(logits, rows(labels), rows(losses), call.scalars.loss_scale);
+    if (dx) tiled_gemm<Set>(call, {logits, weight, rows(dx)});
+    if (dweight) tiled_gemm<Set>(call, {logits, rows(x), dweight, {.transpose_a = true}, dweight});
+    if (du) tiled_gemm<Set>(call, {logits, b, rows(du), {.alpha = lora_scale}});
+    if (db)
+      tiled_gemm<Set>(call, {logits, rows(u), db, {.transpose_a = true, .alpha = lora_scale}, db});
+  }
+}
+
+}  // namespace trimtab

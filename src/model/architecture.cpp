@@ -1,0 +1,61 @@
+#include "model/architecture.h"
+
+#include "core/text.h"
+#include "model/families/families.h"
+
+namespace trimtab {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::string_view transformers_class;
+  Architecture (*describe)(const ConfigReader&);
+};
+
+constexpr Family kFamilies[] = {
+    {"llama", "LlamaForCausalLM", describe_llama},
+    {"qwen2", "Qwen2ForCausalLM", describe_qwen2},
+};
+
+const Family& family_of(const ConfigReader& config) {
+  std::string known;
+  for (const Family& family : kFamilies) {
+    if (config.text("model_type", "") == family.model_type) return family;
+    known += cat(known.empty() ? "" : ", ", family.model_type);
+  }
+  config.reject("model_type",
+                cat("this architecture is not supported; use a model of type ", known));
+}
+
+DType stored_dtype(const ConfigReader& config) {
+  const std::string key = config.has("dtype") ? "dtype" : "torch_dtype";
+  const std::string name = config.text(key, "float32");
+  if (name == "bfloat16") return DType::BF16;
+  if (name == "float16") return DType::F16;
+  if (name != "float32") config.reject(key, "weights must be float32, bfloat16 or float16");
+  return DType::F32;
+}
+
+}  // namespace
+
+Architecture read_architecture(const std::string& config_text) {
+  const ConfigReader config(config_text);
+  const Family& family = family_of(config);
+  for (const std::string& name : config.texts("architectures")) {
+    // Early Llama configs spell the class "LLaMAForCausalLM".
+    if (!name.ends_with("ForCausalLM")) {
+      config.reject("architectures", cat("only ", family.transformers_class, " can be fine-tuned"));
+    }
+  }
+  if (config.has("quantization_config")) {
+    config.reject("quantization_config",
+                  "quantised models are not supported; use the original weights");
+  }
+  Architecture architecture = family.describe(config);
+  architecture.family = family.model_type;
+  architecture.dtype = stored_dtype(config);
+  architecture.initializer_range = static_cast<float>(config.number("initializer_range", 0.02));
+  return architecture;
+}
+
+}  // namespace trimtab

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace trimtab {
+
+/// Typed access to an object of config.json. A null counts as absent, and a value of the wrong
+/// type is an InputError that names the key.
+class ConfigReader {
+ public:
+  explicit ConfigReader(const std::string& text);
+
+  [[nodiscard]] bool has(const std::string& key) const;
+  /// True if the key is written out, even as null.
+  [[nodiscard]] bool mentions(const std::string& key) const;
+  /// A positive whole number; required unless there is a fallback.
+  [[nodiscard]] std::int64_t size(const std::string& key,
+                                  std::optional<std::int64_t> fallback = {}) const;
+  [[nodiscard]] std::int64_t integer(const std::string& key, std::int64_t fallback) const;
+  /// A number of at least 0; required unless there is a fallback.
+  [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
+  [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
+  [[nodiscard]] std::string text(const std::string& key, const std::string& fallback) const;
+  [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
+  /// A nested object; an empty one if absent.
+  [[nodiscard]] ConfigReader object(const std::string& key) const;
+
+  /// Throws an InputError with the key, its value and `problem`.
+  [[noreturn]] void reject(const std::string& key, std::string_view problem) const;
+
+ private:
+  ConfigReader(std::shared_ptr<const nlohmann::json> values, std::string prefix);
+
+  std::shared_ptr<const nlohmann::json> values_;
+  std::string prefix_;
+};
+
+}  // namespace trimtab

@@ -1,0 +1,31 @@
+#pragma once
+
+// A linear layer and its LoRA adapters: y = x W' + bias + scale dropout(x) A' B'.
+
+#include <vector>
+
+#include "model/pass.h"
+
+namespace trimtab {
+
+struct LinearResult {
+  View y;
+  std::vector<View> reduced;  ///< dropout(x) A' of each adapter, kept for the backward.
+};
+
+/// `residual`, if given, is added to y by the same matmul.
+LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x,
+                            const View& residual = {});
+
+/// Adds to the gradients of what trains, and returns that of x.
+View linear_backward(Pass& pass, const Linear& linear, const View& x,
+                     const std::vector<View>& reduced, const View& dy);
+
+/// An adapter's first half, dropout(x) A'. `keys` are those of x's tokens.
+View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys);
+
+/// The backward of `lora_reduce`: adds to A's gradient and to `dx`.
+void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const View& keys,
+                          const View& dreduced, const View& dx);
+
+}  // namespace trimtab

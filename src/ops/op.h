@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "ops/view.h"
+
+namespace trimtab {
+
+/// Operands and meaning of each kind are in table.cpp.
+enum class OpKind : std::uint8_t {
+  Release,
+  Await,
+  Feed,
+  Fetch,
+  Load,
+  Store,
+  Zero,
+  Convert,
+  GatherRows,
+  ScatterAddRows,
+  Matmul,
+  ColumnSum,
+  Dropout,
+  RmsNorm,
+  RmsNormBackward,
+  RopeTable,
+  Rope,
+  Attention,
+  AttentionBackward,
+  SwiGlu,
+  SwiGluBackward,
+  HeadLoss,
+  Sum,
+  AdamW,
+};
+inline constexpr std::size_t kOpKinds = static_cast<std::size_t>(OpKind::AdamW) + 1;
+
+enum class Stream : std::uint8_t { Compute, Communication, Copy };
+
+/// The arrays of a micro-batch; see data/micro_batch.h.
+enum class Input : std::uint8_t {
+  Ids,
+  Positions,
+  RowEnds,
+  Keys,
+  SupervisedIndex,
+  SupervisedKeys,
+  Labels,
+};
+inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) + 1;
+
+/// The numbers that the training loop reads back.
+enum class Result : std::uint8_t { LossSum, GradientSquares };
+
+struct FeedAttrs {
+  Input input;
+};
+struct FetchAttrs {
+  Result result;
+};
+struct TransferAttrs {
+  int parameter;
+};
+struct ScatterAttrs {
+  int64_t skipped_index = -1;
+};
+struct MatmulAttrs {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  float alpha = 1;
+};
+struct DropoutAttrs {
+  float probability;
+  std::uint32_t first_channel;  ///< Each module has its own range, and so its own masks.
+};
+struct NormAttrs {
+  float epsilon;
+};
+struct RopeTableAttrs {
+  std::vector<float> frequencies;
+};
+struct RopeAttrs {
+  bool inverse = false;
+};
+struct AttentionAttrs {
+  int64_t head_dim;
+  int64_t longest_row;
+};
+struct HeadAttrs {
+  float lora_scale = 0;
+};
+struct SumAttrs {
+  bool squares = false;
+};
+
+using Attrs = std::variant<std::monostate, FeedAttrs, FetchAttrs, TransferAttrs, ScatterAttrs,
+                           MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs, RopeAttrs,
+                           AttentionAttrs, HeadAttrs, SumAttrs, AdamSettings>;
+
+struct Op {
+  OpKind kind;
+  std::vector<View> operands;
+  Attrs attrs = {};
+  std::vector<View> scratch = {};
+  /// An op on another stream than Compute is in flight until the Await with the same ticket.
+  Stream stream = Stream::Compute;
+  int ticket = 0;
+};
+
+}  // namespace trimtab

@@ -1,0 +1,233 @@
+#include "ops/shapes.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "ops/table.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+
+std::string shape_text(DType dtype, Extent rows, int64_t cols) {
+  constexpr std::string_view kSymbols[] = {"", "tokens<=", "supervised<=", "rows<="};
+  return cat(name_of(dtype), "[", kSymbols[static_cast<std::size_t>(rows.symbol)], rows.capacity,
+             ", ", cols, "]");
+}
+
+namespace shapes {
+namespace {
+
+constexpr Extent kOne{1};
+
+void require(bool holds, std::string_view rule) {
+  if (!holds) throw InvalidProgram(std::string(rule));
+}
+
+template <class T>
+const T& attrs_of(const Op& op) {
+  require(std::holds_alternative<T>(op.attrs), "the attributes are those of another op");
+  return std::get<T>(op.attrs);
+}
+
+/// Checks an operand's dtype and shape, unless it is left out.
+void expect(std::string_view name, const View& view, DType dtype, Extent rows, int64_t cols) {
+  if (!view || (view.dtype == dtype && view.rows == rows && view.cols == cols)) return;
+  throw InvalidProgram(cat(name, ": expected ", shape_text(dtype, rows, cols), ", got ",
+                           shape_text(view.dtype, view.rows, view.cols)));
+}
+
+void expect_like(std::string_view name, const View& view, const View& model) {
+  expect(name, view, model.dtype, model.rows, model.cols);
+}
+
+/// As `expect`, for an operand that may have any of the weight and activation dtypes.
+void expect_real(std::string_view name, const View& view, Extent rows, int64_t cols) {
+  expect(name, view, is_real(view.dtype) ? view.dtype : DType::F32, rows, cols);
+}
+
+void expect_real(std::string_view name, const View& view) {
+  expect_real(name, view, view.rows, view.cols);
+}
+
+void indexed_rows(const Op& op) {
+  const auto [table, index, rows] = operands_of<3>(op);
+  expect_real("table", table);
+  expect("index", index, DType::I32, rows.rows, 1);
+  expect_real("rows", rows, rows.rows, table.cols);
+}
+
+}  // namespace
+
+void any(const Op& /*op*/) {}
+
+void feed(const Op& op) {
+  const Input input = attrs_of<FeedAttrs>(op).input;
+  const View& out = op.operands[0];
+  const bool keys = input == Input::Keys || input == Input::SupervisedKeys;
+  Symbol symbol = input >= Input::SupervisedIndex ? Symbol::Supervised : Symbol::Tokens;
+  if (input == Input::RowEnds) symbol = Symbol::Rows;
+  expect("out", out, DType::I32, {out.rows.capacity, symbol}, keys ? 2 : 1);
+  require(out.stride == out.cols, "out must be contiguous");
+}
+
+void fetch(const Op& op) {
+  attrs_of<FetchAttrs>(op);
+  expect("value", op.operands[0], DType::F64, kOne, 1);
+}
+
+void transfer(const Op& op) {
+  attrs_of<TransferAttrs>(op);
+  expect_real("parameter", op.operands[0]);
+  require(op.operands[0].rows.fixed(), "a parameter has a fixed shape");
+}
+
+void convert(const Op& op) {
+  const auto [in, out] = operands_of<2>(op);
+  expect_real("in", in);
+  expect_real("out", out, in.rows, in.cols);
+}
+
+void gather_rows(const Op& op) { indexed_rows(op); }
+
+void scatter_add_rows(const Op& op) {
+  attrs_of<ScatterAttrs>(op);
+  indexed_rows(op);
+}
+
+void matmul(const Op& op) {
+  const auto& attrs = attrs_of<MatmulAttrs>(op);
+  const auto [a, b, bias, addend, out] = operands_of<5>(op);
+  const Extent m = attrs.transpose_a ? Extent{a.cols} : a.rows;
+  const Extent k = attrs.transpose_a ? a.rows : Extent{a.cols};
+  expect_real("a", a);
+  expect_real("out", out, m, out.cols);
+  if (attrs.transpose_b) {
+    require(k.fixed(), "a transposed b needs a fixed inner size");
+    expect_real("b", b, {out.cols}, k.capacity);
+  } else {
+    expect_real("b", b, k, out.cols);
+  }
+  expect("bias", bias, DType::F32, kOne, out.cols);
+  expect_like("addend", addend, out);
+}
+
+void column_sum(const Op& op) {
+  const auto [in, total] = operands_of<2>(op);
+  expect_real("in", in);
+  expect("total", total, DType::F32, kOne, in.cols);
+}
+
+void dropout(const Op& op) {
+  const float probability = attrs_of<DropoutAttrs>(op).probability;
+  const auto [in, keys, addend, out] = operands_of<4>(op);
+  require(probability >= 0 && probability < 1, "the probability must be in [0, 1)");
+  expect_real("in", in);
+  expect("keys", keys, DType::I32, in.rows, 2);
+  expect_like("addend", addend, in);
+  expect_like("out", out, in);
+}
+
+void rms_norm(const Op& op) {
+  attrs_of<NormAttrs>(op);
+  const auto [x, weight, y, rstd] = operands_of<4>(op);
+  expect_real("x", x);
+  expect("weight", weight, DType::F32, kOne, x.cols);
+  expect_like("y", y, x);
+  expect("rstd", rstd, DType::F32, x.rows, 1);
+}
+
+void rms_norm_backward(const Op& op) {
+  const auto [dy, x, weight, rstd, addend, dx, dweight] = operands_of<7>(op);
+  expect_real("x", x);
+  expect_like("dy", dy, x);
+  expect("weight", weight, DType::F32, kOne, x.cols);
+  expect("rstd", rstd, DType::F32, x.rows, 1);
+  expect_like("addend", addend, x);
+  expect_like("dx", dx, x);
+  expect_like("dweight", dweight, weight);
+}
+
+void rope_table(const Op& op) {
+  const auto [positions, table] = operands_of<2>(op);
+  expect("positions", positions, DType::I32, table.rows, 1);
+  expect("table", table, DType::F32, table.rows,
+         2 * std::ssize(attrs_of<RopeTableAttrs>(op).frequencies));
+}
+
+void rope(const Op& op) {
+  attrs_of<RopeAttrs>(op);
+  const auto [x, table] = operands_of<2>(op);
+  expect_real("x", x);
+  expect("table", table, DType::F32, x.rows, table.cols);
+  require(table.cols > 0 && table.cols % 2 == 0 && x.cols % table.cols == 0,
+          "x must hold whole heads of the table's even width");
+}
+
+void attention(const Op& op) {
+  const auto& attrs = attrs_of<AttentionAttrs>(op);
+  const auto [q, k, v, row_ends, out, logsumexp] = operands_of<6>(op);
+  require(attrs.head_dim > 0 && k.cols > 0 && k.cols % attrs.head_dim == 0 && q.cols % k.cols == 0,
+          "q and k must hold whole heads, and k's must divide q's");
+  require(attrs.longest_row > 0 && attrs.longest_row <= q.rows.capacity,
+          "the longest row must fit the token capacity");
+  expect_real("q", q);
+  expect("k", k, q.dtype, q.rows, k.cols);
+  expect_like("v", v, k);
+  expect("row_ends", row_ends, DType::I32, {row_ends.rows.capacity, Symbol::Rows}, 1);
+  expect_like("out", out, q);
+  expect("logsumexp", logsumexp, DType::F32, q.rows, q.cols / attrs.head_dim);
+}
+
+void attention_backward(const Op& op) {
+  attention(op);
+  const auto [q, k, v, row_ends, out, logsumexp, dout, dq, dk, dv] = operands_of<10>(op);
+  expect_like("dout", dout, out);
+  expect_like("dq", dq, q);
+  expect_like("dk", dk, k);
+  expect_like("dv", dv, v);
+}
+
+void swiglu(const Op& op) {
+  const auto [gate_up, out] = operands_of<2>(op);
+  expect_real("out", out);
+  expect("gate_up", gate_up, out.dtype, out.rows, 2 * out.cols);
+}
+
+void head_loss(const Op& op) {
+  attrs_of<HeadAttrs>(op);
+  const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = operands_of<10>(op);
+  const Extent vocabulary{weight.rows.capacity};
+  require(static_cast<bool>(u) == static_cast<bool>(b) && (u || (!du && !db)),
+          "u and b come together, and du and db only with them");
+  expect_real("x", x);
+  expect_real("weight", weight, vocabulary, x.cols);
+  expect("u", u, x.dtype, x.rows, u.cols);
+  expect_real("b", b, vocabulary, u.cols);
+  expect("labels", labels, DType::I32, x.rows, 1);
+  expect("losses", losses, DType::F32, x.rows, 1);
+  expect_like("dx", dx, x);
+  expect("dweight", dweight, DType::F32, vocabulary, x.cols);
+  expect_like("du", du, u);
+  expect("db", db, DType::F32, vocabulary, u.cols);
+}
+
+void sum(const Op& op) {
+  attrs_of<SumAttrs>(op);
+  const auto [in, total] = operands_of<2>(op);
+  expect("in", in, DType::F32, in.rows, in.cols);
+  require(in.stride == in.cols, "in must be contiguous");
+  expect("total", total, DType::F64, kOne, 1);
+}
+
+void adamw(const Op& op) {
+  attrs_of<AdamSettings>(op);
+  const auto [weight, gradient, mean, variance, copy] = operands_of<5>(op);
+  expect("weight", weight, DType::F32, kOne, weight.cols);
+  expect_like("gradient", gradient, weight);
+  expect_like("mean", mean, weight);
+  expect_like("variance", variance, weight);
+  expect_real("copy", copy, kOne, weight.cols);
+}
+
+}  // namespace shapes
+}  // namespace trimtab

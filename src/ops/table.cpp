@@ -1,0 +1,124 @@
+#include "ops/table.h"
+
+#include "core/text.h"
+#include "ops/shapes.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+namespace {
+
+constexpr bool kOptional = true;
+
+std::vector<OpSpec> make_table() {
+  using enum Access;
+  using enum Runner;
+  // clang-format off
+  return {
+      // Ends the life of a segment's buffer.
+      {OpKind::Release, "release", Executor, {{"buffer", None}}, shapes::any},
+      // Waits for the op with the same ticket.
+      {OpKind::Await, "await", Executor, {}, shapes::any},
+
+      // Copies in one array of the micro-batch.
+      {OpKind::Feed, "feed", Host, {{"out", Write}}, shapes::feed},
+      // Hands one number to the training loop.
+      {OpKind::Fetch, "fetch", Host, {{"value", Read}}, shapes::fetch},
+      // Stream one parameter from its source, or to a file, through a staging buffer.
+      {OpKind::Load, "load", Host, {{"out", Write}}, shapes::transfer},
+      {OpKind::Store, "store", Host, {{"in", Read}}, shapes::transfer},
+
+      {OpKind::Zero, "zero", Kernel, {{"out", Write}}, shapes::any},
+      {OpKind::Convert, "convert", Kernel, {{"in", Read}, {"out", Write}}, shapes::convert},
+      // out[i] = table[index[i]]
+      {OpKind::GatherRows, "gather_rows", Kernel,
+       {{"table", Read}, {"index", Read}, {"out", Write}}, shapes::gather_rows},
+      // table[index[i]] += in[i], except at the skipped index
+      {OpKind::ScatterAddRows, "scatter_add_rows", Kernel,
+       {{"table", Update}, {"index", Read}, {"in", Read}}, shapes::scatter_add_rows},
+      // out = alpha a b + bias + addend, with a or b transposed on request
+      {OpKind::Matmul, "matmul", Kernel,
+       {{"a", Read}, {"b", Read}, {"bias", Read, kOptional}, {"addend", Addend, kOptional},
+        {"out", Write}}, shapes::matmul},
+      // total += the sum of the rows of in
+      {OpKind::ColumnSum, "column_sum", Kernel, {{"in", Read}, {"total", Update}},
+       shapes::column_sum},
+      // out = mask in / (1 - probability) + addend; the mask is in core/random.h
+      {OpKind::Dropout, "dropout", Kernel,
+       {{"in", Read}, {"keys", Read}, {"addend", Addend, kOptional}, {"out", Write}},
+       shapes::dropout},
+      // rstd = 1 / sqrt(mean(x^2) + epsilon); y = x rstd weight
+      {OpKind::RmsNorm, "rms_norm", Kernel,
+       {{"x", Read}, {"weight", Read}, {"y", Write}, {"rstd", Write}}, shapes::rms_norm},
+      // The addend, the residual's gradient, is added to dx.
+      {OpKind::RmsNormBackward, "rms_norm_backward", Kernel,
+       {{"dy", Read}, {"x", Read}, {"weight", Read}, {"rstd", Read}, {"addend", Read, kOptional},
+        {"dx", Write}, {"dweight", Update, kOptional}}, shapes::rms_norm_backward},
+      // table[i] = the cosines, then the sines, of positions[i] times each frequency
+      {OpKind::RopeTable, "rope_table", Kernel, {{"positions", Read}, {"table", Write}},
+       shapes::rope_table},
+      // Rotates channel i of each head with channel i + head_dim / 2; the inverse is the backward.
+      {OpKind::Rope, "rope", Kernel, {{"x", Update}, {"table", Read}}, shapes::rope},
+      // Causal attention within each packed row. Heads share keys and values in groups.
+      {OpKind::Attention, "attention", Kernel,
+       {{"q", Read}, {"k", Read}, {"v", Read}, {"row_ends", Read}, {"out", Write},
+        {"logsumexp", Write}}, shapes::attention},
+      {OpKind::AttentionBackward, "attention_backward", Kernel,
+       {{"q", Read}, {"k", Read}, {"v", Read}, {"row_ends", Read}, {"out", Read},
+        {"logsumexp", Read}, {"dout", Read}, {"dq", Write}, {"dk", Write}, {"dv", Write}},
+       shapes::attention_backward},
+      // out = silu(gate) up, for gate_up = [gate, up]
+      {OpKind::SwiGlu, "swiglu", Kernel, {{"gate_up", Read}, {"out", Write}}, shapes::swiglu},
+      // Replaces gate_up by its gradient.
+      {OpKind::SwiGluBackward, "swiglu_backward", Kernel, {{"gate_up", Update}, {"dout", Read}},
+       shapes::swiglu},
+      // Cross-entropy of x weight' + lora_scale u b' for each row, a chunk of rows at a time, and
+      // the gradients of the losses' sum times the step's loss scale.
+      {OpKind::HeadLoss, "head_loss", Kernel,
+       {{"x", Read}, {"weight", Read}, {"u", Read, kOptional}, {"b", Read, kOptional},
+        {"labels", Read}, {"losses", Write}, {"dx", Write, kOptional},
+        {"dweight", Update, kOptional}, {"du", Write, kOptional}, {"db", Update, kOptional}},
+       shapes::head_loss},
+      // total += the sum of the elements, or of their squares
+      {OpKind::Sum, "sum", Kernel, {{"in", Read}, {"total", Update}}, shapes::sum},
+      // One update from the clipped gradient. The copy gets the new weights in its own dtype.
+      {OpKind::AdamW, "adamw", Kernel,
+       {{"weight", Update}, {"gradient", Read}, {"mean", Update}, {"variance", Update},
+        {"copy", Write, kOptional}}, shapes::adamw},
+  };
+  // clang-format on
+}
+
+void check_aliasing(const Op& op, const OpSpec& spec) {
+  for (std::size_t i = 0; i < op.operands.size(); ++i) {
+    if (!op.operands[i] || !writes(spec.operands[i].access)) continue;
+    for (std::size_t j = 0; j < op.operands.size(); ++j) {
+      if (i == j || !op.operands[i].overlaps(op.operands[j])) continue;
+      if (spec.operands[j].access == Access::Addend && op.operands[i] == op.operands[j]) continue;
+      throw InvalidProgram(cat(spec.operands[i].name, " overlaps ", spec.operands[j].name));
+    }
+  }
+}
+
+}  // namespace
+
+const OpSpec& spec_of(OpKind kind) {
+  static const std::vector<OpSpec> table = make_table();
+  return table.at(static_cast<std::size_t>(kind));
+}
+
+void check_signature(const Op& op) {
+  const OpSpec& spec = spec_of(op.kind);
+  if (op.operands.size() != spec.operands.size()) {
+    throw InvalidProgram(
+        cat("expected ", spec.operands.size(), " operands, got ", op.operands.size()));
+  }
+  for (std::size_t i = 0; i < op.operands.size(); ++i) {
+    if (!op.operands[i] && !spec.operands[i].optional) {
+      throw InvalidProgram(cat(spec.operands[i].name, " is missing"));
+    }
+  }
+  spec.check_shapes(op);
+  check_aliasing(op, spec);
+}
+
+}  // namespace trimtab

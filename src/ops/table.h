@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "ops/op.h"
+
+namespace trimtab {
+
+enum class Access : std::uint8_t {
+  Read,
+  Addend,  ///< Read, and may be the very view that the op writes.
+  Write,
+  Update,  ///< Read, then written.
+  None,
+};
+
+constexpr bool reads(Access access) { return access != Access::Write && access != Access::None; }
+constexpr bool writes(Access access) { return access == Access::Write || access == Access::Update; }
+
+enum class Runner : std::uint8_t {
+  Executor,  ///< Ordering and lifetimes.
+  Host,      ///< Moves data between the arenas and the world outside.
+  Kernel,    ///< Arithmetic, implemented by every kernel set.
+};
+
+struct OperandSpec {
+  std::string_view name;
+  Access access;
+  bool optional = false;
+};
+
+struct OpSpec {
+  OpKind kind;
+  std::string_view name;
+  Runner runner;
+  std::vector<OperandSpec> operands;
+  /// Throws InvalidProgram unless shapes, dtypes and attributes agree.
+  void (*check_shapes)(const Op&);
+};
+
+inline constexpr std::size_t kMostOperands = 10;
+
+const OpSpec& spec_of(OpKind kind);
+
+/// Checks an op against its row of the table, and throws InvalidProgram naming the operand.
+void check_signature(const Op& op);
+
+/// The first `N` operands, for structured bindings.
+template <std::size_t N>
+std::array<View, N> operands_of(const Op& op) {
+  std::array<View, N> views;
+  for (std::size_t i = 0; i < N; ++i) views[i] = op.operands[i];
+  return views;
+}
+
+}  // namespace trimtab

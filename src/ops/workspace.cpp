@@ -1,0 +1,162 @@
+#include "ops/workspace.h"
+
+#include <algorithm>
+
+#include "ops/table.h"
+
+namespace trimtab {
+namespace {
+
+using std::min;
+
+/// The fp32 tiles that one or more matmuls need for their narrow operands.
+class GemmTiles {
+ public:
+  explicit GemmTiles(const Target& target) : on_cpu_(target.device == Device::Cpu) {}
+
+  void add(int64_t m, int64_t n, int64_t k, DType a, DType b, DType out) {
+    if (!on_cpu_ && a == b && a == out) return;
+    m = min(m, tile::kGemmM);
+    n = min(n, tile::kGemmN);
+    k = min(k, tile::kGemmK);
+    if (a != DType::F32) a_ = std::max(a_, m * k);
+    if (b != DType::F32) b_ = std::max(b_, k * n);
+    if (out != DType::F32) out_ = std::max(out_, m * n);
+  }
+
+  [[nodiscard]] std::vector<ScratchPart> parts() const {
+    return {{"a_tile", a_}, {"b_tile", b_}, {"out_tile", out_}};
+  }
+
+ private:
+  bool on_cpu_;
+  int64_t a_ = 0;
+  int64_t b_ = 0;
+  int64_t out_ = 0;
+};
+
+std::vector<ScratchPart> matmul_scratch(const Op& op, const Target& target) {
+  const auto [a, b, bias, addend, out] = operands_of<5>(op);
+  const int64_t k = std::get<MatmulAttrs>(op.attrs).transpose_a ? a.rows.capacity : a.cols;
+  GemmTiles tiles(target);
+  tiles.add(out.rows.capacity, out.cols, k, a.dtype, b.dtype, out.dtype);
+  return tiles.parts();
+}
+
+std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
+  const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = operands_of<10>(op);
+  const int64_t vocabulary = weight.rows.capacity;
+  const int64_t rows = min(x.rows.capacity, tile::logit_rows(vocabulary));
+  GemmTiles tiles(target);
+  const auto add = [&](const View& in, const View& matrix, const View& din, const View& dmatrix) {
+    if (in) tiles.add(rows, vocabulary, in.cols, in.dtype, matrix.dtype, DType::F32);
+    if (din) tiles.add(rows, in.cols, vocabulary, DType::F32, matrix.dtype, din.dtype);
+    if (dmatrix) tiles.add(vocabulary, in.cols, rows, DType::F32, in.dtype, DType::F32);
+  };
+  add(x, weight, dx, dweight);
+  add(u, b, du, db);
+  std::vector<ScratchPart> parts = tiles.parts();
+  parts.push_back({"logits", rows * tile::logit_stride(vocabulary)});
+  return parts;
+}
+
+std::vector<ScratchPart> cpu_attention_scratch(const Op& op, int64_t threads) {
+  const auto& attrs = std::get<AttentionAttrs>(op.attrs);
+  const View& q = op.operands[0];
+  const int64_t widened = q.dtype == DType::F32 ? 0 : threads * attrs.head_dim;
+  const int64_t queries = min(tile::kQueries, attrs.longest_row);
+  const int64_t scores = threads * queries * attrs.longest_row;
+  std::vector<ScratchPart> parts = {{"keys", widened * attrs.longest_row},
+                                    {"values", widened * attrs.longest_row},
+                                    {"queries", widened * queries},
+                                    {"result", widened * queries},
+                                    {"scores", scores}};
+  if (op.kind == OpKind::AttentionBackward) {
+    const int64_t per_head = q.rows.capacity * q.cols;
+    parts.insert(parts.end(), {{"dout", widened * queries},
+                               {"dscores", scores},
+                               {"dkeys", per_head},
+                               {"dvalues", per_head}});
+  }
+  return parts;
+}
+
+/// ATen's attention runs on fp32 copies of one row, and allocates its own results.
+Workspace aten_attention(const Op& op, int64_t threads) {
+  const auto& attrs = std::get<AttentionAttrs>(op.attrs);
+  const int64_t q = attrs.longest_row * op.operands[0].cols;
+  const int64_t k = attrs.longest_row * op.operands[1].cols;
+  // Each thread of the library keeps blocks of at most 256 queries by 512 keys.
+  const int64_t block = min<int64_t>(attrs.longest_row, 256) *
+                        (min<int64_t>(attrs.longest_row, 512) + attrs.head_dim);
+  const int64_t statistics = q / attrs.head_dim;
+  if (op.kind == OpKind::Attention) {
+    return {{{"q", q}, {"k", k}, {"v", k}}, 4 * (q + statistics + threads * block)};
+  }
+  return {{{"q", q}, {"k", k}, {"v", k}, {"out", q}, {"dout", q}},
+          4 * (q + 2 * k + statistics + 2 * threads * block)};
+}
+
+Workspace aten_workspace(const Op& op, int64_t threads) {
+  const View& first = op.operands[0];
+  const auto blocks = [](std::size_t count, const View& like) {
+    const int64_t floats = min(like.rows.capacity, tile::kAtenRows) * like.cols;
+    return std::vector<ScratchPart>(count, {"block", floats});
+  };
+  const ScratchPart flat{"block", min(first.rows.capacity * first.cols, tile::kAtenElements)};
+  const int64_t column_sums = 4 * (threads + 1) * first.cols;
+  switch (op.kind) {
+    case OpKind::GatherRows:
+    case OpKind::ScatterAddRows:
+      return {blocks(1, op.operands[2])};
+    case OpKind::ColumnSum:
+      return {blocks(1, first), column_sums};
+    case OpKind::Dropout:
+      return {blocks(2, first), 4 * first.cols};
+    case OpKind::RmsNorm:
+      return {blocks(1, first)};
+    case OpKind::Rope:
+      return {blocks(2, first)};
+    case OpKind::RmsNormBackward:
+      return {blocks(2, first), column_sums};
+    case OpKind::Attention:
+    case OpKind::AttentionBackward:
+      return aten_attention(op, threads);
+    case OpKind::SwiGlu:
+      return {blocks(2, op.operands[1])};
+    case OpKind::SwiGluBackward:
+      return {blocks(4, op.operands[1])};
+    case OpKind::Sum:
+      return {{flat}};
+    case OpKind::AdamW:
+      return {{flat, flat}};
+    default:
+      return {};
+  }
+}
+
+}  // namespace
+
+Workspace workspace_of(const Op& op, const Target& target) {
+  if (op.kind == OpKind::Load || op.kind == OpKind::Store) {
+    return {{{"staging", min(op.operands[0].span(), tile::kStaging)}}};
+  }
+  if (spec_of(op.kind).runner != Runner::Kernel) return {};
+
+  const bool aten = target.kernels == Kernels::Aten;
+  Workspace workspace;
+  if (op.kind == OpKind::Matmul) {
+    workspace.scratch = matmul_scratch(op, target);
+  } else if (op.kind == OpKind::HeadLoss) {
+    workspace.scratch = head_scratch(op, target);
+  } else if (aten) {
+    workspace = aten_workspace(op, target.threads);
+  } else if (op.kind == OpKind::Attention || op.kind == OpKind::AttentionBackward) {
+    workspace.scratch = cpu_attention_scratch(op, target.threads);
+  }
+  // ATen makes tensors of its own for scalars, and for one number per row of a block.
+  if (aten) workspace.library_bytes += 32 * 1024 + 4 * tile::kAtenRows * target.threads;
+  return workspace;
+}
+
+}  // namespace trimtab

@@ -1,0 +1,123 @@
+#include "program/builder.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "core/text.h"
+#include "ops/table.h"
+#include "ops/workspace.h"
+
+namespace trimtab {
+namespace {
+
+void drop_unused_ops(const Program& program, Segment& segment) {
+  std::vector<bool> read_later(program.buffers.size());
+  const auto needed = [&](const View& view) {
+    return program.buffer(view.buffer).scope != Scope::Segment || read_later[index_of(view.buffer)];
+  };
+  std::vector<Op> kept;
+  for (auto op = segment.ops.rbegin(); op != segment.ops.rend(); ++op) {
+    const OpSpec& spec = spec_of(op->kind);
+    bool has_output = false;
+    bool has_needed_output = false;
+    for (std::size_t i = 0; i < op->operands.size(); ++i) {
+      View& view = op->operands[i];
+      if (!view || !writes(spec.operands[i].access)) continue;
+      has_output = true;
+      if (needed(view)) {
+        has_needed_output = true;
+      } else if (spec.operands[i].optional) {
+        view = {};
+      }
+    }
+    // An op with no output is there for its effect, and one in flight has an await that names it.
+    if (has_output && !has_needed_output && op->stream == Stream::Compute) continue;
+    for (std::size_t i = 0; i < op->operands.size(); ++i) {
+      const View& view = op->operands[i];
+      if (view && reads(spec.operands[i].access)) read_later[index_of(view.buffer)] = true;
+    }
+    kept.push_back(std::move(*op));
+  }
+  std::ranges::reverse(kept);
+  segment.ops = std::move(kept);
+}
+
+void add_scratch(Builder& builder, const Target& target, Op& op) {
+  for (const ScratchPart& part : workspace_of(op, target).scratch) {
+    op.scratch.push_back(part.floats == 0 ? View{}
+                                          : builder.add_buffer({
+                                                .name = cat(spec_of(op.kind).name, ".", part.name),
+                                                .width = part.floats,
+                                                .purpose = part.name == "logits" ? Purpose::Logits
+                                                                                 : Purpose::Scratch,
+                                            }));
+  }
+}
+
+void add_releases(const Program& program, Segment& segment) {
+  std::map<int, std::size_t> awaited_at;
+  for (std::size_t i = 0; i < segment.ops.size(); ++i) {
+    if (segment.ops[i].kind == OpKind::Await) awaited_at[segment.ops[i].ticket] = i;
+  }
+  std::map<BufferId, std::size_t> last_use;
+  for (std::size_t i = 0; i < segment.ops.size(); ++i) {
+    const Op& op = segment.ops[i];
+    const std::size_t done = op.stream == Stream::Compute ? i : std::max(i, awaited_at[op.ticket]);
+    for_each_view(op, [&](const View& view) {
+      if (program.buffer(view.buffer).scope != Scope::Segment) return;
+      last_use[view.buffer] = std::max(last_use[view.buffer], done);
+    });
+  }
+  std::vector<std::vector<BufferId>> released(segment.ops.size());
+  for (const auto& [buffer, position] : last_use) released[position].push_back(buffer);
+
+  std::vector<Op> ops;
+  for (std::size_t i = 0; i < segment.ops.size(); ++i) {
+    ops.push_back(std::move(segment.ops[i]));
+    for (const BufferId id : released[i]) ops.push_back({OpKind::Release, {whole(program, id)}});
+  }
+  segment.ops = std::move(ops);
+}
+
+}  // namespace
+
+Builder::Builder(const Target& target) { program_.target = target; }
+
+View Builder::add_buffer(Buffer buffer) {
+  program_.buffers.push_back(std::move(buffer));
+  return whole(program_, static_cast<BufferId>(program_.buffers.size() - 1));
+}
+
+View Builder::activation(std::string name, DType dtype, Extent rows, int64_t cols) {
+  return add_buffer({.name = std::move(name), .dtype = dtype, .rows = rows, .width = cols});
+}
+
+View Builder::activation_like(std::string name, const View& like) {
+  return activation(std::move(name), like.dtype, like.rows, like.cols);
+}
+
+std::size_t Builder::begin_segment(Phase phase, std::string name) {
+  program_.segments.push_back({phase, std::move(name), {}});
+  return program_.segments.size() - 1;
+}
+
+void Builder::emit(Op op) {
+  check_signature(op);
+  program_.segments.back().ops.push_back(std::move(op));
+}
+
+void Builder::emit(OpKind kind, std::vector<View> operands, Attrs attrs) {
+  emit({kind, std::move(operands), std::move(attrs)});
+}
+
+Program Builder::finish() && {
+  for (Segment& segment : program_.segments) {
+    drop_unused_ops(program_, segment);
+    for (Op& op : segment.ops) add_scratch(*this, program_.target, op);
+    add_releases(program_, segment);
+  }
+  return std::move(program_);
+}
+
+}  // namespace trimtab

@@ -1,0 +1,41 @@
+#include "program/printer.h"
+
+#include "core/text.h"
+#include "ops/shapes.h"
+#include "ops/table.h"
+
+namespace trimtab {
+namespace {
+
+std::string view_text(const Program& program, const View& view) {
+  return cat(program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset), ":",
+             shape_text(view.dtype, view.rows, view.cols));
+}
+
+}  // namespace
+
+std::string to_text(const Program& program, const Op& op) {
+  const OpSpec& spec = spec_of(op.kind);
+  std::string text(spec.name);
+  if (op.stream != Stream::Compute) text += op.stream == Stream::Copy ? "@copy" : "@communication";
+  if (op.ticket != 0) text += cat(" #", op.ticket);
+  for (std::size_t i = 0; i < op.operands.size(); ++i) {
+    if (op.operands[i])
+      text += cat(" ", spec.operands[i].name, "=", view_text(program, op.operands[i]));
+  }
+  for (const View& view : op.scratch) {
+    if (view) text += cat(" scratch=", view_text(program, view));
+  }
+  return text;
+}
+
+std::string to_text(const Program& program) {
+  std::string text;
+  for (const Segment& segment : program.segments) {
+    text += cat(name_of(segment.phase), ".", segment.name, ":\n");
+    for (const Op& op : segment.ops) text += cat("  ", to_text(program, op), "\n");
+  }
+  return text;
+}
+
+}  // namespace trimtab

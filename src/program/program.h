@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/op.h"
+
+namespace trimtab {
+
+enum class Phase : std::uint8_t { Load, Train, Eval, Save };
+inline constexpr std::size_t kPhases = 4;
+
+enum class Arena : std::uint8_t { Device, Host, Disk };
+inline constexpr std::size_t kArenas = 3;
+
+/// How long a buffer keeps its contents.
+enum class Scope : std::uint8_t {
+  Segment,  ///< From its first write to its release, within one segment.
+  Step,     ///< Through one pass over a phase. The phase's first segment writes it.
+  Run,      ///< Always. The load phase writes it.
+};
+
+/// What reports file a buffer under.
+enum class Purpose : std::uint8_t { Weights, Gradients, Optimizer, Activations, Logits, Scratch };
+inline constexpr std::size_t kPurposes = 6;
+
+template <class Enum>
+constexpr std::size_t index_of(Enum value) {
+  return static_cast<std::size_t>(value);
+}
+
+constexpr std::string_view name_of(Phase phase) {
+  constexpr std::string_view kNames[] = {"load", "train", "eval", "save"};
+  return kNames[index_of(phase)];
+}
+
+constexpr std::string_view name_of(Purpose purpose) {
+  constexpr std::string_view kNames[] = {"weights",     "gradients", "optimizer",
+                                         "activations", "logits",    "scratch"};
+  return kNames[index_of(purpose)];
+}
+
+/// Memory with a name and a size, but no address until it is planned.
+struct Buffer {
+  std::string name;
+  DType dtype = DType::F32;
+  Extent rows{1};
+  int64_t width = 0;
+  Purpose purpose = Purpose::Activations;
+  Scope scope = Scope::Segment;
+  Arena arena = Arena::Device;
+
+  [[nodiscard]] int64_t bytes() const { return rows.capacity * width * size_of(dtype); }
+};
+
+/// Straight-line ops that are run, repeated or skipped as a whole.
+struct Segment {
+  Phase phase;
+  std::string name;
+  std::vector<Op> ops;
+};
+
+/// A whole job as plain data. Segments are in the order of their phases.
+struct Program {
+  Target target;
+  std::vector<Buffer> buffers;
+  std::vector<Segment> segments;
+
+  [[nodiscard]] const Buffer& buffer(BufferId id) const { return buffers[index_of(id)]; }
+};
+
+/// Calls `visit` with each operand and scratch view that the op has.
+template <class Visit>
+void for_each_view(const Op& op, const Visit& visit) {
+  for (const View& view : op.operands) {
+    if (view) visit(view);
+  }
+  for (const View& view : op.scratch) {
+    if (view) visit(view);
+  }
+}
+
+/// The view of all of a buffer.
+inline View whole(const Program& program, BufferId id) {
+  const Buffer& buffer = program.buffer(id);
+  return {id, buffer.dtype, 0, buffer.rows, buffer.width, buffer.width};
+}
+
+}  // namespace trimtab

@@ -1,0 +1,57 @@
+#include "runtime/memory_meter.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "kernels/kernel_set.h"
+#include "runtime/arena.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+
+Resident resident_memory() {
+  char status[16384] = {};
+  const int descriptor = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
+  const bool readable = descriptor >= 0 && read(descriptor, status, sizeof status - 1) > 0;
+  if (descriptor >= 0) close(descriptor);
+  const auto bytes = [&](const char* field) -> int64_t {
+    const char* line = readable ? std::strstr(status, field) : nullptr;
+    if (line == nullptr) throw Error("cannot measure memory: /proc/self/status is not readable");
+    return std::strtoll(line + std::strlen(field), nullptr, 10) * 1024;
+  };
+  return {bytes("VmRSS:"), bytes("VmHWM:")};
+}
+
+void warm_up(const Target& target) {
+#ifdef __GLIBC__
+  // Left alone, glibc raises this threshold as it goes, and then keeps what ATen has freed.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread is working yet
+  if (target.kernels == Kernels::Aten) mallopt(M_MMAP_THRESHOLD, 256 * 1024);
+#endif
+  // BLAS sizes its packing buffers by the product, up to limits that this size reaches.
+  constexpr int64_t kSize = 1024;
+  const KernelSet kernels = kernels_for(target);
+  const ArenaMemory memory(2 * kSize * kSize * size_of(DType::F32));
+  const Matrix both{memory.data(), DType::F32, 2 * kSize, kSize, kSize};
+  const Matrix in = both.row_block(0, kSize);
+  for (const MatmulAttrs attrs : {MatmulAttrs{}, {.transpose_a = true}, {.transpose_b = true}}) {
+    kernels[OpKind::Matmul]({Op{OpKind::Matmul, {}, attrs},
+                             {},
+                             target.threads,
+                             {in, in, {}, {}, both.row_block(kSize, kSize)}});
+  }
+}
+
+void MemoryMeter::record(Phase phase) {
+  const Resident resident = resident_memory();
+  int64_t& peak = peaks_[index_of(phase)];
+  peak = std::max(peak, resident.peak > mark_ ? resident.peak : resident.now);
+  mark_ = resident.peak;
+}
+
+}  // namespace trimtab
