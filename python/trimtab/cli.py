@@ -1,0 +1,112 @@
+"""The command line: picks the command, and turns every failure into one message and a status."""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+
+from trimtab.errors import InputError, TrimtabError, suggestion
+from trimtab.settings.reference import help_text
+from trimtab.settings.sources import load_config, split_flags
+from trimtab.terminal import warn
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    options: dict[str, str]  # switches that choose what is printed, and are not settings
+
+
+COMMANDS = {
+    "train": Command("Fine-tune a model: print the plan, train, evaluate and save.", {}),
+    "plan": Command(
+        "Print a job's memory by phase and purpose, from the model's config.json alone.",
+        {"json": "Print the plan as JSON.", "program": "Print the compiled program, an op a line."},
+    ),
+    "data": Command(
+        "Print length statistics, and rows as they will be trained.",
+        {"json": "Print every kept row as a line with input_ids and labels."},
+    ),
+}
+
+
+def _overview() -> str:
+    lines = ["usage: trimtab COMMAND [--config FILE] [--SETTING VALUE ...]", "", "Commands:"]
+    lines += [f"  {name:<7}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join([*lines, "", "`trimtab COMMAND --help` lists the settings."])
+
+
+def _command_help(name: str) -> str:
+    command = COMMANDS[name]
+    options = {"config": "A YAML or JSON file of settings; flags win over it."} | command.options
+    lines = [
+        f"usage: trimtab {name} [--config FILE] [--SETTING VALUE ...]",
+        "",
+        command.summary,
+        "",
+    ]
+    lines += [f"{'  --' + option:<33}{doc}" for option, doc in options.items()]
+    return "\n".join([*lines, help_text()])
+
+
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    """Launchers add this flag, anywhere; the environment says the same."""
+    kept: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        is_value = re.fullmatch(r"--local[-_]rank", previous) and re.fullmatch(r"-?\d+", argument)
+        if not is_value and not re.fullmatch(r"--local[-_]rank(=-?\d+)?", argument):
+            kept.append(argument)
+    return kept
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name, *rest = _without_local_rank(arguments) or [""]
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+    elif name == "--version":
+        print(f"trimtab {metadata.version('trimtab')}")
+    elif name not in COMMANDS:
+        advice = suggestion(name, COMMANDS, f"start with one of {', '.join(COMMANDS)}")
+        raise InputError(
+            f"{name!r} is not a command; {advice}"
+            if name
+            else f"no command is given\n{_overview()}"
+        )
+    elif "-h" in rest or "--help" in rest:
+        print(_command_help(name))
+    else:
+        flags = split_flags(rest)
+        options = {key for key, words in flags if key in COMMANDS[name].options and not words}
+        if len(options) > 1:
+            raise InputError(
+                f"--{' and --'.join(sorted(options))} print different things; keep one"
+            )
+        config = load_config([flag for flag in flags if flag[0] not in options])
+        # Imported late: the engine needs torch, which help and bad settings should not wait for.
+        importlib.import_module(f"trimtab.commands.{name}").run(config, options)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except TrimtabError as error:
+        warn("error", str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        warn("error", "interrupted")
+        return 1
+    except BrokenPipeError:  # as with `trimtab data --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        warn("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return 1
+    except Exception as error:
+        if os.environ.get("TRIMTAB_TRACEBACK"):
+            raise
+        warn("error", f"{type(error).__name__}: {error} (TRIMTAB_TRACEBACK=1 shows where)")
+        return 1
+    return 0

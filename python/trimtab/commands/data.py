@@ -1,0 +1,67 @@
+"""trimtab data"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from trimtab.data.dataset import Dataset
+from trimtab.data.row_file import NO_LABEL, Tokens, read_rows
+from trimtab.data.tokenizer import Tokenizer
+from trimtab.model import SourceModel
+from trimtab.settings.config import SFTConfig
+from trimtab.terminal import notice, out, plain, say
+
+_ROWS_SHOWN = 3
+
+
+def run(config: SFTConfig, options: set[str]) -> None:
+    model = SourceModel(config)
+    with Dataset(config, model.repository.folder, model.description.vocabulary) as dataset:
+        if "json" in options:
+            for line in dataset.describe():
+                notice(" ".join(line.split()))
+            for split in dataset.splits:
+                for row in _rows(dataset, split):
+                    print(json.dumps({"input_ids": row.ids, "labels": row.labels, "split": split}))
+            return
+
+        for line in dataset.describe():
+            say(line)
+        _print_lengths(sorted(len(row.ids) for row in _rows(dataset, "train")))
+        tokenizer = Tokenizer(model.repository.folder, config)
+        for number, row in enumerate(itertools.islice(_rows(dataset, "train"), _ROWS_SHOWN), 1):
+            say(
+                f"\nRow {number}: {len(row.ids):,} tokens, of which {row.supervised:,} «supervised»"
+            )
+            out.print(_highlighted(row, tokenizer))
+
+
+def _rows(dataset: Dataset, split: str) -> Iterator[Tokens]:
+    with Path(dataset.path(split)).open("rb") as file:
+        yield from read_rows(file)
+
+
+def _print_lengths(lengths: list[int]) -> None:
+    marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+    parts = [
+        f"{name} {lengths[round(mark * (len(lengths) - 1))]:,}" for name, mark in marks.items()
+    ]
+    say(f"Length {', '.join(parts)}; mean {sum(lengths) / len(lengths):,.1f}")
+
+
+def _highlighted(row: Tokens, tokenizer: Tokenizer) -> Text:
+    """The marks stay where colour does not, as in a pipe."""
+    supervised = [i > 0 and label != NO_LABEL for i, label in enumerate(row.labels)]
+    text = Text()
+    for marked, pairs in itertools.groupby(
+        zip(supervised, row.ids, strict=True), lambda pair: pair[0]
+    ):
+        ids = [token for _, token in pairs]
+        piece = plain(
+            tokenizer.backend.decode(ids) if tokenizer.exists else " ".join(map(str, ids))
+        )
+        text.append(f"«{piece}»" if marked else piece, "green" if marked else "dim")
+    return text

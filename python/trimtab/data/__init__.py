@@ -1,0 +1,1 @@
+"""From users' rows to the token files that the engine trains on."""

@@ -1,0 +1,29 @@
+"""The C++ extension, loaded only once torch is, and only if it is the torch it was built for."""
+
+from importlib import resources
+
+import torch
+
+from trimtab.errors import TrimtabError
+
+
+def _check_torch() -> None:
+    built_for = resources.files("trimtab").joinpath("torch_version.txt").read_text()
+    if not torch.__version__.startswith(built_for):
+        raise TrimtabError(
+            f"trimtab was built for torch {built_for}, but {torch.__version__} is installed; "
+            f"run `pip install torch=={built_for}`, or build trimtab again for this torch with "
+            "`pip install --no-build-isolation --no-deps .`"
+        )
+
+
+_check_torch()
+
+from trimtab import _engine as engine  # noqa: E402
+
+__all__ = ["default_threads", "engine"]
+
+
+def default_threads() -> int:
+    """Torch's choice: OMP_NUM_THREADS, or else the physical cores."""
+    return int(torch.get_num_threads())

@@ -1,0 +1,59 @@
+"""Reading users' text files however they were saved, and writing JSON."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, TextIO
+
+from trimtab.errors import InputError
+
+
+def open_text(path: Path) -> TextIO:
+    """Opens UTF-8, or what a byte-order mark names. Undecodable bytes become lone surrogates."""
+    try:
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+            return path.open(encoding="utf-32")
+        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return path.open(encoding="utf-16")
+        return path.open(encoding="utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with open_text(path) as file:
+            text = file.read()
+        text.encode()
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return text
+
+
+def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A parser's hook that refuses a key given twice, since one value would be lost."""
+    values: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key!r} is given twice; keep one")
+        values[key] = value
+    return values
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path), object_pairs_hook=unique_keys)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a JSON object, {{...}}")
+    return values
+
+
+def write_json(path: Path, values: dict[str, Any], mode: str = "w") -> None:
+    with path.open(mode, encoding="utf-8") as file:
+        file.write(json.dumps(values, indent=2) + "\n")

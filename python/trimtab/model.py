@@ -1,0 +1,65 @@
+"""The model that a job names: its config, its adapters and where its weights come from."""
+
+import contextlib
+import json
+
+from trimtab import hub
+from trimtab.engine import engine
+from trimtab.errors import InputError
+from trimtab.files import read_json_object
+from trimtab.lora import resolve_lora
+from trimtab.settings.config import SFTConfig
+from trimtab.terminal import notice
+
+
+class SourceModel:
+    def __init__(self, config: SFTConfig) -> None:
+        """Reads config.json, and of the weights at most their headers."""
+        assert config.model_name_or_path is not None
+        self._random = config.random_weights
+        self.repository = hub.open_model(
+            config.model_name_or_path, config.model_revision, config.dataset_name is not None
+        )
+        path = self.repository.folder / "config.json"
+        self.config = read_json_object(path)
+        self.settings = engine.ModelSettings()
+        self.settings.config = json.dumps(self.config)
+        try:
+            self.description = engine.Model(self.settings)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+        self.lora = resolve_lora(config, self.description) if config.use_peft else None
+        if self.lora:
+            self.settings.lora = self.lora.targets
+            self.settings.lora_dropout = float(self.lora.peft_config["lora_dropout"])
+
+        # Files that are here know their dtype better than the config does. If they are missing or
+        # damaged the config has to do: the error comes when the weights are needed.
+        self._weights: engine.WeightSource | None = None
+        with contextlib.suppress(InputError):
+            self.weights(fetch=False)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
+
+    @property
+    def dtype(self) -> engine.DType:
+        return self._weights.matrix_dtype if self._weights else self.description.dtype
+
+    def weights(self, fetch: bool = True) -> engine.WeightSource:
+        """Opens the weights' files, and checks their headers against the config."""
+        if self._weights is None:
+            files = [] if self._random else self.repository.weight_files(fetch)
+            self._weights = engine.WeightSource(
+                self.settings, files, self.lora.files if self.lora else []
+            )
+            self.settings.untie_head = self._weights.unties_head
+            if self._weights.unties_head:
+                notice("the config ties the head to the embedding, but they differ: both are kept")
+            if unused := self._weights.unused:
+                notice(
+                    f"the config has no place for {len(unused)} stored tensors, such as {unused[0]}"
+                )
+        return self._weights

@@ -1,0 +1,1 @@
+"""The settings: their one definition, and how flags and files become them."""

@@ -1,0 +1,179 @@
+"""The one definition of the settings. Flags, file keys, --help and the reference follow from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trimtab.settings import values as v
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_STRATEGY = v.choice("no", "steps", "epoch")
+
+
+def _setting(default: Any, parse: v.Parser, doc: str, section: str | None = None) -> Any:
+    """`section` starts a new heading in the help."""
+    return field(default=default, metadata={"parse": parse, "doc": doc, "section": section})
+
+
+@dataclass
+class SFTConfig:
+    """A job's settings. None means left out."""
+
+    model_name_or_path: str | None = _setting(
+        None, v.location, "A folder or hub name of a Llama or Qwen2 model.", "Model"
+    )
+    model_revision: str | None = _setting(None, v.text, "The hub branch, tag or commit.")
+    dtype: str = _setting(
+        "float32",
+        v.choice("auto", "float32", "bfloat16", **_DTYPES),
+        "bfloat16 rounds frozen weights to it, and makes bf16 the default. With auto or float32 "
+        "they keep their values.",
+    )
+    random_weights: bool = _setting(
+        False, v.boolean, "Rehearse the job from config.json alone, with random weights."
+    )
+
+    dataset_name: str | None = _setting(None, v.location, "A JSON Lines file.", "Data")
+    eval_dataset_name: str | None = _setting(
+        None, v.location, "A JSON Lines file of evaluation rows."
+    )
+    test_size: float | None = _setting(
+        None,
+        v.count_or_fraction(),
+        "Hold this many rows, or this fraction, out for evaluation, chosen by seed.",
+    )
+    max_samples: int | None = _setting(
+        None, v.integer(), "Read only the first rows of each file; applied before test_size."
+    )
+    dataset_text_field: str = _setting("text", v.text, "The column of text rows.")
+    dataset_columns: dict[str, str] | None = _setting(
+        None, v.renaming, "Renames columns, as in question=prompt answer=completion."
+    )
+    prompt_format: str = _setting(
+        "auto",
+        v.choice("auto", "chat", "dolly"),
+        "How Dolly rows become text: chat, dolly, or auto, which is chat if the tokenizer has a "
+        "chat template.",
+    )
+    chat_template_path: str | None = _setting(
+        None, v.location, "A Jinja file that replaces the tokenizer's chat template."
+    )
+    eos_token: str | None = _setting(None, v.text, "The end token, if not the tokenizer's.")
+    completion_only_loss: bool | None = _setting(
+        None, v.boolean, "Whether only the response is supervised. On for rows that have a prompt."
+    )
+    max_length: int = _setting(1024, v.integer(2, 2**24), "The most tokens in a row.")
+    overlong: str = _setting(
+        "truncate", v.choice("truncate", "drop"), "What happens to longer rows: truncate or drop."
+    )
+    packing: bool = _setting(
+        False, v.boolean, "Let the batch size count bins of max_length tokens instead of rows."
+    )
+    shuffle: bool = _setting(True, v.boolean, "Shuffle each epoch; false keeps the file's order.")
+
+    use_peft: bool = _setting(False, v.boolean, "Train LoRA adapters, not all weights.", "LoRA")
+    lora_r: int = _setting(16, v.integer(1, 2**16), "The rank.")
+    lora_alpha: float = _setting(32, v.number(positive=True), "The scale is lora_alpha / lora_r.")
+    lora_dropout: float = _setting(0.05, v.number(0, 1), "Dropout on each adapter's input.")
+    lora_target_modules: list[str] | str | None = _setting(
+        None,
+        v.modules,
+        "Names of linear layers, a regular expression, or all-linear. By default q_proj v_proj.",
+    )
+    use_rslora: bool = _setting(False, v.boolean, "Scale by lora_alpha / sqrt(lora_r) instead.")
+    adapter_name_or_path: str | None = _setting(
+        None, v.location, "Start from this PEFT adapter, with its LoRA settings."
+    )
+
+    per_device_train_batch_size: int = _setting(
+        8, v.integer(1, 2**18), "Rows in a batch.", "Training"
+    )
+    gradient_accumulation_steps: int = _setting(1, v.integer(1, 2**18), "Batches in a step.")
+    num_train_epochs: float = _setting(3, v.number(positive=True), "Passes over the data.")
+    max_steps: int = _setting(-1, v.integer(-1), "If positive, replaces num_train_epochs.")
+    learning_rate: float = _setting(2e-5, v.number(), "The peak learning rate.")
+    lr_scheduler_type: str = _setting(
+        "linear",
+        v.choice("linear", "cosine", "constant", "constant_with_warmup"),
+        "linear, cosine, constant or constant_with_warmup.",
+    )
+    warmup_steps: float = _setting(
+        0, v.count_or_fraction(zero=True), "Steps, or below 1 a fraction of all steps."
+    )
+    optim: str = _setting(
+        "adamw_torch",
+        v.choice("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "adamw"),
+        "Any spelling of 32-bit AdamW; all run the same update.",
+    )
+    weight_decay: float = _setting(0, v.number(), "Decoupled decay; never of norms or biases.")
+    adam_beta1: float = _setting(0.9, v.number(0, 1), "Decay of the gradient's mean.")
+    adam_beta2: float = _setting(0.999, v.number(0, 1), "Decay of the gradient's variance.")
+    adam_epsilon: float = _setting(1e-8, v.number(1e-30), "Added to the update's denominator.")
+    max_grad_norm: float = _setting(1, v.number(), "Clip the gradient to this norm; 0 does not.")
+    seed: int = _setting(
+        42, v.integer(0, 2**32 - 1), "Decides the split, the order, dropout and new weights."
+    )
+    bf16: bool | None = _setting(
+        None, v.boolean, "Compute in bf16; master weights and optimizer state stay fp32."
+    )
+
+    device: str = _setting(
+        "cpu", v.choice("cpu", "cuda"), "cpu; plan also takes cuda.", "Memory and speed"
+    )
+    device_memory: int | None = _setting(
+        None, v.size, "The budget of the device, such as 6GiB, with the runtime's share."
+    )
+    host_memory: int | None = _setting(
+        None, v.size, "The budget of the machine's memory. By default, what is free."
+    )
+    gradient_checkpointing: bool | int | str = _setting(
+        "auto",
+        v.checkpointing,
+        "Recompute all layers (true), none (false), a number of them, or as few as fit (auto).",
+    )
+    micro_batch_tokens: int | None = _setting(
+        None, v.integer(2, 2**24), "The tokens that run at once; at least the longest row."
+    )
+    kernels: str = _setting(
+        "auto", v.choice("auto", "aten"), "auto for the tuned kernels, or aten for the plain ones."
+    )
+    poison_buffers: bool = _setting(
+        False, v.boolean, "Fill dead buffers with NaN: slow, and a check of the plan."
+    )
+
+    output_dir: str = _setting("trainer_output", v.location, "Where the run is written.", "Output")
+    run_name: str | None = _setting(None, v.text, "The label of the progress bar.")
+    logging_strategy: str = _setting("steps", _STRATEGY, "When to log: no, steps or epoch.")
+    logging_steps: float = _setting(10, v.count_or_fraction(), "Steps, or a fraction of them.")
+    eval_strategy: str | None = _setting(
+        None,
+        _STRATEGY,
+        "When to evaluate: no, steps or epoch. Unless no, there is also one at the end.",
+    )
+    eval_steps: float | None = _setting(
+        None, v.count_or_fraction(), "Turns evaluation on. By default logging_steps."
+    )
+    eval_on_start: bool = _setting(False, v.boolean, "Evaluate before the first step too.")
+    per_device_eval_batch_size: int = _setting(
+        8, v.integer(), "Evaluation rows that are packed together; it does not change the memory."
+    )
+    save_strategy: str = _setting("steps", _STRATEGY, "When to save: no, steps or epoch.")
+    save_steps: float = _setting(500, v.count_or_fraction(), "Steps, or a fraction of them.")
+    save_total_limit: int | None = _setting(
+        None, v.integer(), "Keep only this many of the newest checkpoints."
+    )
+    save_dtype: str | None = _setting(
+        None,
+        v.choice("float32", "bfloat16", "float16", **_DTYPES),
+        "By default the source's dtype for a model, and float32 for an adapter.",
+    )
+
+    given: frozenset[str] = frozenset()
+    """The settings that the user gave. They beat every default and are never changed."""
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+
+SETTINGS = {name: f for name, f in SFTConfig.__dataclass_fields__.items() if f.metadata}
+LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora")

@@ -1,0 +1,92 @@
+"""Settings that configs written for TRL contain, and that have no field in SFTConfig."""
+
+from typing import Any
+
+ALIASES = {
+    "max_seq_length": "max_length",
+    "evaluation_strategy": "eval_strategy",
+    "warmup_ratio": "warmup_steps",
+    "torch_dtype": "dtype",
+    "activation_checkpointing": "gradient_checkpointing",
+}
+
+# These change how fast TRL runs, and none of its results. They are accepted with one notice.
+SPEED_ONLY = frozenset(
+    {
+        "activation_checkpointing_kwargs",
+        "attn_implementation",
+        "dataloader_num_workers",
+        "dataloader_persistent_workers",
+        "dataloader_pin_memory",
+        "dataloader_prefetch_factor",
+        "dataset_num_proc",
+        "ddp_broadcast_buffers",
+        "ddp_bucket_cap_mb",
+        "ddp_find_unused_parameters",
+        "ddp_timeout",
+        "eval_accumulation_steps",
+        "eval_packing",
+        "gradient_checkpointing_kwargs",
+        "liger_kernel_config",
+        "pad_to_multiple_of",
+        "pad_token",
+        "padding_free",
+        "tf32",
+        "torch_compile",
+        "torch_compile_backend",
+        "torch_compile_mode",
+        "torch_empty_cache_steps",
+        "use_cache",
+        "use_liger_kernel",
+    }
+)
+
+_ONE_RANK = "this version trains on one rank, without sharding or offload"
+_JSON_LINES = "this version reads JSON Lines files; name one as dataset_name or eval_dataset_name"
+_NO_RESUME = (
+    "checkpoints of this version hold weights only; to train on from one, give it as "
+    "model_name_or_path or adapter_name_or_path"
+)
+_PLAIN_LORA = "this version trains only the LoRA factors"
+_NO_QUANTISATION = "this version does not quantise"
+_USE_COMPLETIONS = "use rows with a prompt and a completion instead"
+
+# Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
+FIXED: dict[str, tuple[str, str]] = {
+    "nproc_per_node": ("1", _ONE_RANK),
+    "nnodes": ("1", _ONE_RANK),
+    "zero_stage": ("0", _ONE_RANK),
+    "offload_optimizer": ("none", _ONE_RANK),
+    "offload_param": ("none", _ONE_RANK),
+    "nvme_path": ("none", _ONE_RANK),
+    "tensor_parallel_size": ("1", _ONE_RANK),
+    "sequence_parallel": ("false", _ONE_RANK),
+    "deepspeed": ("none", _ONE_RANK),
+    "dataset_config": ("none", _JSON_LINES),
+    "dataset_train_split": ("train", _JSON_LINES),
+    "dataset_test_split": ("test", _JSON_LINES),
+    "resume_from_checkpoint": ("false", _NO_RESUME),
+    "load_best_model_at_end": ("false", "this version saves the model of the last step"),
+    "save_only_model": ("true", "checkpoints of this version hold weights only"),
+    "lora_bias": ("none", _PLAIN_LORA),
+    "lora_modules_to_save": ("none", _PLAIN_LORA),
+    "use_dora": ("false", _PLAIN_LORA),
+    "lora_task_type": ("causal_lm", "trimtab trains causal language models"),
+    "load_in_4bit": ("false", _NO_QUANTISATION),
+    "load_in_8bit": ("false", _NO_QUANTISATION),
+    "use_bnb_nested_quant": ("false", _NO_QUANTISATION),
+    "fp16": ("false", "this version computes in fp32 or bf16"),
+    "assistant_only_loss": ("false", _USE_COMPLETIONS),
+    "response_template": ("none", _USE_COMPLETIONS),
+    "additional_special_tokens": ("none", "this version does not add tokens"),
+    "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
+    "report_to": ("none", "this version logs to metrics.jsonl only"),
+    "push_to_hub": ("false", "upload the output folder with `hf upload`"),
+    "trust_remote_code": ("false", "no code from a model's repository is run"),
+    "do_train": ("true", "the command says what is done"),
+}
+
+
+def has_fixed_value(name: str, value: Any) -> bool:
+    words = value if isinstance(value, list) else [value]
+    return all(str(word).lower() == FIXED[name][0] for word in words)

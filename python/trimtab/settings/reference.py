@@ -1,0 +1,59 @@
+"""The settings as text: for --help, and with `python -m` for docs/settings.md."""
+
+import json
+import textwrap
+from dataclasses import Field
+from typing import Any
+
+from trimtab.settings.config import SETTINGS
+from trimtab.settings.foreign import ALIASES, FIXED, SPEED_ONLY
+
+_INTRODUCTION = """\
+# Settings
+
+<!-- Written by `make docs` from python/trimtab/settings/. -->
+
+Every setting is a flag, and a key of the YAML or JSON file given as `--config`. Flags win over the
+file. Input paths in a file are tried beside the file first, and a `null` counts as left out.
+Booleans are `--x`, `--x true` or `--x false`. `-` and `_` are alike in names. Sizes take `MiB`,
+`GiB`, `MB` and `GB`. Settings with TRL's names have TRL's meaning."""
+
+
+def _default(setting: Field[Any]) -> str:
+    return "" if setting.default is None else json.dumps(setting.default).strip('"')
+
+
+def help_text() -> str:
+    lines = []
+    for name, setting in SETTINGS.items():
+        if section := setting.metadata["section"]:
+            lines += ["", f"{section}:"]
+        default = _default(setting)
+        text = f"{'  --' + name:<33}{setting.metadata['doc']}" + (default and f" [{default}]")
+        lines += textwrap.wrap(text, 100, subsequent_indent=" " * 33)
+    return "\n".join(lines)
+
+
+def markdown() -> str:
+    lines = [_INTRODUCTION]
+    for name, setting in SETTINGS.items():
+        if section := setting.metadata["section"]:
+            lines += ["", f"## {section}", "", "| setting | default | meaning |", "|---|---|---|"]
+        default = _default(setting)
+        lines.append(f"| `{name}` | {default and f'`{default}`'} | {setting.metadata['doc']} |")
+
+    aliases = ", ".join(f"`{old}` for `{new}`" for old, new in ALIASES.items())
+    speed_only = ", ".join(f"`{name}`" for name in sorted(SPEED_ONLY))
+    lines += ["", "## Settings of other tools", ""]
+    lines += [textwrap.fill(f"Other spellings work too: {aliases}.", 100), ""]
+    lines += [
+        textwrap.fill(f"These change only TRL's speed, and get one notice: {speed_only}.", 100)
+    ]
+    lines += ["", "These are accepted at one value, and refused at any other:", ""]
+    lines += ["| setting | value | why |", "|---|---|---|"]
+    lines += [f"| `{name}` | `{value}` | {why} |" for name, (value, why) in FIXED.items()]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(markdown())

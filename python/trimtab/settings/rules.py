@@ -1,0 +1,72 @@
+"""What settings mean for each other: defaults that follow from others, and clashes."""
+
+from dataclasses import replace
+
+from trimtab.errors import InputError
+from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
+from trimtab.terminal import notice
+
+
+def reconcile(config: SFTConfig) -> SFTConfig:
+    if config.model_name_or_path is None:
+        raise InputError("no model is named; give --model_name_or_path a folder or hub name")
+    if config.test_size is not None and config.eval_dataset_name is not None:
+        raise InputError(
+            "test_size and eval_dataset_name both choose the evaluation rows; keep one"
+        )
+    if config.max_steps == 0:
+        raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
+
+    config = replace(
+        config,
+        use_peft=_uses_lora(config),
+        bf16=config.dtype == "bfloat16" if config.bf16 is None else config.bf16,
+        eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),
+    )
+    if config.eval_strategy == "steps" and config.eval_steps is None:
+        config.eval_steps = config.logging_steps
+    for name, reason in unused_settings(config).items():
+        if name in config.given and getattr(config, name) != SETTINGS[name].default:
+            notice(f"{name} has no effect, as {reason}")
+    return config
+
+
+def _uses_lora(config: SFTConfig) -> bool:
+    if config.adapter_name_or_path is not None:
+        if "use_peft" in config.given and not config.use_peft:
+            raise InputError("adapter_name_or_path is given, but use_peft is false; keep one")
+        return True
+    lora = [name for name in LORA_SETTINGS if name in config.given]
+    if lora and "use_peft" not in config.given:
+        raise InputError(f"{lora[0]} is given, but LoRA is off; add --use_peft")
+    return config.use_peft
+
+
+def unused_settings(config: SFTConfig) -> dict[str, str]:
+    """The settings that others leave nothing to do, each with the reason."""
+    unused: dict[str, str] = {}
+    if not config.use_peft:
+        unused |= dict.fromkeys(LORA_SETTINGS, "use_peft is false")
+    if config.max_steps > 0:
+        unused["num_train_epochs"] = "max_steps is given"
+    if config.lr_scheduler_type == "constant":
+        unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
+    if config.logging_strategy != "steps":
+        unused["logging_steps"] = f"logging_strategy is {config.logging_strategy}"
+    if config.eval_strategy != "steps":
+        unused["eval_steps"] = f"eval_strategy is {config.eval_strategy}"
+    if not evaluates(config):
+        unused |= dict.fromkeys(
+            ("eval_dataset_name", "per_device_eval_batch_size"), "nothing is evaluated"
+        )
+    if config.save_strategy != "steps":
+        unused["save_steps"] = f"save_strategy is {config.save_strategy}"
+    if config.save_strategy == "no":
+        unused["save_total_limit"] = "save_strategy is no"
+    return unused
+
+
+def evaluates(config: SFTConfig) -> bool:
+    if config.eval_on_start or config.eval_strategy in ("steps", "epoch"):
+        return True
+    return config.eval_strategy is None and bool(config.test_size or config.eval_dataset_name)

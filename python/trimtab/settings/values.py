@@ -1,0 +1,129 @@
+"""Parsers of settings. Each takes a flag's text or a file's value, or raises ValueError."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import suggestion
+
+Parser = Callable[[Any], Any]
+
+_LARGEST = 2**31 - 1
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("expected text")
+    return str(value)
+
+
+def location(value: Any) -> str:
+    """A file, a folder or a hub name."""
+    name = text(value)
+    return str(Path(name).expanduser()) if name.startswith("~/") else name
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "1")
+
+
+def number(
+    least: float = 0, below: float = _LARGEST, *, positive: bool = False
+) -> Callable[[Any], float]:
+    lower = f"above {least}" if positive else f"of at least {least}"
+    expected = f"expected a number {lower} and below {below:,}"
+
+    def parse(value: Any) -> float:
+        try:
+            parsed = float(str(value))
+        except ValueError:
+            parsed = math.nan
+        if not least <= parsed < below or (positive and parsed == least):
+            raise ValueError(expected)
+        return int(parsed) if parsed.is_integer() else parsed
+
+    return parse
+
+
+def integer(least: int = 1, most: int = _LARGEST) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        try:
+            parsed = number(least, most + 1)(value)
+        except ValueError:
+            parsed = math.nan
+        if not isinstance(parsed, int):
+            raise ValueError(f"expected a whole number from {least} to {most:,}")
+        return parsed
+
+    return parse
+
+
+def count_or_fraction(*, zero: bool = False) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        parsed = number(positive=not zero)(value)
+        if parsed > 1 and not isinstance(parsed, int):
+            raise ValueError("expected a whole number, or a fraction below 1")
+        return parsed
+
+    return parse
+
+
+def choice(*options: str, **spellings: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = "no" if value is False else str(value).strip().lower()  # YAML reads `no` as false
+        word = spellings.get(word, word)
+        if word not in options:
+            advice = suggestion(word, options, "")
+            raise ValueError(f"expected one of {', '.join(options)}" + (advice and f"; {advice}"))
+        return word
+
+    return parse
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 10**3:
+        raise ValueError("expected a size with its unit, such as 800MiB or 24GB")
+    return min(int(float(match[1]) * _UNITS[match[2]]), 2**62)
+
+
+def checkpointing(value: Any) -> bool | int | str:
+    word = str(value).strip().lower()
+    if word == "auto":
+        return word
+    try:
+        return integer(0)(word) if word.isdigit() else boolean(word)
+    except ValueError:
+        raise ValueError("expected true, false, auto or a number of layers") from None
+
+
+def modules(value: Any) -> list[str] | str:
+    """Names, or as one string "all-linear" or a regular expression."""
+    words = [text(word) for word in (value if isinstance(value, list) else [value])]
+    if len(words) == 1 and not re.fullmatch(r"[\w., ]+", words[0]):
+        return words[0]
+    names = [name for word in words for name in word.replace(",", " ").split()]
+    if not names:
+        raise ValueError("expected at least one module name")
+    return names
+
+
+def renaming(value: Any) -> dict[str, str]:
+    """A mapping, or `old=new` words."""
+    if isinstance(value, dict):
+        return {text(old): text(new) for old, new in value.items()}
+    words = value if isinstance(value, list) else [value]
+    pairs = [pair.split("=") for word in words for pair in text(word).split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise ValueError("expected pairs such as question=prompt answer=completion")
+    return dict(pairs)
+
+
+LIST_PARSERS = (modules, renaming)

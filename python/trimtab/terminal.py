@@ -1,0 +1,34 @@
+"""What is written for people. Users' text is never read as markup or as terminal commands."""
+
+import re
+import sys
+
+from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def plain(text: str) -> str:
+    """Spells out control characters other than tab and newline."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    out.print(plain(text))
+
+
+def warn(label: str, text: str) -> None:
+    """To standard error, which keeps standard output clean for --json."""
+    print(f"{label}: {plain(text)}", file=sys.stderr)
+
+
+def notice(text: str) -> None:
+    warn("note", text)
+
+
+def size_text(size: float) -> str:
+    if abs(size) >= 2**30:
+        return f"{size / 2**30:,.2f} GiB"
+    return f"{size / 2**20:,.1f} MiB"
