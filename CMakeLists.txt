@@ -37,7 +37,8 @@ target_link_libraries(trimtab_portable PRIVATE trimtab_options nlohmann_json::nl
 # copy, and that one has to run on every processor; from an archive it would take them in any order.
 add_library(trimtab INTERFACE)
 target_link_libraries(trimtab INTERFACE
-  $<TARGET_OBJECTS:trimtab_portable> trimtab_portable trimtab_options trimtab::openmp ${CMAKE_DL_LIBS})
+  $<TARGET_OBJECTS:trimtab_portable> trimtab_portable trimtab_options
+  $<LINK_ONLY:trimtab::openmp> ${CMAKE_DL_LIBS})
 
 file(GLOB isa_sources CONFIGURE_DEPENDS src/kernels/cpu/isa/*.cpp)
 function(add_isa name capability)

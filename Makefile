@@ -1,0 +1,61 @@
+# Everything is installed into .venv, and built in build/.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
+CXX_FILES := $(shell find include src tests/cpp -name '*.cpp' -o -name '*.h')
+PACKAGE := $(shell find python -name '*.py')
+
+.PHONY: install demo test lint format docs benchmark clean
+install: .venv/installed
+
+demo: install
+	$(BIN)/python examples/demo/demo.py
+
+test: install build/tests
+	$(BIN)/ctest --test-dir build --output-on-failure
+	$(BIN)/pytest
+
+lint: install build/tests
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py build
+
+format: install
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+docs: install
+	$(BIN)/python -m trimtab.settings.reference > docs/settings.md
+
+benchmark: install
+	$(if $(DOLLY),,$(error name a JSON Lines file of databricks-dolly-15k rows: make benchmark DOLLY=FILE))
+	$(BIN)/python benchmarks/against_trl.py --dataset "$(DOLLY)"
+
+clean:
+	rm -rf .venv build
+
+.venv/build-tools: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trimtab needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet -r $@.txt cmake ninja
+	touch $@
+
+.venv/installed: .venv/build-tools $(ENGINE) $(PACKAGE)
+	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
+	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false -e '.[dev]'
+	touch $@
+
+# doctest comes from the system, or from Debian's packages for root; otherwise CMake downloads it.
+.PHONY: build/tests
+build/tests: .venv/installed
+	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
+	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON -DTRIMTAB_WERROR=$(if $(CI),ON,OFF) --log-level=WARNING
+	$(BIN)/cmake --build build

@@ -1,0 +1,54 @@
+"""Fine-tunes a small model with `trimtab train`, and shows its replies before and after.
+
+trimtab does not generate text, so the replies come from Transformers and PEFT.
+"""
+
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+JOB = Path(__file__).with_name("job.yaml")
+QUESTIONS = ["What is the capital of Italy?", "How can I sleep better?"]  # neither is in the data
+
+
+def reply(model: Any, tokenizer: Any, question: str) -> str:
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}],
+        add_generation_prompt=True,
+        return_tensors="pt",
+        return_dict=True,
+    )
+    tokens = model.generate(**prompt, max_new_tokens=60, do_sample=False)
+    text = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    return " ".join(text.split())
+
+
+def main() -> int:
+    output = next(path for n in itertools.count(1) if not (path := Path(f"out/demo-{n}")).exists())
+    command = ["trimtab", "train", "--config", str(JOB), "--output_dir", str(output)]
+    print("$", *command, flush=True)
+    if status := subprocess.call([sys.executable, "-m", *command]):
+        return status
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    name = yaml.safe_load(JOB.read_text())["model_name_or_path"]
+    tokenizer = AutoTokenizer.from_pretrained(output)
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"), output
+    )
+    for question in QUESTIONS:
+        with model.disable_adapter():
+            before = reply(model, tokenizer, question)
+        print(f"\n{question}\n  before: {before}\n  after:  {reply(model, tokenizer, question)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,120 @@
+// An outside peak cannot see small allocations beside a large arena. This program replaces malloc,
+// and so sees every byte that the engine, ATen, BLAS and OpenMP take from the heap.
+
+#include <doctest/doctest.h>
+#include <malloc.h>
+
+#include <atomic>
+#include <cerrno>
+#include <filesystem>
+
+#include "core/text.h"
+#include "support.h"
+#include "train/session.h"
+
+namespace {
+
+std::atomic<std::int64_t> live_bytes;
+std::atomic<std::int64_t> peak_bytes;
+
+void* counted(void* block) {
+  const std::int64_t now = live_bytes += static_cast<std::int64_t>(malloc_usable_size(block));
+  std::int64_t peak = peak_bytes;
+  while (now > peak && !peak_bytes.compare_exchange_weak(peak, now)) {
+  }
+  return block;
+}
+
+void* uncounted(void* block) {
+  live_bytes -= static_cast<std::int64_t>(malloc_usable_size(block));
+  return block;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+void* __libc_malloc(std::size_t);
+void* __libc_calloc(std::size_t, std::size_t);
+void* __libc_realloc(void*, std::size_t);
+void* __libc_memalign(std::size_t, std::size_t);
+void __libc_free(void*);
+
+void* malloc(std::size_t bytes) noexcept { return counted(__libc_malloc(bytes)); }
+void* calloc(std::size_t count, std::size_t bytes) noexcept {
+  return counted(__libc_calloc(count, bytes));
+}
+void* realloc(void* block, std::size_t bytes) noexcept {
+  return counted(__libc_realloc(uncounted(block), bytes));
+}
+void* memalign(std::size_t alignment, std::size_t bytes) noexcept {
+  return counted(__libc_memalign(alignment, bytes));
+}
+void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcept {
+  return memalign(alignment, bytes);
+}
+int posix_memalign(void** block, std::size_t alignment, std::size_t bytes) noexcept {
+  *block = memalign(alignment, bytes);
+  return *block == nullptr ? ENOMEM : 0;
+}
+void free(void* block) noexcept { __libc_free(uncounted(block)); }
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+
+namespace trimtab::test {
+namespace {
+
+/// How far the heap rises during `action`.
+template <class Action>
+int64_t heap_rise(const Action& action) {
+  const int64_t before = peak_bytes = live_bytes.load();
+  action();
+  return peak_bytes - before;
+}
+
+TEST_CASE("steady phases allocate nothing beside the plan but their list of rows") {
+  // The list of a step's rows and OpenMP's record of a team.
+  constexpr int64_t kBookkeeping = 8192;
+  constexpr int64_t kActivation = 200 * 96 * 4;
+  // The header of a safetensors file.
+  constexpr int64_t kHeader = 65536;
+  const RowFile file = random_rows({200, 150, 31, 90, 177, 2});
+  const RowList rows = {0, 1, 2, 3, 4, 5};
+  const std::string path = std::filesystem::temp_directory_path() / cat("trimtab-test-", getpid());
+
+  for (const Kernels kernels : {Kernels::Cpu, Kernels::Aten}) {
+    for (const DType dtype : {DType::F32, DType::BF16}) {
+      for (const bool lora : {false, true}) {
+        INFO("kernels ", index_of(kernels), ", ", std::string(name_of(dtype)), ", LoRA ", lora);
+        JobSettings settings =
+            lora ? small_job({"model.layers.0.self_attn.k_proj", "lm_head"}) : small_job();
+        settings.target.kernels = kernels;
+        settings.compute_dtype = dtype;
+        const Job job = compile_job(settings, {256, 2});
+        const int64_t declared = job.plan.phases[index_of(Phase::Train)].library_bytes;
+        Session session(job, WeightSource(settings.model, {}, {}), {});
+        // BLAS keeps buffers for each thread, and which thread meets which shape first varies.
+        for (int64_t step = 1; step <= 5; ++step) session.train_step(file, rows, step, 1e-3);
+
+        const int64_t before = live_bytes;
+        const int64_t training = heap_rise([&] {
+          for (int64_t step = 6; step <= 10; ++step) session.train_step(file, rows, step, 1e-3);
+        });
+        const int64_t kept = live_bytes - before;
+        const int64_t evaluating = heap_rise([&] { session.loss_sum(file, rows); });
+        const int64_t saving = heap_rise([&] { session.save(path, DType::BF16); });
+        std::filesystem::remove(path);
+        MESSAGE("the heap rose by ", training, " bytes in training; ", declared, " are declared");
+        CHECK(training <= declared + kBookkeeping);
+        CHECK(evaluating <= declared + kBookkeeping);
+        CHECK(saving <= kHeader);
+        CHECK(kept <= kBookkeeping);
+        // ATen's attention allocates its output, which shows that this test sees it.
+        CHECK((kernels == Kernels::Cpu ? declared == 0 : training > kActivation));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace trimtab::test

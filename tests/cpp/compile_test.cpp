@@ -1,0 +1,92 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "compile/fit.h"
+#include "program/printer.h"
+#include "support.h"
+
+namespace trimtab::test {
+namespace {
+
+int64_t count(const Job& job, std::size_t segment, OpKind kind) {
+  return std::ranges::count(job.program.segments[segment].ops, kind, &Op::kind);
+}
+
+TEST_CASE("nothing runs backward below the lowest trainable weight") {
+  const auto backward_attentions = [](const std::string& module) {
+    const Job job = compile_job(small_job({module}), {256, 0});
+    return count(job, job.segments.micro_batch, OpKind::AttentionBackward);
+  };
+  CHECK(backward_attentions("model.layers.0.self_attn.q_proj") == 4);
+  CHECK(backward_attentions("model.layers.2.self_attn.v_proj") == 2);
+  CHECK(backward_attentions("model.layers.2.self_attn.o_proj") == 1);
+  CHECK(backward_attentions("lm_head") == 0);
+}
+
+TEST_CASE("a recomputed layer repeats all matmuls but its last") {
+  const Job plain = compile_job(small_job(), {256, 0});
+  const Job recomputed = compile_job(small_job(), {256, 3});
+  CHECK(count(plain, plain.segments.micro_batch, OpKind::Matmul) == 4 * 4 * 3);
+  CHECK(count(recomputed, recomputed.segments.micro_batch, OpKind::Matmul) == 4 * 4 * 3 + 3 * 3);
+  CHECK(recomputed.plan.device_bytes() < plain.plan.device_bytes());
+}
+
+TEST_CASE("evaluation computes no gradient and drops nothing") {
+  const Job job = compile_job(small_job({"lm_head"}), {256, 0});
+  CHECK(count(job, job.segments.micro_batch, OpKind::Dropout) > 0);
+  CHECK(count(job, job.segments.eval_micro_batch, OpKind::Dropout) == 0);
+  const std::vector<Op>& ops = job.program.segments[job.segments.eval_micro_batch].ops;
+  const std::string head =
+      to_text(job.program, *std::ranges::find(ops, OpKind::HeadLoss, &Op::kind));
+  for (const char* gradient : {" dx=", " dweight=", " du=", " db="})
+    CHECK(head.find(gradient) == std::string::npos);
+}
+
+TEST_CASE("frozen weights keep the dtype of their file where it is narrower") {
+  JobSettings settings = small_job({"lm_head"});
+  const auto weights = [&] {
+    return compile_job(settings, {256, 0}).plan.phases[0].purpose_bytes[index_of(Purpose::Weights)];
+  };
+  const int64_t wide = weights();
+  settings.source_dtype = DType::F16;
+  const int64_t matrix_elements = 2 * 1000 * 96 + 4 * (160 + 96 + 3 * 200) * 96;
+  CHECK(wide - weights() == 2 * matrix_elements);
+}
+
+TEST_CASE("a real plan has few gaps, and no phase is above training") {
+  for (const int64_t recomputed : {0, 2, 4}) {
+    const MemoryPlan plan = compile_job(small_job(), {512, recomputed}).plan;
+    const PhaseMemory& train = plan.phases[index_of(Phase::Train)];
+    const int64_t live = std::reduce(train.purpose_bytes.begin(), train.purpose_bytes.end());
+    CHECK(train.device_bytes() >= live);
+    CHECK(train.device_bytes() <= live * 105 / 100);
+    CHECK(train.device_bytes() == plan.device_bytes());
+  }
+}
+
+TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as it can") {
+  JobSettings settings = small_job();
+  const auto bytes = [&](Choices choices) {
+    return compile_job(settings, choices).plan.device_bytes();
+  };
+  const auto chosen = [&](std::optional<int64_t> budget) {
+    const Choices choices = fit_job(settings, budget).choices;
+    return std::pair<int, int>(choices.micro_batch_tokens, choices.recomputed_layers);
+  };
+  CHECK(chosen({}) == std::pair(800, 0));
+  CHECK(chosen(bytes({800, 0}) - 1) == std::pair(400, 0));
+  CHECK(chosen(bytes({200, 0}) - 1) == std::pair(200, 1));
+  CHECK(chosen(bytes({200, 2})) == std::pair(200, 2));
+  CHECK(chosen(1) == std::pair(200, 4));
+
+  settings.micro_batch_tokens = 300;
+  settings.recomputed_layers = 1;
+  CHECK(chosen(1) == std::pair(300, 1));
+  settings.micro_batch_tokens = 199;
+  check_rejected([&] { chosen({}); }, "the longest row has 200 tokens");
+}
+
+}  // namespace
+}  // namespace trimtab::test

@@ -1,0 +1,69 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
+
+
+@pytest.fixture
+def trimtab(capfd):
+    return Trimtab(capfd)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A small Llama and a small Qwen2, each with a tokenizer."""
+    folders = {}
+    for family in ("llama", "qwen2"):
+        folders[family] = tmp_path_factory.mktemp(family)
+        make_model(family).save_pretrained(folders[family])
+        make_tokenizer().save_pretrained(folders[family])
+    return folders
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return random_rows(40)
+
+
+@pytest.fixture(scope="session")
+def rows_file(tmp_path_factory, rows):
+    return write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.fixture
+def job(models, rows_file, tmp_path):
+    """The settings of a short run."""
+    return {
+        "model_name_or_path": models["llama"],
+        "dataset_name": rows_file,
+        "output_dir": tmp_path / "out",
+        "per_device_train_batch_size": 4,
+        "max_steps": 3,
+        "logging_steps": 1,
+        "learning_rate": 1e-3,
+    }
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Model configs and Dolly rows, which are others' work and so are not in this repository."""
+    default = Path(__file__).parents[3] / "shared" / "data"
+    folder = Path(os.environ.get("TRIMTAB_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("the public test data is absent; TRIMTAB_TEST_DATA names its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    assert json.loads(Path(folder, "config.json").read_text())["model_type"] == "llama"
+    return name

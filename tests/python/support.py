@@ -1,0 +1,180 @@
+"""Small models and data, and ways to run trimtab on them."""
+
+import json
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from trimtab import cli
+
+VOCABULARY = 331
+PAD = 2
+CHAT_TEMPLATE = (
+    "<s>{% for m in messages %}[{{ m.role }}]\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def make_model(family, **changes):
+    """Sizes leave vector tails, and no weight is left at a value that would hide a mistake."""
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 72,
+        "intermediate_size": 150,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.08,
+        "pad_token_id": PAD,
+    }
+    if family == "llama":
+        rope = LLAMA3_ROPE | {"rope_theta": 5000.0}
+        shape |= {"tie_word_embeddings": True, "rope_parameters": rope, "head_dim": 20}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    return model
+
+
+def make_tokenizer():
+    """Byte-level BPE that adds a begin token, as Llama's does."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<s>", "</s>", "<pad>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(["the sky is blue and the sea is green, is it not?"] * 4, trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def random_rows(count, longest=150, vocabulary=VOCABULARY):
+    """Rows of very different lengths with a masked prompt. The padding id occurs in each."""
+    rng = random.Random(0)
+    rows = []
+    for _ in range(count):
+        ids = [rng.randrange(vocabulary) for _ in range(rng.choice([2, 9, 33, 70, longest]))]
+        ids[0] = PAD
+        prompt = rng.randrange(len(ids))
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(read_json(path) | changes))
+
+
+def metrics(folder, key="loss"):
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if key in line]
+
+
+def column(folder, key):
+    return [line[key] for line in metrics(folder, key)]
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        if value is not None:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+class Trimtab:
+    """Runs commands in this process, which spares each the import of torch."""
+
+    def __init__(self, capfd):
+        self._capfd = capfd
+
+    def run(self, *words, **settings):
+        self._capfd.readouterr()
+        status = cli.main([*map(str, words), *flags(settings)])
+        return Outcome(status, *self._capfd.readouterr())
+
+    def ok(self, *words, **settings):
+        outcome = self.run(*words, **settings)
+        assert outcome.status == 0, outcome.err
+        return outcome
+
+    def train(self, settings, **changes):
+        self.ok("train", **settings | changes)
+        return Path((settings | changes)["output_dir"])
+
+    def rows(self, **settings):
+        return [json.loads(line) for line in self.ok("data", "--json", **settings).out.splitlines()]
+
+    def refuses(self, command, settings, *expected, status=2):
+        """Checks for one message that has all the expected words."""
+        outcome = self.run(command, **settings)
+        assert outcome.status == status, outcome.err
+        errors = [line for line in outcome.err.splitlines() if not line.startswith("note: ")]
+        assert len(errors) == 1
+        assert errors[0].startswith("error: ")
+        for words in expected:
+            assert words in errors[0]
+
+
+# A process starts with its parent's peak, so a small parent stands between the test and the run.
+_MEASURE = """
+import os, subprocess, sys
+child = subprocess.Popen([sys.executable, "-m", "trimtab", *sys.argv[1:]], stdout=sys.stderr)
+_, status, usage = os.wait4(child.pid, 0)
+print(usage.ru_maxrss * 1024)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def train_within_plan(settings):
+    """Trains in a process of its own, and checks the memory promise against the kernel's count."""
+    command = [sys.executable, "-c", _MEASURE, "train", *flags(settings)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    peak = int(result.stdout)
+    (rank,) = read_json(settings["output_dir"] / "plan.json")["ranks"]
+    planned = rank["device_bytes"] + rank["host_bytes"] + rank["runtime_bytes"]
+    print(f"peak {peak / 2**20:.0f} MiB, planned {planned / 2**20:.0f} MiB")
+    assert peak <= planned
+    assert planned - peak <= max(0.05 * planned, 200 * 2**20)
+    return peak, planned

@@ -1,0 +1,163 @@
+"""Rows to tokens and labels."""
+
+import json
+import shutil
+
+import pytest
+from datasets import Dataset
+from support import column, make_tokenizer, random_rows, write_rows
+from trl import SFTConfig, SFTTrainer
+
+QUESTION = [{"role": "user", "content": "is the sky blue?"}]
+ANSWER = [{"role": "assistant", "content": "it is"}]
+DOLLY = {"instruction": "Name it.", "context": "the sea", "response": "green", "category": "x"}
+FORMS = {
+    "text": [{"text": "the sky is blue"}, {"text": "déjà vu</s>"}, {"text": "sea " * 50}],
+    "completion": [
+        {"prompt": "the sky", "completion": " is blue"},
+        {"prompt": "the sk", "completion": "y merges across the boundary"},
+        {"prompt": "truncated before its response " * 9, "completion": "lost"},
+    ],
+    "conversational completion": [{"prompt": QUESTION, "completion": ANSWER}],
+    "messages": [{"messages": QUESTION + ANSWER}],
+    "masked ids": [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}],
+    "ids": random_rows(6),
+}
+
+
+@pytest.fixture
+def prepare(trimtab, models, tmp_path):
+    def rows_of(rows, **settings):
+        path = write_rows(tmp_path / "rows.jsonl", rows)
+        return trimtab.rows(
+            **{"model_name_or_path": models["llama"], "dataset_name": path} | settings
+        )
+
+    return rows_of
+
+
+def by_trl(model, rows, tmp_path, **settings):
+    config = SFTConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, **settings)
+    return SFTTrainer(str(model), config, train_dataset=Dataset.from_list(rows)).train_dataset
+
+
+def supervised_text(row):
+    return make_tokenizer().decode([label for label in row["labels"] if label != -100])
+
+
+@pytest.mark.parametrize(
+    ("form", "settings"),
+    [(form, {}) for form in FORMS if form != "masked ids"]
+    + [
+        ("completion", {"completion_only_loss": False}),
+        ("masked ids", {"completion_only_loss": True}),
+    ],
+)
+def test_tokens_and_labels_are_those_of_trl(prepare, models, tmp_path, form, settings):
+    expected = by_trl(models["llama"], FORMS[form], tmp_path, max_length=48, **settings)
+    actual = prepare(FORMS[form], max_length=48, **settings)
+    assert [row["input_ids"] for row in actual] == list(expected["input_ids"])
+    assert [row["labels"] for row in actual] == list(expected["labels"])
+
+
+def test_packing_makes_as_many_bins_as_trl(trimtab, job, rows, tmp_path):
+    bins = by_trl(job["model_name_or_path"], rows, tmp_path, max_length=160, packing=True)
+    out = trimtab.train(
+        job,
+        packing=True,
+        max_length=160,
+        per_device_train_batch_size=1,
+        max_steps=None,
+        num_train_epochs=1,
+    )
+    assert sorted(column(out, "tokens")) == sorted(len(ids) for ids in bins["input_ids"])
+
+
+def test_dolly_rows_take_the_chat_template(prepare):
+    (row,) = prepare([DOLLY])
+    text = "<s>[user]\nName it.\n\nthe sea</s>\n[assistant]\ngreen</s>"
+    assert make_tokenizer().decode(row["input_ids"]) == text
+    assert supervised_text(row) == "green</s>"
+    (row,) = prepare([DOLLY], completion_only_loss=False)
+    assert row["labels"] == row["input_ids"]
+
+
+def test_the_dolly_format(prepare):
+    with_context, without = prepare([DOLLY, DOLLY | {"context": None}], prompt_format="dolly")
+    text = make_tokenizer().decode(with_context["input_ids"])
+    assert text.startswith("<s>Below is an instruction")
+    assert text.endswith(
+        "### Instruction:\nName it.\n\nInput:\nthe sea\n\n### Response:\ngreen\n\n### End</s>"
+    )
+    assert "Input:" not in make_tokenizer().decode(without["input_ids"])
+    assert supervised_text(with_context) == supervised_text(without) == "green\n\n### End</s>"
+
+
+def test_a_token_that_straddles_the_response_is_supervised(prepare, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages[0].content }} {{ messages[1].content if messages[1] }}")
+    (row,) = prepare([DOLLY], chat_template_path=template)
+    assert supervised_text(row) == " green"
+
+
+def test_renamed_columns_and_another_end_token(prepare):
+    (row,) = prepare(
+        [{"Q": "the sky", "a": " is"}],
+        dataset_columns=["q=prompt", "a=completion"],
+        eos_token="<pad>",
+    )
+    assert supervised_text(row) == " is<pad>"
+    (row,) = prepare([DOLLY], dataset_text_field="context")
+    assert supervised_text(row) == "<s>the sea</s>"
+
+
+def test_ids_need_no_tokenizer(prepare, models, tmp_path):
+    shutil.copy(models["llama"] / "config.json", tmp_path)
+    (row,) = prepare([{"input_ids": [4, 5]}], model_name_or_path=tmp_path)
+    assert row["input_ids"] == row["labels"] == [4, 5]
+
+
+@pytest.mark.parametrize(("size", "held"), [(7, 7), (0.25, 8)])
+def test_the_split_follows_the_seed_and_loses_no_row(prepare, size, held):
+    rows = [{"input_ids": [i, i]} for i in range(50)]
+
+    def split(seed):
+        kept = prepare(rows, test_size=size, max_samples=30, seed=seed)
+        assert sorted(row["input_ids"][0] for row in kept) == list(range(30))
+        return [row["input_ids"][0] for row in kept if row["split"] == "eval"]
+
+    assert len(split(1)) == held
+    assert split(1) == split(1) != split(2)
+
+
+def test_what_is_cut_or_dropped_is_counted(trimtab, job, tmp_path):
+    rows = [
+        {"input_ids": [1, 2, 3]},
+        {"input_ids": [1] * 9},
+        {"input_ids": [1] * 9, "labels": [-100] * 8 + [1]},
+        {"input_ids": [1]},
+    ]
+    job |= {"dataset_name": write_rows(tmp_path / "rows.jsonl", rows), "max_length": 5}
+    assert (
+        "2 rows, 8 tokens, 6 supervised; 1 truncated; 1 dropped, with no supervised token within "
+        "max_length 5; 1 dropped, with no supervised token\n"
+    ) in trimtab.ok("data", **job).out
+    assert "2 dropped, longer than max_length 5" in trimtab.ok("data", **job, overlong="drop").out
+
+
+def test_rows_are_shown_as_text_with_the_supervised_part_marked(trimtab, job, tmp_path):
+    path = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "[red]a\x1b[2J", "completion": " :smile:", "id": 1}]
+    )
+    shown = trimtab.ok("data", **job | {"dataset_name": path}).out
+    assert "<s>[red]a\\x1b[2J« :smile:</s>»" in shown
+    assert "columns not used: id" in shown
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_files_as_windows_saves_them(trimtab, prepare, job, tmp_path, encoding):
+    rows = [{"input_ids": [4, 5], "note": "é\u2028"}, {"input_ids": [6, 7], "labels": None}]
+    lines = [json.dumps(row, ensure_ascii=False).replace("input_ids", "Input_IDs ") for row in rows]
+    path = tmp_path / "saved.jsonl"
+    path.write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    assert trimtab.rows(**job | {"dataset_name": path}) == prepare(rows)

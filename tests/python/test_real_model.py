@@ -1,0 +1,29 @@
+"""SmolLM2-135M-Instruct, by its hub name, on Dolly."""
+
+import pytest
+from reference import load, mean_loss
+from support import column, train_within_plan
+
+
+@pytest.mark.parametrize(
+    "method",
+    [{"use_peft": True, "learning_rate": 1e-3}, {"learning_rate": 1e-4, "save_dtype": "float32"}],
+    ids=["lora", "full"],
+)
+def test_held_out_loss_falls_within_the_plan(trimtab, real_model, public_data, tmp_path, method):
+    data = {
+        "model_name_or_path": real_model,
+        "dataset_name": public_data / "datasets" / "dolly-2k.jsonl",
+        "max_samples": 64,
+        "test_size": 16,
+        "max_length": 256,
+    }
+    out = tmp_path / "out"
+    run = {"output_dir": out, "per_device_train_batch_size": 4, "max_steps": 8, "save_steps": 4}
+    train_within_plan(data | method | run | {"eval_on_start": True})
+
+    before, after = column(out, "eval_loss")
+    assert after < before - 0.02
+    held = [row for row in trimtab.rows(**data) if row["split"] == "eval"]
+    trained = load(real_model, out) if "use_peft" in method else load(out)
+    assert mean_loss(trained, held) == pytest.approx(after, rel=1e-4)

@@ -1,0 +1,143 @@
+"""Flags, config files and the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from trimtab.settings import reference
+from trimtab.settings.sources import load_config, split_flags
+
+
+def parse(line):
+    return load_config(split_flags(["--model_name_or_path", "m", *line.split()]))
+
+
+def test_spellings_of_flags():
+    config = parse(
+        "--use-peft --shuffle false --bf16=True --max_seq_length 64 --warmup_ratio 0.1 "
+        "--lora_target_modules q_proj,k_proj v_proj --device_memory 1.5GiB --host_memory 2GB "
+        "--evaluation_strategy epoch --max_steps -1"
+    )
+    assert (config.use_peft, config.shuffle, config.bf16) == (True, False, True)
+    assert (config.max_length, config.warmup_steps, config.eval_strategy) == (64, 0.1, "epoch")
+    assert config.lora_target_modules == ["q_proj", "k_proj", "v_proj"]
+    assert (config.device_memory, config.host_memory) == (3 * 2**29, 2 * 10**9)
+
+
+def test_defaults_are_those_of_trl():
+    from trl import ModelConfig, SFTConfig
+
+    ours, theirs = parse(""), SFTConfig.__dataclass_fields__ | ModelConfig.__dataclass_fields__
+    own = {
+        "model_name_or_path",
+        "output_dir",
+        "bf16",
+        "gradient_checkpointing",
+        "optim",
+        "eval_strategy",
+    }
+    shared = (set(vars(ours)) & set(theirs)) - own
+    assert len(shared) > 25
+    assert {name: getattr(ours, name) for name in shared} == {
+        name: theirs[name].default for name in shared
+    }
+
+
+def test_a_config_file_as_trl_users_write_it(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").touch()
+    (tmp_path / "job.yaml").write_text(
+        "dataset_name: rows.jsonl\nlearning_rate: 2e-4\nseed: 1\nsave_strategy: no\nreport_to: []\n"
+        "attn_implementation: sdpa\nuse_liger_kernel: true\ndeepspeed: null\nzero_stage: 0\n",
+        encoding="utf-16",
+    )
+    config = parse(f"--config {tmp_path / 'job.yaml'} --seed 2")
+    assert config.dataset_name == str(tmp_path / "rows.jsonl")
+    assert (config.learning_rate, config.seed, config.save_strategy) == (2e-4, 2, "no")
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert "attn_implementation, use_liger_kernel" in notice
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("--lr_scheduler_type constant --warmup_steps 5", "warmup_steps"),
+        ("--use_peft false --lora_r 4", "lora_r"),
+        ("--max_steps 5 --num_train_epochs 1", "num_train_epochs"),
+        ("--save_strategy epoch --save_steps 5", "save_steps"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
+    parse(line)
+    assert f"{name} has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"learning_rat": 1}, "did you mean learning_rate?"),
+        ({"lr_scheduler_type": "cosin"}, "did you mean cosine?"),
+        ({"learning_rate": "nan"}, "expected a number"),
+        ({"learning_rate": []}, "--learning_rate needs a value"),
+        ({"seed": [1, 2]}, "takes one value"),
+        ({"per_device_train_batch_size": 0}, "expected a whole number from 1"),
+        ({"device_memory": 24}, "with its unit"),
+        ({"optim": "paged_adamw_8bit"}, "expected one of adamw_torch"),
+        ({"max_length": 8, "max_seq_length": 9}, "the same setting"),
+        ({"zero_stage": 3}, "one rank"),
+        ({"resume_from_checkpoint": True}, "weights only"),
+        ({"device": "cuda"}, "CPU only"),
+        ({"lora_r": 4}, "add --use_peft"),
+        ({"use_peft": True, "lora_target_modules": ["q_proj", "k_prj"]}, "did you mean k_proj?"),
+        ({"use_peft": True, "lora_target_modules": "embed_tokens"}, "linear layers"),
+        ({"use_peft": True, "lora_target_modules": "(q"}, "not a valid pattern"),
+        ({"eval_steps": 2}, "give test_size or eval_dataset_name"),
+        ({"test_size": 40}, "gives only 40"),
+        ({"micro_batch_tokens": 100}, "the longest row has 150 tokens"),
+        ({"gradient_checkpointing": 4}, "has 3 layers"),
+        ({"prompt_format": "chat"}, "prompt_format is for"),
+        ({"dataset_columns": "a=text"}, "no such column"),
+        ({"dataset_name": None}, "--dataset_name"),
+        ({"model_name_or_path": None}, "--model_name_or_path"),
+        ({"model_revision": "v2"}, "is a folder"),
+    ],
+    ids=str,
+)
+def test_bad_settings(trimtab, job, changes, expected):
+    trimtab.refuses("train", job | changes, expected)
+    assert not job["output_dir"].exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.yaml", "seed: 1\nlora_rank: 8\n", "lora_rank is not a setting; did you mean lora_r?"),
+        ("a.yaml", "seed: 1\nseed: 2\n", "'seed' is given twice"),
+        ("a.yaml", "seed: 1\n  x: [\n", "line 2"),
+        ("a.yaml", "seed: !!python/name:os.getcwd\n", "not valid YAML"),
+        ("a.yaml", "- seed\n", "must hold settings"),
+        ("a.json", '{\n"seed": 1,\n}', "not valid JSON"),
+    ],
+)
+def test_bad_config_files(trimtab, tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    trimtab.refuses("plan", {"config": tmp_path / name}, name, expected)
+
+
+def test_commands(trimtab, models, tmp_path):
+    assert "did you mean train?" in trimtab.run("trian").err
+    assert "--lora_dropout" in trimtab.ok("train", "--help").out
+    shutil.copy(models["qwen2"] / "config.json", tmp_path)
+    plan = trimtab.ok(
+        "--local_rank=0", "plan", "--json", model_name_or_path=tmp_path, device="cuda"
+    )
+    assert json.loads(plan.out)["settings"]["device"] == "cuda"
+    assert (
+        "train.update:\n  adamw" in trimtab.ok("plan", "--program", model_name_or_path=tmp_path).out
+    )
+
+
+def test_the_reference_page_is_current():
+    page = Path(__file__).parents[2] / "docs" / "settings.md"
+    assert page.read_text() == reference.markdown() + "\n", "run `make docs`"
