@@ -36,6 +36,8 @@ def main() -> int:
 
         def check(entry: dict[str, str]) -> bool:
             command = ["clang-tidy", "--quiet", "-p", folder, f"--extra-arg=-isystem{folder}"]
+            # libstdc++ 12 uses one of its own deprecated functions in std::stable_sort.
+            command.append("--extra-arg=-Wno-deprecated-declarations")
             result = subprocess.run(
                 [*command, entry["file"]], capture_output=True, text=True, check=False
             )

@@ -72,29 +72,22 @@ void WeightSource::resolve_adapter(const Model& model) {
       stored_.emplace(parameter.name, adapter_files_.get(parameter.name, parameter.shape));
   }
   // When the head is adapted, PEFT saves its frozen weight too, and may save the embedding's.
-  const auto repeats_model = [&](const std::string& name) {
-    for (const ParameterId id : {model.embedding, model.head.weight.front()}) {
-      const Parameter& parameter = model.parameter(id);
-      const std::string& module =
-          id == model.embedding && name.find(model.architecture.names.head) == std::string::npos
-              ? model.architecture.names.embedding
-              : model.architecture.names.head;
-      const bool named = name == cat("base_model.model.", module, ".weight") ||
-                         name == cat("base_model.model.", module, ".base_layer.weight");
-      if (named && stored_.contains(parameter.name) &&
-          same_values(adapter_files_.get(name, parameter.shape), stored_.at(parameter.name))) {
-        return true;
-      }
-    }
-    return false;
+  const auto repeats = [&](const std::string& name, const std::string& module, ParameterId id) {
+    const Parameter& parameter = model.parameter(id);
+    const std::string prefix = "base_model.model." + module;
+    return (name == prefix + ".weight" || name == prefix + ".base_layer.weight") &&
+           stored_.contains(parameter.name) &&
+           same_values(adapter_files_.get(name, parameter.shape), stored_.at(parameter.name));
   };
+  const ModuleNames& names = model.architecture.names;
   for (const std::string& name : adapter_files_.names()) {
-    if (!stored_.contains(name) && !repeats_model(name)) {
-      throw InputError(
-          cat("the adapter holds ", name,
-              ", which is not a LoRA factor of the modules that its config "
-              "targets in this model; only plain LoRA on linear layers can be continued"));
-    }
+    if (stored_.contains(name) || repeats(name, names.embedding, model.embedding) ||
+        repeats(name, names.head, model.head.weight.front()))
+      continue;
+    throw InputError(
+        cat("the adapter holds ", name,
+            ", which is not a LoRA factor of the modules that its config "
+            "targets in this model; only plain LoRA on linear layers can be continued"));
   }
 }
 

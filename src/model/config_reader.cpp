@@ -77,7 +77,7 @@ std::vector<std::string> ConfigReader::texts(const std::string& key) const {
   if (!has(key)) return {};
   const json& list = values_->at(key);
   if (!list.is_array() ||
-      !std::all_of(list.begin(), list.end(), [](const json& item) { return item.is_string(); })) {
+      !std::ranges::all_of(list, [](const json& item) { return item.is_string(); })) {
     reject(key, "expected a list of strings");
   }
   return list.get<std::vector<std::string>>();

@@ -51,7 +51,7 @@ std::vector<float> rope_frequencies(const ConfigReader& config, std::int64_t hea
   if (type == "llama3") {
     scale_llama3(config, rope, frequencies);
   } else if (type != "default") {
-    rope.reject(key, "only \"default\" and \"llama3\" RoPE are supported");
+    rope.reject(key, R"(only "default" and "llama3" RoPE are supported)");
   }
   return frequencies;
 }

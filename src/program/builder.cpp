@@ -17,12 +17,13 @@ void drop_unused_ops(const Program& program, Segment& segment) {
     return program.buffer(view.buffer).scope != Scope::Segment || read_later[index_of(view.buffer)];
   };
   std::vector<Op> kept;
-  for (auto op = segment.ops.rbegin(); op != segment.ops.rend(); ++op) {
-    const OpSpec& spec = spec_of(op->kind);
+  std::ranges::reverse(segment.ops);
+  for (Op& op : segment.ops) {
+    const OpSpec& spec = spec_of(op.kind);
     bool has_output = false;
     bool has_needed_output = false;
-    for (std::size_t i = 0; i < op->operands.size(); ++i) {
-      View& view = op->operands[i];
+    for (std::size_t i = 0; i < op.operands.size(); ++i) {
+      View& view = op.operands[i];
       if (!view || !writes(spec.operands[i].access)) continue;
       has_output = true;
       if (needed(view)) {
@@ -32,12 +33,12 @@ void drop_unused_ops(const Program& program, Segment& segment) {
       }
     }
     // An op with no output is there for its effect, and one in flight has an await that names it.
-    if (has_output && !has_needed_output && op->stream == Stream::Compute) continue;
-    for (std::size_t i = 0; i < op->operands.size(); ++i) {
-      const View& view = op->operands[i];
+    if (has_output && !has_needed_output && op.stream == Stream::Compute) continue;
+    for (std::size_t i = 0; i < op.operands.size(); ++i) {
+      const View& view = op.operands[i];
       if (view && reads(spec.operands[i].access)) read_later[index_of(view.buffer)] = true;
     }
-    kept.push_back(std::move(*op));
+    kept.push_back(std::move(op));
   }
   std::ranges::reverse(kept);
   segment.ops = std::move(kept);

@@ -30,7 +30,7 @@ TEST_CASE("property: offsets never collide, and waste little") {
     std::vector<int64_t> live(2 * kTime);
     for (Request& request : requests) {
       const int64_t first = between(random, 0, kTime - 1);
-      request = {between(random, 1, int64_t{1} << between(random, 4, 20)), first,
+      request = {between(random, 1, 16U << (random() % 17)), first,
                  first + between(random, 0, kTime)};
       for (int64_t t = request.first; t <= request.last; ++t)
         live[t] += round_up(request.bytes, kAlignment);

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from support import column
 from transformers import AutoModelForCausalLM, get_scheduler
+
+from support import column
 
 SETTINGS = {
     "per_device_train_batch_size": 2,

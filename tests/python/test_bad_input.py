@@ -5,8 +5,9 @@ import struct
 
 import pytest
 import torch
-from reference import make_adapter
 from safetensors.torch import load_file, save_file
+
+from reference import make_adapter
 from support import column, edit_json, make_model, write_rows
 
 

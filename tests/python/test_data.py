@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 from datasets import Dataset
-from support import column, make_tokenizer, random_rows, write_rows
 from trl import SFTConfig, SFTTrainer
+
+from support import column, make_tokenizer, random_rows, write_rows
 
 QUESTION = [{"role": "user", "content": "is the sky blue?"}]
 ANSWER = [{"role": "assistant", "content": "it is"}]

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import column, edit_json, random_rows, read_json, train_within_plan, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from support import column, edit_json, random_rows, read_json, train_within_plan, write_rows
 from trimtab import machine
 
 MIB = 2**20

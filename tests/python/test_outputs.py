@@ -8,10 +8,11 @@ import sys
 
 import pytest
 import torch
-from reference import load, mean_loss
 from safetensors.torch import load_file
-from support import column, flags, make_model, metrics, read_json, write_rows
 from transformers import AutoTokenizer
+
+from reference import load, mean_loss
+from support import column, flags, make_model, metrics, read_json, write_rows
 
 
 def test_metrics(trimtab, job, rows, tmp_path):

@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+
 from support import column, flags
 
 ROOT = Path(__file__).parents[2]

@@ -5,10 +5,11 @@ import json
 import math
 
 import pytest
-import reference
 import torch
-from reference import SETTINGS, load, make_adapter
 from safetensors.torch import load_file, save_file
+
+import reference
+from reference import SETTINGS, load, make_adapter
 from support import LLAMA3_ROPE, column, make_model, read_json, write_rows
 
 both_families = pytest.mark.parametrize("family", ["llama", "qwen2"])

@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, by its hub name, on Dolly."""
 
 import pytest
+
 from reference import load, mean_loss
 from support import column, train_within_plan
 
