@@ -13,7 +13,7 @@ namespace {
 using nlohmann::json;
 
 /// Keeps every product of sizes well inside 64 bits, and every index inside 32.
-constexpr std::int64_t kLargestSize = std::int64_t{1} << 22;
+constexpr std::int64_t kLargestSize = 4 * 1024 * 1024;
 
 }  // namespace
 

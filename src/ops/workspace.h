@@ -20,9 +20,9 @@ inline constexpr int64_t kGemmK = 2048;
 inline constexpr int64_t kQueries = 64;
 /// The aten set works on this many rows, or elements of a flat buffer, at once.
 inline constexpr int64_t kAtenRows = 256;
-inline constexpr int64_t kAtenElements = int64_t{1} << 20;
+inline constexpr int64_t kAtenElements = 1024 * 1024;
 /// Elements in the staging buffer of a load or store.
-inline constexpr int64_t kStaging = int64_t{1} << 20;
+inline constexpr int64_t kStaging = 1024 * 1024;
 
 /// Tokens whose logits exist at once. Each chunk reads the whole head twice, so chunks stay large.
 constexpr int64_t logit_rows(int64_t vocabulary) { return vocabulary <= 65536 ? 512 : 256; }

@@ -13,7 +13,7 @@ ArenaMemory::ArenaMemory(std::int64_t bytes) : bytes_(static_cast<std::size_t>(b
   if (bytes == 0) return;
   void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) {
-    throw OutOfMemory(cat("the system refused the planned ", bytes >> 20,
+    throw OutOfMemory(cat("the system refused the planned ", bytes / 1024 / 1024,
                           " MiB; set device_memory to what it allows"));
   }
   madvise(mapped, bytes_, MADV_HUGEPAGE);  // only a hint: small pages work too
