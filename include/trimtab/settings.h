@@ -53,7 +53,7 @@ struct JobSettings {
 
 enum class Schedule : std::uint8_t { Linear, Cosine, Constant, ConstantWithWarmup };
 
-/// When something recurs: every `steps` steps, or at each epoch's end, or never.
+/// When something recurs: never, or every `steps` steps or epoch and then also at the last step.
 struct Interval {
   double steps = 0;  ///< Below 1, a fraction of all steps.
   bool each_epoch = false;

@@ -131,9 +131,7 @@ def _job_settings(
     settings.compute_dtype = engine.DType.bfloat16 if config.bf16 else engine.DType.float32
     settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
     settings.longest_row = longest_row
-    settings.step_tokens = config.rows_per_step * (
-        config.max_length if config.packing else longest_row
-    )
+    settings.step_tokens = config.rows_per_step * (config.bin_tokens or longest_row)
     settings.micro_batch_tokens = config.micro_batch_tokens
     settings.recomputed_layers = _recomputed_layers(config, model.description.layers)
     return settings

@@ -14,6 +14,9 @@ void bind_training(nb::module_& module) {
 
   nb::class_<RowFile>(module, "RowFile").def(nb::init<const std::string&, int64_t>());
 
+  nb::class_<Sampler>(module, "Sampler")
+      .def(nb::init<const RowFile&, const RunSettings&>(), nb::keep_alive<1, 2>());
+
   nb::class_<WeightSource>(module, "WeightSource")
       .def(nb::init<const ModelSettings&, const Paths&, const Paths&>())
       .def_prop_ro("matrix_dtype", &WeightSource::matrix_dtype)
@@ -45,7 +48,7 @@ void bind_training(nb::module_& module) {
       .def("measured_bytes",
            [](const Session& session, Phase phase) { return session.meter().peak(phase); })
       .def("save", &Session::save, unlocked)
-      .def("train", train, nb::arg("rows"), nb::arg("eval_rows").none(), nb::arg("events"),
+      .def("train", train, nb::arg("sampler"), nb::arg("eval_rows").none(), nb::arg("events"),
            unlocked);
 }
 

@@ -27,7 +27,10 @@ std::vector<RowList> bins_of(const RowFile& rows, int64_t bin_tokens) {
 }  // namespace
 
 Sampler::Sampler(const RowFile& rows, const RunSettings& settings)
-    : seed_(settings.seed), shuffle_(settings.shuffle), batch_size_(settings.batch_size) {
+    : rows_(rows),
+      seed_(settings.seed),
+      shuffle_(settings.shuffle),
+      batch_size_(settings.batch_size) {
   if (settings.bin_tokens > 0) bins_ = bins_of(rows, settings.bin_tokens);
   order_.resize(bins_.empty() ? static_cast<std::size_t>(rows.size()) : bins_.size());
 }

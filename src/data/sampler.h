@@ -8,7 +8,10 @@ namespace trimtab {
 /// Says which rows each step trains. The answer depends on the settings and the step alone.
 class Sampler {
  public:
+  /// Takes all its memory here. `rows` must outlive it.
   Sampler(const RowFile& rows, const RunSettings& settings);
+
+  [[nodiscard]] const RowFile& rows() const { return rows_; }
 
   /// The last step of an epoch takes what is left.
   [[nodiscard]] int64_t steps_per_epoch() const {
@@ -20,6 +23,7 @@ class Sampler {
  private:
   void order_epoch(int64_t epoch);
 
+  const RowFile& rows_;
   std::uint64_t seed_;
   bool shuffle_;
   int64_t batch_size_;

@@ -63,20 +63,20 @@ std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
 std::vector<ScratchPart> cpu_attention_scratch(const Op& op, int64_t threads) {
   const auto& attrs = std::get<AttentionAttrs>(op.attrs);
   const View& q = op.operands[0];
-  const int64_t widened = q.dtype == DType::F32 ? 0 : threads * attrs.head_dim;
+  // Each thread's share starts on a cache line: BLAS may round differently at another alignment.
+  const auto shares = [&](int64_t floats) { return threads * round_up(floats, 16); };
+  const int64_t widened = q.dtype == DType::F32 ? 0 : attrs.head_dim;
   const int64_t queries = min(tile::kQueries, attrs.longest_row);
-  const int64_t scores = threads * queries * attrs.longest_row;
-  std::vector<ScratchPart> parts = {{"keys", widened * attrs.longest_row},
-                                    {"values", widened * attrs.longest_row},
-                                    {"queries", widened * queries},
-                                    {"result", widened * queries},
-                                    {"scores", scores}};
+  const int64_t row = shares(widened * attrs.longest_row);
+  const int64_t block = shares(widened * queries);
+  const int64_t scores = shares(queries * attrs.longest_row);
+  std::vector<ScratchPart> parts = {
+      {"keys", row}, {"values", row}, {"queries", block}, {"result", block}, {"scores", scores}};
   if (op.kind == OpKind::AttentionBackward) {
     const int64_t per_head = q.rows.capacity * q.cols;
-    parts.insert(parts.end(), {{"dout", widened * queries},
-                               {"dscores", scores},
-                               {"dkeys", per_head},
-                               {"dvalues", per_head}});
+    parts.insert(
+        parts.end(),
+        {{"dout", block}, {"dscores", scores}, {"dkeys", per_head}, {"dvalues", per_head}});
   }
   return parts;
 }

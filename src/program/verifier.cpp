@@ -103,6 +103,7 @@ class Verifier {
         state(use.view.buffer).written.add(use.view);
       }
     }
+    check_one_arena(op, uses);
     if (op.kind == OpKind::Release) release(op.operands[0].buffer);
     track_flight(op, uses);
   }
@@ -141,6 +142,16 @@ class Verifier {
     if (!laid_out) reject(view.buffer, "is viewed with other rows or another stride");
     if (view.offset < 0 || view.span() <= 0 || view.offset + view.span() > buffer.width) {
       reject(view.buffer, "is viewed outside its bounds");
+    }
+  }
+
+  /// A CPU can reach every arena, so without this rule a missing copy would show only on a GPU.
+  void check_one_arena(const Op& op, const std::vector<Use>& uses) const {
+    if (op.stream != Stream::Compute || spec_of(op.kind).runner != Runner::Kernel) return;
+    for (const Use& use : uses) {
+      if (program_.buffer(use.view.buffer).arena != program_.buffer(uses[0].view.buffer).arena) {
+        reject(use.view.buffer, "is in another arena than the op's first operand");
+      }
     }
   }
 

@@ -21,10 +21,12 @@ Resident resident_memory() {
   if (descriptor >= 0) close(descriptor);
   const auto bytes = [&](const char* field) -> int64_t {
     const char* line = readable ? std::strstr(status, field) : nullptr;
-    if (line == nullptr) throw Error("cannot measure memory: /proc/self/status is not readable");
-    return std::strtoll(line + std::strlen(field), nullptr, 10) * 1024;
+    return line == nullptr ? 0 : std::strtoll(line + std::strlen(field), nullptr, 10) * 1024;
   };
-  return {bytes("VmRSS:"), bytes("VmHWM:")};
+  const int64_t now = bytes("VmRSS:");
+  if (now == 0) throw Error("cannot measure memory: /proc/self/status has no VmRSS");
+  // Sandboxes such as gVisor keep no high-water mark; there the readings have to do.
+  return {now, std::max(now, bytes("VmHWM:"))};
 }
 
 void warm_up(const Target& target) {

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "core/text.h"
-#include "data/sampler.h"
 #include "train/schedule.h"
 #include "trimtab/error.h"
 
@@ -42,11 +41,11 @@ void evaluate(Session& session, const RowFile& file, int64_t step, const Events&
 
 }  // namespace
 
-void train(Session& session, const RowFile& rows, const RowFile* eval_rows, const Events& events) {
+void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events) {
   using Clock = std::chrono::steady_clock;
+  const RowFile& rows = sampler.rows();
   if (rows.size() == 0) throw InputError("there are no rows to train on");
   const RunSettings& settings = session.settings();
-  Sampler sampler(rows, settings);
   const auto per_epoch = static_cast<double>(sampler.steps_per_epoch());
   const int64_t total = settings.max_steps > 0
                             ? settings.max_steps
@@ -58,7 +57,7 @@ void train(Session& session, const RowFile& rows, const RowFile* eval_rows, cons
     const auto due = [&](const Interval& interval) {
       const int64_t period =
           interval.each_epoch ? sampler.steps_per_epoch() : steps_of(interval.steps, total);
-      return period > 0 && step % period == 0;
+      return period > 0 && (step % period == 0 || step == total);
     };
     const auto start = Clock::now();
     const double rate = learning_rate_at(settings, step - 1, total);
@@ -77,8 +76,7 @@ void train(Session& session, const RowFile& rows, const RowFile* eval_rows, cons
     events.on_step(report);
     window = {window.steps + 1, window.loss + result.loss, window.tokens + tokens,
               window.seconds + seconds};
-    const bool logging = settings.log.each_epoch || settings.log.steps > 0;
-    if (due(settings.log) || (logging && step == total)) {
+    if (due(settings.log)) {
       report.loss = window.loss / window.steps;
       report.tokens_per_second = window.tokens / window.seconds;
       events.on_log(report);

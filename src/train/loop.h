@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "data/sampler.h"
 #include "train/session.h"
 
 namespace trimtab {
@@ -20,18 +21,18 @@ struct StepReport {
 /// What the loop tells its caller, always between steps. An exception from one ends the run.
 struct Events {
   std::function<void(const StepReport&)> on_step;
-  /// At each logging interval and the last step; loss and speed cover the steps since the last
+  /// At each logging interval; loss and speed cover the steps since the last
   /// call.
   std::function<void(const StepReport&)> on_log;
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating;
   /// The loss is per supervised token.
   std::function<void(int64_t step, double loss)> on_evaluated;
-  /// Asks for a save along the way. The final one is the caller's to make.
+  /// Asks for a checkpoint. Saving the final model is left to the caller.
   std::function<void(int64_t step)> on_save;
 };
 
 /// Trains to the last step. With `eval_rows`, it evaluates at the settings' interval and at the
 /// end.
-void train(Session& session, const RowFile& rows, const RowFile* eval_rows, const Events& events);
+void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events);
 
 }  // namespace trimtab

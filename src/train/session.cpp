@@ -20,7 +20,11 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
 }
 
 const Parameter& Session::parameter_of(const Call& call) const {
-  return job_.model.parameter(call.attrs<TransferAttrs>().parameter);
+  const Parameter& parameter = job_.model.parameter(call.attrs<TransferAttrs>().parameter);
+  if (call.op.operands[0].span() != parameter.size()) {
+    throw InvalidProgram(cat("the view of ", parameter.name, " is not of its size"));
+  }
+  return parameter;
 }
 
 void Session::run(std::size_t segment) {

@@ -87,6 +87,10 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     op.operands[4] = op.operands[0];
     expected = "out overlaps q";
   }
+  SUBCASE("a weight is used where it was offloaded to") {
+    job.program.buffers[0].arena = Arena::Host;
+    expected = "is in another arena";
+  }
   SUBCASE("scratch is too small") {
     View& logits = first_of(ops, OpKind::HeadLoss)->scratch[3];
     logits = logits.piece(0, 1, logits.cols - 1);

@@ -133,7 +133,8 @@ def test_unusable_adapter(refused, job, tmp_path, stored, given, expected):
         (b'{"input_ids": [1, 2.5]}', "whole numbers"),
         (b'{"input_ids": [1, 2], "labels": [1]}', '"labels" has 1 entries'),
         (b'{"input_ids": [1, 2], "attention_mask": [1, 0]}', "padding"),
-        (b'{"input_ids": [1, 331]}', "token id 331 is outside"),
+        (b'{"input_ids": [1, 331], "labels": [1, 2]}', "token id 331 is outside"),
+        (b'{"input_ids": [1, 2], "labels": null}', '"labels" is missing or null'),
         (b'{"input_ids": [1, 2], "labels": [1, -1]}', "token id -1 is outside"),
         (b'{"input_ids": [1, 2], "note": "caf\xe9"}', "not UTF-8"),
         (b'{"input_ids": [1], "input_ids": [2]}', "given twice"),
@@ -143,7 +144,7 @@ def test_unusable_adapter(refused, job, tmp_path, stored, given, expected):
 )
 def test_malformed_row(refused, tmp_path, line, expected):
     path = tmp_path / "rows.jsonl"
-    path.write_bytes(b'{"input_ids": [1, 2]}\n\n' + line + b"\n")
+    path.write_bytes(b'{"input_ids": [1, 2], "labels": [1, 2]}\n\n' + line + b"\n")
     refused(f"{path}, line 3: ", expected, dataset_name=path)
 
 
@@ -163,9 +164,9 @@ def test_unusable_data(refused, tmp_path, content, expected):
 
 def test_a_folder_with_another_run_or_model_is_left_alone(trimtab, job, model):
     for folder in (trimtab.train(job), model):
-        before = {path: path.read_bytes() for path in folder.iterdir()}
+        before = {path: path.read_bytes() for path in folder.rglob("*.*")}
         trimtab.refuses("train", job | {"output_dir": folder, "seed": 1}, "holds another run")
-        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+        assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
     trimtab.refuses("train", job | {"output_dir": model / "config.json" / "out"}, "is a file")
 
 

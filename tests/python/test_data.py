@@ -133,10 +133,10 @@ def test_the_split_follows_the_seed_and_loses_no_row(prepare, size, held):
 
 def test_what_is_cut_or_dropped_is_counted(trimtab, job, tmp_path):
     rows = [
-        {"input_ids": [1, 2, 3]},
-        {"input_ids": [1] * 9},
+        {"input_ids": [1, 2, 3], "labels": [1, 2, 3]},
+        {"input_ids": [1] * 9, "labels": [1] * 9},
         {"input_ids": [1] * 9, "labels": [-100] * 8 + [1]},
-        {"input_ids": [1]},
+        {"input_ids": [1], "labels": [1]},
     ]
     job |= {"dataset_name": write_rows(tmp_path / "rows.jsonl", rows), "max_length": 5}
     assert (

@@ -52,11 +52,11 @@ def test_checkpoints_load_and_only_the_newest_stay(trimtab, job, rows, tmp_path)
     job |= {"use_peft": True, "max_steps": 7, "learning_rate": 0.02, "eval_dataset_name": held}
     out = trimtab.train(job, save_steps=2, eval_steps=2, save_total_limit=2)
     assert sorted(path.name for path in out.iterdir() if path.is_dir()) == [
-        "checkpoint-4",
         "checkpoint-6",
+        "checkpoint-7",
     ]
-    loss = mean_loss(load(job["model_name_or_path"], out / "checkpoint-4"), rows[:4])
-    assert loss == pytest.approx(column(out, "eval_loss")[1], rel=1e-5)
+    loss = mean_loss(load(job["model_name_or_path"], out / "checkpoint-6"), rows[:4])
+    assert loss == pytest.approx(column(out, "eval_loss")[2], rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import write_rows
 from trimtab.settings import reference
 from trimtab.settings.sources import load_config, split_flags
 
@@ -57,6 +58,14 @@ def test_a_config_file_as_trl_users_write_it(tmp_path, capsys):
     assert (config.learning_rate, config.seed, config.save_strategy) == (2e-4, 2, "no")
     (notice,) = capsys.readouterr().err.splitlines()
     assert "attn_implementation, use_liger_kernel" in notice
+
+
+def test_nulls_and_zeros_as_trl_reads_them(trimtab, job, tmp_path):
+    (tmp_path / "job.yaml").write_text("warmup_ratio: 0.03\nwarmup_steps: 0\nmax_length: null\n")
+    assert parse(f"--config {tmp_path / 'job.yaml'} --dataset_name d").warmup_steps == 0.03
+    long = write_rows(tmp_path / "long.jsonl", [{"input_ids": [1] * 3000}])
+    (row,) = trimtab.rows(**job | {"config": tmp_path / "job.yaml", "dataset_name": long})
+    assert len(row["input_ids"]) == 3000
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ def run(config: SFTConfig, options: set[str]) -> None:
     if config.dataset_name is not None:
         with Dataset(config, model.repository.folder, model.description.vocabulary) as dataset:
             longest_row = dataset.longest
+    assert longest_row is not None
     if config.device == "cuda":
         notice("this version plans for cuda, but trains on the CPU only")
 

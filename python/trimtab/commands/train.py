@@ -29,6 +29,9 @@ def run(config: SFTConfig, _options: set[str]) -> None:
     with Dataset(config, model.repository.folder, vocabulary) as dataset:
         rows = engine.RowFile(dataset.path("train"), vocabulary)
         eval_rows = engine.RowFile(dataset.path("eval"), vocabulary) if evaluates(config) else None
+    # All that grows with the data exists before the plan measures the runtime.
+    run_settings = _run_settings(config)
+    sampler = engine.Sampler(rows, run_settings)
 
     plan = make_plan(config, model, dataset.longest, launching=True)
     if plan.fits and not model.has_weights:
@@ -42,10 +45,10 @@ def run(config: SFTConfig, _options: set[str]) -> None:
 
     saver = Saver(config, model, dataset.eos_token_id)
     folder.start(_resolved_settings(plan, model, saver), plan.to_json())
-    session = engine.Session(plan.job, model.weights(), _run_settings(config))
+    session = engine.Session(plan.job, model.weights(), run_settings)
     try:
         with RunProgress(config.run_name or "train") as progress:
-            session.train(rows, eval_rows, _events(session, folder, saver, progress))
+            session.train(sampler, eval_rows, _events(session, folder, saver, progress))
         with folder.final_model() as destination:
             saver.write(session, destination)
     finally:
@@ -75,7 +78,7 @@ def _run_settings(config: SFTConfig) -> engine.RunSettings:
     settings = engine.RunSettings()
     settings.seed = config.seed
     settings.shuffle = config.shuffle
-    settings.bin_tokens = config.max_length if config.packing else 0
+    settings.bin_tokens = config.bin_tokens or 0
     settings.batch_size = config.rows_per_step
     settings.eval_batch_size = config.per_device_eval_batch_size
     settings.epochs = config.num_train_epochs

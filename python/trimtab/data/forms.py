@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trimtab.data.jsonl import RowError
@@ -47,8 +48,7 @@ class Forms:
         loss = "the response" if self._masks_prompt else "every token"
         if not text_named:
             if "input_ids" in row:
-                columns = ("input_ids", "labels", "completion_mask", "assistant_masks")
-                return Form("token ids, used as they are", (*columns, "attention_mask"), self._ids)
+                return self._ids_form(row)
             if is_dolly:
                 chat = config.prompt_format == "chat" or (
                     config.prompt_format == "auto" and self._tokenizer.has_chat_template
@@ -81,20 +81,23 @@ class Forms:
             raise InputError("completion_only_loss needs rows that have a prompt; leave it out")
         return form
 
-    def _ids(self, row: Row) -> Tokens:
-        ids = _integers(row, "input_ids")
-        if "attention_mask" in row and not all(_integers(row, "attention_mask", len(ids))):
-            raise RowError("attention_mask marks padding; give rows without padding")
-        if "labels" in row:
-            return Tokens(ids, _integers(row, "labels", len(ids)))
-        labels = ids
-        for name in ("completion_mask", "assistant_masks"):
-            if name in row and (self._masks_prompt or name != "completion_mask"):
-                mask = _integers(row, name, len(ids))
-                labels = [
-                    label if keep else NO_LABEL for label, keep in zip(labels, mask, strict=True)
-                ]
-        return Tokens(ids, labels)
+    def _ids_form(self, first: Row) -> Form:
+        """Every row needs the first's label columns: one without would train on its prompt."""
+        wanted = self._config.completion_only_loss
+        if "labels" in first:
+            sources = ["labels"]
+        else:
+            masks = ["completion_mask"] * self._masks_prompt + ["assistant_masks"]
+            sources = [name for name in masks if name in first]
+        if wanted and not sources:
+            raise InputError("completion_only_loss needs labels or a completion_mask; leave it out")
+        if wanted is False and "labels" in sources:
+            raise InputError("completion_only_loss is false, but the rows have labels; keep one")
+        return Form(
+            f"token ids, with loss {'by ' + ' and '.join(sources) if sources else 'on every token'}",
+            ("input_ids", "attention_mask", *sources),
+            partial(_ids, sources),
+        )
 
     def _text(self, row: Row) -> Tokens:
         ids = self._tokenizer.encode(
@@ -162,6 +165,21 @@ class Forms:
             raise RowError("tools must be a list, and chat_template_kwargs an object") from None
         text = self._tokenizer.render(turns, for_reply, **variables)
         return list(self._tokenizer.encode(text, from_template=True).input_ids)
+
+
+def _ids(sources: list[str], row: Row) -> Tokens:
+    ids = _integers(row, "input_ids")
+    if "attention_mask" in row and not all(_integers(row, "attention_mask", len(ids))):
+        raise RowError("attention_mask marks padding; give rows without padding")
+    if "labels" in sources:
+        return Tokens(ids, _integers(row, "labels", len(ids)))
+    if "labels" in row:
+        raise RowError('this row has "labels", but the first has none; give them in all or none')
+    labels = ids
+    for name in sources:
+        mask = _integers(row, name, len(ids))
+        labels = [label if keep else NO_LABEL for label, keep in zip(labels, mask, strict=True)]
+    return Tokens(ids, labels)
 
 
 def _column(row: Row, name: str, kind: type, expected: str) -> Any:

@@ -39,7 +39,7 @@ class _Split:
 
     def add(self, row: Tokens) -> None:
         summary, limit = self.summary, self._config.max_length
-        overlong = len(row.ids) > limit
+        overlong = limit is not None and len(row.ids) > limit
         kept = Tokens(row.ids[:limit], row.labels[:limit])
         if overlong and self._config.overlong == "drop":
             summary.dropped[f"longer than max_length {limit}"] += 1
@@ -85,20 +85,23 @@ class _Preparer:
         columns: dict[str, None] = {}
         for number, line in itertools.islice(jsonl.lines(path), self._config.max_samples):
             try:
-                row = self._rename(jsonl.parse_row(line))
+                original = jsonl.parse_row(line)
+                row = self._rename(original)
                 form = form or self._forms.choose(row)
                 tokens = form.encode(row)
                 self._check_vocabulary(tokens)
             except RowError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-            columns |= dict.fromkeys(row)
+            columns |= dict.fromkeys(original)
             (held_split if number in held_out else split).add(tokens)
         if form is None:
             raise InputError(f"{path} has no rows")
-        if missing := [old for old, new in self._renamed.items() if new not in columns]:
+        if missing := [old for old in self._renamed if old not in columns]:
             raise InputError(f"dataset_columns renames {missing[0]}, but {path} has no such column")
         split.summary.form = form.description
-        split.summary.unused_columns = [name for name in columns if name not in form.columns]
+        split.summary.unused_columns = [
+            name for name in columns if self._renamed.get(name, name) not in form.columns
+        ]
 
     def _rename(self, row: Row) -> Row:
         kept = {name: value for name, value in row.items() if name not in self._renamed}

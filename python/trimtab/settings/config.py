@@ -61,7 +61,9 @@ class SFTConfig:
     completion_only_loss: bool | None = _setting(
         None, v.boolean, "Whether only the response is supervised. On for rows that have a prompt."
     )
-    max_length: int = _setting(1024, v.integer(2, 2**24), "The most tokens in a row.")
+    max_length: int | None = _setting(
+        1024, v.integer(2, 2**24), "The most tokens in a row. In a file, null means no limit."
+    )
     overlong: str = _setting(
         "truncate", v.choice("truncate", "drop"), "What happens to longer rows: truncate or drop."
     )
@@ -173,6 +175,11 @@ class SFTConfig:
     @property
     def rows_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def bin_tokens(self) -> int | None:
+        """With packing, the size of what a batch counts instead of rows."""
+        return self.max_length if self.packing else None
 
 
 SETTINGS = {name: f for name, f in SFTConfig.__dataclass_fields__.items() if f.metadata}

@@ -14,6 +14,8 @@ def reconcile(config: SFTConfig) -> SFTConfig:
         raise InputError(
             "test_size and eval_dataset_name both choose the evaluation rows; keep one"
         )
+    if config.max_length is None and (config.packing or config.dataset_name is None):
+        raise InputError("max_length is null, but packing, or a plan without data, needs a number")
     if config.max_steps == 0:
         raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
 
@@ -28,6 +30,8 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     for name, reason in unused_settings(config).items():
         if name in config.given and getattr(config, name) != SETTINGS[name].default:
             notice(f"{name} has no effect, as {reason}")
+    if config.test_size is not None and not evaluates(config):
+        notice("test_size holds rows out of training, though eval_strategy is no")
     return config
 
 
@@ -47,6 +51,8 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
     if not config.use_peft:
         unused |= dict.fromkeys(LORA_SETTINGS, "use_peft is false")
+    if config.max_length is None:
+        unused["overlong"] = "max_length is null"
     if config.max_steps > 0:
         unused["num_train_epochs"] = "max_steps is given"
     if config.lr_scheduler_type == "constant":

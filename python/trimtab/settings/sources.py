@@ -67,11 +67,12 @@ def load_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
     entries = _by_name(_file_entries(Path(files[0][0]))) if files else {}
     entries |= _by_name(_flag_entry(key, words) for key, words in flags if key != "config")
 
-    given = {}
+    given: dict[str, Any] = {}
     for name, entry in entries.items():
         if entry.value is None:
-            continue
-        if name in SETTINGS:
+            if name == "max_length":  # TRL's way to say no limit
+                given[name] = None
+        elif name in SETTINGS:
             given[name] = _parse(entry)
         elif name in FIXED and not has_fixed_value(name, entry.value):
             raise entry.error(f"cannot be {_shown(entry.value)}: {FIXED[name][1]}")
@@ -93,6 +94,11 @@ def _by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
             raise entry.error(f"is not a setting; {advice}")
         other = found.get(entry.name, entry)
         if other.spelling != entry.spelling and other.value != entry.value:
+            # Transformers 4 wrote both warm-ups out, with 0 for the one not in use.
+            unset = ("None", "0", "0.0") if entry.name == "warmup_steps" else ("None",)
+            if str(entry.value) in unset or str(other.value) in unset:
+                found[entry.name] = other if str(entry.value) in unset else entry
+                continue
             raise entry.error(
                 f"is {_shown(entry.value)}, but {other.key}, the same setting, is "
                 f"{_shown(other.value)}; keep one"
