@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import signal
 import sys
 from dataclasses import dataclass
 from importlib import metadata
@@ -70,7 +71,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name not in COMMANDS:
         advice = suggestion(name, COMMANDS, f"start with one of {', '.join(COMMANDS)}")
         raise InputError(
-            f"{name!r} is not a command; {advice}"
+            f"{name!r} is not a command of this version; {advice}"
             if name
             else f"no command is given\n{_overview()}"
         )
@@ -78,17 +79,22 @@ def _dispatch(arguments: list[str]) -> None:
         print(_command_help(name))
     else:
         flags = split_flags(rest)
-        options = {key for key, words in flags if key in COMMANDS[name].options and not words}
+        switches = {key: words for key, words in flags if key in COMMANDS[name].options}
+        if any(words not in ([], ["true"], ["false"]) for words in switches.values()):
+            raise InputError(f"--{' and --'.join(switches)} can only be true or false")
+        options = {key for key, words in switches.items() if words != ["false"]}
         if len(options) > 1:
             raise InputError(
                 f"--{' and --'.join(sorted(options))} print different things; keep one"
             )
-        config = load_config([flag for flag in flags if flag[0] not in options])
+        config = load_config([flag for flag in flags if flag[0] not in switches])
         # Imported late: the engine needs torch, which help and bad settings should not wait for.
         importlib.import_module(f"trimtab.commands.{name}").run(config, options)
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if arguments is None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

@@ -1,10 +1,16 @@
 """The C++ extension, loaded only once torch is, and only if it is the torch it was built for."""
 
+import os
 from importlib import resources
 
-import torch
-
 from trimtab.errors import TrimtabError
+
+# OpenMP reads this when torch loads it. By default its threads spin for milliseconds at each
+# barrier, which makes a step many times slower as soon as another program wants a core.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+import torch
 
 
 def _check_torch() -> None:

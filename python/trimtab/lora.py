@@ -112,6 +112,10 @@ def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
         return known[:-1]
     for part in [pattern] if isinstance(pattern, str) else [[name] for name in pattern]:
         name = part if isinstance(part, str) else part[0]
+        if name == "all-linear":
+            raise InputError(
+                "lora_target_modules: all-linear stands alone; list the layers instead"
+            )
         try:
             found = _matching(part, model)
         except re.error as error:

@@ -64,10 +64,15 @@ def require_fit(plan: Plan) -> None:
         "--bf16": config.use_peft and not config.bf16,
         "a smaller --max_length": True,
     }
+    advice = (
+        f"These would shrink it: {', '.join(name for name, helps in remedies.items() if helps)}"
+    )
+    if budget.needed - budget.limit >= job.device_bytes:
+        advice = "The runtime alone needs more than that, so the budget has to grow"
     raise DoesNotFitError(
         f"the job needs {size_text(budget.needed)}, which is "
         f"{size_text(budget.needed - budget.limit)} more than the {budget.name} of "
         f"{size_text(budget.limit)}. Its largest parts: "
         f"{', '.join(f'{name} {size_text(size)}' for name, size in largest)}. "
-        f"These would shrink it: {', '.join(name for name, helps in remedies.items() if helps)}"
+        f"{advice}"
     )

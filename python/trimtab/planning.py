@@ -73,19 +73,25 @@ def make_plan(config: SFTConfig, model: SourceModel, longest_row: int, launching
     """With `launching` the runtime's share is measured, and what is free is always respected."""
     threads = machine.within_cpu_quota(default_threads())
     settings = _job_settings(config, model, longest_row, threads)
+    if launching:
+        engine.warm_up(settings.target)
+    resident = engine.resident_bytes()
+    not_warmed = 0 if launching else (32 + 16 * threads) * _MIB
+    runtime = resident + not_warmed + _allowance(threads)
     if config.device == "cuda":
         runtime = _CUDA_RUNTIME
-    elif launching:
-        engine.warm_up(settings.target)
-        runtime = engine.resident_bytes() + _allowance(threads)
-    else:
-        runtime = engine.resident_bytes() + _allowance(threads) + (32 + 16 * threads) * _MIB
 
     limits = _limits(config, launching)
     on_device = [
         limit for name, limit in limits.items() if config.device == "cpu" or name == "device_memory"
     ]
     job = engine.fit_job(settings, min(on_device) - runtime if on_device else None)
+    if config.device == "cpu":
+        # The program takes memory too. Compiling again reuses what the first attempt took.
+        runtime += max(engine.resident_bytes() - resident, 0)
+        if on_device and job.device_bytes + runtime > min(on_device):
+            del job
+            job = engine.fit_job(settings, min(on_device) - runtime)
     budgets = []
     for name, limit in limits.items():
         device = (
@@ -100,10 +106,10 @@ def make_plan(config: SFTConfig, model: SourceModel, longest_row: int, launching
 def _allowance(threads: int) -> int:
     """What the process still gains after it is measured.
 
-    That is the program, library code that is paged in when first run, BLAS buffers for other shapes
-    and the progress bar. The cap keeps the whole within the 200 MiB that a plan may overstate.
+    That is library code that is paged in when first run, BLAS buffers for other shapes, and the
+    progress bar. The cap keeps the whole within the 200 MiB that a plan may overstate.
     """
-    return min(56 + 4 * threads, 160) * _MIB
+    return min(60 + 2 * threads, 128) * _MIB
 
 
 def _limits(config: SFTConfig, launching: bool) -> dict[str, int]:

@@ -24,9 +24,11 @@ class RunProgress:
             disable=not out.is_terminal,
         )
         self._task = self._bar.add_task(self._label, total=None, status="")
-        self._started = time.monotonic()
+        self._started = 0.0
+        self.steps_done = 0
 
     def __enter__(self) -> Self:
+        self._started = time.monotonic()
         self._bar.start()
         return self
 
@@ -44,6 +46,7 @@ class RunProgress:
         )
 
     def step(self, report: engine.StepReport) -> None:
+        self.steps_done = report.step
         self._bar.update(
             self._task,
             description=self._label,

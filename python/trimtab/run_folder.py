@@ -13,9 +13,11 @@ from trimtab import hub
 from trimtab.errors import InputError
 from trimtab.files import write_json
 
+_RECORDS = ("plan.json", "metrics.jsonl", "memory.json", "training_config.json")
 # What a run writes, or what would be loaded in place of what it writes.
 _OF_A_RUN = (
-    *("training_config.json", "plan.json", "metrics.jsonl", "memory.json", "checkpoint-*"),
+    *_RECORDS,
+    "checkpoint-*",
     *("config.json", "generation_config.json", "*.safetensors", hub.MODEL_INDEX),
     hub.ADAPTER_CONFIG,
     *hub.TOKENIZER_FILES,
@@ -54,6 +56,11 @@ class RunFolder:
             raise InputError(f"output_dir cannot be {self.path}: {error.strerror}") from None
         write_json(self.path / "plan.json", plan)
         (self.path / "metrics.jsonl").touch()
+
+    def abandon(self) -> None:
+        """Gives the folder up again, so that a run that trained nothing does not block the next."""
+        for name in _RECORDS:
+            (self.path / name).unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:

@@ -16,11 +16,8 @@ class Saver:
     def __init__(self, config: SFTConfig, model: SourceModel, eos_token_id: int | None) -> None:
         """Reads all that a save needs now, so that a bad file cannot end a finished run."""
         self._model = model
-        self._copied = [
-            path
-            for name in hub.TOKENIZER_FILES
-            if (path := model.repository.folder / name).is_file()
-        ]
+        source = model.repository.folder
+        self._copied = [path for pattern in hub.TOKENIZER_FILES for path in source.glob(pattern)]
         self._template = (
             read_text(Path(config.chat_template_path)) if config.chat_template_path else None
         )
@@ -74,11 +71,13 @@ class Saver:
         """Fills an empty folder, and returns once all of it is on disk."""
         session.save(str(folder / self._weights_name), self.dtype)
         for path in self._copied:
-            shutil.copyfile(path, folder / path.name)
+            copy = folder / path.relative_to(self._model.repository.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         for name, document in self._documents.items():
             write_json(folder / name, document)
         if self._template is not None:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
-        for path in folder.iterdir():
+        for path in folder.rglob("*.*"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())

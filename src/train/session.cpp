@@ -7,6 +7,16 @@
 #include "trimtab/error.h"
 
 namespace trimtab {
+namespace {
+
+bool has_infinite_half(const Matrix& piece) {
+  constexpr unsigned kExponent = 0x7C00;
+  const std::uint16_t* bits = piece.row<std::uint16_t>(0);
+  return std::any_of(bits, bits + piece.cols,
+                     [](unsigned half) { return (half & kExponent) == kExponent; });
+}
+
+}  // namespace
 
 Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings)
     : job_(job),
@@ -108,6 +118,11 @@ void Session::save(const std::string& path, DType dtype) {
       const Matrix piece =
           staging.matrix(1, std::min(staging.floats, parameter.size() - first), dtype);
       executor_.kernels().convert(call.matrices[0].block(0, 1, first, piece.cols), piece);
+      if (dtype == DType::F16 && has_infinite_half(piece)) {
+        throw Error(cat(parameter.name,
+                        " has grown beyond the range of float16, so it cannot be saved as that; "
+                        "lower learning_rate, or set save_dtype to float32"));
+      }
       writer.write(parameter.name, first, piece.cols, piece.data);
     }
   });

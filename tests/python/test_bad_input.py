@@ -138,7 +138,7 @@ def test_unusable_adapter(refused, job, tmp_path, stored, given, expected):
         (b'{"input_ids": [1, 2], "labels": [1, -1]}', "token id -1 is outside"),
         (b'{"input_ids": [1, 2], "note": "caf\xe9"}', "not UTF-8"),
         (b'{"input_ids": [1], "input_ids": [2]}', "given twice"),
-        (b"[" * 100000, "nested too deeply"),
+        (b'{"a":' + b"[" * 100000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -153,7 +153,9 @@ def test_malformed_row(refused, tmp_path, line, expected):
     [
         ([], "has no rows"),
         ([{"input_ids": [1, 2], "labels": [1, -100]}], "no supervised token"),
-        ([{"question": "a"}], "line 1: the columns (question) fit no form"),
+        ([{"question": "a"}], "(question) fit no form"),
+        ([{"instruction": "a", "output": "b"}], "--dataset_columns output=response"),
+        ([{"instruction": "a", "input": "b", "response": "c"}], "input=context"),
         ([{"text": "half an emoji \ud83d"}], "line 1: the text has half of"),
         ([{"prompt": "a", "completion": 7}], '"completion" must be a string'),
     ],
@@ -189,3 +191,17 @@ def test_a_loss_that_is_not_finite_stops_before_the_weights(trimtab, job, tmp_pa
     saved = sorted(out.rglob("*.safetensors"))
     assert [path.parent.name for path in saved] == ["checkpoint-1", "checkpoint-2"]
     assert all(tensor.isfinite().all() for tensor in load_file(saved[-1]).values())
+
+
+def test_a_run_that_fails_in_its_first_step_does_not_block_the_next(trimtab, job, model):
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.norm.weight"][0] = torch.nan
+    save_file(tensors, model / "model.safetensors")
+    trimtab.refuses("train", job, "step 1 is not finite", "check the model's weights", status=1)
+    assert not list(job["output_dir"].iterdir())
+
+
+def test_weights_beyond_float16_are_not_saved_as_infinity(trimtab, job):
+    job |= {"learning_rate": 1e5, "max_steps": 1, "save_dtype": "float16"}
+    trimtab.refuses("train", job, "beyond the range of float16", status=1)
+    assert not list(job["output_dir"].rglob("*.safetensors"))

@@ -13,10 +13,16 @@ QUESTION = [{"role": "user", "content": "is the sky blue?"}]
 ANSWER = [{"role": "assistant", "content": "it is"}]
 DOLLY = {"instruction": "Name it.", "context": "the sea", "response": "green", "category": "x"}
 FORMS = {
-    "text": [{"text": "the sky is blue"}, {"text": "déjà vu</s>"}, {"text": "sea " * 50}],
+    "text": [
+        {"text": "the sky is blue"},
+        {"text": "déjà vu</s>"},
+        {"text": "sea " * 50},
+        {"text": "blue " * 9000},
+    ],
     "completion": [
         {"prompt": "the sky", "completion": " is blue"},
         {"prompt": "the sk", "completion": "y merges across the boundary"},
+        {"prompt": "a long reply", "completion": " is blue" * 9000},
         {"prompt": "truncated before its response " * 9, "completion": "lost"},
     ],
     "conversational completion": [{"prompt": QUESTION, "completion": ANSWER}],

@@ -60,9 +60,21 @@ def test_the_promise_with_a_large_vocabulary_and_uneven_rows(trimtab, tmp_path, 
     assert foreseen["device_bytes"] == max(foreseen["phases"].values())
 
 
-def test_the_promise_for_a_tiny_job_that_tokenises(job, tmp_path):
-    text = write_rows(tmp_path / "text.jsonl", [{"text": "the sky is blue"}] * 9)
+def test_the_promise_for_a_tiny_job_that_tokenises_a_book(job, tmp_path):
+    text = write_rows(
+        tmp_path / "text.jsonl", [{"text": "the sky is blue " * n} for n in (1, 2, 400_000)]
+    )
     train_within_plan(job | {"dataset_name": text, "test_size": 1, "save_steps": 1})
+
+
+def test_the_promise_when_the_program_itself_is_large(job, tmp_path):
+    shutil.copy(job["model_name_or_path"] / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", num_hidden_layers=500)
+    job |= {"model_name_or_path": tmp_path, "random_weights": True, "max_length": 4, "max_steps": 1}
+    train_within_plan(
+        job
+        | {"use_peft": True, "lora_target_modules": "all-linear", "gradient_checkpointing": True}
+    )
 
 
 @pytest.mark.parametrize("kernels", ["auto", "aten"])

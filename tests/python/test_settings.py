@@ -49,13 +49,15 @@ def test_defaults_are_those_of_trl():
 def test_a_config_file_as_trl_users_write_it(tmp_path, capsys):
     (tmp_path / "rows.jsonl").touch()
     (tmp_path / "job.yaml").write_text(
-        "dataset_name: rows.jsonl\nlearning_rate: 2e-4\nseed: 1\nsave_strategy: no\nreport_to: []\n"
+        "dataset_name: rows.jsonl\nlearning_rate: 2e-4\nseed: 1\nmax_length: 0100\n"
+        "save_strategy: no\nreport_to: []\n"
         "attn_implementation: sdpa\nuse_liger_kernel: true\ndeepspeed: null\nzero_stage: 0\n",
         encoding="utf-16",
     )
     config = parse(f"--config {tmp_path / 'job.yaml'} --seed 2")
     assert config.dataset_name == str(tmp_path / "rows.jsonl")
     assert (config.learning_rate, config.seed, config.save_strategy) == (2e-4, 2, "no")
+    assert config.max_length == 100
     (notice,) = capsys.readouterr().err.splitlines()
     assert "attn_implementation, use_liger_kernel" in notice
 

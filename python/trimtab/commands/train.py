@@ -45,14 +45,18 @@ def run(config: SFTConfig, _options: set[str]) -> None:
 
     saver = Saver(config, model, dataset.eos_token_id)
     folder.start(_resolved_settings(plan, model, saver), plan.to_json())
-    session = engine.Session(plan.job, model.weights(), run_settings)
+    progress = RunProgress(config.run_name or "train")
     try:
-        with RunProgress(config.run_name or "train") as progress:
+        session = engine.Session(plan.job, model.weights(), run_settings)
+        with progress:
             session.train(sampler, eval_rows, _events(session, folder, saver, progress))
         with folder.final_model() as destination:
             saver.write(session, destination)
     finally:
-        write_json(folder.path / "memory.json", _memory_report(plan, session))
+        if progress.steps_done:
+            write_json(folder.path / "memory.json", _memory_report(plan, session))
+        else:
+            folder.abandon()
     say(
         f"Saved the {'adapter' if model.lora else 'model'} in {folder.path}. Peak memory "
         f"{size_text(engine.peak_resident_bytes())}, of {size_text(plan.peak_bytes)} planned."

@@ -50,6 +50,8 @@ class Forms:
             if "input_ids" in row:
                 return self._ids_form(row)
             if is_dolly:
+                if "input" in row and "context" not in row:
+                    raise RowError('"input" would be left out; add --dataset_columns input=context')
                 chat = config.prompt_format == "chat" or (
                     config.prompt_format == "auto" and self._tokenizer.has_chat_template
                 )
@@ -72,14 +74,26 @@ class Forms:
         elif self._text_field in row:
             form = Form("text, with loss on every token", (self._text_field,), self._text)
         else:
-            raise RowError(
-                f"the columns ({', '.join(row)}) fit no form of row; expected {self._text_field}, "
-                "prompt and completion, instruction and response, messages, or input_ids. "
-                "dataset_columns renames columns"
-            )
+            raise RowError(self._no_form(row))
         if config.completion_only_loss:
             raise InputError("completion_only_loss needs rows that have a prompt; leave it out")
         return form
+
+    def _no_form(self, row: Row) -> str:
+        columns = f"the columns that are not null ({', '.join(row)})"
+        if self._text_field != "text":
+            return f"dataset_text_field is {self._text_field}, which is not among {columns}"
+        if "instruction" in row and "output" in row:
+            return (
+                "this version has no Alpaca form; to train these as Dolly rows, add "
+                f"--dataset_columns output=response{' input=context' * ('input' in row)}"
+            )
+        if "conversations" in row:
+            return "this version has no ShareGPT form; convert the rows to messages"
+        return (
+            f"{columns} fit no form of row; expected text, prompt and completion, instruction and "
+            "response, messages, or input_ids. dataset_columns renames columns"
+        )
 
     def _ids_form(self, first: Row) -> Form:
         """Every row needs the first's label columns: one without would train on its prompt."""
@@ -93,8 +107,9 @@ class Forms:
             raise InputError("completion_only_loss needs labels or a completion_mask; leave it out")
         if wanted is False and "labels" in sources:
             raise InputError("completion_only_loss is false, but the rows have labels; keep one")
+        loss = f"by {' and '.join(sources)}" if sources else "on every token"
         return Form(
-            f"token ids, with loss {'by ' + ' and '.join(sources) if sources else 'on every token'}",
+            f"token ids, with loss {loss}",
             ("input_ids", "attention_mask", *sources),
             partial(_ids, sources),
         )

@@ -19,7 +19,9 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, each with its number."""
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
-        raise InputError(f"{path} {problem}; data is read from a JSON Lines file on this machine")
+        raise InputError(
+            f"{path} {problem}; name a JSON Lines file: folders and hub names are not read"
+        )
     with open_text(path) as file:
         number = 0
         try:
@@ -39,6 +41,11 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def parse_row(line: str) -> dict[str, Any]:
     """A line's object, with column names in lower case and null values left out."""
+    if line.startswith("["):
+        raise RowError(
+            "a JSON array starts here, but this version reads one JSON object on each line; "
+            "`jq -c '.[]'` converts such a file"
+        )
     try:
         line.encode()
         row = json.loads(line, object_pairs_hook=unique_keys)

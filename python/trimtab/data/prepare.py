@@ -44,7 +44,7 @@ class _Split:
         if overlong and self._config.overlong == "drop":
             summary.dropped[f"longer than max_length {limit}"] += 1
         elif (supervised := kept.supervised) == 0:
-            where = f" within max_length {limit}" if row.supervised else ""
+            where = f" within max_length {limit}" if overlong else ""
             summary.dropped[f"with no supervised token{where}"] += 1
         else:
             write_row(self._file, kept)

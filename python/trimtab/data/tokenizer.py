@@ -10,6 +10,8 @@ from trimtab.errors import InputError
 from trimtab.files import read_text
 from trimtab.settings.config import SFTConfig
 
+_MARGIN_TOKENS = 512
+
 
 class Tokenizer:
     """Loads when first used, so that rows of token ids need no tokenizer files."""
@@ -68,7 +70,18 @@ class Tokenizer:
             text.encode()
         except UnicodeError as error:
             raise RowError(f"the text has half of a \\u surrogate pair ({error})") from None
-        return self.backend(text, add_special_tokens=not from_template, return_offsets_mapping=True)
+        # Tokenizing takes over 100 bytes a character, so of a long text only a start is read: one
+        # that reaches far enough past max_length for the cut not to change the tokens kept.
+        limit = self._config.max_length
+        enough = len(text) if limit is None else limit + _MARGIN_TOKENS
+        characters = 8 * enough
+        while True:
+            encoded = self.backend(
+                text[:characters], add_special_tokens=not from_template, return_offsets_mapping=True
+            )
+            if characters >= len(text) or len(encoded.input_ids) > enough:
+                return encoded
+            characters *= 2
 
     def render(self, messages: list[dict[str, Any]], for_reply: bool, **variables: Any) -> str:
         if not self.has_chat_template:

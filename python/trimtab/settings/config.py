@@ -115,7 +115,9 @@ class SFTConfig:
         42, v.integer(0, 2**32 - 1), "Decides the split, the order, dropout and new weights."
     )
     bf16: bool | None = _setting(
-        None, v.boolean, "Compute in bf16; master weights and optimizer state stay fp32."
+        None,
+        v.boolean,
+        "Compute in bf16, the default for cuda. Master weights and optimizer state stay fp32.",
     )
 
     device: str = _setting(

@@ -10,7 +10,7 @@ ALIASES = {
     "activation_checkpointing": "gradient_checkpointing",
 }
 
-# These change how fast TRL runs, and none of its results. They are accepted with one notice.
+# These change how fast TRL runs or what it prints, not its results. They get one notice.
 SPEED_ONLY = frozenset(
     {
         "activation_checkpointing_kwargs",
@@ -24,13 +24,19 @@ SPEED_ONLY = frozenset(
         "ddp_bucket_cap_mb",
         "ddp_find_unused_parameters",
         "ddp_timeout",
+        "disable_tqdm",
+        "do_eval",
+        "do_train",
         "eval_accumulation_steps",
         "eval_packing",
         "gradient_checkpointing_kwargs",
         "liger_kernel_config",
+        "log_level",
+        "logging_dir",
         "pad_to_multiple_of",
         "pad_token",
         "padding_free",
+        "remove_unused_columns",
         "tf32",
         "torch_compile",
         "torch_compile_backend",
@@ -49,6 +55,7 @@ _NO_RESUME = (
 )
 _PLAIN_LORA = "this version trains only the LoRA factors"
 _NO_QUANTISATION = "this version does not quantise"
+_PLAIN_LOSS = "the loss is plain cross-entropy"
 _USE_COMPLETIONS = "use rows with a prompt and a completion instead"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
@@ -74,6 +81,7 @@ FIXED: dict[str, tuple[str, str]] = {
     "lora_task_type": ("causal_lm", "trimtab trains causal language models"),
     "load_in_4bit": ("false", _NO_QUANTISATION),
     "load_in_8bit": ("false", _NO_QUANTISATION),
+    "bnb_4bit_quant_type": ("nf4", _NO_QUANTISATION),
     "use_bnb_nested_quant": ("false", _NO_QUANTISATION),
     "fp16": ("false", "this version computes in fp32 or bf16"),
     "assistant_only_loss": ("false", _USE_COMPLETIONS),
@@ -83,10 +91,17 @@ FIXED: dict[str, tuple[str, str]] = {
     "report_to": ("none", "this version logs to metrics.jsonl only"),
     "push_to_hub": ("false", "upload the output folder with `hf upload`"),
     "trust_remote_code": ("false", "no code from a model's repository is run"),
-    "do_train": ("true", "the command says what is done"),
+    "overwrite_output_dir": ("false", "another run is never overwritten; move it away"),
+    "use_cpu": ("true", "the setting for this is device"),
+    "data_seed": ("none", "seed decides the order of the rows too"),
+    "dataloader_drop_last": ("false", "an epoch's last rows are always trained"),
+    "group_by_length": ("false", "rows are never padded, so grouping them saves nothing"),
+    "label_smoothing_factor": ("0", _PLAIN_LOSS),
+    "neftune_noise_alpha": ("none", _PLAIN_LOSS),
+    "loss_type": ("nll", _PLAIN_LOSS),
 }
 
 
 def has_fixed_value(name: str, value: Any) -> bool:
     words = value if isinstance(value, list) else [value]
-    return all(str(word).lower() == FIXED[name][0] for word in words)
+    return all(str(word).lower().removesuffix(".0") == FIXED[name][0] for word in words)

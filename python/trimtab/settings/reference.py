@@ -47,7 +47,7 @@ def markdown() -> str:
     lines += ["", "## Settings of other tools", ""]
     lines += [textwrap.fill(f"Other spellings work too: {aliases}.", 100), ""]
     lines += [
-        textwrap.fill(f"These change only TRL's speed, and get one notice: {speed_only}.", 100)
+        textwrap.fill(f"These do not change TRL's results, and get one notice: {speed_only}.", 100)
     ]
     lines += ["", "These are accepted at one value, and refused at any other:", ""]
     lines += ["| setting | value | why |", "|---|---|---|"]

@@ -22,7 +22,9 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     config = replace(
         config,
         use_peft=_uses_lora(config),
-        bf16=config.dtype == "bfloat16" if config.bf16 is None else config.bf16,
+        bf16=(config.dtype == "bfloat16" or config.device == "cuda")
+        if config.bf16 is None
+        else config.bf16,
         eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),
     )
     if config.eval_strategy == "steps" and config.eval_steps is None:

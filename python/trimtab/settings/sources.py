@@ -77,7 +77,7 @@ def load_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
         elif name in FIXED and not has_fixed_value(name, entry.value):
             raise entry.error(f"cannot be {_shown(entry.value)}: {FIXED[name][1]}")
     if unneeded := [name for name in entries if name in SPEED_ONLY]:
-        notice(f"not needed here, as they change only TRL's speed: {', '.join(unneeded)}")
+        notice(f"not needed here, as they do not change TRL's results: {', '.join(unneeded)}")
     return reconcile(SFTConfig(**given, given=frozenset(given)))
 
 
@@ -136,6 +136,10 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         unique_keys([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 would read 0100 as octal. The settings' own parsers take the text instead.
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, node: node.value)
 
 
 def _file_entries(path: Path) -> Iterator[Entry]:
