@@ -46,7 +46,7 @@ function(add_isa name capability)
   target_link_libraries(trimtab_${name} PRIVATE trimtab_options)
   target_compile_definitions(trimtab_${name} PRIVATE
     TRIMTAB_ISA=${name} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_compile_options(trimtab_${name} PRIVATE -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_compile_options(trimtab_${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
   target_link_libraries(trimtab INTERFACE $<TARGET_OBJECTS:trimtab_${name}> trimtab_${name})
 endfunction()
 add_isa(baseline DEFAULT)  # NEON on Arm

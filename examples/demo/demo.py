@@ -14,7 +14,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 JOB = Path(__file__).with_name("job.yaml")
-QUESTIONS = ["What is the capital of Italy?", "How can I sleep better?"]  # neither is in the data
+QUESTIONS = ["What is the capital of Italy?", "Who wrote Pride and Prejudice?"]  # not in the data
 
 
 def reply(model: Any, tokenizer: Any, question: str) -> str:

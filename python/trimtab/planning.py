@@ -109,7 +109,7 @@ def _allowance(threads: int) -> int:
     That is library code that is paged in when first run, BLAS buffers for other shapes, and the
     progress bar. The cap keeps the whole within the 200 MiB that a plan may overstate.
     """
-    return min(60 + 2 * threads, 128) * _MIB
+    return min(60 + 2 * threads, 96) * _MIB
 
 
 def _limits(config: SFTConfig, launching: bool) -> dict[str, int]:

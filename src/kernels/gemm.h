@@ -1,6 +1,6 @@
 #pragma once
 
-// What the kernel sets share of a matmul: its description, and how narrow operands are tiled.
+// What the kernel sets share of a matmul: its description, and how it is tiled.
 
 #include <algorithm>
 
@@ -25,20 +25,17 @@ struct Gemm {
   [[nodiscard]] int64_t depth() const { return attrs.transpose_a ? a.rows : a.cols; }
 };
 
-/// Runs a matmul of any dtypes as fp32 matmuls. CPUs without bf16 instructions multiply bf16 many
-/// times slower than they widen it. The call's first three scratch parts hold the tiles.
+/// Runs a matmul of any dtypes as fp32 matmuls of bounded size. The bound caps the buffers that
+/// BLAS takes for itself, which lie outside the plan. Narrow tiles are widened into the call's
+/// first three scratch parts: CPUs without bf16 instructions multiply bf16 many times slower than
+/// they widen it.
 ///
 /// `Set` provides `convert(in, out)`; `start(tile, addend, bias)`, which fills an fp32 tile with
 /// the sum of those that are given; and `multiply(a, b, out, attrs, beta)` in fp32.
 template <class Set>
 void tiled_gemm(const Call& call, const Gemm& gemm) {
-  const bool narrow_a = gemm.a.dtype != DType::F32;
-  const bool narrow_b = gemm.b.dtype != DType::F32;
   const bool narrow_out = gemm.out.dtype != DType::F32;
   const int64_t depth = gemm.depth();
-  const int64_t m_step = narrow_a || narrow_out ? tile::kGemmM : gemm.out.rows;
-  const int64_t n_step = narrow_b || narrow_out ? tile::kGemmN : gemm.out.cols;
-  const int64_t k_step = narrow_a || narrow_b ? tile::kGemmK : std::max<int64_t>(depth, 1);
 
   const auto widened = [](const Matrix& block, const Scratch& scratch) {
     if (block.dtype == DType::F32) return block;
@@ -51,19 +48,19 @@ void tiled_gemm(const Call& call, const Gemm& gemm) {
     return transposed ? matrix.block(j, width, i, height) : matrix.block(i, height, j, width);
   };
 
-  for (int64_t m0 = 0; m0 < gemm.out.rows; m0 += m_step) {
-    const int64_t m = std::min(m_step, gemm.out.rows - m0);
+  for (int64_t m0 = 0; m0 < gemm.out.rows; m0 += tile::kGemmM) {
+    const int64_t m = std::min(tile::kGemmM, gemm.out.rows - m0);
     Matrix a;
-    for (int64_t n0 = 0; n0 < gemm.out.cols; n0 += n_step) {
-      const int64_t n = std::min(n_step, gemm.out.cols - n0);
+    for (int64_t n0 = 0; n0 < gemm.out.cols; n0 += tile::kGemmN) {
+      const int64_t n = std::min(tile::kGemmN, gemm.out.cols - n0);
       const Matrix out = gemm.out.block(m0, m, n0, n);
       const Matrix sum = narrow_out ? call.scratch[2].matrix(m, n) : out;
       const Matrix addend = gemm.addend.block(m0, m, n0, n);
       const bool started = addend || gemm.bias || depth == 0;
       if (started && (addend.data != sum.data || gemm.bias))
         Set::start(sum, addend, gemm.bias.block(0, 1, n0, n));
-      for (int64_t k0 = 0; k0 < depth; k0 += k_step) {
-        const int64_t k = std::min(k_step, depth - k0);
+      for (int64_t k0 = 0; k0 < depth; k0 += tile::kGemmK) {
+        const int64_t k = std::min(tile::kGemmK, depth - k0);
         if (n0 == 0 || k < depth)
           a = widened(block_of(gemm.a, gemm.attrs.transpose_a, m0, m, k0, k), call.scratch[0]);
         const Matrix b =

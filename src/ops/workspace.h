@@ -12,7 +12,8 @@ namespace trimtab {
 
 namespace tile {
 
-/// A matmul widens narrow operands to fp32 in tiles of at most M by K, K by N and M by N.
+/// A matmul runs, and widens narrow operands to fp32, in tiles of at most M by K, K by N and M by
+/// N.
 inline constexpr int64_t kGemmM = 2048;
 inline constexpr int64_t kGemmN = 1024;
 inline constexpr int64_t kGemmK = 2048;

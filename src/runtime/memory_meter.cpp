@@ -35,17 +35,18 @@ void warm_up(const Target& target) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread is working yet
   if (target.kernels == Kernels::Aten) mallopt(M_MMAP_THRESHOLD, 256 * 1024);
 #endif
-  // BLAS sizes its packing buffers by the product, up to limits that this size reaches.
-  constexpr int64_t kSize = 1024;
+  // BLAS sizes its packing buffers by the product, so it is shown the largest that it will get.
+  using namespace tile;
   const KernelSet kernels = kernels_for(target);
-  const ArenaMemory memory(2 * kSize * kSize * size_of(DType::F32));
-  const Matrix both{memory.data(), DType::F32, 2 * kSize, kSize, kSize};
-  const Matrix in = both.row_block(0, kSize);
+  constexpr int64_t kInput = std::max(kGemmM, kGemmN) * kGemmK;
+  const ArenaMemory memory((kInput + kGemmM * kGemmN) * size_of(DType::F32));
+  const Scratch in{reinterpret_cast<float*>(memory.data()), kInput};
+  const Matrix out = Scratch{in.data + kInput, kGemmM * kGemmN}.matrix(kGemmM, kGemmN);
   for (const MatmulAttrs attrs : {MatmulAttrs{}, {.transpose_a = true}, {.transpose_b = true}}) {
-    kernels[OpKind::Matmul]({Op{OpKind::Matmul, {}, attrs},
-                             {},
-                             target.threads,
-                             {in, in, {}, {}, both.row_block(kSize, kSize)}});
+    const Matrix a = attrs.transpose_a ? in.matrix(kGemmK, kGemmM) : in.matrix(kGemmM, kGemmK);
+    const Matrix b = attrs.transpose_b ? in.matrix(kGemmN, kGemmK) : in.matrix(kGemmK, kGemmN);
+    kernels[OpKind::Matmul](
+        {Op{OpKind::Matmul, {}, attrs}, {}, target.threads, {a, b, {}, {}, out}});
   }
 }
 

@@ -115,7 +115,8 @@ TEST_CASE("attention over packed rows of ragged lengths") {
   at::manual_seed(0);
   using Heads = std::array<int64_t, 3>;
   for (const DType dtype : {F32, BF16}) {
-    for (const std::vector<int>& lengths : {std::vector{2}, {64, 1, 65, 7}, {800, 130}}) {
+    for (const std::vector<int>& lengths :
+         {std::vector{2}, {64, 1, 65, 7}, {tile::kGemmK + 70, 130}}) {
       for (const auto& [heads, kv_heads, dim] : {Heads{2, 2, 10}, {6, 2, 64}, {3, 1, 20}}) {
         INFO(std::string(name_of(dtype)), " ", lengths[0], " ", heads);
         std::vector<int> ends(lengths.size());

@@ -67,6 +67,20 @@ def test_the_promise_for_a_tiny_job_that_tokenises_a_book(job, tmp_path):
     train_within_plan(job | {"dataset_name": text, "test_size": 1, "save_steps": 1})
 
 
+@pytest.mark.parametrize("kernels", ["auto", "aten"])
+def test_the_promise_on_many_threads(job, tmp_path, monkeypatch, kernels):
+    """BLAS keeps buffers for each thread, and they grow with the width of a product."""
+    for name, value in {"OMP_NUM_THREADS": "32", "MKL_DYNAMIC": "false"}.items():
+        monkeypatch.setenv(name, value)
+    shape = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 1}
+    AutoConfig.for_model("llama", vocab_size=49152, **shape).save_pretrained(tmp_path)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 1500}])
+    job |= {"model_name_or_path": tmp_path, "random_weights": True, "dataset_name": rows}
+    train_within_plan(
+        job | {"kernels": kernels, "max_length": 1500, "max_steps": 2, "save_strategy": "no"}
+    )
+
+
 def test_the_promise_when_the_program_itself_is_large(job, tmp_path):
     shutil.copy(job["model_name_or_path"] / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", num_hidden_layers=500)

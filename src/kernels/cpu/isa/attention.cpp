@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "kernels/cpu/blas.h"
 #include "kernels/cpu/isa/vector.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
@@ -62,18 +61,22 @@ class Task {
     for (int64_t begin = (length_ - 1) / tile::kQueries * tile::kQueries; begin >= 0;
          begin -= tile::kQueries) {
       const int64_t end = std::min(begin + tile::kQueries, length_);
-      const float beta = end == length_ ? 0 : 1;
+      const auto add_product = [&](const Matrix& a, const Matrix& b, const Matrix& total) {
+        const Matrix reached = total.row_block(0, end);
+        multiply(call_,
+                 {a, b, reached, {.transpose_a = true}, end == length_ ? Matrix{} : reached});
+      };
       const Matrix queries = widened(mine(q, begin, end), kQueries);
       const Matrix d = widened(mine(dout, begin, end), kDout);
       const Matrix p = scores(queries, end);
       const Matrix ds = scratch(kDscores).matrix(end - begin, end);
-      sgemm(d, values_.row_block(0, end), ds, {.transpose_b = true}, 0);
+      multiply(call_, {d, values_.row_block(0, end), ds, {.transpose_b = true}});
       for (int64_t i = begin; i < end; ++i) {
         softmax_backward(p.row<float>(i - begin), ds.row<float>(i - begin), i + 1, end,
                          logsumexp.row<float>(first_ + i)[head_]);
       }
-      sgemm(p, d, dvalues.row_block(0, end), {.transpose_a = true}, beta);
-      sgemm(ds, queries, dkeys.row_block(0, end), {.transpose_a = true}, beta);
+      add_product(p, d, dvalues);
+      add_product(ds, queries, dkeys);
       write_product(ds, keys_.row_block(0, end), mine(dq, begin, end));
     }
   }
@@ -104,13 +107,14 @@ class Task {
 
   [[nodiscard]] Matrix scores(const Matrix& queries, int64_t keys) const {
     const Matrix result = scratch(kScores).matrix(queries.rows, keys);
-    sgemm(queries, keys_.row_block(0, keys), result, {.transpose_b = true, .alpha = scale_}, 0);
+    multiply(call_,
+             {queries, keys_.row_block(0, keys), result, {.transpose_b = true, .alpha = scale_}});
     return result;
   }
 
   void write_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
     const Matrix wide = out.dtype == DType::F32 ? out : scratch(kResult).matrix(out.rows, out.cols);
-    sgemm(a, b, wide, {}, 0);
+    multiply(call_, {a, b, wide});
     if (wide.data != out.data) convert(wide, out);
   }
 

@@ -35,9 +35,11 @@ struct Primitives {
   }
 };
 
-void matmul(const Call& call) { tiled_gemm<Primitives>(call, Gemm::of(call)); }
+void matmul(const Call& call) { multiply(call, Gemm::of(call)); }
 
 }  // namespace
+
+void multiply(const Call& call, const Gemm& gemm) { tiled_gemm<Primitives>(call, gemm); }
 
 float softmax(float* x, int64_t count, float scale) {
   // `maximum` passes a NaN on, so that it reaches the loss.

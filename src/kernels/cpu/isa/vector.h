@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/parallel.h"
+#include "kernels/gemm.h"
 #include "kernels/kernel_set.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
@@ -101,6 +102,8 @@ void for_column_ranges(const Matrix& like, const Body& body) {
 }
 
 void convert(const Matrix& in, const Matrix& out);
+
+void multiply(const Call& call, const Gemm& gemm);
 
 /// Replaces `x` by `scale` times its softmax, and returns the logarithm of its sum of exponentials.
 float softmax(float* x, int64_t count, float scale);
