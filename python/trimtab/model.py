@@ -14,7 +14,7 @@ from trimtab.terminal import notice
 
 class SourceModel:
     def __init__(self, config: SFTConfig) -> None:
-        """Reads config.json, and of the weights at most their headers."""
+        """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
         self._random = config.random_weights
         self.repository = hub.open_model(
