@@ -96,7 +96,7 @@ def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
         ({"device_memory": 24}, "with its unit"),
         ({"optim": "paged_adamw_8bit"}, "expected one of adamw_torch"),
         ({"max_length": 8, "max_seq_length": 9}, "the same setting"),
-        ({"zero_stage": 3}, "one rank"),
+        ({"tensor_parallel_size": 2}, "whole layers"),
         ({"resume_from_checkpoint": True}, "weights only"),
         ({"device": "cuda"}, "CPU only"),
         ({"lora_r": 4}, "add --use_peft"),

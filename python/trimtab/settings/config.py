@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.settings import values as v
+from trimtab.settings.launcher import MOST_RANKS
+from trimtab.settings.recipe import Recipe
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _STRATEGY = v.choice("no", "steps", "epoch")
+_OFFLOAD = v.choice("none", "cpu", "nvme", no="none")
 
 
 def _setting(default: Any, parse: v.Parser, doc: str, section: str | None = None) -> Any:
@@ -119,6 +122,7 @@ class SFTConfig:
         v.boolean,
         "Compute in bf16, the default for cuda. Master weights and optimizer state stay fp32.",
     )
+    fp16: bool = _setting(False, v.boolean, "Compute in fp16, with dynamic loss scaling.")
 
     device: str = _setting(
         "cpu", v.choice("cpu", "cuda"), "cpu; plan also takes cuda.", "Memory and speed"
@@ -134,6 +138,9 @@ class SFTConfig:
         v.checkpointing,
         "Recompute all layers (true), none (false), a number of them, or as few as fit (auto).",
     )
+    activation_offloading: bool = _setting(
+        False, v.boolean, "Keep the saved inputs of recomputed layers in host memory."
+    )
     micro_batch_tokens: int | None = _setting(
         None, v.integer(2, 2**24), "The tokens that run at once; at least the longest row."
     )
@@ -142,6 +149,38 @@ class SFTConfig:
     )
     poison_buffers: bool = _setting(
         False, v.boolean, "Fill dead buffers with NaN: slow, and a check of the plan."
+    )
+
+    nproc_per_node: int = _setting(
+        1, v.integer(1, MOST_RANKS), "Ranks on each node; under a launcher, its number.", "Ranks"
+    )
+    nnodes: int = _setting(1, v.integer(1, MOST_RANKS), "Nodes; under a launcher, its number.")
+    zero_stage: int = _setting(
+        0,
+        v.integer(0, 3),
+        "Shard nothing (0), optimizer state (1), also gradients (2), or also weights (3). On "
+        "several ranks the default is 1.",
+    )
+    offload_optimizer: str = _setting(
+        "none", _OFFLOAD, "Where optimizer state is offloaded, at any stage: none, cpu or nvme."
+    )
+    offload_param: str = _setting(
+        "none", _OFFLOAD, "Where weights are offloaded, at any stage: none, cpu or nvme."
+    )
+    nvme_path: str | None = _setting(None, v.location, "The folder for offload to nvme.")
+    vocabulary_slices: int | None = _setting(
+        None,
+        v.integer(1, 2**16),
+        "Cut a sharded or offloaded embedding and head into this many slices. It changes only "
+        "memory and speed.",
+    )
+    ddp_timeout: float = _setting(
+        1800,
+        v.number(positive=True),
+        "Seconds that a rank waits for the others to start, or to reach a collective.",
+    )
+    deepspeed: str | dict[str, Any] | None = _setting(
+        None, v.location_or_object, "A DeepSpeed JSON file; in a --config file, also its content."
     )
 
     output_dir: str = _setting("trainer_output", v.location, "Where the run is written.", "Output")
@@ -174,9 +213,16 @@ class SFTConfig:
     given: frozenset[str] = frozenset()
     """The settings that the user gave. They beat every default and are never changed."""
 
+    recipe: Recipe = field(default_factory=Recipe)
+    """Follows from `deepspeed`."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nproc_per_node * self.nnodes
+
     @property
     def rows_per_step(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.ranks
 
     @property
     def bin_tokens(self) -> int | None:

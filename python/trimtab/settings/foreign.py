@@ -23,7 +23,6 @@ SPEED_ONLY = frozenset(
         "ddp_broadcast_buffers",
         "ddp_bucket_cap_mb",
         "ddp_find_unused_parameters",
-        "ddp_timeout",
         "disable_tqdm",
         "do_eval",
         "do_train",
@@ -47,7 +46,7 @@ SPEED_ONLY = frozenset(
     }
 )
 
-_ONE_RANK = "this version trains on one rank, without sharding or offload"
+DATA_PARALLEL = "each rank runs whole rows through whole layers; zero_stage 3 shards the weights"
 _JSON_LINES = "this version reads JSON Lines files; name one as dataset_name or eval_dataset_name"
 _NO_RESUME = (
     "checkpoints of this version hold weights only; to train on from one, give it as "
@@ -60,15 +59,8 @@ _USE_COMPLETIONS = "use rows with a prompt and a completion instead"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
 FIXED: dict[str, tuple[str, str]] = {
-    "nproc_per_node": ("1", _ONE_RANK),
-    "nnodes": ("1", _ONE_RANK),
-    "zero_stage": ("0", _ONE_RANK),
-    "offload_optimizer": ("none", _ONE_RANK),
-    "offload_param": ("none", _ONE_RANK),
-    "nvme_path": ("none", _ONE_RANK),
-    "tensor_parallel_size": ("1", _ONE_RANK),
-    "sequence_parallel": ("false", _ONE_RANK),
-    "deepspeed": ("none", _ONE_RANK),
+    "tensor_parallel_size": ("1", DATA_PARALLEL),
+    "sequence_parallel": ("false", DATA_PARALLEL),
     "dataset_config": ("none", _JSON_LINES),
     "dataset_train_split": ("train", _JSON_LINES),
     "dataset_test_split": ("test", _JSON_LINES),
@@ -83,7 +75,6 @@ FIXED: dict[str, tuple[str, str]] = {
     "load_in_8bit": ("false", _NO_QUANTISATION),
     "bnb_4bit_quant_type": ("nf4", _NO_QUANTISATION),
     "use_bnb_nested_quant": ("false", _NO_QUANTISATION),
-    "fp16": ("false", "this version computes in fp32 or bf16"),
     "assistant_only_loss": ("false", _USE_COMPLETIONS),
     "response_template": ("none", _USE_COMPLETIONS),
     "additional_special_tokens": ("none", "this version does not add tokens"),

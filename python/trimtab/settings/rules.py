@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from trimtab.errors import InputError
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.launcher import launched
 from trimtab.terminal import notice
 
 
@@ -19,10 +20,15 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     if config.max_steps == 0:
         raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
 
+    if seat := launched():
+        config = replace(
+            config, nproc_per_node=seat.local_ranks, nnodes=seat.ranks // seat.local_ranks
+        )
     config = replace(
         config,
+        zero_stage=config.zero_stage if "zero_stage" in config.given else int(config.ranks > 1),
         use_peft=_uses_lora(config),
-        bf16=(config.dtype == "bfloat16" or config.device == "cuda")
+        bf16=not config.fp16 and (config.dtype == "bfloat16" or config.device == "cuda")
         if config.bf16 is None
         else config.bf16,
         eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),

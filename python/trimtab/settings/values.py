@@ -27,6 +27,14 @@ def location(value: Any) -> str:
     return str(Path(name).expanduser()) if name.startswith("~/") else name
 
 
+def location_or_object(value: Any) -> str | dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("expected the name of a JSON file, or its content")
+    return location(value)
+
+
 def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "1", "false", "no", "0"):

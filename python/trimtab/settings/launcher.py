@@ -1,0 +1,56 @@
+"""This process's place among those that torchrun, accelerate or deepspeed started."""
+
+import os
+from dataclasses import dataclass
+
+from trimtab.errors import InputError
+from trimtab.settings import values
+
+MOST_RANKS = 2**16
+
+_REQUIRED = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+_ADVICE = f"start with torchrun, accelerate or deepspeed, or unset {', '.join(_REQUIRED)}"
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+
+
+def launched() -> Seat | None:
+    """None if no launcher started this process."""
+    # Scripts written for Transformers export LOCAL_RANK=-1 to say that there is no launcher.
+    present = [name for name in _REQUIRED if os.environ.get(name, "") not in ("", "-1")]
+    if not present:
+        return None
+    if missing := [name for name in _REQUIRED if name not in present]:
+        raise InputError(f"the environment sets {present[0]} but not {missing[0]}; {_ADVICE}")
+
+    sizes = [name for name in _LOCAL_SIZES if os.environ.get(name)]
+    found = {name: _count(name) for name in (*_REQUIRED, *sizes)}
+    local_sizes = [found[name] for name in sizes or ["WORLD_SIZE"]]
+    seat = Seat(found["RANK"], found["WORLD_SIZE"], found["LOCAL_RANK"], local_sizes[0])
+    shown = ", ".join(f"{name}={value}" for name, value in found.items())
+    if (
+        len(set(local_sizes)) > 1
+        or seat.rank >= seat.ranks
+        or not seat.local_rank < seat.local_ranks <= seat.ranks
+    ):
+        raise InputError(f"the environment's {shown} contradict each other; {_ADVICE}")
+    if seat.ranks % seat.local_ranks or seat.rank % seat.local_ranks != seat.local_rank:
+        raise InputError(
+            f"the environment's {shown} do not describe nodes of equal size; start the same "
+            "number of ranks on every node, numbered node by node, and set LOCAL_WORLD_SIZE to it"
+        )
+    return seat
+
+
+def _count(name: str) -> int:
+    try:
+        return values.integer(0 if name.endswith("RANK") else 1, MOST_RANKS)(os.environ[name])
+    except ValueError as error:
+        raise InputError(f"the environment's {name} is {os.environ[name]!r}: {error}") from None
