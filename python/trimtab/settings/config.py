@@ -109,7 +109,11 @@ class SFTConfig:
         v.choice("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "adamw"),
         "Any spelling of 32-bit AdamW; all run the same update.",
     )
-    weight_decay: float = _setting(0, v.number(), "Decoupled decay; never of norms or biases.")
+    weight_decay: float = _setting(
+        0,
+        v.number(),
+        "Decoupled decay; of norms and biases only with a DeepSpeed JSON's optimizer.",
+    )
     adam_beta1: float = _setting(0.9, v.number(0, 1), "Decay of the gradient's mean.")
     adam_beta2: float = _setting(0.999, v.number(0, 1), "Decay of the gradient's variance.")
     adam_epsilon: float = _setting(1e-8, v.number(1e-30), "Added to the update's denominator.")
@@ -180,7 +184,7 @@ class SFTConfig:
         "Seconds that a rank waits for the others to start, or to reach a collective.",
     )
     deepspeed: str | dict[str, Any] | None = _setting(
-        None, v.location_or_object, "A DeepSpeed JSON file; in a --config file, also its content."
+        None, v.location_or_object, "A DeepSpeed JSON: its file, or the object itself."
     )
 
     output_dir: str = _setting("trainer_output", v.location, "Where the run is written.", "Output")

@@ -16,7 +16,8 @@ _INTRODUCTION = """\
 Every setting is a flag, and a key of the YAML or JSON file given as `--config`. Flags win over the
 file. Input paths in a file are tried beside the file first, and a `null` counts as left out,
 except for `max_length`. Booleans are `--x`, `--x true` or `--x false`. `-` and `_` are alike in
-names. Sizes take `MiB`, `GiB`, `MB` and `GB`. Settings with TRL's names have TRL's meaning."""
+names. Sizes take `MiB`, `GiB`, `MB` and `GB`. Settings with TRL's names have TRL's meaning.
+A [DeepSpeed JSON or an Accelerate config](deepspeed.md) gives settings too."""
 
 
 def _default(setting: Field[Any]) -> str:

@@ -4,8 +4,24 @@ from dataclasses import replace
 
 from trimtab.errors import InputError
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
-from trimtab.settings.launcher import launched
+from trimtab.settings.given import Given
+from trimtab.settings.launcher import MOST_RANKS
 from trimtab.terminal import notice
+
+
+def refuse_clashes(given: Given) -> None:
+    """Between different settings, which may come from different sources."""
+    said = given.statements
+    if given["bf16"] and given["fp16"]:
+        raise InputError(f"{said['bf16']}, but {said['fp16']}; keep one precision")
+    if given["activation_offloading"] and not given["gradient_checkpointing"]:
+        raise InputError(
+            f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
+            "inputs of recomputed layers are offloaded, so drop one"
+        )
+    for name in ("offload_optimizer", "offload_param"):
+        if given[name] == "nvme" and "nvme_path" not in given:
+            raise InputError(f"{said[name]}, but no folder is named; give --nvme_path one")
 
 
 def reconcile(config: SFTConfig) -> SFTConfig:
@@ -20,10 +36,9 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     if config.max_steps == 0:
         raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
 
-    if seat := launched():
-        config = replace(
-            config, nproc_per_node=seat.local_ranks, nnodes=seat.ranks // seat.local_ranks
-        )
+    if config.ranks > MOST_RANKS:
+        raise InputError(f"nproc_per_node x nnodes is {config.ranks:,}; the most is {MOST_RANKS:,}")
+
     config = replace(
         config,
         zero_stage=config.zero_stage if "zero_stage" in config.given else int(config.ranks > 1),
@@ -35,8 +50,11 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     )
     if config.eval_strategy == "steps" and config.eval_steps is None:
         config.eval_steps = config.logging_steps
+    if config.activation_offloading and config.gradient_checkpointing == "auto":
+        config.gradient_checkpointing = True
     for name, reason in unused_settings(config).items():
-        if name in config.given and getattr(config, name) != SETTINGS[name].default:
+        changed = name in config.given and getattr(config, name) != SETTINGS[name].default
+        if changed or name == "lr_scheduler_type":  # whose default is a schedule too
             notice(f"{name} has no effect, as {reason}")
     if config.test_size is not None and not evaluates(config):
         notice("test_size holds rows out of training, though eval_strategy is no")
@@ -63,8 +81,14 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         unused["overlong"] = "max_length is null"
     if config.max_steps > 0:
         unused["num_train_epochs"] = "max_steps is given"
-    if config.lr_scheduler_type == "constant":
+    if config.recipe.decay_all:
+        unused["optim"] = "the DeepSpeed JSON's optimizer replaces it"
+    if schedule := config.recipe.schedule:
+        unused["lr_scheduler_type"] = f"the DeepSpeed JSON's {schedule.kind} replaces it"
+    elif config.lr_scheduler_type == "constant":
         unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
+    if "nvme" not in (config.offload_optimizer, config.offload_param):
+        unused["nvme_path"] = "nothing is offloaded to nvme"
     if config.logging_strategy != "steps":
         unused["logging_steps"] = f"logging_strategy is {config.logging_strategy}"
     if config.eval_strategy != "steps":

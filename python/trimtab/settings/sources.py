@@ -1,6 +1,5 @@
-"""Turns flags and a --config file into an SFTConfig."""
+"""Turns flags, a --config file and what they and the launcher point to into an SFTConfig."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,15 @@ import yaml
 
 from trimtab.errors import InputError, suggestion
 from trimtab.files import read_json_object, read_text, unique_keys
-from trimtab.settings import values
+from trimtab.settings import accelerate, values
 from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.deepspeed import meaning
+from trimtab.settings.deepspeed.document import Document
 from trimtab.settings.foreign import ALIASES, FIXED, SPEED_ONLY, has_fixed_value
-from trimtab.settings.rules import reconcile
+from trimtab.settings.given import Given, parsed, shown
+from trimtab.settings.launcher import launched
+from trimtab.settings.recipe import Recipe
+from trimtab.settings.rules import reconcile, refuse_clashes
 from trimtab.terminal import notice
 
 INPUT_PATHS = frozenset(
@@ -39,10 +43,12 @@ class Entry:
     def name(self) -> str:
         return ALIASES.get(self.spelling, self.spelling)
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}: {self.key}" if self.file else f"--{self.key}"
+
     def error(self, problem: str) -> InputError:
-        return InputError(
-            f"{self.file}: {self.key} {problem}" if self.file else f"--{self.key} {problem}"
-        )
+        return InputError(f"{self.place} {problem}")
 
 
 def split_flags(arguments: list[str]) -> list[tuple[str, list[str]]]:
@@ -67,22 +73,60 @@ def load_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
     entries = _by_name(_file_entries(Path(files[0][0]))) if files else {}
     entries |= _by_name(_flag_entry(key, words) for key, words in flags if key != "config")
 
-    given: dict[str, Any] = {}
+    given = Given()
+    _add_entries(given, entries)
+    _add_ranks(given)
+    accelerate.add_settings(given)
+    document = _deepspeed_document(given, entries.get("deepspeed"))
+    recipe = meaning.apply(document, given) if document else Recipe()
+    refuse_clashes(given)
+    config = reconcile(given.config(recipe, document.content if document else None))
+    if config.bf16 and "bf16" not in given and accelerate.may_mean_fp32():
+        notice("bf16 is on, as Accelerate's mixed_precision no counts as left out; see --bf16")
+    return config
+
+
+def _add_entries(given: Given, entries: dict[str, Entry]) -> None:
     for name, entry in entries.items():
         if entry.value is None:
             if name == "max_length":  # TRL's way to say no limit
-                given[name] = None
+                given.add(name, None, f"{entry.place} is null")
         elif name in SETTINGS:
-            given[name] = _parse(entry)
+            value = _parse(entry)
+            given.add(name, value, f"{entry.place} is {shown(value)}")
         elif name in FIXED and not has_fixed_value(name, entry.value):
-            raise entry.error(f"cannot be {_shown(entry.value)}: {FIXED[name][1]}")
+            raise entry.error(f"cannot be {shown(entry.value)}: {FIXED[name][1]}")
     if unneeded := [name for name in entries if name in SPEED_ONLY]:
         notice(f"not needed here, as they do not change TRL's results: {', '.join(unneeded)}")
-    return reconcile(SFTConfig(**given, given=frozenset(given)))
 
 
-def _shown(value: Any) -> str:
-    return json.dumps(value, default=str, skipkeys=True)[:80]
+def _add_ranks(given: Given) -> None:
+    if seat := launched():
+        local, nodes = seat.local_ranks, seat.ranks // seat.local_ranks
+        given.add("nproc_per_node", local, f"the launcher started {local} on each node")
+        given.add("nnodes", nodes, f"the launcher's number of nodes is {nodes}")
+
+
+def _deepspeed_document(given: Given, entry: Entry | None) -> Document | None:
+    own, document = given["deepspeed"], None
+    if isinstance(own, str):
+        document = Document.from_file(Path(own))
+    elif entry and own is not None:
+        folder = entry.file.parent if entry.file else Path()
+        document = Document.from_object(own, entry.place, folder)
+
+    if path := accelerate.deepspeed_file():
+        other = Document.from_file(Path(path))
+        if document and document.content not in ({}, other.content):
+            raise InputError(
+                f"{given.statements['deepspeed']}, but Accelerate's deepspeed_config_file is "
+                f"{path}, which differs; keep one"
+            )
+        return other
+    if document is None and accelerate.uses_deepspeed():
+        # An empty JSON stands for DeepSpeed's defaults, also where the settings are saved.
+        return Document({}, "Accelerate's config", Path())
+    return document
 
 
 def _by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
@@ -100,8 +144,8 @@ def _by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
                 found[entry.name] = other if str(entry.value) in unset else entry
                 continue
             raise entry.error(
-                f"is {_shown(entry.value)}, but {other.key}, the same setting, is "
-                f"{_shown(other.value)}; keep one"
+                f"is {shown(entry.value)}, but {other.key}, the same setting, is "
+                f"{shown(other.value)}; keep one"
             )
         found[entry.name] = entry
     return found
@@ -113,7 +157,7 @@ def _flag_entry(key: str, words: list[str]) -> Entry:
     if not words and parse not in (None, values.boolean, values.checkpointing):
         raise Entry(key, None).error("needs a value")
     if len(words) > 1 and parse not in (None, *values.LIST_PARSERS):
-        raise Entry(key, None).error(f"takes one value, but got {_shown(words)}")
+        raise Entry(key, None).error(f"takes one value, but got {shown(words)}")
     return Entry(key, words if len(words) > 1 else words[0] if words else True)
 
 
@@ -121,11 +165,9 @@ def _parse(entry: Entry) -> Any:
     parse = SETTINGS[entry.name].metadata["parse"]
     if entry.spelling == "warmup_ratio":
         parse = values.number(0, 1)
-    try:
-        value = parse(entry.value)
-    except ValueError as error:
-        raise entry.error(f"is {_shown(entry.value)}: {error}") from None
-    if entry.file and entry.name in INPUT_PATHS and (entry.file.parent / value).exists():
+    value = parsed(parse, entry.value, f"{entry.place} is {shown(entry.value)}")
+    is_path = entry.name in (*INPUT_PATHS, "deepspeed") and isinstance(value, str)
+    if entry.file and is_path and (entry.file.parent / value).exists():
         return str(entry.file.parent / value)
     return value
 

@@ -1,5 +1,6 @@
 """Parsers of settings. Each takes a flag's text or a file's value, or raises ValueError."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import suggestion
+from trimtab.files import unique_keys
 
 Parser = Callable[[Any], Any]
 
@@ -32,6 +34,8 @@ def location_or_object(value: Any) -> str | dict[str, Any]:
         return value
     if not isinstance(value, str):
         raise ValueError("expected the name of a JSON file, or its content")
+    if value.lstrip().startswith("{"):
+        return dict(json.loads(value, object_pairs_hook=unique_keys))
     return location(value)
 
 
