@@ -9,7 +9,7 @@ ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp -name '*.cpp' -o -name '*.h')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test lint format docs benchmark clean
+.PHONY: install demo test lint format docs benchmark benchmark-trl benchmark-deepspeed clean
 install: .venv/installed
 
 demo: install
@@ -33,23 +33,29 @@ format: install
 docs: install
 	$(BIN)/python -m trimtab.settings.reference > docs/settings.md
 
-benchmark: install
-	$(if $(DOLLY),,$(error name a JSON Lines file of databricks-dolly-15k rows: make benchmark DOLLY=FILE))
-	$(BIN)/python benchmarks/against_trl.py --dataset "$(DOLLY)"
+# One after the other even under -j, since each needs the whole machine.
+benchmark:
+	$(MAKE) benchmark-trl
+	$(MAKE) benchmark-deepspeed
+
+benchmark-trl benchmark-deepspeed: benchmark-%: install
+	$(if $(DOLLY),,$(error name a JSON Lines file of databricks-dolly-15k rows: make $@ DOLLY=FILE))
+	$(BIN)/python benchmarks/against_$*.py --dataset "$(DOLLY)"
 
 clean:
 	rm -rf .venv build
 
+# DeepSpeed comes as source, and is built without isolation too: hence setuptools and wheel.
 .venv/build-tools: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trimtab needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' > $@.txt
-	$(BIN)/pip install --quiet -r $@.txt cmake ninja
+	$(BIN)/pip install --quiet -r $@.txt cmake ninja setuptools wheel
 	touch $@
 
 .venv/installed: .venv/build-tools $(ENGINE) $(PACKAGE)
 	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false -e '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false -e '.[dev]'
 	touch $@
 
 # doctest comes from the system, or from Debian's packages for root; otherwise CMake downloads it.
