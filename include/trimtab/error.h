@@ -22,6 +22,12 @@ class OutOfMemory : public Error {
   using Error::Error;
 };
 
+/// A collective failed: another rank is gone, or did not arrive in time.
+class CommunicationError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A program or plan broke a rule: a defect in the engine, never in the user's input.
 class InvalidProgram : public Error {
  public:

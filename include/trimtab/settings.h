@@ -36,22 +36,65 @@ struct AdamSettings {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0;
+  bool decoupled = true;       ///< Otherwise the decay is added to the gradient, as in plain Adam.
+  bool decay_vectors = false;  ///< Whether norm weights and biases decay too.
+};
+
+/// The ranks of a job. Those of a node have consecutive numbers.
+struct Mesh {
+  int ranks = 1;
+  int ranks_per_node = 1;  ///< Divides `ranks`.
+};
+
+enum class Offload : std::uint8_t { None, Host, Disk };
+
+/// How a job's state is spread over ranks and memories. It changes results by rounding only.
+struct Distribution {
+  Mesh mesh;
+  int zero_stage = 0;
+  Offload optimizer = Offload::None;
+  Offload parameters = Offload::None;
+  bool offload_activations = false;               ///< The saved inputs of recomputed layers.
+  std::optional<std::int64_t> vocabulary_slices;  ///< Chosen by size when left out.
 };
 
 /// All that decides a job's program, and with it the memory.
 struct JobSettings {
   ModelSettings model;
   Target target;
+  Distribution distribution;
   AdamSettings adam;
   DType compute_dtype = DType::F32;
   DType source_dtype = DType::F32;  ///< Of the weight matrices in the model's files.
   std::int64_t longest_row = 1;
-  std::int64_t step_tokens = 1;                    ///< The most tokens that a step can have.
+  std::int64_t step_tokens = 1;                    ///< The most tokens of a step, per rank.
   std::optional<std::int64_t> micro_batch_tokens;  ///< Chosen to fit when left out.
   std::optional<std::int64_t> recomputed_layers;   ///< As few as fit when left out.
 };
 
 enum class Schedule : std::uint8_t { Linear, Cosine, Constant, ConstantWithWarmup };
+
+/// DeepSpeed's WarmupLR, WarmupDecayLR and WarmupCosineLR.
+struct WarmupSchedule {
+  Schedule decay = Schedule::Constant;  ///< After the warm-up: Constant, Linear or Cosine.
+  double peak = 0;
+  double floor = 0;              ///< Where the warm-up starts, and a linear decay ends.
+  double end_ratio = 0;          ///< Where a cosine ends, as a share of the peak.
+  double warmup = 0;             ///< Steps, or below 1 a fraction of all steps.
+  std::int64_t total_steps = 0;  ///< 0 for the run's own.
+  bool logarithmic = true;
+};
+
+/// Keeps fp16 gradients in range. The defaults are those of torch's GradScaler.
+struct LossScaling {
+  double initial = 65536;
+  bool dynamic = true;
+  std::int64_t window = 2000;           ///< The scale doubles after this many clean steps.
+  std::int64_t hysteresis = 1;          ///< It halves from this many overflows on.
+  bool consecutive_hysteresis = false;  ///< Any clean step resets that count.
+  double least = 0;
+  bool by_deepspeed = false;  ///< DeepSpeed starts a window one step later.
+};
 
 /// When something recurs: never, or every `steps` steps or epoch and then also at the last step.
 struct Interval {
@@ -63,15 +106,17 @@ struct Interval {
 struct RunSettings {
   std::uint64_t seed = 42;
   bool shuffle = true;
-  std::int64_t bin_tokens = 0;  ///< If positive, batch sizes count bins of this many tokens.
-  std::int64_t batch_size = 1;  ///< Rows, or bins, in a step.
-  std::int64_t eval_batch_size = 8;
+  std::int64_t bin_tokens = 0;       ///< If positive, batch sizes count bins of this many tokens.
+  std::int64_t batch_size = 1;       ///< Rows, or bins, in a step of all ranks together.
+  std::int64_t eval_batch_size = 8;  ///< Also of all ranks together.
   double epochs = 1;
   std::int64_t max_steps = 0;  ///< If positive, replaces `epochs`.
   double learning_rate = 2e-5;
   Schedule schedule = Schedule::Linear;
-  double warmup = 0;         ///< Steps, or below 1 a fraction of all steps.
-  double max_grad_norm = 1;  ///< 0 turns clipping off.
+  double warmup = 0;                              ///< Steps, or below 1 a fraction of all steps.
+  double max_grad_norm = 1;                       ///< 0 turns clipping off.
+  std::optional<WarmupSchedule> warmup_schedule;  ///< Replaces the rate, schedule and warm-up.
+  LossScaling loss_scaling;                       ///< For a job that computes in fp16.
   Interval log;
   Interval evaluate;
   Interval save;

@@ -28,6 +28,54 @@ class Phase(Enum):
     eval = ...
     save = ...
 
+class Offload(Enum):
+    none = ...
+    cpu = ...
+    nvme = ...
+
+class Arena(Enum):
+    host = ...
+    shared_host = ...
+    disk = ...
+    shared_disk = ...
+
+class Mesh:
+    def __init__(self, ranks: int, ranks_per_node: int, /) -> None: ...
+
+class Distribution:
+    mesh: Mesh
+    zero_stage: int
+    optimizer: Offload
+    parameters: Offload
+    offload_activations: bool
+    vocabulary_slices: int | None
+
+class WarmupSchedule:
+    def __init__(
+        self,
+        decay: Schedule,
+        peak: float,
+        floor: float,
+        end_ratio: float,
+        warmup: float,
+        total_steps: int,
+        logarithmic: bool,
+        /,
+    ) -> None: ...
+
+class LossScaling:
+    def __init__(
+        self,
+        initial: float,
+        dynamic: bool,
+        window: int,
+        hysteresis: int,
+        consecutive_hysteresis: bool,
+        least: float,
+        by_deepspeed: bool,
+        /,
+    ) -> None: ...
+
 class Target:
     def __init__(self, device: Device, kernels: Kernels, threads: int, /) -> None: ...
 
@@ -35,7 +83,16 @@ class LoraTarget:
     def __init__(self, module: str, rank: int, scale: float, /) -> None: ...
 
 class AdamSettings:
-    def __init__(self, beta1: float, beta2: float, epsilon: float, decay: float, /) -> None: ...
+    def __init__(
+        self,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+        decay: float,
+        decoupled: bool,
+        decay_vectors: bool,
+        /,
+    ) -> None: ...
 
 class Interval:
     def __init__(self, steps: float, each_epoch: bool, /) -> None: ...
@@ -49,6 +106,7 @@ class ModelSettings:
 class JobSettings:
     model: ModelSettings
     target: Target
+    distribution: Distribution
     adam: AdamSettings
     compute_dtype: DType
     source_dtype: DType
@@ -69,6 +127,8 @@ class RunSettings:
     schedule: Schedule
     warmup: float
     max_grad_norm: float
+    warmup_schedule: WarmupSchedule | None
+    loss_scaling: LossScaling
     log: Interval
     evaluate: Interval
     save: Interval
@@ -92,13 +152,14 @@ class Job:
     micro_batch_tokens: int
     recomputed_layers: int
     device_bytes: int
-    host_bytes: int
-    disk_bytes: int
+    vocabulary_slices: int
+    node_bytes: int
+    def arena_bytes(self, arena: Arena, /) -> int: ...
     def phase_bytes(self, phase: Phase, /) -> int: ...
     def purposes(self, phase: Phase, /) -> dict[str, int]: ...
     def program_text(self) -> str: ...
 
-def fit_job(settings: JobSettings, budget: int | None) -> Job: ...
+def fit_job(settings: JobSettings, device_bytes: int | None, node_bytes: int | None) -> Job: ...
 def warm_up(target: Target, /) -> None: ...
 def resident_bytes() -> int: ...
 def peak_resident_bytes() -> int: ...
@@ -117,12 +178,32 @@ class WeightSource:
         self, settings: ModelSettings, model: Sequence[str], adapter: Sequence[str], /
     ) -> None: ...
 
+class Communicator:
+    def __init__(
+        self, group_name: str, device: Device, timeout: float, native: bool, /
+    ) -> None: ...
+    def warm_up(self) -> None: ...
+
+class ArenaFiles:
+    def __init__(self, shared_host: str, disk: str, shared_disk: str, /) -> None: ...
+
+class Seat:
+    def __init__(self, communicator: Communicator | None, files: ArenaFiles) -> None: ...
+
+class StepTimes:
+    forward_backward: float
+    reduce: float
+    update: float
+    waiting: float
+
 class StepReport:
     step: int
     total_steps: int
     epoch: float
     loss: float
-    grad_norm: float
+    grad_norm: float | None
+    loss_scale: float | None
+    seconds: StepTimes
     learning_rate: float
     tokens: int
     tokens_per_second: float
@@ -135,7 +216,9 @@ class Events:
     on_save: Callable[[int], None]
 
 class Session:
-    def __init__(self, job: Job, weights: WeightSource, settings: RunSettings, /) -> None: ...
+    def __init__(
+        self, job: Job, weights: WeightSource, settings: RunSettings, seat: Seat, /
+    ) -> None: ...
     def measured_bytes(self, phase: Phase, /) -> int: ...
     def save(self, path: str, dtype: DType, /) -> None: ...
     def train(self, sampler: Sampler, eval_rows: RowFile | None, events: Events) -> None: ...

@@ -5,8 +5,11 @@ they do not count against the training process's plan. Arguments and results tra
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
+import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[in
     """Calls a module's function in a child that inherits the open files `descriptors`."""
     request = {"module": function.__module__, "name": function.__name__, "arguments": arguments}
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", __name__, str(os.getpid())],
         input=json.dumps(request),
         stdout=subprocess.PIPE,
         text=True,
@@ -36,7 +39,16 @@ def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[in
     return reply["result"]
 
 
+def end_with_parent(parent: int) -> None:
+    """Has the kernel kill this process when its parent ends, even by SIGKILL."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
 def _serve() -> None:
+    end_with_parent(int(sys.argv[1]))
     # Transformers imports torch if it can, which costs seconds and which no child needs.
     sys.modules["torch"] = None  # type: ignore[assignment]
     request = json.load(sys.stdin)

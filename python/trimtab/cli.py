@@ -8,10 +8,12 @@ import sys
 from dataclasses import dataclass
 from importlib import metadata
 
-from trimtab.errors import InputError, TrimtabError, suggestion
+from trimtab.errors import Failure, InputError, suggestion
+from trimtab.ranks import launch
+from trimtab.ranks.spawn import report
+from trimtab.settings.launcher import launched
 from trimtab.settings.reference import help_text
 from trimtab.settings.sources import load_config, split_flags
-from trimtab.terminal import warn
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,13 @@ def _dispatch(arguments: list[str]) -> None:
             raise InputError(
                 f"--{' and --'.join(sorted(options))} print different things; keep one"
             )
-        config = load_config([flag for flag in flags if flag[0] not in switches])
-        # Imported late: the engine needs torch, which help and bad settings should not wait for.
-        importlib.import_module(f"trimtab.commands.{name}").run(config, options)
+        settings = [flag for flag in flags if flag[0] not in switches]
+        if name == "train":
+            launch.train([name, *rest], lambda: load_config(settings))
+        elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
+            config = load_config(settings)
+            # Imported late: help and bad settings should not wait for torch.
+            importlib.import_module(f"trimtab.commands.{name}").run(config, options)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -98,21 +104,11 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
-    except TrimtabError as error:
-        warn("error", str(error))
-        return error.exit_status
-    except KeyboardInterrupt:
-        warn("error", "interrupted")
-        return 1
     except BrokenPipeError:  # as with `trimtab data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        warn("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        return 1
-    except Exception as error:
-        if os.environ.get("TRIMTAB_TRACEBACK"):
-            raise
-        warn("error", f"{type(error).__name__}: {error} (TRIMTAB_TRACEBACK=1 shows where)")
-        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        failure = Failure.of(error)
+        report(failure)
+        return failure.status
     return 0

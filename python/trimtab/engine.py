@@ -27,9 +27,7 @@ _check_torch()
 
 from trimtab import _engine as engine  # noqa: E402
 
-__all__ = ["default_threads", "engine"]
+__all__ = ["DEFAULT_THREADS", "engine"]
 
-
-def default_threads() -> int:
-    """Torch's choice: OMP_NUM_THREADS, or else the physical cores."""
-    return int(torch.get_num_threads())
+# Torch's choice, before the engine changes it: OMP_NUM_THREADS, or else the physical cores.
+DEFAULT_THREADS = int(torch.get_num_threads())

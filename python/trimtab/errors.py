@@ -1,7 +1,10 @@
 """The errors that end a command with one message. The engine raises these too."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class TrimtabError(Exception):
@@ -20,6 +23,36 @@ class DoesNotFitError(TrimtabError):
     """The job needs more memory than its budget."""
 
     exit_status = 3
+
+
+class CommunicationError(TrimtabError):
+    """A collective failed: another rank is gone, or did not arrive within ddp_timeout."""
+
+
+class Failure(NamedTuple):
+    """How a command ends: what the user reads, and the exit status."""
+
+    message: str
+    status: int
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        if isinstance(error, TrimtabError):
+            return Failure(str(error), error.exit_status)
+        if isinstance(error, KeyboardInterrupt):
+            return Failure("interrupted", 1)
+        if isinstance(error, OSError):
+            return Failure(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error), 1
+            )
+        if os.environ.get("TRIMTAB_TRACEBACK"):
+            return Failure("".join(traceback.format_exception(error)), 1)
+        return Failure(f"{type(error).__name__}: {error} (TRIMTAB_TRACEBACK=1 shows where)", 1)
+
+    def as_error(self) -> TrimtabError:
+        error = TrimtabError(self.message)
+        error.exit_status = self.status
+        return error
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:

@@ -37,6 +37,7 @@ class SourceModel:
         # Files that are here know their dtype better than the config does. If they are missing or
         # damaged the config has to do: the error comes when the weights are needed.
         self._weights: engine.WeightSource | None = None
+        self.files: list[str] = []  # of the weights and the adapter, once they are open
         with contextlib.suppress(InputError):
             self.weights(fetch=False)
 
@@ -52,9 +53,9 @@ class SourceModel:
         """Opens the weights' files, and checks their headers against the config."""
         if self._weights is None:
             files = [] if self._random else self.repository.weight_files(fetch)
-            self._weights = engine.WeightSource(
-                self.settings, files, self.lora.files if self.lora else []
-            )
+            adapter_files = self.lora.files if self.lora else []
+            self._weights = engine.WeightSource(self.settings, files, adapter_files)
+            self.files = [*files, *adapter_files]
             self.settings.untie_head = self._weights.unties_head
             if self._weights.unties_head:
                 notice("the config ties the head to the embedding, but they differ: both are kept")

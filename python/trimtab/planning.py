@@ -1,17 +1,24 @@
 """Asks the engine for a job's plan, and holds it against the budgets."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
 from trimtab import machine
-from trimtab.engine import default_threads, engine
-from trimtab.errors import InputError
+from trimtab.engine import DEFAULT_THREADS, engine
+from trimtab.engine_settings import job_settings
 from trimtab.model import SourceModel
+from trimtab.offload import disk_folder
+from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 
 _MIB = 2**20
 # What `plan` assumes for a CUDA context with its libraries' buffers.
 _CUDA_RUNTIME = 1536 * _MIB
+
+DEVICE_MEMORY = "device_memory"
+FREE_DISK = "free space of nvme_path"
 
 
 @dataclass(frozen=True)
@@ -23,84 +30,139 @@ class Budget:
 
 @dataclass(frozen=True)
 class Plan:
+    """It is the same for every rank."""
+
     config: SFTConfig
     job: engine.Job
     longest_row: int
-    runtime_bytes: int
-    budgets: list[Budget]
+    threads: int
+    process_bytes: int  # what a rank holds of its node's memory outside the arenas
+    limits: dict[str, int]  # of one device, or else of a node
+
+    def _bytes(self, *arenas: engine.Arena) -> int:
+        return sum(map(self.job.arena_bytes, arenas))
 
     @property
-    def fits(self) -> bool:
-        return all(budget.needed <= budget.limit for budget in self.budgets)
+    def host_bytes(self) -> int:
+        return self._bytes(engine.Arena.host, engine.Arena.shared_host)
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._bytes(engine.Arena.disk, engine.Arena.shared_disk)
+
+    @property
+    def runtime_bytes(self) -> int:
+        return _runtime(self.config, self.process_bytes)
 
     @property
     def peak_bytes(self) -> int:
         """What the promise is about: the process's peak on a CPU, the device's on a GPU."""
-        host = self.job.host_bytes if self.config.device == "cpu" else 0
+        host = self.host_bytes if self.config.device == "cpu" else 0
         return self.job.device_bytes + host + self.runtime_bytes
+
+    @property
+    def node_bytes(self) -> int:
+        return self.job.node_bytes + self.config.nproc_per_node * self.process_bytes
+
+    @property
+    def node_disk_bytes(self) -> int:
+        others = self.config.nproc_per_node - 1
+        return self.disk_bytes + others * self._bytes(engine.Arena.disk)
+
+    @property
+    def budgets(self) -> list[Budget]:
+        needs = {
+            DEVICE_MEMORY: self.job.device_bytes + self.runtime_bytes,
+            FREE_DISK: self.node_disk_bytes,
+        }
+        return [
+            Budget(name, limit, needs.get(name, self.node_bytes))
+            for name, limit in self.limits.items()
+        ]
+
+    @property
+    def fits(self) -> bool:
+        return all(budget.needed <= budget.limit for budget in self.budgets)
 
     def chosen_settings(self) -> dict[str, Any]:
         layers = self.job.recomputed_layers
         return {
             "micro_batch_tokens": self.job.micro_batch_tokens,
             "gradient_checkpointing": layers if 0 < layers < self.job.model.layers else layers > 0,
+            "vocabulary_slices": self.job.vocabulary_slices,
         }
 
     def to_json(self) -> dict[str, Any]:
         job = self.job
-        settings = {
-            "device": self.config.device,
-            "bf16": self.config.bf16,
-            "kernels": self.config.kernels,
-            "zero_stage": 0,
-            **self.chosen_settings(),
-            "recomputed_layers": job.recomputed_layers,
-        }
-        rank = {
-            "rank": 0,
+        names = ["device", "bf16", "fp16", "kernels", "nnodes", "nproc_per_node", "zero_stage"]
+        names += ["offload_optimizer", "offload_param", "activation_offloading"]
+        settings = {name: getattr(self.config, name) for name in names} | self.chosen_settings()
+        settings |= {"recomputed_layers": job.recomputed_layers, "threads": self.threads}
+        each = {
             "device_bytes": job.device_bytes,
-            "host_bytes": job.host_bytes,
-            "shared_host_bytes": 0,
-            "disk_bytes": job.disk_bytes,
+            "host_bytes": self.host_bytes,
+            "shared_host_bytes": self._bytes(engine.Arena.shared_host),
+            "disk_bytes": self.disk_bytes,
+            "shared_disk_bytes": self._bytes(engine.Arena.shared_disk),
             "runtime_bytes": self.runtime_bytes,
             "phases": {phase.name: job.phase_bytes(phase) for phase in engine.Phase},
             "purposes": {phase.name: job.purposes(phase) for phase in engine.Phase},
         }
-        return {"fits": self.fits, "settings": settings, "ranks": [rank]}
+        ranks = [{"rank": rank} | each for rank in range(self.config.ranks)]
+        return {"fits": self.fits, "settings": settings, "ranks": ranks}
 
 
-def make_plan(config: SFTConfig, model: SourceModel, longest_row: int, launching: bool) -> Plan:
-    """With `launching` the runtime's share is measured, and what is free is always respected."""
-    threads = machine.within_cpu_quota(default_threads())
-    settings = _job_settings(config, model, longest_row, threads)
+def make_plan(
+    config: SFTConfig, model: SourceModel, longest_row: int, launching: Team | None
+) -> Plan:
+    """A team that is `launching` measures the runtime's share, and respects what is free. Its ranks
+    plan with the least budget and the most runtime among them, and so come to the same plan."""
+    team = launching or Team()
+    threads = min(team.gather(_threads(config, launching)))
+    settings = job_settings(config, model, longest_row, threads)
     if launching:
         engine.warm_up(settings.target)
     resident = engine.resident_bytes()
-    not_warmed = 0 if launching else (32 + 16 * threads) * _MIB
-    runtime = resident + not_warmed + _allowance(threads)
-    if config.device == "cuda":
-        runtime = _CUDA_RUNTIME
+    not_warmed = 0 if launching else (32 + 16 * threads + 16 * (config.ranks > 1)) * _MIB
+    process = max(team.gather(resident)) + not_warmed + _allowance(threads)
+    limits: dict[str, int] = {}
+    for found in team.gather(_limits(config, launching is not None)):
+        limits |= {name: min(limit, limits.get(name, limit)) for name, limit in found.items()}
 
-    limits = _limits(config, launching)
-    on_device = [
-        limit for name, limit in limits.items() if config.device == "cpu" or name == "device_memory"
-    ]
-    job = engine.fit_job(settings, min(on_device) - runtime if on_device else None)
-    if config.device == "cpu":
-        # The program takes memory too. Compiling again reuses what the first attempt took.
-        runtime += max(engine.resident_bytes() - resident, 0)
-        if on_device and job.device_bytes + runtime > min(on_device):
-            del job
-            job = engine.fit_job(settings, min(on_device) - runtime)
-    budgets = []
-    for name, limit in limits.items():
-        device = (
-            job.device_bytes + runtime if config.device == "cpu" or name == "device_memory" else 0
-        )
-        budgets.append(
-            Budget(name, limit, device + (0 if name == "device_memory" else job.host_bytes))
-        )
-    return Plan(config, job, longest_row, runtime, budgets)
+    job = _fit(config, settings, limits, process)
+    # The program takes memory too. Compiling again reuses what the first attempt took.
+    process += max(0, *team.gather(engine.resident_bytes() - resident))
+    if not Plan(config, job, longest_row, threads, process, limits).fits:
+        del job
+        job = _fit(config, settings, limits, process)
+    return Plan(config, job, longest_row, threads, process, limits)
+
+
+def _fit(
+    config: SFTConfig, settings: engine.JobSettings, limits: dict[str, int], process: int
+) -> engine.Job:
+    device = limits.get(DEVICE_MEMORY)
+    node = [limit for name, limit in limits.items() if name not in (DEVICE_MEMORY, FREE_DISK)]
+    return engine.fit_job(
+        settings,
+        None if device is None else device - _runtime(config, process),
+        min(node) - config.nproc_per_node * process if node else None,
+    )
+
+
+def _runtime(config: SFTConfig, process: int) -> int:
+    return process if config.device == "cpu" else _CUDA_RUNTIME
+
+
+def _threads(config: SFTConfig, launching: Team | None) -> int:
+    """A rank's share of the cores that it may use, unless OMP_NUM_THREADS gives its count."""
+    local_ranks = config.nproc_per_node
+    cores = sorted(os.sched_getaffinity(0))
+    sharing = launching.on_node(cores).count(cores) if launching else local_ranks
+    wanted = DEFAULT_THREADS
+    if "OMP_NUM_THREADS" not in os.environ:
+        wanted = min(wanted, len(cores)) // sharing
+    return max(1, machine.within_cpu_quota(wanted * local_ranks) // local_ranks)
 
 
 def _allowance(threads: int) -> int:
@@ -113,40 +175,13 @@ def _allowance(threads: int) -> int:
 
 
 def _limits(config: SFTConfig, launching: bool) -> dict[str, int]:
-    given = {"device_memory": config.device_memory, "host_memory": config.host_memory}
+    given = {DEVICE_MEMORY: config.device_memory, "host_memory": config.host_memory}
     limits = {name: limit for name, limit in given.items() if limit is not None}
-    for_this_machine = launching or (config.device == "cpu" and not limits)
-    if for_this_machine and config.host_memory is None:
-        limits["free memory"] = machine.free_memory() + engine.resident_bytes()
+    if not launching and (config.device != "cpu" or config.nnodes > 1 or limits):
+        return limits  # a plan for another machine
+    if config.host_memory is None:
+        running = config.nproc_per_node if launching else 1
+        limits["free memory"] = machine.free_memory() + running * engine.resident_bytes()
+    if folder := disk_folder(config):
+        limits[FREE_DISK] = shutil.disk_usage(folder).free
     return limits
-
-
-def _job_settings(
-    config: SFTConfig, model: SourceModel, longest_row: int, threads: int
-) -> engine.JobSettings:
-    tuned = config.kernels == "auto" and config.device == "cpu"
-    rounds_frozen = config.dtype == "bfloat16"
-    settings = engine.JobSettings()
-    settings.model = model.settings
-    settings.target = engine.Target(
-        engine.Device[config.device], engine.Kernels.cpu if tuned else engine.Kernels.aten, threads
-    )
-    settings.adam = engine.AdamSettings(
-        config.adam_beta1, config.adam_beta2, config.adam_epsilon, config.weight_decay
-    )
-    settings.compute_dtype = engine.DType.bfloat16 if config.bf16 else engine.DType.float32
-    settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
-    settings.longest_row = longest_row
-    settings.step_tokens = config.rows_per_step * (config.bin_tokens or longest_row)
-    settings.micro_batch_tokens = config.micro_batch_tokens
-    settings.recomputed_layers = _recomputed_layers(config, model.description.layers)
-    return settings
-
-
-def _recomputed_layers(config: SFTConfig, layers: int) -> int | None:
-    wanted = config.gradient_checkpointing
-    if isinstance(wanted, str):
-        return None
-    if wanted > layers:
-        raise InputError(f"gradient_checkpointing is {wanted}, but the model has {layers} layers")
-    return layers if wanted is True else int(wanted)

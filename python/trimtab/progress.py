@@ -21,7 +21,7 @@ class RunProgress:
             expand=True,
             transient=True,
             refresh_per_second=2,
-            disable=not out.is_terminal,
+            disable=out.quiet or not out.is_terminal,
         )
         self._task = self._bar.add_task(self._label, total=None, status="")
         self._started = 0.0
@@ -33,6 +33,9 @@ class RunProgress:
         return self
 
     def __exit__(self, *_exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -47,6 +50,8 @@ class RunProgress:
 
     def step(self, report: engine.StepReport) -> None:
         self.steps_done = report.step
+        if report.grad_norm is None:
+            say(f"step {report.step} is skipped: fp16 overflowed at scale {report.loss_scale:g}")
         self._bar.update(
             self._task,
             description=self._label,
@@ -55,8 +60,9 @@ class RunProgress:
             status=self._status(report),
         )
 
-    def log(self, report: engine.StepReport) -> None:
-        say(f"step {self._status(report)}")
+    def log(self, report: engine.StepReport, seconds: dict[str, float]) -> None:
+        parts = "".join(f"  {name} {1000 * value:,.0f} ms" for name, value in seconds.items())
+        say(f"step {self._status(report)}{parts}")
 
     def evaluating(self, rows_done: int, rows: int) -> None:
         self._bar.update(self._task, description=f"eval {rows_done}/{rows}")

@@ -26,10 +26,13 @@ _OF_A_RUN = (
 
 class RunFolder:
     def __init__(self, path: Path, keep_checkpoints: int | None) -> None:
-        """Checks that the folder can be used, and touches nothing."""
         self.path = path
         self._keep = keep_checkpoints
         self._checkpoints: list[Path] = []
+
+    def check(self) -> None:
+        """Makes sure that the folder can be used, and touches nothing."""
+        path = self.path
         existing = next(part for part in (path, *path.absolute().parents) if part.exists())
         if not existing.is_dir():
             raise InputError(f"output_dir cannot be {path}: {existing} is a file")
@@ -61,6 +64,11 @@ class RunFolder:
         """Gives the folder up again, so that a run that trained nothing does not block the next."""
         for name in _RECORDS:
             (self.path / name).unlink(missing_ok=True)
+
+    def remove_partial(self) -> None:
+        """Clears away a save that will never be finished."""
+        for folder in self.path.glob(".partial-*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:

@@ -67,9 +67,12 @@ class Saver:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             self._documents[name] = self._source_document(name) | {"eos_token": token}
 
-    def write(self, session: engine.Session, folder: Path) -> None:
-        """Fills an empty folder, and returns once all of it is on disk."""
+    def write_weights(self, session: engine.Session, folder: Path) -> None:
+        """All ranks call this, and each writes its own part of one file."""
         session.save(str(folder / self._weights_name), self.dtype)
+
+    def write_documents(self, folder: Path) -> None:
+        """Completes the folder, and returns once all of it is on disk."""
         for path in self._copied:
             copy = folder / path.relative_to(self._model.repository.folder)
             copy.parent.mkdir(exist_ok=True)

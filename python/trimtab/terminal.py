@@ -15,6 +15,11 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def mute(muted: bool) -> None:
+    """Silences all but errors, for the ranks that do not speak."""
+    out.quiet = muted
+
+
 def say(text: str = "") -> None:
     out.print(plain(text))
 
@@ -25,7 +30,8 @@ def warn(label: str, text: str) -> None:
 
 
 def notice(text: str) -> None:
-    warn("note", text)
+    if not out.quiet:
+        warn("note", text)
 
 
 def size_text(size: float) -> str:

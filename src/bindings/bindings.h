@@ -12,6 +12,9 @@
 
 namespace trimtab {
 
+/// Long calls let go of the interpreter, so that the progress bar and the ranks' heartbeats go on.
+inline const nanobind::call_guard<nanobind::gil_scoped_release> kUnlocked;
+
 void bind_settings(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
 void bind_training(nanobind::module_& module);

@@ -22,6 +22,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("InputError", error);
   } catch (const trimtab::OutOfMemory& error) {
     raise("DoesNotFitError", error);
+  } catch (const trimtab::CommunicationError& error) {
+    raise("CommunicationError", error);
   } catch (const trimtab::Error& error) {
     raise("TrimtabError", error);
   }

@@ -32,6 +32,12 @@ void bind_planning(nb::module_& module) {
       .value("eval", Phase::Eval)
       .value("save", Phase::Save);
 
+  nb::enum_<Arena>(module, "Arena")
+      .value("host", Arena::Host)
+      .value("shared_host", Arena::SharedHost)
+      .value("disk", Arena::Disk)
+      .value("shared_disk", Arena::SharedDisk);
+
   nb::class_<Model>(module, "Model")
       .def(nb::new_([](const ModelSettings& settings) { return build_model(settings); }))
       .def_prop_ro("family", [](const Model& model) { return model.architecture.family; })
@@ -54,8 +60,9 @@ void bind_planning(nb::module_& module) {
       .def_prop_ro("recomputed_layers",
                    [](const Job& job) { return job.choices.recomputed_layers; })
       .def_prop_ro("device_bytes", [](const Job& job) { return job.plan.device_bytes(); })
-      .def_prop_ro("host_bytes", [](const Job& job) { return job.plan.arena_bytes(Arena::Host); })
-      .def_prop_ro("disk_bytes", [](const Job& job) { return job.plan.arena_bytes(Arena::Disk); })
+      .def_prop_ro("vocabulary_slices", [](const Job& job) { return job.model.embedding.size(); })
+      .def_prop_ro("node_bytes", &Job::node_bytes)
+      .def("arena_bytes", [](const Job& job, Arena arena) { return job.plan.arena_bytes(arena); })
       .def("phase_bytes",
            [](const Job& job, Phase phase) {
              return job.plan.phases[index_of(phase)].device_bytes();
@@ -63,7 +70,13 @@ void bind_planning(nb::module_& module) {
       .def("purposes", purposes)
       .def("program_text", [](const Job& job) { return to_text(job.program); });
 
-  module.def("fit_job", fit_job, nb::arg("settings"), nb::arg("budget").none());
+  using Limit = std::optional<int64_t>;
+  module.def(
+      "fit_job",
+      [](const JobSettings& settings, Limit device, Limit node) {
+        return fit_job(settings, {device, node});
+      },
+      nb::arg("settings"), nb::arg("device_bytes").none(), nb::arg("node_bytes").none(), kUnlocked);
 }
 
 }  // namespace trimtab

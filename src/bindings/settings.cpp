@@ -19,9 +19,20 @@ void bind_settings(nb::module_& module) {
       .value("constant", Schedule::Constant)
       .value("constant_with_warmup", Schedule::ConstantWithWarmup);
 
+  nb::enum_<Offload>(module, "Offload")
+      .value("none", Offload::None)
+      .value("cpu", Offload::Host)
+      .value("nvme", Offload::Disk);
+
+  nb::class_<Mesh>(module, "Mesh").def(nb::init<int, int>());
+  nb::class_<WarmupSchedule>(module, "WarmupSchedule")
+      .def(nb::init<Schedule, double, double, double, double, std::int64_t, bool>());
+  nb::class_<LossScaling>(module, "LossScaling")
+      .def(nb::init<double, bool, std::int64_t, std::int64_t, bool, double, bool>());
   nb::class_<Target>(module, "Target").def(nb::init<Device, Kernels, int>());
   nb::class_<LoraTarget>(module, "LoraTarget").def(nb::init<std::string, std::int64_t, float>());
-  nb::class_<AdamSettings>(module, "AdamSettings").def(nb::init<double, double, double, double>());
+  nb::class_<AdamSettings>(module, "AdamSettings")
+      .def(nb::init<double, double, double, double, bool, bool>());
   nb::class_<Interval>(module, "Interval").def(nb::init<double, bool>());
 
   nb::class_<ModelSettings>(module, "ModelSettings")
@@ -31,10 +42,20 @@ void bind_settings(nb::module_& module) {
       .def_rw("lora_dropout", &ModelSettings::lora_dropout)
       .def_rw("untie_head", &ModelSettings::untie_head);
 
+  nb::class_<Distribution>(module, "Distribution")
+      .def(nb::init<>())
+      .def_rw("mesh", &Distribution::mesh)
+      .def_rw("zero_stage", &Distribution::zero_stage)
+      .def_rw("optimizer", &Distribution::optimizer)
+      .def_rw("parameters", &Distribution::parameters)
+      .def_rw("offload_activations", &Distribution::offload_activations)
+      .def_rw("vocabulary_slices", &Distribution::vocabulary_slices, nb::arg().none());
+
   nb::class_<JobSettings>(module, "JobSettings")
       .def(nb::init<>())
       .def_rw("model", &JobSettings::model)
       .def_rw("target", &JobSettings::target)
+      .def_rw("distribution", &JobSettings::distribution)
       .def_rw("adam", &JobSettings::adam)
       .def_rw("compute_dtype", &JobSettings::compute_dtype)
       .def_rw("source_dtype", &JobSettings::source_dtype)
@@ -56,6 +77,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("schedule", &RunSettings::schedule)
       .def_rw("warmup", &RunSettings::warmup)
       .def_rw("max_grad_norm", &RunSettings::max_grad_norm)
+      .def_rw("warmup_schedule", &RunSettings::warmup_schedule, nb::arg().none())
+      .def_rw("loss_scaling", &RunSettings::loss_scaling)
       .def_rw("log", &RunSettings::log)
       .def_rw("evaluate", &RunSettings::evaluate)
       .def_rw("save", &RunSettings::save)

@@ -8,20 +8,35 @@ namespace nb = nanobind;
 void bind_training(nb::module_& module) {
   using Paths = std::vector<std::string>;
 
-  module.def("warm_up", warm_up);
+  module.def("warm_up", warm_up, kUnlocked);
   module.def("resident_bytes", [] { return resident_memory().now; });
   module.def("peak_resident_bytes", [] { return resident_memory().peak; });
 
-  nb::class_<RowFile>(module, "RowFile").def(nb::init<const std::string&, int64_t>());
+  nb::class_<RowFile>(module, "RowFile").def(nb::init<const std::string&, int64_t>(), kUnlocked);
 
   nb::class_<Sampler>(module, "Sampler")
-      .def(nb::init<const RowFile&, const RunSettings&>(), nb::keep_alive<1, 2>());
+      .def(nb::init<const RowFile&, const RunSettings&>(), nb::keep_alive<1, 2>(), kUnlocked);
 
   nb::class_<WeightSource>(module, "WeightSource")
-      .def(nb::init<const ModelSettings&, const Paths&, const Paths&>())
+      .def(nb::init<const ModelSettings&, const Paths&, const Paths&>(), kUnlocked)
       .def_prop_ro("matrix_dtype", &WeightSource::matrix_dtype)
       .def_prop_ro("unties_head", &WeightSource::unties_head)
       .def_prop_ro("unused", &WeightSource::unused);
+
+  nb::class_<Communicator>(module, "Communicator")
+      .def(nb::init<const std::string&, Device, double, bool>())
+      .def("warm_up", &Communicator::warm_up, kUnlocked);
+  nb::class_<ArenaFiles>(module, "ArenaFiles")
+      .def(nb::init<std::string, std::string, std::string>());
+  nb::class_<Seat>(module, "Seat")
+      .def(nb::init<const Communicator*, ArenaFiles>(), nb::arg("communicator").none(),
+           nb::arg("files"), nb::keep_alive<1, 2>());
+
+  nb::class_<StepTimes>(module, "StepTimes")
+      .def_ro("forward_backward", &StepTimes::forward_backward)
+      .def_ro("reduce", &StepTimes::reduce)
+      .def_ro("update", &StepTimes::update)
+      .def_ro("waiting", &StepTimes::waiting);
 
   nb::class_<StepReport>(module, "StepReport")
       .def_ro("step", &StepReport::step)
@@ -30,6 +45,8 @@ void bind_training(nb::module_& module) {
       .def_ro("loss", &StepReport::loss)
       .def_ro("grad_norm", &StepReport::grad_norm)
       .def_ro("learning_rate", &StepReport::learning_rate)
+      .def_ro("loss_scale", &StepReport::loss_scale)
+      .def_ro("seconds", &StepReport::seconds)
       .def_ro("tokens", &StepReport::tokens)
       .def_ro("tokens_per_second", &StepReport::tokens_per_second);
 
@@ -41,15 +58,14 @@ void bind_training(nb::module_& module) {
       .def_rw("on_evaluated", &Events::on_evaluated)
       .def_rw("on_save", &Events::on_save);
 
-  // The long calls let go of the interpreter, so that the progress bar keeps moving.
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const Job&, const WeightSource&, const RunSettings&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const Seat&>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>(), kUnlocked)
       .def("measured_bytes",
            [](const Session& session, Phase phase) { return session.meter().peak(phase); })
-      .def("save", &Session::save, unlocked)
+      .def("save", &Session::save, kUnlocked)
       .def("train", train, nb::arg("sampler"), nb::arg("eval_rows").none(), nb::arg("events"),
-           unlocked);
+           kUnlocked);
 }
 
 }  // namespace trimtab

@@ -95,9 +95,8 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open
   }
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<Tensor>& tensors,
-                                     DType dtype)
-    : file_(File::create(path)), dtype_(dtype) {
+SafetensorsWriter::SafetensorsWriter(File file, const std::vector<Tensor>& tensors, DType dtype)
+    : file_(std::move(file)), dtype_(dtype) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t begin = 0;
   for (const Tensor& tensor : tensors) {
@@ -107,12 +106,15 @@ SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<
     offsets_[tensor.name] = begin;
     begin = end;
   }
-  std::string text = header.dump();
-  const int64_t length = round_up(std::ssize(text), 8);
-  text.resize(static_cast<std::size_t>(length), ' ');
+  header_ = header.dump();
+  header_.resize(static_cast<std::size_t>(round_up(std::ssize(header_), 8)), ' ');
+  for (auto& [name, offset] : offsets_) offset += kLengthBytes + std::ssize(header_);
+}
+
+void SafetensorsWriter::write_header() const {
+  const int64_t length = std::ssize(header_);
   file_.write(0, &length, kLengthBytes);
-  file_.write(kLengthBytes, text.data(), length);
-  for (auto& [name, offset] : offsets_) offset += kLengthBytes + length;
+  file_.write(kLengthBytes, header_.data(), length);
 }
 
 void SafetensorsWriter::write(const std::string& name, int64_t first, int64_t count,

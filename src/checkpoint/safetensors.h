@@ -39,8 +39,11 @@ class SafetensorsWriter {
     std::vector<int64_t> shape;
   };
 
-  /// Creates the file, which must not exist, and writes its header.
-  SafetensorsWriter(const std::string& path, const std::vector<Tensor>& tensors, DType dtype);
+  /// Several writers can fill one file, if they list the same tensors. One writes the header.
+  SafetensorsWriter(File file, const std::vector<Tensor>& tensors, DType dtype);
+
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  void write_header() const;
 
   /// Writes `count` elements of a tensor, from element `first`.
   void write(const std::string& name, int64_t first, int64_t count, const void* data) const;
@@ -49,6 +52,7 @@ class SafetensorsWriter {
  private:
   File file_;
   DType dtype_;
+  std::string header_;
   std::map<std::string, int64_t> offsets_;
 };
 

@@ -39,7 +39,7 @@ WeightSource::WeightSource(const ModelSettings& settings,
 }
 
 void WeightSource::resolve_model(const Model& model) {
-  const Parameter& embedding = model.parameter(model.embedding);
+  const Parameter& embedding = model.parameter(model.embedding.front());
   const std::string head = model.architecture.names.head + ".weight";
   if (model.architecture.tied_head && model_files_.contains(head)) {
     const StoredTensor stored =
@@ -81,7 +81,7 @@ void WeightSource::resolve_adapter(const Model& model) {
   };
   const ModuleNames& names = model.architecture.names;
   for (const std::string& name : adapter_files_.names()) {
-    if (stored_.contains(name) || repeats(name, names.embedding, model.embedding) ||
+    if (stored_.contains(name) || repeats(name, names.embedding, model.embedding.front()) ||
         repeats(name, names.head, model.head.weight.front()))
       continue;
     throw InputError(
@@ -91,21 +91,17 @@ void WeightSource::resolve_adapter(const Model& model) {
   }
 }
 
-void WeightSource::load(const Call& call, const Parameter& parameter, const KernelSet& kernels,
-                        std::uint64_t seed) const {
+Matrix WeightSource::read(const Parameter& parameter, int64_t first, int64_t count,
+                          const Scratch& staging, std::uint64_t seed) const {
   const auto stored = stored_.find(parameter.name);
-  const Scratch& staging = call.scratch[0];
-  for (int64_t first = 0; first < parameter.size(); first += staging.floats) {
-    const int64_t count = std::min(staging.floats, parameter.size() - first);
-    const Matrix piece =
-        staging.matrix(1, count, stored == stored_.end() ? DType::F32 : stored->second.dtype);
-    if (stored == stored_.end()) {
-      initialise(parameter, seed, first, piece);
-    } else {
-      stored->second.read(first, count, piece.data);
-    }
-    kernels.convert(piece, call.matrices[0].block(0, 1, first, count));
+  const Matrix piece =
+      staging.matrix(1, count, stored == stored_.end() ? DType::F32 : stored->second.dtype);
+  if (stored == stored_.end()) {
+    initialise(parameter, seed, first, piece);
+  } else {
+    stored->second.read(first, count, piece.data);
   }
+  return piece;
 }
 
 }  // namespace trimtab

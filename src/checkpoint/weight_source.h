@@ -26,9 +26,9 @@ class WeightSource {
   /// Tensors in the model's files that the config has no place for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
 
-  /// Runs a load op.
-  void load(const Call& call, const Parameter& parameter, const KernelSet& kernels,
-            std::uint64_t seed) const;
+  /// Puts `count` elements of the parameter's tensor, from element `first`, into `staging`.
+  [[nodiscard]] Matrix read(const Parameter& parameter, int64_t first, int64_t count,
+                            const Scratch& staging, std::uint64_t seed) const;
 
  private:
   void resolve_model(const Model& model);

@@ -14,14 +14,17 @@ int64_t saturating_tokens(Device device) { return device == Device::Cpu ? 1024 :
 
 }  // namespace
 
-Job fit_job(const JobSettings& settings, std::optional<int64_t> budget) {
+Job fit_job(const JobSettings& settings, const Budget& budget) {
   const int64_t longest = settings.longest_row;
   if (settings.micro_batch_tokens && *settings.micro_batch_tokens < longest) {
     throw InputError(cat("micro_batch_tokens is ", *settings.micro_batch_tokens,
                          ", but the longest row has ", longest,
                          " tokens; raise it, or lower max_length"));
   }
-  const auto fits = [&](const Job& job) { return !budget || job.plan.device_bytes() <= *budget; };
+  const auto fits = [&](const Job& job) {
+    return (!budget.device_bytes || job.plan.device_bytes() <= *budget.device_bytes) &&
+           (!budget.node_bytes || job.node_bytes() <= *budget.node_bytes);
+  };
   const int64_t useful = std::min(saturating_tokens(settings.target.device), settings.step_tokens);
 
   Choices choices{settings.micro_batch_tokens.value_or(std::max(longest, useful)),

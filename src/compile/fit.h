@@ -6,9 +6,15 @@
 
 namespace trimtab {
 
-/// Compiles the job, choosing what its settings leave out so that its `device_bytes` stay within
+/// What the arenas may take; none for no limit.
+struct Budget {
+  std::optional<int64_t> device_bytes;
+  std::optional<int64_t> node_bytes;
+};
+
+/// Compiles the job, choosing what its settings leave out so that it stays within
 /// `budget`: first a smaller token capacity, which costs little, then as few recomputed layers as
 /// fit. If nothing fits, the result is the smallest job, for the caller to report.
-Job fit_job(const JobSettings& settings, std::optional<int64_t> budget);
+Job fit_job(const JobSettings& settings, const Budget& budget);
 
 }  // namespace trimtab

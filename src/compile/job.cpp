@@ -1,8 +1,11 @@
 #include "compile/job.h"
 
+#include <algorithm>
 #include <utility>
 
-#include "compile/parameter_store.h"
+#include "compile/state_ops.h"
+#include "compile/transfers.h"
+#include "compile/weight_schedule.h"
 #include "memory/overlap_checker.h"
 #include "memory/planner.h"
 #include "model/decoder.h"
@@ -15,22 +18,28 @@ namespace {
 class Compiler {
  public:
   explicit Compiler(Job& job)
-      : job_(job), builder_(job.settings.target), store_(builder_, job.model, job.settings) {}
+      : job_(job),
+        builder_(job.settings.target, job.settings.distribution.mesh),
+        store_(builder_, job.model, job.settings),
+        state_(builder_, store_, job.settings.adam),
+        weights_(builder_, job.model, store_) {}
 
   Program compile() && {
-    load();
+    job_.segments.load = builder_.begin_segment(Phase::Load, "weights");
+    state_.load();
     train();
     evaluate();
-    save();
+    job_.segments.save = builder_.begin_segment(Phase::Save, "weights");
+    state_.save();
     return std::move(builder_).finish();
   }
 
  private:
-  /// A number that is summed over a step, cleared here.
-  View accumulator(const char* name) {
+  /// Numbers that are summed over a step and the ranks, cleared here.
+  View accumulators(const char* name, int64_t count) {
     const View view = builder_.add_buffer({.name = name,
                                            .dtype = DType::F64,
-                                           .width = 1,
+                                           .width = count,
                                            .purpose = Purpose::Scratch,
                                            .scope = Scope::Step});
     builder_.emit(OpKind::Zero, {view});
@@ -39,7 +48,7 @@ class Compiler {
 
   Pass begin_pass(bool training) {
     return {builder_,
-            store_,
+            weights_,
             job_.model,
             job_.settings.compute_dtype,
             job_.settings.longest_row,
@@ -47,101 +56,124 @@ class Compiler {
             feed_inputs(builder_, job_.model.architecture, job_.choices.micro_batch_tokens)};
   }
 
-  void load() {
-    job_.segments.load = builder_.begin_segment(Phase::Load, "weights");
-    for (const ParameterGroup& group : store_.groups()) {
-      for (const ParameterId id : group.members)
-        builder_.emit(OpKind::Load, {store_.master(id)}, TransferAttrs{id});
-      if (group.copy) builder_.emit(OpKind::Convert, {group.master, group.copy});
-      if (!group.trainable) continue;
-      builder_.emit(OpKind::Zero, {group.mean});
-      builder_.emit(OpKind::Zero, {group.variance});
-    }
-  }
-
   void train() {
-    std::vector<ParameterGroup> groups = store_.groups();
-    std::erase_if(groups, [](const ParameterGroup& group) { return !group.trainable; });
-
     job_.segments.begin = builder_.begin_segment(Phase::Train, "begin");
-    const View loss_sum = accumulator("loss_sum");
-    const View squares = accumulator("gradient_squares");
-    for (const ParameterGroup& group : groups) builder_.emit(OpKind::Zero, {group.gradient});
+    const View sums = accumulators("loss_and_squares", 2);
+    const View loss_sum = sums.piece(0, 1, 1);
+    const View squares = sums.piece(1, 1, 1);
+    state_.clear_gradients();
 
     job_.segments.micro_batch = builder_.begin_segment(Phase::Train, "micro_batch");
-    forward_and_backward(loss_sum);
+    forward_and_backward(loss_sum, /*reducing=*/false);
+
+    const Distribution& distribution = job_.settings.distribution;
+    job_.segments.last_micro_batch = job_.segments.micro_batch;
+    if (distribution.mesh.ranks > 1 && layout_of(distribution).gradients.resident()) {
+      job_.segments.last_micro_batch = builder_.begin_segment(Phase::Train, "last_micro_batch");
+      forward_and_backward(loss_sum, /*reducing=*/true);
+    }
 
     job_.segments.reduce = builder_.begin_segment(Phase::Train, "reduce");
-    for (const ParameterGroup& group : groups) {
-      builder_.emit(OpKind::Sum, {group.gradient, squares}, SumAttrs{.squares = true});
-    }
+    state_.reduce_resident_gradients(0);
+    state_.sum_squares(squares);
+    all_reduce(builder_, sums);
     builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
     builder_.emit(OpKind::Fetch, {squares}, FetchAttrs{Result::GradientSquares});
 
     job_.segments.update = builder_.begin_segment(Phase::Train, "update");
-    for (const ParameterGroup& group : groups) {
-      AdamSettings adam = job_.settings.adam;
-      if (!group.matrices) adam.weight_decay = 0;
-      builder_.emit(OpKind::AdamW,
-                    {group.master, group.gradient, group.mean, group.variance, group.copy}, adam);
-    }
+    state_.update();
   }
 
-  void forward_and_backward(const View& loss_sum) {
+  /// With `reducing`, each layer's gradient is summed over the ranks while the next one computes.
+  void forward_and_backward(const View& loss_sum, bool reducing) {
     Pass pass = begin_pass(/*training=*/true);
     const std::vector<DecoderLayer>& layers = job_.model.layers;
+    // The lowest layers are the ones recomputed: by their turn, those above have freed their
+    // activations. Nothing then reads the first forward's, so they are released at once.
+    const auto recomputed = [&](std::size_t i) {
+      return std::cmp_less(i, job_.choices.recomputed_layers);
+    };
     std::vector<LayerActivations> saved;
     View x = embedding_forward(pass);
-    for (const DecoderLayer& layer : layers)
-      x = saved.emplace_back(layer_forward(pass, layer, x)).out.y;
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      weights_.end_layer();
+      // The top layer's input would have to come back before it had left.
+      const bool offloaded = job_.settings.distribution.offload_activations && recomputed(i) && i + 1 < layers.size();
+      const View kept = offloaded ? buffer_like(builder_, x, Arena::Host) : x;
+      copy(builder_, x, kept, Stream::Copy);
+      x = saved.emplace_back(layer_forward(pass, layers[i], x)).out.y;
+      saved[i].x = kept;
+    }
+    weights_.end_layer();
 
     View dx = head_loss(pass, x, loss_sum);
     for (std::size_t i = layers.size(); i-- > 0;) {
-      // The lowest layers are the ones recomputed: by their turn, those above have freed their
-      // activations. Nothing then reads the first forward's, so they are released at once.
-      if (std::cmp_less(i, job_.choices.recomputed_layers))
-        saved[i] = layer_forward(pass, layers[i], saved[i].x);
+      if (reducing)
+        state_.reduce_resident_gradients(job_.model.parameter(layers[i].mlp_norm).block + 1);
+      weights_.end_layer();
+      if (recomputed(i))
+        saved[i] = layer_forward(pass, layers[i], fetch(builder_, saved[i].x, Arena::Device));
       dx = layer_backward(pass, layers[i], saved[i], dx);
     }
+    weights_.end_layer();
     embedding_backward(pass, dx);
+    weights_.end_layer();
   }
 
   void evaluate() {
     job_.segments.eval_begin = builder_.begin_segment(Phase::Eval, "begin");
-    const View loss_sum = accumulator("eval_loss_sum");
+    const View loss_sum = accumulators("eval_loss_sum", 1);
 
     job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
     Pass pass = begin_pass(/*training=*/false);
     View x = embedding_forward(pass);
-    for (const DecoderLayer& layer : job_.model.layers) x = layer_forward(pass, layer, x).out.y;
+    for (const DecoderLayer& layer : job_.model.layers) {
+      weights_.end_layer();
+      x = layer_forward(pass, layer, x).out.y;
+    }
+    weights_.end_layer();
     head_loss(pass, x, loss_sum);
+    weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
+    all_reduce(builder_, loss_sum);
     builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
-  }
-
-  void save() {
-    job_.segments.save = builder_.begin_segment(Phase::Save, "weights");
-    for (ParameterId id = 0; index_of(id) < job_.model.parameters.size(); ++id) {
-      if (job_.model.parameter(id).trainable)
-        builder_.emit(OpKind::Store, {store_.master(id)}, TransferAttrs{id});
-    }
   }
 
   Job& job_;
   Builder builder_;
   ParameterStore store_;
+  StateOps state_;
+  WeightSchedule weights_;
 };
+
+/// Slices cost a second pass over the head, so they are used only where it is not resident, and
+/// are no smaller than a layer, nor than a size that any device has room for.
+int64_t vocabulary_slices(const JobSettings& settings) {
+  constexpr int64_t kSmallSlice = 32 * 1024 * 1024;
+  if (settings.distribution.vocabulary_slices) return *settings.distribution.vocabulary_slices;
+  const Layout layout = layout_of(settings.distribution);
+  const bool head_trains = settings.model.lora.empty();
+  if (layout.weights.resident() && (layout.gradients.resident() || !head_trains)) return 1;
+  const Architecture a = read_architecture(settings.model.config);
+  return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice));
+}
 
 }  // namespace
 
 Job compile_job(const JobSettings& settings, const Choices& choices) {
-  Job job{settings, choices, build_model(settings.model), {}, {}, {}};
+  Job job{settings, choices, build_model(settings.model, vocabulary_slices(settings)), {}, {}, {}};
   job.program = Compiler(job).compile();
   verify(job.program);
   job.plan = plan_memory(job.program);
   check_overlaps(job.program, job.plan);
   return job;
+}
+
+int64_t Job::node_bytes() const {
+  const int64_t device = settings.target.device == Device::Cpu ? plan.device_bytes() : 0;
+  return settings.distribution.mesh.ranks_per_node * (device + plan.arena_bytes(Arena::Host)) +
+         plan.arena_bytes(Arena::SharedHost);
 }
 
 }  // namespace trimtab

@@ -16,8 +16,10 @@ struct SegmentIds {
   std::size_t load = 0;
   std::size_t begin = 0;        ///< Clears the gradients and the loss.
   std::size_t micro_batch = 0;  ///< Forward and backward; repeated.
-  std::size_t reduce = 0;       ///< Fetches the loss and the gradient's norm.
-  std::size_t update = 0;       ///< Skipped unless both are finite.
+  /// Every rank runs it once a step. Where gradients are reduced once, it starts on that.
+  std::size_t last_micro_batch = 0;
+  std::size_t reduce = 0;  ///< Fetches the loss and the gradient's norm.
+  std::size_t update = 0;  ///< Skipped unless both are finite.
   std::size_t eval_begin = 0;
   std::size_t eval_micro_batch = 0;
   std::size_t eval_reduce = 0;
@@ -32,6 +34,9 @@ struct Job {
   Program program;
   SegmentIds segments;
   MemoryPlan plan;
+
+  /// What the arenas of a node's ranks take of its memory; on a CPU, the device's among them.
+  [[nodiscard]] int64_t node_bytes() const;
 };
 
 /// Compiles, verifies and plans. It needs no weights, no data and no device.

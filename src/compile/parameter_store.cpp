@@ -1,79 +1,88 @@
 #include "compile/parameter_store.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
 #include "core/text.h"
+#include "ops/workspace.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
 
+/// Parts and pieces are multiples of this many elements, which keeps vector loops free of tails.
+constexpr int64_t kUnit = 64;
+/// Pieces grow with the state beyond this count, so that the program does not.
+constexpr int64_t kMostPieces = 512;
+
 /// Frozen matrices stay in the dtype of their file where that is narrower than the compute dtype.
-DType frozen_dtype(const JobSettings& settings) {
-  return size_of(settings.source_dtype) < size_of(settings.compute_dtype) ? settings.source_dtype
-                                                                          : settings.compute_dtype;
+DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
+  if (!group.matrices) return DType::F32;
+  const bool narrower = size_of(settings.source_dtype) < size_of(settings.compute_dtype);
+  return !group.trainable && narrower ? settings.source_dtype : settings.compute_dtype;
 }
 
-void add_buffers(Builder& builder, ParameterGroup& group, int block, int64_t size,
-                 const JobSettings& settings) {
-  const auto add = [&](const char* role, DType dtype, Purpose purpose, Scope scope = Scope::Run) {
-    return builder.add_buffer(
-        {.name = cat("block", block, group.matrices ? ".matrices." : ".vectors.", role),
-         .dtype = dtype,
-         .width = size,
-         .purpose = purpose,
-         .scope = scope});
+void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings) {
+  const Layout layout = group.matrices ? layout_of(settings.distribution) : Layout{};
+  const std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
+  const auto add = [&](const char* role, DType dtype, Purpose purpose, Home home) {
+    const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
+    return Stored{
+        builder.add_buffer(
+            {prefix + role, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
+        home};
   };
-  if (!group.trainable) {
-    group.master =
-        add("frozen", group.matrices ? frozen_dtype(settings) : DType::F32, Purpose::Weights);
-    return;
-  }
-  group.master = add("master", DType::F32, Purpose::Weights);
-  if (group.matrices && settings.compute_dtype != DType::F32) {
-    group.copy = add("copy", settings.compute_dtype, Purpose::Weights);
-  }
-  group.gradient = add("gradient", DType::F32, Purpose::Gradients, Scope::Step);
-  group.mean = add("mean", DType::F32, Purpose::Optimizer);
-  group.variance = add("variance", DType::F32, Purpose::Optimizer);
+  const DType dtype = weights_dtype(group, settings);
+  group.weights =
+      add(group.trainable ? "weights" : "frozen", dtype, Purpose::Weights, layout.weights);
+  if (!group.trainable) return;
+  if (dtype != DType::F32)
+    group.master = add("master", DType::F32, Purpose::Optimizer, layout.optimizer);
+  group.gradient = add("gradient", DType::F32, Purpose::Gradients, layout.gradients);
+  group.mean = add("mean", DType::F32, Purpose::Optimizer, layout.optimizer);
+  group.variance = add("variance", DType::F32, Purpose::Optimizer, layout.optimizer);
 }
 
 }  // namespace
 
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings)
-    : model_(model), places_(model.parameters.size()) {
+    : model_(model), mesh_(settings.distribution.mesh), places_(model.parameters.size()) {
   std::map<std::tuple<int, bool, bool>, std::vector<ParameterId>> members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
-    members[{parameter.block, parameter.trainable, parameter.is_matrix()}].push_back(id);
+    const bool matrix = parameter.is_matrix();
+    members[{matrix ? parameter.block : 0, parameter.trainable, matrix}].push_back(id);
   }
+  int64_t updated = 0;
   for (const auto& [key, ids] : members) {
-    int64_t size = 0;
-    for (const ParameterId id : ids) {
-      places_[index_of(id)] = {groups_.size(), size};
-      size += model.parameter(id).size();
-    }
     ParameterGroup& group = groups_.emplace_back();
-    int block = 0;
-    std::tie(block, group.trainable, group.matrices) = key;
+    std::tie(group.block, group.trainable, group.matrices) = key;
     group.members = ids;
-    add_buffers(builder, group, block, size, settings);
+    for (const ParameterId id : ids) {
+      places_[index_of(id)] = {groups_.size() - 1, group.size};
+      group.size += model.parameter(id).size();
+    }
+    if (mesh_.ranks > 1) group.size = round_up(group.size, kUnit * mesh_.ranks);
+    add_buffers(builder, group, settings);
+    updated += group.mean.buffer.cols;
   }
+  piece_ = std::max(tile::kStaging, round_up(updated / kMostPieces, kUnit));
 }
 
-const ParameterStore::Place& ParameterStore::place(ParameterId parameter) const {
-  return places_[index_of(parameter)];
+std::size_t ParameterStore::group_of(ParameterId parameter) const {
+  return places_[index_of(parameter)].group;
 }
 
-View ParameterStore::within(const Fused& parameters, View ParameterGroup::* buffer) const {
-  if (parameters.empty()) return {};
-  const Place& first = place(parameters.front());
-  const View& flat = groups_[first.group].*buffer;
-  if (!flat) return {};
+int ParameterStore::writers(const Stored& stored) const {
+  return is_shared(stored.home.arena) ? mesh_.ranks_per_node : stored.home.parts;
+}
+
+View ParameterStore::within(const Fused& parameters, const View& flat) const {
+  const Place& first = places_[index_of(parameters.front())];
   int64_t size = 0;
   for (const ParameterId id : parameters) {
-    if (place(id).group != first.group || place(id).offset != first.offset + size) {
+    if (group_of(id) != first.group || places_[index_of(id)].offset != first.offset + size) {
       throw InvalidProgram(
           cat(model_.parameter(id).name, " is not stored beside what it is fused with"));
     }
@@ -82,19 +91,6 @@ View ParameterStore::within(const Fused& parameters, View ParameterGroup::* buff
   const Parameter& parameter = model_.parameter(parameters.front());
   const int64_t cols = parameter.is_matrix() ? parameter.cols() : size;
   return flat.piece(first.offset, size / cols, cols);
-}
-
-View ParameterStore::value(const Fused& parameters) {
-  const View copy = within(parameters, &ParameterGroup::copy);
-  return copy ? copy : within(parameters, &ParameterGroup::master);
-}
-
-View ParameterStore::gradient(const Fused& parameters) {
-  return within(parameters, &ParameterGroup::gradient);
-}
-
-View ParameterStore::master(ParameterId parameter) const {
-  return within({parameter}, &ParameterGroup::master);
 }
 
 }  // namespace trimtab

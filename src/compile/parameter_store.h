@@ -2,32 +2,55 @@
 
 #include <vector>
 
-#include "model/pass.h"
+#include "model/model.h"
+#include "parallel/layout.h"
+#include "program/builder.h"
 
 namespace trimtab {
 
-/// The parameters of one block that are stored and updated alike, end to end in flat buffers.
-struct ParameterGroup {
-  bool trainable = false;
-  bool matrices = false;  ///< Matrices decay and are computed with in a narrow dtype; vectors not.
-  std::vector<ParameterId> members;
-  View master;  ///< What is loaded and saved; fp32 if it trains.
-  View copy;    ///< The master in the compute dtype, where a trainable one differs from it.
-  View gradient;
-  View mean;
-  View variance;
+/// What a rank holds of one kind of a group's state.
+struct Stored {
+  View buffer;
+  Home home;
+
+  explicit operator bool() const { return static_cast<bool>(buffer); }
+
+  /// The rank's own among `parts`. What is held in parts has only those.
+  [[nodiscard]] View share(int parts) const {
+    return parts == home.parts ? buffer : buffer.share(parts);
+  }
 };
 
-/// Decides where each parameter, its gradient and its optimizer state live: here, whole and on the
-/// device. Groups are flat so that one op can update, shard or move a block's worth at once.
-class ParameterStore : public Weights {
+/// Parameters that are stored and updated alike, end to end in flat buffers: the frozen or the
+/// trainable matrices of a block, or those of all the model's vectors.
+struct ParameterGroup {
+  int block = 0;
+  bool trainable = false;
+  bool matrices = false;  ///< Vectors are small, so they stay whole on the device, in fp32.
+  std::vector<ParameterId> members;
+  int64_t size = 0;  ///< Padded, so that every rank's part is as large.
+  Stored weights;    ///< What layers compute with.
+  Stored master;     ///< The weights in fp32, where they train and are narrower.
+  Stored gradient;
+  Stored mean;
+  Stored variance;
+};
+
+/// Gives each parameter, its gradient and its optimizer state the place that the layout names.
+/// Groups are flat so that one op can update, shard or move a block's worth at once.
+class ParameterStore {
  public:
   ParameterStore(Builder& builder, const Model& model, const JobSettings& settings);
 
-  View value(const Fused& parameters) override;
-  View gradient(const Fused& parameters) override;
-  [[nodiscard]] View master(ParameterId parameter) const;
   [[nodiscard]] const std::vector<ParameterGroup>& groups() const { return groups_; }
+  [[nodiscard]] std::size_t group_of(ParameterId parameter) const;
+  /// What the parameters take up of `flat`, a view of all of their group.
+  [[nodiscard]] View within(const Fused& parameters, const View& flat) const;
+
+  /// Among how many ranks the writing of this state is divided, so that each part has one writer.
+  [[nodiscard]] int writers(const Stored& stored) const;
+  /// The elements that pass through staging at once.
+  [[nodiscard]] int64_t piece() const { return piece_; }
 
  private:
   struct Place {
@@ -35,13 +58,11 @@ class ParameterStore : public Weights {
     int64_t offset;
   };
 
-  [[nodiscard]] const Place& place(ParameterId parameter) const;
-  /// The part of one of their group's buffers that the parameters take up.
-  [[nodiscard]] View within(const Fused& parameters, View ParameterGroup::* buffer) const;
-
   const Model& model_;
+  Mesh mesh_;
   std::vector<ParameterGroup> groups_;
   std::vector<Place> places_;
+  int64_t piece_ = 0;
 };
 
 }  // namespace trimtab

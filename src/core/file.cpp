@@ -39,6 +39,12 @@ File File::create(const std::string& path) {
   return {path, descriptor};
 }
 
+File File::update(const std::string& path) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (descriptor < 0) throw Error(cat("cannot open ", path, ": ", last_error()));
+  return {path, descriptor};
+}
+
 void File::fail(const char* action) const {
   throw Error(cat("cannot ", action, " ", path_, ": ", last_error()));
 }
@@ -70,6 +76,15 @@ void File::write(std::int64_t offset, const void* data, std::int64_t bytes) cons
 
 void File::sync() const {
   if (::fsync(descriptor_) != 0) fail("write");
+}
+
+void File::reserve(std::int64_t bytes) const {
+  int error = EINTR;
+  while (error == EINTR) error = ::posix_fallocate(descriptor_, 0, bytes);
+  if (error == 0) return;
+  throw OutOfMemory(cat("the system refused the planned ", bytes / 1024 / 1024,
+                        " MiB for offloading (", std::generic_category().message(error),
+                        "); free some space, or offload less"));
 }
 
 }  // namespace trimtab

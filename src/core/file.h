@@ -12,6 +12,9 @@ class File {
   /// Fails if the file exists.
   static File create(const std::string& path);
 
+  /// Opens a file that exists, for reading and writing.
+  static File update(const std::string& path);
+
   File(File&& other) noexcept;
   File(const File&) = delete;
   File& operator=(File&&) = delete;
@@ -19,10 +22,13 @@ class File {
   ~File();
 
   [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] std::int64_t size() const;
   void read(std::int64_t offset, void* data, std::int64_t bytes) const;
   void write(std::int64_t offset, const void* data, std::int64_t bytes) const;
   void sync() const;
+  /// Takes the space for the first `bytes` now, or throws OutOfMemory.
+  void reserve(std::int64_t bytes) const;
 
  private:
   File(std::string path, int descriptor);

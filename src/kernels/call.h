@@ -57,8 +57,8 @@ struct Scratch {
 
 /// The numbers that change from step to step.
 struct StepScalars {
-  float loss_scale = 1;      ///< One over the supervised tokens of the whole step.
-  float gradient_scale = 1;  ///< What clipping multiplies the gradients by.
+  float loss_scale = 1;      ///< fp16's scale, over the supervised tokens of the whole step.
+  float gradient_scale = 1;  ///< Clips the gradients, and takes fp16's scale out.
   double learning_rate = 0;
   int64_t step = 1;  ///< Of the update being made, from 1.
 };

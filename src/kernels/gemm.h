@@ -72,33 +72,4 @@ void tiled_gemm(const Call& call, const Gemm& gemm) {
   }
 }
 
-/// The head_loss op around one set's matmul and `Set::cross_entropy(logits, labels, losses,
-/// scale)`, which writes the losses and leaves `scale` times their gradient in the logits.
-template <class Set>
-void chunked_head_loss(const Call& call) {
-  const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = call.operands<10>();
-  if (x.rows == 0) return;
-  const int64_t vocabulary = weight.rows;
-  const float lora_scale = call.attrs<HeadAttrs>().lora_scale;
-  const int64_t chunk = ceil_div(x.rows, ceil_div(x.rows, tile::logit_rows(vocabulary)));
-  for (int64_t first = 0; first < x.rows; first += chunk) {
-    const int64_t count = std::min(chunk, x.rows - first);
-    const auto rows = [&](const Matrix& matrix) { return matrix.row_block(first, count); };
-    const Matrix logits = call.scratch[3]
-                              .matrix(count, tile::logit_stride(vocabulary))
-                              .block(0, count, 0, vocabulary);
-
-    tiled_gemm<Set>(call, {rows(x), weight, logits, {.transpose_b = true}});
-    if (u)
-      tiled_gemm<Set>(call,
-                      {rows(u), b, logits, {.transpose_b = true, .alpha = lora_scale}, logits});
-    Set::cross_entropy(logits, rows(labels), rows(losses), call.scalars.loss_scale);
-    if (dx) tiled_gemm<Set>(call, {logits, weight, rows(dx)});
-    if (dweight) tiled_gemm<Set>(call, {logits, rows(x), dweight, {.transpose_a = true}, dweight});
-    if (du) tiled_gemm<Set>(call, {logits, b, rows(du), {.alpha = lora_scale}});
-    if (db)
-      tiled_gemm<Set>(call, {logits, rows(u), db, {.transpose_a = true, .alpha = lora_scale}, db});
-  }
-}
-
 }  // namespace trimtab

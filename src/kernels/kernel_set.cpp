@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <omp.h>
 
 #include "core/text.h"
 #include "trimtab/error.h"
@@ -46,6 +47,11 @@ KernelSet kernels_for(const Target& target) {
     throw InputError("this version trains on the CPU only; set device to cpu");
   at::set_num_threads(target.threads);
   return target.kernels == Kernels::Aten ? aten_kernels() : cpu_kernel_sets().front();
+}
+
+void run_kernels_serially() {
+  at::get_num_threads();  // ATen sets a thread's count on first use, and would undo the next line
+  omp_set_num_threads(1);
 }
 
 }  // namespace trimtab

@@ -31,4 +31,7 @@ std::vector<KernelSet> cpu_kernel_sets();
 /// The set that the target names. Sets the libraries' thread count to the target's.
 KernelSet kernels_for(const Target& target);
 
+/// Makes the calling thread run kernels alone, and leave the cores to the compute stream.
+void run_kernels_serially();
+
 }  // namespace trimtab

@@ -102,7 +102,8 @@ MemoryPlan plan_memory(const Program& program) {
   for (const Segment& segment : program.segments) {
     stack_buffers(program, segment, Scope::Run, run, plan);
     for (const Op& op : segment.ops) {
-      library_bytes = std::max(library_bytes, workspace_of(op, program.target).library_bytes);
+      library_bytes =
+          std::max(library_bytes, workspace_of(op, program.target_of(op)).library_bytes);
     }
   }
   for (const Phase phase : {Phase::Load, Phase::Train, Phase::Eval, Phase::Save}) {

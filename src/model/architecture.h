@@ -47,6 +47,11 @@ struct Architecture {
   int64_t padding_id = -1;
   float initializer_range = 0;
   DType dtype = DType::F32;  ///< What the config says that its weights are stored as.
+
+  /// The elements of one layer's matrices.
+  [[nodiscard]] int64_t layer_weights() const {
+    return hidden * (2 * (heads + kv_heads) * head_dim + 3 * intermediate);
+  }
 };
 
 /// Reads a config.json of Transformers 4 or 5, and refuses what would give other numbers than

@@ -1,5 +1,7 @@
 #include "model/decoder.h"
 
+#include "model/head.h"
+
 namespace trimtab {
 namespace {
 
@@ -73,16 +75,24 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
 }
 
 View embedding_forward(Pass& pass) {
-  const View table = pass.weights.value({pass.model.embedding});
-  const View x = pass.builder.activation("embedded", pass.dtype, pass.inputs.ids.rows, table.cols);
-  pass.builder.emit(OpKind::GatherRows, {table, pass.inputs.ids, x});
+  const View x = pass.builder.activation("embedded", pass.dtype, pass.inputs.ids.rows,
+                                         pass.model.architecture.hidden);
+  for (const ParameterId slice : pass.model.embedding) {
+    const int64_t first = pass.model.parameter(slice).first_row;
+    pass.builder.emit(OpKind::GatherRows,
+                      {pass.weights.value({slice}), pass.inputs.ids, x, first == 0 ? View{} : x},
+                      TableAttrs{first});
+  }
   return x;
 }
 
 void embedding_backward(Pass& pass, const View& dy) {
-  if (const View dtable = pass.weights.gradient({pass.model.embedding})) {
-    pass.builder.emit(OpKind::ScatterAddRows, {dtable, pass.inputs.ids, dy},
-                      ScatterAttrs{pass.model.architecture.padding_id});
+  for (const ParameterId slice : pass.model.embedding) {
+    if (const View dtable = pass.weights.gradient({slice})) {
+      pass.builder.emit(
+          OpKind::ScatterAddRows, {dtable, pass.inputs.ids, dy},
+          TableAttrs{pass.model.parameter(slice).first_row, pass.model.architecture.padding_id});
+    }
   }
 }
 
@@ -147,37 +157,18 @@ View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivation
 View head_loss(Pass& pass, const View& x, const View& loss_sum) {
   Builder& builder = pass.builder;
   const Inputs& inputs = pass.inputs;
-  const Linear& head = pass.model.head;
-  const Lora* lora = head.loras.empty() ? nullptr : &head.loras.front();
-  const auto gradient = [&](const Fused& parameters) {
-    return pass.training ? pass.weights.gradient(parameters) : View{};
-  };
-
   const View supervised = builder.activation("supervised", pass.dtype, inputs.labels.rows, x.cols);
-  builder.emit(OpKind::GatherRows, {x, inputs.supervised_index, supervised});
+  builder.emit(OpKind::GatherRows, {x, inputs.supervised_index, supervised, {}}, TableAttrs{});
   const Normed normed = norm_forward(pass, pass.model.final_norm, supervised);
-  const Fused b = lora != nullptr ? Fused{lora->b} : Fused{};
-  const View reduced =
-      lora != nullptr ? lora_reduce(pass, *lora, normed.y, inputs.supervised_keys) : View{};
-
-  // In evaluation nothing reads these two, so the builder takes them out of the op.
-  const View dnormed = builder.activation_like("head.dx", normed.y);
-  const View dreduced = reduced ? builder.activation_like("head.dreduced", reduced) : View{};
-  const View losses = builder.activation("losses", DType::F32, inputs.labels.rows, 1);
-  builder.emit(OpKind::HeadLoss,
-               {normed.y, pass.weights.value(head.weight), reduced, pass.weights.value(b),
-                inputs.labels, losses, dnormed, gradient(head.weight), dreduced, gradient(b)},
-               HeadAttrs{lora != nullptr ? lora->scale : 0});
-  builder.emit(OpKind::Sum, {losses, loss_sum}, SumAttrs{});
+  const HeadResult head = cross_entropy(pass, normed.y);
+  builder.emit(OpKind::Sum, {head.losses, loss_sum}, SumAttrs{});
   if (!pass.training) return {};
 
-  if (lora != nullptr)
-    lora_reduce_backward(pass, *lora, normed.y, inputs.supervised_keys, dreduced, dnormed);
   const View dsupervised =
-      norm_backward(pass, pass.model.final_norm, supervised, normed.rstd, dnormed, {});
+      norm_backward(pass, pass.model.final_norm, supervised, normed.rstd, head.dx, {});
   const View dx = builder.activation_like("supervised.dx", x);
   builder.emit(OpKind::Zero, {dx});
-  builder.emit(OpKind::ScatterAddRows, {dx, inputs.supervised_index, dsupervised}, ScatterAttrs{});
+  builder.emit(OpKind::ScatterAddRows, {dx, inputs.supervised_index, dsupervised}, TableAttrs{});
   return dx;
 }
 

@@ -19,7 +19,8 @@ struct Module {
 
 class ModelBuilder {
  public:
-  explicit ModelBuilder(const ModelSettings& settings) : full_(settings.lora.empty()) {
+  ModelBuilder(const ModelSettings& settings, int64_t slices)
+      : full_(settings.lora.empty()), slices_(slices) {
     for (const LoraTarget& target : settings.lora) unclaimed_.emplace(target.module, target);
     model_.architecture = read_architecture(settings.config);
     model_.architecture.tied_head &= !settings.untie_head;
@@ -28,16 +29,14 @@ class ModelBuilder {
 
   Model build() && {
     const Architecture& a = model_.architecture;
-    model_.embedding = matrix(a.names.embedding, a.vocabulary, a.hidden);
+    model_.embedding = vocabulary_matrix(a.names.embedding);
     for (int64_t i = 0; i < a.layers; ++i) {
-      ++block_;
       model_.layers.push_back(layer(cat(a.names.layers, ".", i, ".")));
+      ++block_;
     }
-    ++block_;
     model_.final_norm = norm(a.names.final_norm);
     model_.head.name = a.names.head;
-    model_.head.weight = {a.tied_head ? model_.embedding
-                                      : matrix(a.names.head, a.vocabulary, a.hidden)};
+    model_.head.weight = a.tied_head ? model_.embedding : vocabulary_matrix(a.names.head);
     add_adapters(model_.head, {{a.names.head, a.vocabulary}}, a.hidden);
     if (!unclaimed_.empty()) {
       throw InputError(cat("the model has no linear layer named ", unclaimed_.begin()->first));
@@ -48,14 +47,31 @@ class ModelBuilder {
  private:
   ParameterId add(std::string name, std::vector<int64_t> shape, Initialiser initialiser,
                   bool adapter = false) {
-    model_.parameters.push_back(
-        {std::move(name), std::move(shape), block_, adapter, adapter || full_, initialiser});
+    const int64_t rows = shape.size() == 2 ? shape.front() : 1;
+    model_.parameters.push_back({std::move(name), std::move(shape), block_, adapter,
+                                 adapter || full_, initialiser, 0, rows});
     return static_cast<ParameterId>(model_.parameters.size() - 1);
   }
 
   ParameterId matrix(const std::string& module, int64_t rows, int64_t cols) {
     return add(module + ".weight", {rows, cols},
                {Kind::Normal, model_.architecture.initializer_range});
+  }
+
+  std::vector<ParameterId> vocabulary_matrix(const std::string& module) {
+    const Architecture& a = model_.architecture;
+    if (slices_ < 1 || slices_ > a.vocabulary) {
+      throw InputError(cat("vocabulary_slices is ", slices_, ", but the vocabulary has ",
+                           a.vocabulary, " words; give a number from 1 to that"));
+    }
+    std::vector<ParameterId> ids;
+    for (int64_t i = 0; i < slices_; ++i, ++block_) {
+      ids.push_back(matrix(module, a.vocabulary, a.hidden));
+      Parameter& slice = model_.parameters.back();
+      slice.first_row = a.vocabulary * i / slices_;
+      slice.rows = a.vocabulary * (i + 1) / slices_ - slice.first_row;
+    }
+    return ids;
   }
 
   ParameterId norm(const std::string& module) {
@@ -122,12 +138,15 @@ class ModelBuilder {
   Model model_;
   std::map<std::string, LoraTarget> unclaimed_;
   bool full_;
+  int64_t slices_;
   int block_ = 0;
   std::uint32_t dropout_channels_ = 0;
 };
 
 }  // namespace
 
-Model build_model(const ModelSettings& settings) { return ModelBuilder(settings).build(); }
+Model build_model(const ModelSettings& settings, int64_t vocabulary_slices) {
+  return ModelBuilder(settings, vocabulary_slices).build();
+}
 
 }  // namespace trimtab

@@ -18,20 +18,22 @@ struct Initialiser {
   float scale = 0;  ///< The constant, the bound, or the standard deviation.
 };
 
-/// One logical tensor, as Transformers or PEFT stores it.
+/// One logical tensor, as Transformers or PEFT stores it, or a slice of its rows.
 struct Parameter {
   std::string name;
   std::vector<int64_t> shape;
-  int block =
-      0;  ///< What is made present together: 0 the embedding, then each layer, then the head.
+  /// What is made present together: each slice of the embedding, each layer, each of the head.
+  int block = 0;
   bool adapter = false;
   bool trainable = false;
   Initialiser initialiser;
+  int64_t first_row = 0;
+  int64_t rows = 1;  ///< 1 for a vector.
 
   [[nodiscard]] bool is_matrix() const { return shape.size() == 2; }
-  [[nodiscard]] int64_t rows() const { return is_matrix() ? shape.front() : 1; }
+  [[nodiscard]] bool is_slice() const { return is_matrix() && rows < shape.front(); }
   [[nodiscard]] int64_t cols() const { return shape.back(); }
-  [[nodiscard]] int64_t size() const { return rows() * cols(); }
+  [[nodiscard]] int64_t size() const { return rows * cols(); }
 };
 
 /// Parameters that are used as one: matrices one below another, or vectors end to end.
@@ -72,16 +74,17 @@ struct Model {
   std::vector<std::string> linear_modules;  ///< What LoRA can target; the head is the last.
   float lora_dropout = 0;
 
-  ParameterId embedding = 0;
+  std::vector<ParameterId> embedding;  ///< Its slices, which are used one at a time.
   std::vector<DecoderLayer> layers;
   ParameterId final_norm = 0;
-  Linear head;
+  Linear head;  ///< Its weight lists its slices.
 
   [[nodiscard]] const Parameter& parameter(ParameterId id) const {
     return parameters[static_cast<std::size_t>(id)];
   }
 };
 
-Model build_model(const ModelSettings& settings);
+/// The embedding and the head are cut into slices of the vocabulary that differ by a row at most.
+Model build_model(const ModelSettings& settings, int64_t vocabulary_slices = 1);
 
 }  // namespace trimtab

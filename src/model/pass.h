@@ -6,7 +6,8 @@
 namespace trimtab {
 
 /// How layers reach parameters. They name what they use; where it lives, and what has to run to
-/// make it present, is for the implementation to know.
+/// make it present, is for the implementation to know. A view is good until the layer ends, and
+/// that of a slice of the vocabulary until another slice is named.
 class Weights {
  public:
   virtual ~Weights() = default;

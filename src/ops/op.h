@@ -12,12 +12,18 @@ namespace trimtab {
 enum class OpKind : std::uint8_t {
   Release,
   Await,
+  Copy,
+  AllGather,
+  ReduceScatter,
+  AllReduce,
+  Barrier,
   Feed,
   Fetch,
   Load,
   Store,
   Zero,
   Convert,
+  Add,
   GatherRows,
   ScatterAddRows,
   Matmul,
@@ -32,6 +38,9 @@ enum class OpKind : std::uint8_t {
   SwiGlu,
   SwiGluBackward,
   HeadLoss,
+  HeadStatistics,
+  HeadCombine,
+  HeadBackward,
   Sum,
   AdamW,
 };
@@ -60,10 +69,14 @@ struct FeedAttrs {
 struct FetchAttrs {
   Result result;
 };
+/// The operand is the rank's own among `parts` of these parameters, laid end to end and padded.
 struct TransferAttrs {
-  int parameter;
+  std::vector<int> parameters;
+  int parts = 1;
 };
-struct ScatterAttrs {
+struct TableAttrs {
+  int64_t first_index =
+      0;  ///< Of the table's first row. Indices outside the table are passed over.
   int64_t skipped_index = -1;
 };
 struct MatmulAttrs {
@@ -90,12 +103,13 @@ struct AttentionAttrs {
 };
 struct HeadAttrs {
   float lora_scale = 0;
+  int64_t first_word = 0;  ///< Of the slice of the vocabulary that the weight covers.
 };
 struct SumAttrs {
   bool squares = false;
 };
 
-using Attrs = std::variant<std::monostate, FeedAttrs, FetchAttrs, TransferAttrs, ScatterAttrs,
+using Attrs = std::variant<std::monostate, FeedAttrs, FetchAttrs, TransferAttrs, TableAttrs,
                            MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs, RopeAttrs,
                            AttentionAttrs, HeadAttrs, SumAttrs, AdamSettings>;
 
@@ -104,7 +118,8 @@ struct Op {
   std::vector<View> operands;
   Attrs attrs = {};
   std::vector<View> scratch = {};
-  /// An op on another stream than Compute is in flight until the Await with the same ticket.
+  /// An op on another stream than Compute starts after the compute ops before it, and after those
+  /// of its own stream. It is in flight until the Await with the same ticket.
   Stream stream = Stream::Compute;
   int ticket = 0;
 };

@@ -50,15 +50,52 @@ void expect_real(std::string_view name, const View& view) {
 }
 
 void indexed_rows(const Op& op) {
+  attrs_of<TableAttrs>(op);
   const auto [table, index, rows] = operands_of<3>(op);
   expect_real("table", table);
   expect("index", index, DType::I32, rows.rows, 1);
   expect_real("rows", rows, rows.rows, table.cols);
 }
 
+void own_share(const View& part, const View& whole) {
+  require(whole.rows == kOne && whole.parts == 1 && part.parts > 1 &&
+              whole.cols % part.parts == 0 && part == whole.share(part.parts),
+          "the part must be the rank's own share of the whole");
+}
+
+void head_inputs(const Op& op) {
+  attrs_of<HeadAttrs>(op);
+  const auto [x, weight, u, b, labels] = operands_of<5>(op);
+  const Extent vocabulary{weight.rows.capacity};
+  require(static_cast<bool>(u) == static_cast<bool>(b), "u and b come together");
+  expect_real("x", x);
+  expect_real("weight", weight, vocabulary, x.cols);
+  expect("u", u, x.dtype, x.rows, u.cols);
+  expect_real("b", b, vocabulary, u.cols);
+  expect("labels", labels, DType::I32, x.rows, 1);
+}
+
 }  // namespace
 
 void any(const Op& /*op*/) {}
+
+void copy(const Op& op) {
+  const auto [in, out] = operands_of<2>(op);
+  expect_like("out", out, in);
+  require(in.stride == in.cols && out.stride == out.cols, "in and out must be contiguous");
+}
+
+void all_gather(const Op& op) { own_share(op.operands[0], op.operands[1]); }
+
+void reduce_scatter(const Op& op) {
+  own_share(op.operands[1], op.operands[0]);
+  expect("whole", op.operands[0], DType::F32, kOne, op.operands[0].cols);
+}
+
+void all_reduce(const Op& op) {
+  const View& sum = op.operands[0];
+  expect("sum", sum, sum.dtype == DType::F64 ? DType::F64 : DType::F32, kOne, sum.cols);
+}
 
 void feed(const Op& op) {
   const Input input = attrs_of<FeedAttrs>(op).input;
@@ -77,8 +114,7 @@ void fetch(const Op& op) {
 
 void transfer(const Op& op) {
   attrs_of<TransferAttrs>(op);
-  expect_real("parameter", op.operands[0]);
-  require(op.operands[0].rows.fixed(), "a parameter has a fixed shape");
+  expect_real("parameters", op.operands[0], kOne, op.operands[0].cols);
 }
 
 void convert(const Op& op) {
@@ -87,12 +123,18 @@ void convert(const Op& op) {
   expect_real("out", out, in.rows, in.cols);
 }
 
-void gather_rows(const Op& op) { indexed_rows(op); }
-
-void scatter_add_rows(const Op& op) {
-  attrs_of<ScatterAttrs>(op);
-  indexed_rows(op);
+void add(const Op& op) {
+  const auto [in, total] = operands_of<2>(op);
+  expect("in", in, DType::F32, kOne, in.cols);
+  expect_like("total", total, in);
 }
+
+void gather_rows(const Op& op) {
+  indexed_rows(op);
+  expect_like("addend", op.operands[3], op.operands[2]);
+}
+
+void scatter_add_rows(const Op& op) { indexed_rows(op); }
 
 void matmul(const Op& op) {
   const auto& attrs = attrs_of<MatmulAttrs>(op);
@@ -194,21 +236,27 @@ void swiglu(const Op& op) {
 }
 
 void head_loss(const Op& op) {
-  attrs_of<HeadAttrs>(op);
-  const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = operands_of<10>(op);
-  const Extent vocabulary{weight.rows.capacity};
-  require(static_cast<bool>(u) == static_cast<bool>(b) && (u || (!du && !db)),
-          "u and b come together, and du and db only with them");
-  expect_real("x", x);
-  expect_real("weight", weight, vocabulary, x.cols);
-  expect("u", u, x.dtype, x.rows, u.cols);
-  expect_real("b", b, vocabulary, u.cols);
-  expect("labels", labels, DType::I32, x.rows, 1);
-  expect("losses", losses, DType::F32, x.rows, 1);
-  expect_like("dx", dx, x);
-  expect("dweight", dweight, DType::F32, vocabulary, x.cols);
-  expect_like("du", du, u);
-  expect("db", db, DType::F32, vocabulary, u.cols);
+  head_inputs(op);
+  const auto [x, weight, u, b, labels, per_token, dx, dweight, du, db] = operands_of<10>(op);
+  const bool sliced = op.kind == OpKind::HeadBackward;
+  require(u || (!du && !db), "du and db come only with u and b");
+  expect(sliced ? "logsumexp" : "losses", per_token, DType::F32, x.rows, 1);
+  expect("dx", dx, sliced ? DType::F32 : x.dtype, x.rows, x.cols);
+  expect("dweight", dweight, DType::F32, weight.rows, x.cols);
+  expect("du", du, sliced ? DType::F32 : x.dtype, x.rows, u.cols);
+  expect("db", db, DType::F32, weight.rows, u.cols);
+}
+
+void head_statistics(const Op& op) {
+  head_inputs(op);
+  expect("statistics", op.operands[5], DType::F32, op.operands[0].rows, 2);
+}
+
+void head_combine(const Op& op) {
+  const auto [statistics, logsumexp, losses] = operands_of<3>(op);
+  expect("statistics", statistics, DType::F32, statistics.rows, round_up(statistics.cols, 2));
+  expect("logsumexp", logsumexp, DType::F32, statistics.rows, 1);
+  expect_like("losses", losses, logsumexp);
 }
 
 void sum(const Op& op) {

@@ -14,10 +14,15 @@ std::string shape_text(DType dtype, Extent rows, int64_t cols);
 namespace shapes {
 
 void any(const Op& op);
+void copy(const Op& op);
+void all_gather(const Op& op);
+void reduce_scatter(const Op& op);
+void all_reduce(const Op& op);
 void feed(const Op& op);
 void fetch(const Op& op);
 void transfer(const Op& op);
 void convert(const Op& op);
+void add(const Op& op);
 void gather_rows(const Op& op);
 void scatter_add_rows(const Op& op);
 void matmul(const Op& op);
@@ -31,6 +36,8 @@ void attention(const Op& op);
 void attention_backward(const Op& op);
 void swiglu(const Op& op);
 void head_loss(const Op& op);
+void head_statistics(const Op& op);
+void head_combine(const Op& op);
 void sum(const Op& op);
 void adamw(const Op& op);
 

@@ -19,19 +19,31 @@ std::vector<OpSpec> make_table() {
       // Waits for the op with the same ticket.
       {OpKind::Await, "await", Executor, {}, shapes::any},
 
+      {OpKind::Copy, "copy", Arenas, {{"in", Read}, {"out", Write}}, shapes::copy},
+
+      // Both work in place: the part is the rank's own share of the whole.
+      {OpKind::AllGather, "all_gather", Ranks, {{"part", Read}, {"whole", Write}},
+       shapes::all_gather},
+      {OpKind::ReduceScatter, "reduce_scatter", Ranks, {{"whole", Read}, {"part", Write}},
+       shapes::reduce_scatter},
+      {OpKind::AllReduce, "all_reduce", Ranks, {{"sum", Update}}, shapes::all_reduce},
+      {OpKind::Barrier, "barrier", Ranks, {}, shapes::any},
+
       // Copies in one array of the micro-batch.
       {OpKind::Feed, "feed", Host, {{"out", Write}}, shapes::feed},
       // Hands one number to the training loop.
       {OpKind::Fetch, "fetch", Host, {{"value", Read}}, shapes::fetch},
-      // Stream one parameter from its source, or to a file, through a staging buffer.
+      // Stream parameters from their source, or to a file, through a staging buffer.
       {OpKind::Load, "load", Host, {{"out", Write}}, shapes::transfer},
       {OpKind::Store, "store", Host, {{"in", Read}}, shapes::transfer},
 
       {OpKind::Zero, "zero", Kernel, {{"out", Write}}, shapes::any},
       {OpKind::Convert, "convert", Kernel, {{"in", Read}, {"out", Write}}, shapes::convert},
-      // out[i] = table[index[i]]
+      {OpKind::Add, "add", Kernel, {{"in", Read}, {"total", Update}}, shapes::add},
+      // out[i] = table[index[i]] + addend[i]
       {OpKind::GatherRows, "gather_rows", Kernel,
-       {{"table", Read}, {"index", Read}, {"out", Write}}, shapes::gather_rows},
+       {{"table", Read}, {"index", Read}, {"out", Write}, {"addend", Addend, kOptional}},
+       shapes::gather_rows},
       // table[index[i]] += in[i], except at the skipped index
       {OpKind::ScatterAddRows, "scatter_add_rows", Kernel,
        {{"table", Update}, {"index", Read}, {"in", Read}}, shapes::scatter_add_rows},
@@ -78,6 +90,20 @@ std::vector<OpSpec> make_table() {
         {"labels", Read}, {"losses", Write}, {"dx", Write, kOptional},
         {"dweight", Update, kOptional}, {"du", Write, kOptional}, {"db", Update, kOptional}},
        shapes::head_loss},
+      // The same for a head that is present a slice at a time. First, of each slice's logits: the
+      // logarithm of their sum of exponentials, and the label's logit if it is among them, else 0.
+      {OpKind::HeadStatistics, "head_statistics", Kernel,
+       {{"x", Read}, {"weight", Read}, {"u", Read, kOptional}, {"b", Read, kOptional},
+        {"labels", Read}, {"statistics", Write}}, shapes::head_statistics},
+      // Joins those pairs, which lie side by side.
+      {OpKind::HeadCombine, "head_combine", Kernel,
+       {{"statistics", Read}, {"logsumexp", Write}, {"losses", Write}}, shapes::head_combine},
+      // Computes a slice's logits again, and adds its share to each gradient, all in fp32.
+      {OpKind::HeadBackward, "head_backward", Kernel,
+       {{"x", Read}, {"weight", Read}, {"u", Read, kOptional}, {"b", Read, kOptional},
+        {"labels", Read}, {"logsumexp", Read}, {"dx", Update, kOptional},
+        {"dweight", Update, kOptional}, {"du", Update, kOptional}, {"db", Update, kOptional}},
+       shapes::head_loss},
       // total += the sum of the elements, or of their squares
       {OpKind::Sum, "sum", Kernel, {{"in", Read}, {"total", Update}}, shapes::sum},
       // One update from the clipped gradient. The copy gets the new weights in its own dtype.
@@ -118,7 +144,18 @@ void check_signature(const Op& op) {
     }
   }
   spec.check_shapes(op);
-  check_aliasing(op, spec);
+  if (spec.runner != Runner::Ranks) check_aliasing(op, spec);
+}
+
+bool conflict(const Op& a, const Op& b) {
+  for (std::size_t i = 0; i < a.operands.size(); ++i) {
+    for (std::size_t j = 0; j < b.operands.size(); ++j) {
+      if (!a.operands[i] || !a.operands[i].overlaps(b.operands[j])) continue;
+      if (writes(spec_of(a.kind).operands[i].access) || writes(spec_of(b.kind).operands[j].access))
+        return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace trimtab

@@ -22,6 +22,8 @@ constexpr bool writes(Access access) { return access == Access::Write || access 
 
 enum class Runner : std::uint8_t {
   Executor,  ///< Ordering and lifetimes.
+  Arenas,    ///< Moves bytes from one arena to another.
+  Ranks,     ///< A collective: all ranks run it together.
   Host,      ///< Moves data between the arenas and the world outside.
   Kernel,    ///< Arithmetic, implemented by every kernel set.
 };
@@ -48,11 +50,14 @@ const OpSpec& spec_of(OpKind kind);
 /// Checks an op against its row of the table, and throws InvalidProgram naming the operand.
 void check_signature(const Op& op);
 
-/// The first `N` operands, for structured bindings.
+/// Whether the order of two ops matters: one writes what the other touches.
+bool conflict(const Op& a, const Op& b);
+
+/// The first `N` operands, for structured bindings. Those beyond the op's own are left out.
 template <std::size_t N>
 std::array<View, N> operands_of(const Op& op) {
   std::array<View, N> views;
-  for (std::size_t i = 0; i < N; ++i) views[i] = op.operands[i];
+  for (std::size_t i = 0; i < N && i < op.operands.size(); ++i) views[i] = op.operands[i];
   return views;
 }
 

@@ -26,6 +26,9 @@ inline constexpr BufferId kNoBuffer = -1;
 /// A buffer with symbolic rows is viewed in column ranges that span all its rows. A fixed buffer
 /// is one long row, viewed in contiguous pieces. Either way a view covers one interval,
 /// [offset, offset + span()), of its buffer's width, which is what the verifier reasons about.
+///
+/// All ranks run the same program. A view that is one of several `parts` starts
+/// `rank % parts` times `part_stride` further on, and so names each rank's own.
 struct View {
   BufferId buffer = kNoBuffer;
   DType dtype = DType::F32;
@@ -33,15 +36,26 @@ struct View {
   Extent rows;
   int64_t cols = 0;
   int64_t stride = 0;
+  int parts = 1;
+  int64_t part_stride = 0;
 
   explicit operator bool() const { return buffer != kNoBuffer; }
   bool operator==(const View&) const = default;
 
   [[nodiscard]] int64_t span() const { return rows.fixed() ? rows.capacity * cols : cols; }
 
+  /// Where the last rank's view ends.
+  [[nodiscard]] int64_t reach() const { return offset + (parts - 1) * part_stride + span(); }
+
+  [[nodiscard]] bool moves_with(const View& other) const {
+    return parts == other.parts && part_stride == other.part_stride;
+  }
+
+  /// Whether the two may overlap on any rank.
   [[nodiscard]] bool overlaps(const View& other) const {
-    return buffer == other.buffer && offset < other.offset + other.span() &&
-           other.offset < offset + span();
+    if (buffer != other.buffer) return false;
+    if (!moves_with(other)) return offset < other.reach() && other.offset < reach();
+    return offset < other.offset + other.span() && other.offset < offset + span();
   }
 
   /// `count` columns from `first`, of a view with symbolic rows.
@@ -51,7 +65,14 @@ struct View {
 
   /// A `height` by `width` matrix from element `first`, of a fixed view.
   [[nodiscard]] View piece(int64_t first, int64_t height, int64_t width) const {
-    return {buffer, dtype, offset + first, {height}, width, width};
+    return {buffer, dtype, offset + first, {height}, width, width, parts, part_stride};
+  }
+
+  /// The rank's own among `count` equal parts of a fixed view.
+  [[nodiscard]] View share(int count) const {
+    if (count == 1) return *this;
+    const int64_t width = span() / count;
+    return {buffer, dtype, offset, {1}, width, width, count, width};
   }
 };
 

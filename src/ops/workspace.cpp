@@ -107,6 +107,7 @@ Workspace aten_workspace(const Op& op, int64_t threads) {
   const int64_t column_sums = 4 * (threads + 1) * first.cols;
   switch (op.kind) {
     case OpKind::GatherRows:
+      return {blocks(2, op.operands[2])};
     case OpKind::ScatterAddRows:
       return {blocks(1, op.operands[2])};
     case OpKind::ColumnSum:
@@ -114,6 +115,7 @@ Workspace aten_workspace(const Op& op, int64_t threads) {
     case OpKind::Dropout:
       return {blocks(2, first), 4 * first.cols};
     case OpKind::RmsNorm:
+    case OpKind::HeadCombine:
       return {blocks(1, first)};
     case OpKind::Rope:
       return {blocks(2, first)};
@@ -141,13 +143,17 @@ Workspace workspace_of(const Op& op, const Target& target) {
   if (op.kind == OpKind::Load || op.kind == OpKind::Store) {
     return {{{"staging", min(op.operands[0].span(), tile::kStaging)}}};
   }
+  if (op.kind == OpKind::ReduceScatter && target.device == Device::Cpu) {
+    return {{{"received", min(op.operands[1].span(), tile::kStaging)}}};
+  }
   if (spec_of(op.kind).runner != Runner::Kernel) return {};
 
   const bool aten = target.kernels == Kernels::Aten;
   Workspace workspace;
   if (op.kind == OpKind::Matmul) {
     workspace.scratch = matmul_scratch(op, target);
-  } else if (op.kind == OpKind::HeadLoss) {
+  } else if (op.kind == OpKind::HeadLoss || op.kind == OpKind::HeadStatistics ||
+             op.kind == OpKind::HeadBackward) {
     workspace.scratch = head_scratch(op, target);
   } else if (aten) {
     workspace = aten_workspace(op, target.threads);

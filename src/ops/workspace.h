@@ -22,7 +22,7 @@ inline constexpr int64_t kQueries = 64;
 /// The aten set works on this many rows, or elements of a flat buffer, at once.
 inline constexpr int64_t kAtenRows = 256;
 inline constexpr int64_t kAtenElements = 1024 * 1024;
-/// Elements in the staging buffer of a load or store.
+/// Elements in the staging buffer of a load, a store, or a reduction over Gloo.
 inline constexpr int64_t kStaging = 1024 * 1024;
 
 /// Tokens whose logits exist at once. Each chunk reads the whole head twice, so chunks stay large.

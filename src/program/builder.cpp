@@ -11,14 +11,15 @@
 namespace trimtab {
 namespace {
 
-void drop_unused_ops(const Program& program, Segment& segment) {
+void drop_unused_ops(const Program& program, std::vector<Draft>& drafts) {
   std::vector<bool> read_later(program.buffers.size());
   const auto needed = [&](const View& view) {
     return program.buffer(view.buffer).scope != Scope::Segment || read_later[index_of(view.buffer)];
   };
-  std::vector<Op> kept;
-  std::ranges::reverse(segment.ops);
-  for (Op& op : segment.ops) {
+  std::vector<Draft> kept;
+  std::ranges::reverse(drafts);
+  for (Draft& draft : drafts) {
+    Op& op = draft.op;
     const OpSpec& spec = spec_of(op.kind);
     bool has_output = false;
     bool has_needed_output = false;
@@ -32,16 +33,16 @@ void drop_unused_ops(const Program& program, Segment& segment) {
         view = {};
       }
     }
-    // An op with no output is there for its effect, and one in flight has an await that names it.
-    if (has_output && !has_needed_output && op.stream == Stream::Compute) continue;
+    // An op with no output is there for its effect.
+    if (has_output && !has_needed_output) continue;
     for (std::size_t i = 0; i < op.operands.size(); ++i) {
       const View& view = op.operands[i];
       if (view && reads(spec.operands[i].access)) read_later[index_of(view.buffer)] = true;
     }
-    kept.push_back(std::move(op));
+    kept.push_back(std::move(draft));
   }
   std::ranges::reverse(kept);
-  segment.ops = std::move(kept);
+  drafts = std::move(kept);
 }
 
 void add_scratch(Builder& builder, const Target& target, Op& op) {
@@ -83,7 +84,7 @@ void add_releases(const Program& program, Segment& segment) {
 
 }  // namespace
 
-Builder::Builder(const Target& target) { program_.target = target; }
+Builder::Builder(const Target& target, const Mesh& mesh) : program_{target, mesh} {}
 
 View Builder::add_buffer(Buffer buffer) {
   program_.buffers.push_back(std::move(buffer));
@@ -100,12 +101,18 @@ View Builder::activation_like(std::string name, const View& like) {
 
 std::size_t Builder::begin_segment(Phase phase, std::string name) {
   program_.segments.push_back({phase, std::move(name), {}});
+  drafts_.emplace_back();
   return program_.segments.size() - 1;
 }
 
 void Builder::emit(Op op) {
   check_signature(op);
-  program_.segments.back().ops.push_back(std::move(op));
+  drafts_.back().push_back({std::move(op), stretch_});
+}
+
+void Builder::prefetch(Op op) {
+  emit(std::move(op));
+  drafts_.back().back().early = true;
 }
 
 void Builder::emit(OpKind kind, std::vector<View> operands, Attrs attrs) {
@@ -113,10 +120,11 @@ void Builder::emit(OpKind kind, std::vector<View> operands, Attrs attrs) {
 }
 
 Program Builder::finish() && {
-  for (Segment& segment : program_.segments) {
-    drop_unused_ops(program_, segment);
-    for (Op& op : segment.ops) add_scratch(*this, program_.target, op);
-    add_releases(program_, segment);
+  for (std::size_t i = 0; i < drafts_.size(); ++i) {
+    drop_unused_ops(program_, drafts_[i]);
+    for (Draft& draft : drafts_[i]) add_scratch(*this, program_.target_of(draft.op), draft.op);
+    program_.segments[i].ops = overlap(program_, std::move(drafts_[i]));
+    add_releases(program_, program_.segments[i]);
   }
   return std::move(program_);
 }

@@ -3,14 +3,17 @@
 #include <string>
 #include <vector>
 
-#include "program/program.h"
+#include "program/overlap.h"
 
 namespace trimtab {
 
 /// Collects buffers and ops, and turns them into a Program.
 class Builder {
  public:
-  explicit Builder(const Target& target);
+  explicit Builder(const Target& target, const Mesh& mesh = {});
+
+  /// The buffers so far; the ops come with `finish`.
+  [[nodiscard]] const Program& program() const { return program_; }
 
   View add_buffer(Buffer buffer);
   /// A buffer that lives within the current segment.
@@ -21,9 +24,14 @@ class Builder {
   std::size_t begin_segment(Phase phase, std::string name);
   void emit(Op op);
   void emit(OpKind kind, std::vector<View> operands, Attrs attrs = {});
+  /// Emits an op of another stream, to start as early as the stretch before this one.
+  void prefetch(Op op);
+  /// Ends a stretch of work, such as a layer's forward. Other streams run at most a stretch ahead
+  /// of compute or behind it, which bounds the buffers that they hold.
+  void end_stretch() { ++stretch_; }
 
-  /// Drops the ops whose results nothing uses, gives the others their scratch, and releases each
-  /// segment's buffers after their last use.
+  /// Drops the ops whose results nothing uses, gives the others their scratch, awaits those of
+  /// other streams, and releases each segment's buffers after their last use.
   ///
   /// So a layer emits its whole backward, and may emit a forward twice: what is not needed below
   /// the lowest trainable weight, or for a recomputation, goes away here.
@@ -31,6 +39,8 @@ class Builder {
 
  private:
   Program program_;
+  std::vector<std::vector<Draft>> drafts_;  ///< By segment.
+  int stretch_ = 0;
 };
 
 }  // namespace trimtab

@@ -8,7 +8,8 @@ namespace trimtab {
 namespace {
 
 std::string view_text(const Program& program, const View& view) {
-  return cat(program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset), ":",
+  return cat(program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset),
+             view.parts == 1 ? "" : cat("+(rank%", view.parts, ")*", view.part_stride), ":",
              shape_text(view.dtype, view.rows, view.cols));
 }
 

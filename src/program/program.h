@@ -12,8 +12,19 @@ namespace trimtab {
 enum class Phase : std::uint8_t { Load, Train, Eval, Save };
 inline constexpr std::size_t kPhases = 4;
 
-enum class Arena : std::uint8_t { Device, Host, Disk };
-inline constexpr std::size_t kArenas = 3;
+/// The ranks of a node have one copy of the shared arenas between them.
+enum class Arena : std::uint8_t { Device, Host, SharedHost, Disk, SharedDisk };
+inline constexpr std::size_t kArenas = 5;
+
+constexpr bool is_shared(Arena arena) {
+  return arena == Arena::SharedHost || arena == Arena::SharedDisk;
+}
+
+/// Device, Host or Disk, whether shared or not.
+constexpr Arena medium_of(Arena arena) {
+  if (!is_shared(arena)) return arena;
+  return arena == Arena::SharedHost ? Arena::Host : Arena::Disk;
+}
 
 /// How long a buffer keeps its contents.
 enum class Scope : std::uint8_t {
@@ -63,12 +74,24 @@ struct Segment {
 };
 
 /// A whole job as plain data. Segments are in the order of their phases.
+///
+/// It is the same on every rank, so all ranks have one memory plan and one order of collectives.
 struct Program {
   Target target;
+  Mesh mesh;
   std::vector<Buffer> buffers;
   std::vector<Segment> segments;
 
   [[nodiscard]] const Buffer& buffer(BufferId id) const { return buffers[index_of(id)]; }
+  [[nodiscard]] Arena medium(const View& view) const {
+    return medium_of(buffer(view.buffer).arena);
+  }
+
+  /// An op on host memory is run by the cpu set, whatever computes on the device.
+  [[nodiscard]] Target target_of(const Op& op) const {
+    const bool on_host = !op.operands.empty() && medium(op.operands[0]) == Arena::Host;
+    return on_host ? Target{Device::Cpu, Kernels::Cpu, target.threads} : target;
+  }
 };
 
 /// Calls `visit` with each operand and scratch view that the op has.

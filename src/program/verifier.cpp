@@ -8,30 +8,12 @@
 #include "core/text.h"
 #include "ops/table.h"
 #include "ops/workspace.h"
+#include "program/rank_rules.h"
+#include "program/uses.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
-
-/// The parts of a buffer's width that hold a value.
-class Written {
- public:
-  void add(const View& view) {
-    const std::pair interval{view.offset, view.offset + view.span()};
-    intervals_.insert(std::ranges::upper_bound(intervals_, interval), interval);
-  }
-
-  [[nodiscard]] bool covers(const View& view) const {
-    int64_t reached = view.offset;
-    for (const auto& [begin, end] : intervals_) {
-      if (begin <= reached) reached = std::max(reached, end);
-    }
-    return reached >= view.offset + view.span();
-  }
-
- private:
-  std::vector<std::pair<int64_t, int64_t>> intervals_;
-};
 
 struct BufferState {
   Written written;
@@ -39,25 +21,15 @@ struct BufferState {
   bool released = false;
 };
 
-struct Use {
-  View view;
-  Access access;
-};
-
-std::vector<Use> uses_of(const Op& op) {
+struct Flight {
+  Stream stream;
   std::vector<Use> uses;
-  for (std::size_t i = 0; i < op.operands.size(); ++i) {
-    if (op.operands[i]) uses.push_back({op.operands[i], spec_of(op.kind).operands[i].access});
-  }
-  for (const View& view : op.scratch) {
-    if (view) uses.push_back({view, Access::Write});
-  }
-  return uses;
-}
+};
 
 class Verifier {
  public:
-  explicit Verifier(const Program& program) : program_(program), states_(program.buffers.size()) {}
+  explicit Verifier(const Program& program)
+      : program_(program), states_(program.buffers.size()), ranks_(program) {}
 
   void run() {
     std::optional<Phase> previous;
@@ -88,28 +60,30 @@ class Verifier {
 
   void check(const Op& op) {
     check_signature(op);
-    check_scratch(op);
     const std::vector<Use> uses = uses_of(op);
+    for (const Use& use : uses) check_bounds(use.view);
+    check_scratch(op);
     for (const Use& use : uses) {
-      check_bounds(use.view);
       check_alive(use.view.buffer);
-      check_no_conflict(use);
+      check_no_conflict(use, op.stream);
       if (reads(use.access) && !state(use.view.buffer).written.covers(use.view)) {
         reject(use.view.buffer, "is read before it is written");
       }
     }
     for (const Use& use : uses) {
       if (use.access == Access::Write && write_always_precedes_reads(use.view.buffer)) {
-        state(use.view.buffer).written.add(use.view);
+        state(use.view.buffer)
+            .written.add(use.view, is_shared(program_.buffer(use.view.buffer).arena));
       }
     }
-    check_one_arena(op, uses);
+    check_media(op, uses);
+    ranks_.check(op, uses, !in_flight_.empty());
     if (op.kind == OpKind::Release) release(op.operands[0].buffer);
     track_flight(op, uses);
   }
 
   void check_scratch(const Op& op) const {
-    const std::vector<ScratchPart> parts = workspace_of(op, program_.target).scratch;
+    const std::vector<ScratchPart> parts = workspace_of(op, program_.target_of(op)).scratch;
     if (parts.size() != op.scratch.size()) {
       throw InvalidProgram(
           cat("expected ", parts.size(), " scratch parts, got ", op.scratch.size()));
@@ -140,19 +114,29 @@ class Verifier {
             ? buffer.rows.capacity == 1 && view.rows.fixed() && view.stride == view.cols
             : view.rows == buffer.rows && view.stride == buffer.width;
     if (!laid_out) reject(view.buffer, "is viewed with other rows or another stride");
-    if (view.offset < 0 || view.span() <= 0 || view.offset + view.span() > buffer.width) {
+    if (view.offset < 0 || view.span() <= 0 || view.parts < 1 || view.part_stride < 0 ||
+        view.reach() > buffer.width) {
       reject(view.buffer, "is viewed outside its bounds");
     }
   }
 
   /// A CPU can reach every arena, so without this rule a missing copy would show only on a GPU.
-  void check_one_arena(const Op& op, const std::vector<Use>& uses) const {
-    if (op.stream != Stream::Compute || spec_of(op.kind).runner != Runner::Kernel) return;
+  void check_media(const Op& op, const std::vector<Use>& uses) const {
+    const Runner runner = spec_of(op.kind).runner;
+    if (runner == Runner::Executor) return;
     for (const Use& use : uses) {
-      if (program_.buffer(use.view.buffer).arena != program_.buffer(uses[0].view.buffer).arena) {
+      const Arena medium = program_.medium(use.view);
+      const bool like_first = medium == program_.medium(uses[0].view);
+      if (medium == Arena::Disk &&
+          (runner != Runner::Arenas || (like_first && &use != uses.data())))
+        reject(use.view.buffer, "is on disk, where only a copy from or to memory can reach it");
+      if (runner == Runner::Kernel && !like_first)
         reject(use.view.buffer, "is in another arena than the op's first operand");
-      }
+      if (runner == Runner::Ranks && medium != Arena::Device)
+        reject(use.view.buffer, "is sent, but is not on the device");
     }
+    if (runner == Runner::Host && op.stream != Stream::Compute)
+      throw InvalidProgram("it must run on the compute stream");
   }
 
   void check_alive(BufferId id) {
@@ -178,9 +162,10 @@ class Verifier {
     state(id).released = true;
   }
 
-  void check_no_conflict(const Use& use) const {
-    for (const auto& [ticket, uses] : in_flight_) {
-      for (const Use& other : uses) {
+  void check_no_conflict(const Use& use, Stream stream) const {
+    for (const auto& [ticket, flight] : in_flight_) {
+      if (flight.stream == stream) continue;
+      for (const Use& other : flight.uses) {
         const bool conflict =
             use.access == Access::None
                 ? use.view.buffer == other.view.buffer
@@ -196,7 +181,8 @@ class Verifier {
       if (in_flight_.erase(op.ticket) == 0) {
         throw InvalidProgram(cat("ticket ", op.ticket, " is not in flight"));
       }
-    } else if (op.stream != Stream::Compute && !in_flight_.emplace(op.ticket, uses).second) {
+    } else if (op.stream != Stream::Compute &&
+               !in_flight_.emplace(op.ticket, Flight{op.stream, uses}).second) {
       throw InvalidProgram(cat("ticket ", op.ticket, " is already in flight"));
     }
   }
@@ -205,6 +191,7 @@ class Verifier {
     if (!in_flight_.empty()) {
       throw InvalidProgram(cat("ticket ", in_flight_.begin()->first, " is never awaited"));
     }
+    ranks_.end_segment();
     for (BufferId id = 0; index_of(id) < states_.size(); ++id) {
       const bool local = program_.buffer(id).scope == Scope::Segment;
       if (local && state(id).first_used_in != nullptr && !state(id).released) {
@@ -217,7 +204,8 @@ class Verifier {
 
   const Program& program_;
   std::vector<BufferState> states_;
-  std::map<int, std::vector<Use>> in_flight_;
+  std::map<int, Flight> in_flight_;
+  RankRules ranks_;
   const Segment* segment_ = nullptr;
   bool starts_phase_ = false;
 };

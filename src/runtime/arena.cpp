@@ -9,9 +9,13 @@
 
 namespace trimtab {
 
-ArenaMemory::ArenaMemory(std::int64_t bytes) : bytes_(static_cast<std::size_t>(bytes)) {
+ArenaMemory::ArenaMemory(std::int64_t bytes, const File* shared)
+    : bytes_(static_cast<std::size_t>(bytes)) {
   if (bytes == 0) return;
-  void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  constexpr int kAccess = PROT_READ | PROT_WRITE;
+  void* mapped = shared == nullptr
+                     ? mmap(nullptr, bytes_, kAccess, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : mmap(nullptr, bytes_, kAccess, MAP_SHARED, shared->descriptor(), 0);
   if (mapped == MAP_FAILED) {
     throw OutOfMemory(cat("the system refused the planned ", bytes / 1024 / 1024,
                           " MiB; set device_memory to what it allows"));

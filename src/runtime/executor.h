@@ -3,41 +3,56 @@
 #include <c10/util/FunctionRef.h>
 
 #include "kernels/kernel_set.h"
-#include "memory/plan.h"
-#include "runtime/arena.h"
+#include "runtime/arenas.h"
+#include "runtime/communicator.h"
+#include "runtime/side_stream.h"
 
 namespace trimtab {
-
-/// The values of the symbols while a segment runs.
-struct Sizes {
-  int64_t tokens = 0;
-  int64_t supervised = 0;
-  int64_t rows = 0;
-};
 
 /// Runs the ops that cross between the arenas and the world: feed, fetch, load and store.
 using HostOps = c10::function_ref<void(const Call&)>;
 
-/// Owns the arenas, and runs a program's segments in them. It allocates nothing after that.
+/// What a process brings to a program. One rank without offload to disk needs none of it.
+struct Seat {
+  const Communicator* communicator = nullptr;
+  ArenaFiles files;
+
+  [[nodiscard]] int rank() const { return communicator == nullptr ? 0 : communicator->rank(); }
+};
+
+/// Owns the arenas and the streams, and runs a program's segments. It allocates nothing after that.
 class Executor {
  public:
-  /// With `poison`, every byte that holds no live value is kept at 0xFF, a NaN in each float dtype.
-  Executor(const Program& program, const MemoryPlan& plan, const KernelSet& kernels, bool poison);
+  /// With `poison`, every byte of memory that holds no live value is kept at 0xFF.
+  Executor(const Program& program, const MemoryPlan& plan, const KernelSet& kernels, bool poison,
+           const Seat& seat = {});
 
   void run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars, HostOps host);
 
   [[nodiscard]] const KernelSet& kernels() const { return kernels_; }
+  /// How long compute has stood still for the other streams and ranks, in all.
+  [[nodiscard]] double waiting_seconds() const { return waiting_seconds_; }
 
  private:
-  [[nodiscard]] Matrix bind(const View& view, const Sizes& sizes) const;
-  void poison(BufferId buffer) const;
+  void poison_dead_buffers(Phase phase) const;
+  void wait(const Op& op);
+  [[nodiscard]] Call bind(const Op& op) const;
+  /// For an op of any stream that needs only the arenas and the other ranks.
+  void execute(const Op& op) const;
+  void communicate(const Call& call) const;
 
   const Program& program_;
-  const MemoryPlan& plan_;
   KernelSet kernels_;
+  KernelSet host_kernels_;
   bool poison_;
-  ArenaMemory device_;
-  ArenaMemory host_;
+  const Communicator* communicator_;
+  Arenas arenas_;
+  Sizes sizes_;
+  StepScalars scalars_;
+  double waiting_seconds_ = 0;
+  // Last, so that their threads end before what they use.
+  SideStream communication_;
+  SideStream copies_;
 };
 
 }  // namespace trimtab

@@ -1,10 +1,10 @@
 #include "train/loop.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "train/schedule.h"
 #include "trimtab/error.h"
@@ -42,7 +42,6 @@ void evaluate(Session& session, const RowFile& file, int64_t step, const Events&
 }  // namespace
 
 void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events) {
-  using Clock = std::chrono::steady_clock;
   const RowFile& rows = sampler.rows();
   if (rows.size() == 0) throw InputError("there are no rows to train on");
   const RunSettings& settings = session.settings();
@@ -59,19 +58,13 @@ void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const E
           interval.each_epoch ? sampler.steps_per_epoch() : steps_of(interval.steps, total);
       return period > 0 && (step % period == 0 || step == total);
     };
-    const auto start = Clock::now();
-    const double rate = learning_rate_at(settings, step - 1, total);
+    const Stopwatch watch;
+    const double rate = learning_rate_at(settings, session.updates(), total);
     const StepResult result = session.train_step(rows, sampler.rows_of(step - 1), step, rate);
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const double seconds = watch.seconds();
     const auto tokens = static_cast<double>(result.tokens);
 
-    StepReport report{step,
-                      total,
-                      static_cast<double>(step) / per_epoch,
-                      result.loss,
-                      result.grad_norm,
-                      rate,
-                      result.tokens,
+    StepReport report{result,          step, total, static_cast<double>(step) / per_epoch, rate,
                       tokens / seconds};
     events.on_step(report);
     window = {window.steps + 1, window.loss + result.loss, window.tokens + tokens,

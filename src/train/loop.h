@@ -7,22 +7,19 @@
 
 namespace trimtab {
 
-struct StepReport {
+struct StepReport : StepResult {
   int64_t step = 0;  ///< From 1.
   int64_t total_steps = 0;
   double epoch = 0;
-  double loss = 0;
-  double grad_norm = 0;
   double learning_rate = 0;
-  int64_t tokens = 0;
   double tokens_per_second = 0;
 };
 
-/// What the loop tells its caller, always between steps. An exception from one ends the run.
+/// What the loop tells its caller on every rank, always between steps. An exception from one ends
+/// the run.
 struct Events {
   std::function<void(const StepReport&)> on_step;
-  /// At each logging interval; loss and speed cover the steps since the last
-  /// call.
+  /// At each logging interval; loss and speed cover the steps since the last call.
   std::function<void(const StepReport&)> on_log;
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating;
   /// The loss is per supervised token.

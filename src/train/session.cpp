@@ -3,41 +3,45 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/parts.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
 
-bool has_infinite_half(const Matrix& piece) {
-  constexpr unsigned kExponent = 0x7C00;
-  const std::uint16_t* bits = piece.row<std::uint16_t>(0);
-  return std::any_of(bits, bits + piece.cols,
-                     [](unsigned half) { return (half & kExponent) == kExponent; });
+/// The multiplications of a forward pass; those of the backward are in about the same proportions.
+RowCost row_cost(const Architecture& a) {
+  return {.per_token = static_cast<double>(a.layers * a.layer_weights()),
+          .per_pair = static_cast<double>(a.layers * 2 * a.heads * a.head_dim),
+          .per_supervised = static_cast<double>(a.vocabulary * a.hidden)};
+}
+
+bool has_collectives(const Segment& segment) {
+  return std::ranges::count(segment.ops, Stream::Communication, &Op::stream) > 0;
 }
 
 }  // namespace
 
-Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings)
+Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
+                 const Seat& seat)
     : job_(job),
       settings_(settings),
-      executor_(job.program, job.plan, kernels_for(job.settings.target), settings.poison),
+      seat_(seat),
+      executor_(job.program, job.plan, kernels_for(job.settings.target), settings.poison, seat),
+      dealer_{job.program.mesh.ranks, job.choices.micro_batch_tokens,
+              row_cost(job.model.architecture)},
       batch_(job.choices.micro_batch_tokens) {
+  if (job.settings.compute_dtype == DType::F16) scaler_.emplace(settings.loss_scaling);
   executor_.run(job.segments.load, {}, scalars_, [&](const Call& call) {
-    weights.load(call, parameter_of(call), executor_.kernels(), settings.seed);
+    load_part(call, job.model, seat.rank(), weights, executor_.kernels(), settings.seed);
   });
   meter_.record(Phase::Load);
 }
 
-const Parameter& Session::parameter_of(const Call& call) const {
-  const Parameter& parameter = job_.model.parameter(call.attrs<TransferAttrs>().parameter);
-  if (call.op.operands[0].span() != parameter.size()) {
-    throw InvalidProgram(cat("the view of ", parameter.name, " is not of its size"));
-  }
-  return parameter;
-}
-
-void Session::run(std::size_t segment) {
+double Session::run(std::size_t segment) {
+  const Stopwatch watch;
   const Sizes sizes{std::ssize(batch_[Input::Ids]), std::ssize(batch_[Input::Labels]),
                     std::ssize(batch_[Input::RowEnds])};
   executor_.run(segment, sizes, scalars_, [this](const Call& call) {
@@ -48,20 +52,26 @@ void Session::run(std::size_t segment) {
       results_[index_of(call.attrs<FetchAttrs>().result)] = *call.matrices[0].row<double>(0);
     }
   });
+  return watch.seconds();
 }
 
-void Session::run_micro_batches(std::size_t segment, const RowFile& file, const RowList& rows,
-                                int64_t step) {
+double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
+                                  const RowFile& file, const RowList& rows, int64_t step) {
   if (file.longest() > job_.settings.longest_row) {
     throw InputError(cat("a row has ", file.longest(), " tokens, but the job was planned for ",
                          job_.settings.longest_row));
   }
+  std::vector<RowList> hand = has_collectives(job_.program.segments[segment])
+                                  ? dealer_.deal_in_rounds(file, rows, seat_.rank())
+                                  : dealer_.deal(file, rows, seat_.rank());
+  if (hand.empty() && last_segment != segment) hand.emplace_back();
   const RandomKey key = RandomKey(settings_.seed, RandomUse::Dropout).with(step);
-  for (const RowList& packed :
-       split_into_micro_batches(file, rows, job_.choices.micro_batch_tokens)) {
+  double seconds = 0;
+  for (const RowList& packed : hand) {
     batch_.fill(file, packed, key);
-    run(segment);
+    seconds += run(&packed == &hand.back() ? last_segment : segment);
   }
+  return seconds;
 }
 
 StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t step,
@@ -73,60 +83,73 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
     supervised += file.supervised(row);
   }
   const auto denominator = static_cast<double>(std::max<int64_t>(supervised, 1));
-  scalars_ = {.loss_scale = static_cast<float>(1 / denominator),
+  if (scaler_) result.loss_scale = scaler_->scale();
+  const double scale = result.loss_scale.value_or(1);
+  scalars_ = {.loss_scale = static_cast<float>(scale / denominator),
               .learning_rate = learning_rate,
-              .step = step};
+              .step = updates_ + 1};
 
-  run(job_.segments.begin);
-  run_micro_batches(job_.segments.micro_batch, file, rows, step);
-  run(job_.segments.reduce);
+  const SegmentIds& segments = job_.segments;
+  const double waited = executor_.waiting_seconds();
+  result.seconds.forward_backward = run(segments.begin);
+  result.seconds.forward_backward +=
+      run_micro_batches(segments.micro_batch, segments.last_micro_batch, file, rows, step);
+  result.seconds.reduce = run(segments.reduce);
   result.loss = results_[index_of(Result::LossSum)] / denominator;
-  result.grad_norm = std::sqrt(results_[index_of(Result::GradientSquares)]);
-  if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) {
+  const double norm = std::sqrt(results_[index_of(Result::GradientSquares)]) / scale;
+
+  if (std::isfinite(result.loss) && std::isfinite(norm)) {
+    const double limit = settings_.max_grad_norm;
+    const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
+    scalars_.gradient_scale = static_cast<float>(clip / scale);
+    result.grad_norm = norm;
+    result.seconds.update = run(segments.update);
+    ++updates_;
+    if (scaler_) scaler_->passed();
+  } else if (std::isfinite(result.loss) && scaler_) {
+    scaler_->overflowed();
+  } else {
     throw Error(cat("the ", std::isfinite(result.loss) ? "gradient" : "loss", " of step ", step,
                     " is not finite, so the run stopped before that update; ",
+                    scaler_ ? "use bf16, whose range is wider, or " : "",
                     step == 1 ? "check the model's weights for NaN and infinity"
                               : "try a lower learning_rate"));
   }
-  if (settings_.max_grad_norm > 0) {
-    scalars_.gradient_scale =
-        static_cast<float>(std::min(1.0, settings_.max_grad_norm / (result.grad_norm + 1e-6)));
-  }
-  run(job_.segments.update);
+  result.seconds.waiting = executor_.waiting_seconds() - waited;
   meter_.record(Phase::Train);
   return result;
 }
 
 double Session::loss_sum(const RowFile& file, const RowList& rows) {
   run(job_.segments.eval_begin);
-  run_micro_batches(job_.segments.eval_micro_batch, file, rows, 0);
+  run_micro_batches(job_.segments.eval_micro_batch, job_.segments.eval_micro_batch, file, rows, 0);
   run(job_.segments.eval_reduce);
   meter_.record(Phase::Eval);
   return results_[index_of(Result::LossSum)];
 }
 
+void Session::barrier() const {
+  if (seat_.communicator != nullptr) seat_.communicator->barrier();
+}
+
 void Session::save(const std::string& path, DType dtype) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const Parameter& parameter : job_.model.parameters) {
-    if (parameter.trainable) tensors.push_back({parameter.name, parameter.shape});
+    if (parameter.trainable && parameter.first_row == 0)
+      tensors.push_back({parameter.name, parameter.shape});
   }
-  const SafetensorsWriter writer(path, tensors, dtype);
+  const bool first = seat_.rank() == 0;
+  if (!first) barrier();
+  const SafetensorsWriter writer(first ? File::create(path) : File::update(path), tensors, dtype);
+  if (first) {
+    writer.write_header();
+    barrier();
+  }
   executor_.run(job_.segments.save, {}, scalars_, [&](const Call& call) {
-    const Parameter& parameter = parameter_of(call);
-    const Scratch& staging = call.scratch[0];
-    for (int64_t first = 0; first < parameter.size(); first += staging.floats) {
-      const Matrix piece =
-          staging.matrix(1, std::min(staging.floats, parameter.size() - first), dtype);
-      executor_.kernels().convert(call.matrices[0].block(0, 1, first, piece.cols), piece);
-      if (dtype == DType::F16 && has_infinite_half(piece)) {
-        throw Error(cat(parameter.name,
-                        " has grown beyond the range of float16, so it cannot be saved as that; "
-                        "lower learning_rate, or set save_dtype to float32"));
-      }
-      writer.write(parameter.name, first, piece.cols, piece.data);
-    }
+    store_part(call, job_.model, seat_.rank(), writer, executor_.kernels());
   });
   writer.sync();
+  barrier();
   meter_.record(Phase::Save);
 }
 

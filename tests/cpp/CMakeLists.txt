@@ -17,7 +17,7 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(engine_tests
-  compile_test.cpp data_test.cpp kernels_test.cpp planner_test.cpp verifier_test.cpp)
+  compile_test.cpp data_test.cpp kernels_test.cpp layout_test.cpp planner_test.cpp verifier_test.cpp)
 # A program of its own, because it replaces malloc.
 add_test_program(allocation_tests allocation_test.cpp)
 set_target_properties(allocation_tests PROPERTIES ENABLE_EXPORTS ON CXX_VISIBILITY_PRESET default)

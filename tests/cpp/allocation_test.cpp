@@ -84,15 +84,20 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
 
   for (const Kernels kernels : {Kernels::Cpu, Kernels::Aten}) {
     for (const DType dtype : {DType::F32, DType::BF16}) {
-      for (const bool lora : {false, true}) {
-        INFO("kernels ", index_of(kernels), ", ", std::string(name_of(dtype)), ", LoRA ", lora);
+      for (const auto& [lora, offload] : {std::pair{false, false}, {true, false}, {false, true}}) {
+        INFO("kernels ", index_of(kernels), ", ", std::string(name_of(dtype)), ", LoRA ", lora,
+             ", offload ", offload);
         JobSettings settings =
             lora ? small_job({"model.layers.0.self_attn.k_proj", "lm_head"}) : small_job();
         settings.target.kernels = kernels;
         settings.compute_dtype = dtype;
+        if (offload) settings.distribution = {{}, 2, Offload::Disk, Offload::Host, true, 3};
         const Job job = compile_job(settings, {256, 2});
         const int64_t declared = job.plan.phases[index_of(Phase::Train)].library_bytes;
-        Session session(job, WeightSource(settings.model, {}, {}), {});
+        const File disk = File::create(path);
+        std::filesystem::remove(path);
+        Session session(job, WeightSource(settings.model, {}, {}), {},
+                        {.files = {.disk = cat("/proc/self/fd/", disk.descriptor())}});
         // BLAS keeps buffers for each thread, and which thread meets which shape first varies.
         for (int64_t step = 1; step <= 5; ++step) session.train_step(file, rows, step, 1e-3);
 

@@ -72,7 +72,7 @@ TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as i
     return compile_job(settings, choices).plan.device_bytes();
   };
   const auto chosen = [&](std::optional<int64_t> budget) {
-    const Choices choices = fit_job(settings, budget).choices;
+    const Choices choices = fit_job(settings, {budget}).choices;
     return std::pair<int, int>(choices.micro_batch_tokens, choices.recomputed_layers);
   };
   CHECK(chosen({}) == std::pair(800, 0));

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "data/dealer.h"
 #include "data/micro_batch.h"
 #include "data/sampler.h"
 #include "support.h"
@@ -16,6 +17,50 @@ RowList counting(std::size_t size) {
   RowList rows(size);
   std::iota(rows.begin(), rows.end(), 0);
   return rows;
+}
+
+TEST_CASE("property: a deal gives every row to one rank, and evens out the cost") {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    std::vector<int> lengths(random() % 30);
+    for (int& length : lengths) length = 1 + static_cast<int>(random() % (2U << random() % 8));
+    const RowFile file = random_rows(lengths);
+    const RowList rows = counting(lengths.size());
+    const Dealer dealer{1 + static_cast<int>(random() % 5), 256, {3, 0.01, 2}};
+    double costliest = 0;
+    for (const int64_t row : rows) costliest = std::max(costliest, dealer.cost.of(file, row));
+
+    for (const bool rounds : {false, true}) {
+      RowList seen;
+      std::vector<double> costs;
+      for (int rank = 0; rank < dealer.ranks; ++rank) {
+        const auto hand =
+            rounds ? dealer.deal_in_rounds(file, rows, rank) : dealer.deal(file, rows, rank);
+        if (rounds) REQUIRE(hand.size() == dealer.deal_in_rounds(file, rows, 0).size());
+        costs.push_back(0);
+        for (const RowList& batch : hand) {
+          int64_t tokens = 0;
+          for (const int64_t row : batch) {
+            tokens += file.length(row);
+            costs.back() += dealer.cost.of(file, row);
+            seen.push_back(row);
+          }
+          REQUIRE(tokens <= dealer.capacity);
+        }
+      }
+      std::ranges::sort(seen);
+      REQUIRE(seen == rows);
+      if (!rounds) REQUIRE(std::ranges::max(costs) - std::ranges::min(costs) <= costliest + 1e-9);
+    }
+  }
+}
+
+TEST_CASE("micro-batches that run at the same time are alike") {
+  const RowFile file = random_rows({100, 10, 95, 60, 55});
+  const Dealer dealer{2, 100, {}};
+  CHECK(dealer.deal_in_rounds(file, counting(5), 0) == std::vector<RowList>{{0}, {4, 1}});
+  CHECK(dealer.deal_in_rounds(file, counting(5), 1) == std::vector<RowList>{{2}, {3}});
 }
 
 TEST_CASE("property: packing keeps every item once, and no two bins could be one") {

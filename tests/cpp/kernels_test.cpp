@@ -20,7 +20,7 @@ Operand indices(int64_t rows, int64_t below) { return integers(at::randint(below
 
 TEST_CASE("ops on single tokens") {
   at::manual_seed(0);
-  for (const DType dtype : {F32, BF16}) {
+  for (const DType dtype : {F32, BF16, F16}) {
     for (const auto& [rows, cols] :
          {std::pair<int64_t, int64_t>{0, 8}, {1, 6}, {7, 38}, {301, 278}}) {
       INFO(std::string(name_of(dtype)), " ", rows, " by ", cols);
@@ -29,10 +29,15 @@ TEST_CASE("ops on single tokens") {
       check_sets_agree(OpKind::Zero, {x()});
       for (const DType other : {F32, BF16, F16}) {
         check_sets_agree(OpKind::Convert, {x(), tokens(rows, cols, other)});
-        check_sets_agree(OpKind::GatherRows, {fixed(11, cols, other), indices(rows, 11), x()});
+        check_sets_agree(OpKind::GatherRows, {fixed(11, cols, other), indices(rows, 11), x(), {}},
+                         TableAttrs{});
+        check_sets_agree(OpKind::GatherRows, {fixed(5, cols, other), indices(rows, 11), x(), x()},
+                         TableAttrs{2});
       }
       check_sets_agree(OpKind::ScatterAddRows, {fixed(11, cols), indices(rows, 11), x()},
-                       ScatterAttrs{3});
+                       TableAttrs{0, 3});
+      check_sets_agree(OpKind::ScatterAddRows, {fixed(5, cols), indices(rows, 11), x()},
+                       TableAttrs{2, 3});
       check_sets_agree(OpKind::ColumnSum, {x(), fixed(1, cols)});
       check_sets_agree(OpKind::Dropout, {x(), keys, {}, x()}, DropoutAttrs{0.3F, 0xFFFFFFF0});
       check_sets_agree(OpKind::Dropout, {x(), keys, x(), x()}, DropoutAttrs{0.1F, 17});
@@ -68,10 +73,11 @@ TEST_CASE("ops on flat buffers") {
       const at::Tensor sum = check_sets_agree(OpKind::Sum, {positive, total}, SumAttrs{squares})[1];
       check_close(sum, wide(total) + wide(positive).pow(squares ? 2 : 1).sum());
     }
+    check_sets_agree(OpKind::Add, {fixed(1, size), fixed(1, size)});
     for (const Operand& copy : {Operand{}, fixed(1, size, BF16)}) {
       check_sets_agree(OpKind::AdamW,
                        {fixed(1, size), fixed(1, size), fixed(1, size), positive, copy},
-                       AdamSettings{0.8, 0.95, 1e-3, 0.2});
+                       AdamSettings{0.8, 0.95, 1e-3, 0.2, /*decoupled=*/copy.values.defined()});
     }
   }
 }
@@ -170,6 +176,55 @@ TEST_CASE("the head's loss and gradients, over several chunks") {
       check_close(results[9], wide(db) + 0.25 * dlogits.t().mm(wide(u)));
     }
   }
+}
+
+TEST_CASE("a head in slices gives what the whole head gives") {
+  at::manual_seed(0);
+  constexpr int64_t kWords = 130;
+  const int64_t rows = tile::logit_rows(kWords) + 9;
+  const Operand x = tokens(rows, 5);
+  const Operand u = tokens(rows, 3);
+  const Operand weight = fixed(kWords, 5, BF16);
+  const Operand b = fixed(kWords, 3);
+  const Operand labels = indices(rows, kWords);
+  const Operand dweight = fixed(kWords, 5);
+  const Operand db = fixed(kWords, 3);
+  const auto whole = check_sets_agree(OpKind::HeadLoss,
+                                      {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
+                                      HeadAttrs{0.25F});
+
+  constexpr int64_t kEdges[] = {0, 1, 47, kWords};
+  const auto slice = [&](const Operand& matrix, int64_t i) {
+    return Operand{matrix.values.slice(0, kEdges[i], kEdges[i + 1]), matrix.dtype};
+  };
+  const Operand statistics = tokens(rows, 6);
+  for (int64_t i = 0; i < 3; ++i) {
+    statistics.values.narrow(1, 2 * i, 2)
+        .copy_(check_sets_agree(OpKind::HeadStatistics,
+                                {x, slice(weight, i), u, slice(b, i), labels, tokens(rows, 2)},
+                                HeadAttrs{0.25F, kEdges[i]})[5]);
+  }
+  Operand logsumexp = tokens(rows, 1);
+  const auto combined = check_sets_agree(OpKind::HeadCombine, {statistics, logsumexp, logsumexp});
+  check_close(combined[2], whole[5]);
+
+  logsumexp.values = combined[1];
+  Operand dx = tokens(rows, 5);
+  Operand du = tokens(rows, 3);
+  dx.values.zero_();
+  du.values.zero_();
+  for (int64_t i = 0; i < 3; ++i) {
+    const auto results = check_sets_agree(OpKind::HeadBackward,
+                                          {x, slice(weight, i), u, slice(b, i), labels, logsumexp,
+                                           dx, slice(dweight, i), du, slice(db, i)},
+                                          HeadAttrs{0.25F, kEdges[i]});
+    dx.values = results[6];
+    du.values = results[8];
+    check_close(results[7], slice({whole[7]}, i).values);
+    check_close(results[9], slice({whole[9]}, i).values);
+  }
+  check_close(dx.values, whole[6]);
+  check_close(du.values, whole[8]);
 }
 
 TEST_CASE("one NaN among the logits reaches the loss") {

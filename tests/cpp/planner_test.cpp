@@ -68,7 +68,7 @@ TEST_CASE("property: every value of a random program survives until it is read")
                               .width = between(random, 1, 2000),
                               .scope = scope,
                               .arena = random() % 4 == 0 ? Arena::Host : Arena::Device}));
-      builder.emit(OpKind::Load, {readable.back()}, TransferAttrs{readable.back().buffer});
+      builder.emit(OpKind::Load, {readable.back()}, TransferAttrs{{readable.back().buffer}});
     };
     for (const Phase phase : {Phase::Load, Phase::Train, Phase::Eval, Phase::Save}) {
       const std::size_t of_the_run = phase == Phase::Load ? 3 : readable.size();
@@ -80,7 +80,7 @@ TEST_CASE("property: every value of a random program survives until it is read")
         for (int i = 0; i < 40; ++i) {
           if (random() % 2 == 0) write(Scope::Segment);
           const View view = readable[random() % readable.size()];
-          builder.emit(OpKind::Store, {view}, TransferAttrs{view.buffer});
+          builder.emit(OpKind::Store, {view}, TransferAttrs{{view.buffer}});
         }
         readable.resize(lasting);
       }
@@ -96,7 +96,7 @@ TEST_CASE("property: every value of a random program survives until it is read")
     for (std::size_t segment = 0; segment < program.segments.size(); ++segment) {
       executor.run(segment, {}, {}, [&](const Call& call) {
         const std::span values(call.matrices[0].row<float>(0), call.matrices[0].cols);
-        const auto mark = static_cast<float>(call.attrs<TransferAttrs>().parameter);
+        const auto mark = static_cast<float>(call.attrs<TransferAttrs>().parameters.front());
         std::fill_n(call.scratch[0].data, call.scratch[0].floats, -1.0F);
         if (call.op.kind == OpKind::Load) std::ranges::fill(values, mark);
         damaged += std::ssize(values) - std::ranges::count(values, mark);
@@ -118,10 +118,10 @@ TEST_CASE("the overlap checker rejects a real plan with one thing broken") {
 
   SUBCASE("two saved activations share a place") { saved = offset_of("model.layers.2.qkv"); }
   SUBCASE("one starts inside another") { saved = offset_of("model.layers.2.gate_up") + kAlignment; }
-  SUBCASE("an activation lies on a weight") { saved = offset_of("block0.matrices.master"); }
-  SUBCASE("an activation lies on a gradient") { saved = offset_of("block1.matrices.gradient"); }
+  SUBCASE("an activation lies on a weight") { saved = offset_of("block0.weights"); }
+  SUBCASE("an activation lies on a gradient") { saved = offset_of("block1.gradient"); }
   SUBCASE("saving's staging lies on the optimizer") {
-    offset_of("store.staging") = offset_of("block1.matrices.mean");
+    offset_of("store.staging") = offset_of("block1.mean");
   }
   SUBCASE("misaligned") {
     saved += 4;

@@ -36,7 +36,7 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
   SUBCASE("a weight is never loaded") {
     std::vector<Op>& load = job.program.segments[job.segments.load].ops;
     load.erase(first_of(load, OpKind::Load));
-    expected = "block0.matrices.master is read before it is written";
+    expected = "vectors.weights is read before it is written";
   }
   SUBCASE("the gradients are cleared in a segment that may be skipped") {
     std::vector<Op>& begin = job.program.segments[job.segments.begin].ops;
@@ -88,7 +88,7 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     expected = "out overlaps q";
   }
   SUBCASE("a weight is used where it was offloaded to") {
-    job.program.buffers[0].arena = Arena::Host;
+    std::ranges::find(job.program.buffers, "block1.weights", &Buffer::name)->arena = Arena::Host;
     expected = "is in another arena";
   }
   SUBCASE("scratch is too small") {
@@ -127,9 +127,7 @@ TEST_CASE("an op on another stream holds its buffers until it is awaited") {
   const View to =
       builder.add_buffer({.name = "to", .width = 8, .scope = Scope::Run, .arena = Arena::Host});
   builder.emit(OpKind::Zero, {from});
-  builder.emit(
-      {.kind = OpKind::Convert, .operands = {from, to}, .stream = Stream::Copy, .ticket = 1});
-  builder.emit({.kind = OpKind::Await, .operands = {}, .ticket = 1});
+  builder.emit({.kind = OpKind::Copy, .operands = {from, to}, .stream = Stream::Copy});
   Program program = std::move(builder).finish();
   std::vector<Op>& ops = program.segments[0].ops;
   verify(program);
@@ -139,7 +137,7 @@ TEST_CASE("an op on another stream holds its buffers until it is awaited") {
   std::string expected = "is touched while ticket 1 is in flight";
   SUBCASE("released in flight") { std::swap(ops[2], ops[3]); }
   SUBCASE("source overwritten in flight") { ops.insert(ops.begin() + 2, {OpKind::Zero, {from}}); }
-  SUBCASE("result read in flight") { ops.insert(ops.begin() + 2, {OpKind::Convert, {to, from}}); }
+  SUBCASE("result read in flight") { ops.insert(ops.begin() + 2, {OpKind::Copy, {to, from}}); }
   SUBCASE("never awaited") {
     ops.resize(2, ops[0]);
     expected = "is never awaited";

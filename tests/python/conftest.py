@@ -7,6 +7,14 @@ import pytest
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-layouts",
+        action="store_true",
+        help="test every combination of ranks, stage and offload",
+    )
+
+
 @pytest.fixture
 def trimtab(capfd):
     return Trimtab(capfd)

@@ -85,13 +85,21 @@ def worst(actual, expected):
     return max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True))
 
 
-def train(model, rows, settings=SETTINGS, before_row=lambda step, row: None):
+def train(
+    model,
+    rows,
+    settings=SETTINGS,
+    before_row=lambda step, row: None,
+    optimizer=torch.optim.AdamW,
+    decay_vectors=False,
+):
     parameters = [p for p in model.train().parameters() if p.requires_grad]
+    decay = settings["weight_decay"]
     groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings["weight_decay"]},
-        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": decay * decay_vectors},
     ]
-    optimizer = torch.optim.AdamW(
+    optimizer = optimizer(
         groups,
         lr=settings["learning_rate"],
         betas=(settings.get("adam_beta1", 0.9), settings.get("adam_beta2", 0.999)),

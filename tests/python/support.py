@@ -164,17 +164,23 @@ _, status, usage = os.wait4(child.pid, 0)
 print(usage.ru_maxrss * 1024)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+MEASURED_TRAIN = [sys.executable, "-c", _MEASURE, "train"]  # prints the peak's bytes
+
+
+def check_promise(peak, rank):
+    """Holds a peak against a rank's entry in plan.json, and returns what that plans."""
+    planned = rank["device_bytes"] + rank["host_bytes"] + rank["runtime_bytes"]
+    print(f"peak {peak / 2**20:.1f} MiB, planned {planned / 2**20:.1f} MiB")
+    assert peak <= planned
+    assert planned - peak <= max(0.05 * planned, 200 * 2**20)
+    return planned
 
 
 def train_within_plan(settings):
     """Trains in a process of its own, and checks the memory promise against the kernel's count."""
-    command = [sys.executable, "-c", _MEASURE, "train", *flags(settings)]
+    command = [*MEASURED_TRAIN, *flags(settings)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     peak = int(result.stdout)
     (rank,) = read_json(settings["output_dir"] / "plan.json")["ranks"]
-    planned = rank["device_bytes"] + rank["host_bytes"] + rank["runtime_bytes"]
-    print(f"peak {peak / 2**20:.0f} MiB, planned {planned / 2**20:.0f} MiB")
-    assert peak <= planned
-    assert planned - peak <= max(0.05 * planned, 200 * 2**20)
-    return peak, planned
+    return peak, check_promise(peak, rank)

@@ -20,7 +20,7 @@ def run(config: SFTConfig, options: set[str]) -> None:
     if config.device == "cuda":
         notice("this version plans for cuda, but trains on the CPU only")
 
-    plan = make_plan(config, model, longest_row, launching=False)
+    plan = make_plan(config, model, longest_row, launching=None)
     if "program" in options:
         print(plan.job.program_text(), end="")
     elif "json" in options:

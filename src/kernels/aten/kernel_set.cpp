@@ -25,24 +25,32 @@ void zero(const Call& call) { tensor(call.matrices[0]).zero_(); }
 
 void convert(const Call& call) { tensor(call.matrices[1]).copy_(tensor(call.matrices[0])); }
 
+void add(const Call& call) { tensor(call.matrices[1]).add_(tensor(call.matrices[0])); }
+
 void gather_rows(const Call& call) {
-  const auto [table, index, out] = call.operands<3>();
+  const auto [table, indices, out, addend] = call.operands<4>();
   for_row_blocks(out.rows, [&](const auto& block) {
+    const auto [index, outside] =
+        within(block(indices), call.attrs<TableAttrs>().first_index, table.rows);
     at::Tensor picked = tensor(call.scratch[0].matrix(block(out).rows, out.cols, table.dtype));
-    at::index_select_out(picked, tensor(table), 0, tensor(block(index)).squeeze(1));
-    tensor(block(out)).copy_(picked);
+    at::index_select_out(picked, tensor(table), 0, index.squeeze(1));
+    const at::Tensor rows = tensor(call.scratch[1].matrix(block(out).rows, out.cols));
+    rows.copy_(picked).masked_fill_(outside, 0);
+    if (addend) rows.add_(widened(block(addend), call.scratch[0]));
+    tensor(block(out)).copy_(rows);
   });
 }
 
 void scatter_add_rows(const Call& call) {
-  const auto [table, index, in] = call.operands<3>();
+  const auto [table, indices, in] = call.operands<3>();
+  const auto [first_index, skipped_index] = call.attrs<TableAttrs>();
   for_row_blocks(in.rows, [&](const auto& block) {
-    const at::Tensor indices = tensor(block(index));
+    const auto [index, outside] = within(block(indices), first_index, table.rows);
     const at::Tensor rows = tensor(call.scratch[0].matrix(block(in).rows, in.cols, table.dtype));
     rows.copy_(tensor(block(in)))
-        .masked_fill_(indices.eq(call.attrs<ScatterAttrs>().skipped_index), 0);
+        .masked_fill_(outside.logical_or_(tensor(block(indices)).eq(skipped_index)), 0);
     // With int32 indices ATen adds row by row; with int64 it takes a path that allocates.
-    tensor(table).index_add_(0, indices.squeeze(1), rows);
+    tensor(table).index_add_(0, index.squeeze(1), rows);
   });
 }
 
@@ -71,11 +79,12 @@ void adamw(const Call& call) {
     const at::Tensor w = tensor(piece(weight));
     const at::Tensor g =
         widened(piece(gradient), call.scratch[0]).mul_(call.scalars.gradient_scale);
+    if (!adam.decoupled) g.add_(w, adam.weight_decay);
     const at::Tensor m = tensor(piece(mean)).lerp_(g, 1 - adam.beta1);
     const at::Tensor v = tensor(piece(variance)).mul_(adam.beta2).addcmul_(g, g, 1 - adam.beta2);
     const at::Tensor denominator = widened(piece(variance), call.scratch[1]).sqrt_();
     denominator.div_(std::sqrt(1 - std::pow(adam.beta2, step))).add_(adam.epsilon);
-    w.mul_(1 - rate * adam.weight_decay)
+    w.mul_(adam.decoupled ? 1 - rate * adam.weight_decay : 1)
         .addcdiv_(m, denominator, -rate / (1 - std::pow(adam.beta1, step)));
     if (copy) tensor(piece(copy)).copy_(w);
   });
@@ -88,6 +97,7 @@ KernelSet aten_kernels() {
   KernelSet set{"aten"};
   set[OpKind::Zero] = aten::zero;
   set[OpKind::Convert] = aten::convert;
+  set[OpKind::Add] = aten::add;
   set[OpKind::GatherRows] = aten::gather_rows;
   set[OpKind::ScatterAddRows] = aten::scatter_add_rows;
   set[OpKind::ColumnSum] = aten::column_sum;

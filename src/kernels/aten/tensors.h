@@ -25,6 +25,18 @@ inline at::Tensor widened(const Matrix& matrix, const Scratch& scratch) {
   return tensor(scratch.matrix(matrix.rows, matrix.cols)).copy_(tensor(matrix));
 }
 
+struct Within {
+  at::Tensor index;    ///< Counted from the slice's start, and clamped into it.
+  at::Tensor outside;  ///< Where it had to be clamped.
+};
+
+/// Indices, as seen from the slice of `count` entries that starts at `first`.
+inline Within within(const Matrix& indices, int64_t first, int64_t count) {
+  const at::Tensor shifted = tensor(indices).sub(first);
+  const at::Tensor index = shifted.clamp(0, count - 1);
+  return {index, index.ne(shifted)};
+}
+
 /// Calls `body` for each block of rows, with a function that cuts that block from a matrix.
 template <class Body>
 void for_row_blocks(int64_t rows, const Body& body) {

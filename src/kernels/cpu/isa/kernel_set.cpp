@@ -33,15 +33,6 @@ void zero(const Call& call) {
   });
 }
 
-void gather_rows(const Call& call) {
-  const auto [table, index, out] = call.operands<3>();
-  with_type(table.dtype, [&]<class From>(From) {
-    for_rows(out, [&]<class To>(To, int64_t i) {
-      convert_row(table.row<From>(*index.row<std::int32_t>(i)), out.row<To>(i), out.cols);
-    });
-  });
-}
-
 template <class From, class To>
 void add_row(const From* in, To* total, int64_t count) {
   for_vectors(count, [=](int64_t j, auto lanes) {
@@ -49,14 +40,30 @@ void add_row(const From* in, To* total, int64_t count) {
   });
 }
 
+void gather_rows(const Call& call) {
+  const auto [table, index, out, addend] = call.operands<4>();
+  const int64_t first_index = call.attrs<TableAttrs>().first_index;
+  with_type(table.dtype, [&]<class From>(From) {
+    for_rows(out, [&]<class To>(To, int64_t i) {
+      const int64_t source = *index.row<std::int32_t>(i) - first_index;
+      if (!addend) std::fill_n(out.row<To>(i), out.cols, To(0));
+      if (addend && addend.data != out.data)
+        std::copy_n(addend.row<To>(i), out.cols, out.row<To>(i));
+      if (source >= 0 && source < table.rows)
+        add_row(table.row<From>(source), out.row<To>(i), out.cols);
+    });
+  });
+}
+
 void scatter_add_rows(const Call& call) {
   const auto [table, index, in] = call.operands<3>();
-  const int64_t skipped = call.attrs<ScatterAttrs>().skipped_index;
+  const TableAttrs attrs = call.attrs<TableAttrs>();
   with_type(table.dtype, [&]<class To>(To) {
     for_column_ranges(in, [&]<class From>(From, int64_t first, int64_t count) {
       for (int64_t i = 0; i < in.rows; ++i) {
-        const int64_t target = *index.row<std::int32_t>(i);
-        if (target != skipped)
+        const int64_t word = *index.row<std::int32_t>(i);
+        const int64_t target = word - attrs.first_index;
+        if (word != attrs.skipped_index && target >= 0 && target < table.rows)
           add_row(in.row<From>(i) + first, table.row<To>(target) + first, count);
       }
     });
@@ -109,7 +116,8 @@ void adamw(const Call& call) {
   const auto step = static_cast<double>(call.scalars.step);
   const auto constant = [](double value) { return Vec(static_cast<float>(value)); };
   const Vec clip(call.scalars.gradient_scale);
-  const Vec decay = constant(1 - rate * adam.weight_decay);
+  const Vec decay = constant(adam.decoupled ? 1 - rate * adam.weight_decay : 1);
+  const Vec pull = constant(adam.decoupled ? 0 : adam.weight_decay);
   const Vec mean_rate = constant(1 - adam.beta1);
   const Vec variance_kept = constant(adam.beta2);
   const Vec variance_rate = constant(1 - adam.beta2);
@@ -126,7 +134,7 @@ void adamw(const Call& call) {
       float* v = variance.row<float>(0) + first;
       T* narrow = copy ? copy.row<T>(0) + first : nullptr;
       for_vectors(count, [=](int64_t j, auto lanes) {
-        const Vec clipped = load(g + j, lanes) * clip;
+        const Vec clipped = load(g + j, lanes) * clip + load(w + j, lanes) * pull;
         const Vec old_mean = load(m + j, lanes);
         const Vec new_mean = old_mean + mean_rate * (clipped - old_mean);
         const Vec new_variance =
@@ -159,6 +167,7 @@ KernelSet kernel_set() {
   KernelSet set{"cpu (" C10_STRINGIZE(TRIMTAB_ISA) ")"};
   set[OpKind::Zero] = zero;
   set[OpKind::Convert] = [](const Call& call) { convert(call.matrices[0], call.matrices[1]); };
+  set[OpKind::Add] = column_sum;  // of one row
   set[OpKind::GatherRows] = gather_rows;
   set[OpKind::ScatterAddRows] = scatter_add_rows;
   set[OpKind::ColumnSum] = column_sum;

@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/isa/vector.h"
-#include "kernels/gemm.h"
+#include "kernels/head.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
@@ -33,9 +33,49 @@ struct Primitives {
       z[label] -= scale;
     });
   }
+
+  static void statistics(const Matrix& logits, const Matrix& labels, int64_t first_word,
+                         const Matrix& out) {
+    for_rows(logits, [&](auto /*type*/, int64_t i) {
+      float* z = logits.row<float>(i);
+      const int64_t label = *labels.row<std::int32_t>(i) - first_word;
+      out.row<float>(i)[1] = label >= 0 && label < logits.cols ? z[label] : 0;
+      out.row<float>(i)[0] = softmax(z, logits.cols, 1);
+    });
+  }
+
+  static void loss_gradient(const Matrix& logits, const Matrix& labels, int64_t first_word,
+                            const Matrix& logsumexp, float scale) {
+    for_rows(logits, [&](auto /*type*/, int64_t i) {
+      float* z = logits.row<float>(i);
+      const Vec total(*logsumexp.row<float>(i));
+      for_vectors(logits.cols, [=](int64_t j, auto lanes) {
+        store(z + j, exp_flushed(load(z + j, lanes) - total) * Vec(scale), lanes);
+      });
+      const int64_t label = *labels.row<std::int32_t>(i) - first_word;
+      if (label >= 0 && label < logits.cols) z[label] -= scale;
+    });
+  }
 };
 
 void matmul(const Call& call) { multiply(call, Gemm::of(call)); }
+
+void head_combine(const Call& call) {
+  const auto [statistics, logsumexp, losses] = call.operands<3>();
+  for_rows(statistics, [&](auto /*type*/, int64_t i) {
+    const float* pairs = statistics.row<float>(i);
+    float top = pairs[0];
+    for (int64_t j = 0; j < statistics.cols; j += 2) top = std::max(top, pairs[j]);
+    double total = 0;
+    float target = 0;
+    for (int64_t j = 0; j < statistics.cols; j += 2) {
+      total += std::exp(pairs[j] - top);
+      target += pairs[j + 1];
+    }
+    *logsumexp.row<float>(i) = top + static_cast<float>(std::log(total));
+    *losses.row<float>(i) = *logsumexp.row<float>(i) - target;
+  });
+}
 
 }  // namespace
 
@@ -70,7 +110,10 @@ float softmax(float* x, int64_t count, float scale) {
 
 void add_matmul_kernels(KernelSet& set) {
   set[OpKind::Matmul] = matmul;
-  set[OpKind::HeadLoss] = chunked_head_loss<Primitives>;
+  set[OpKind::HeadLoss] = head::loss<Primitives>;
+  set[OpKind::HeadStatistics] = head::statistics<Primitives>;
+  set[OpKind::HeadCombine] = head_combine;
+  set[OpKind::HeadBackward] = head::backward<Primitives>;
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -1,0 +1,102 @@
+"""An SFTConfig in the engine's terms."""
+
+from trimtab.engine import engine
+from trimtab.errors import InputError
+from trimtab.model import SourceModel
+from trimtab.settings.config import SFTConfig
+
+_DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+
+
+def job_settings(
+    config: SFTConfig, model: SourceModel, longest_row: int, threads: int
+) -> engine.JobSettings:
+    tuned = config.kernels == "auto" and config.device == "cpu"
+    rounds_frozen = config.dtype == "bfloat16"
+    settings = engine.JobSettings()
+    settings.model = model.settings
+    settings.target = engine.Target(
+        engine.Device[config.device], engine.Kernels.cpu if tuned else engine.Kernels.aten, threads
+    )
+    settings.distribution = _distribution(config)
+    settings.adam = engine.AdamSettings(
+        config.adam_beta1,
+        config.adam_beta2,
+        config.adam_epsilon,
+        config.weight_decay,
+        config.recipe.decoupled_decay,
+        config.recipe.decay_all,
+    )
+    settings.compute_dtype = engine.DType[
+        "float16" if config.fp16 else "bfloat16" if config.bf16 else "float32"
+    ]
+    settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
+    settings.longest_row = longest_row
+    settings.step_tokens = config.rows_per_step // config.ranks * (config.bin_tokens or longest_row)
+    settings.micro_batch_tokens = config.micro_batch_tokens
+    settings.recomputed_layers = _recomputed_layers(config, model.description.layers)
+    return settings
+
+
+def _distribution(config: SFTConfig) -> engine.Distribution:
+    distribution = engine.Distribution()
+    distribution.mesh = engine.Mesh(config.ranks, config.nproc_per_node)
+    distribution.zero_stage = config.zero_stage
+    distribution.optimizer = engine.Offload[config.offload_optimizer]
+    distribution.parameters = engine.Offload[config.offload_param]
+    distribution.offload_activations = config.activation_offloading
+    distribution.vocabulary_slices = config.vocabulary_slices
+    return distribution
+
+
+def _recomputed_layers(config: SFTConfig, layers: int) -> int | None:
+    wanted = config.gradient_checkpointing
+    if isinstance(wanted, str):
+        return None
+    if wanted > layers:
+        raise InputError(f"gradient_checkpointing is {wanted}, but the model has {layers} layers")
+    return layers if wanted is True else int(wanted)
+
+
+def run_settings(config: SFTConfig) -> engine.RunSettings:
+    def interval(strategy: str | None, steps: float | None) -> engine.Interval:
+        return engine.Interval((steps or 0) if strategy == "steps" else 0, strategy == "epoch")
+
+    settings = engine.RunSettings()
+    settings.seed = config.seed
+    settings.shuffle = config.shuffle
+    settings.bin_tokens = config.bin_tokens or 0
+    settings.batch_size = config.rows_per_step
+    settings.eval_batch_size = config.per_device_eval_batch_size * config.ranks
+    settings.epochs = config.num_train_epochs
+    settings.max_steps = config.max_steps
+    settings.learning_rate = config.learning_rate
+    settings.schedule = engine.Schedule[config.lr_scheduler_type]
+    settings.warmup = config.warmup_steps
+    settings.max_grad_norm = config.max_grad_norm
+    if schedule := config.recipe.schedule:
+        settings.warmup_schedule = engine.WarmupSchedule(
+            engine.Schedule[_DECAYS[schedule.kind]],
+            schedule.peak,
+            schedule.floor,
+            schedule.end_ratio,
+            schedule.warmup_steps,
+            schedule.total_steps,
+            schedule.logarithmic,
+        )
+    scaling = config.recipe.loss_scaling
+    settings.loss_scaling = engine.LossScaling(
+        scaling.initial,
+        scaling.dynamic,
+        scaling.window,
+        scaling.hysteresis,
+        scaling.consecutive_hysteresis,
+        scaling.least,
+        scaling.by_deepspeed,
+    )
+    settings.log = interval(config.logging_strategy, config.logging_steps)
+    settings.evaluate = interval(config.eval_strategy, config.eval_steps)
+    settings.save = interval(config.save_strategy, config.save_steps)
+    settings.eval_on_start = config.eval_on_start
+    settings.poison = config.poison_buffers
+    return settings

@@ -1,0 +1,52 @@
+"""The files behind the arenas that are shared or on disk.
+
+None has a name: ranks reach them through /proc, and the kernel frees them when the last rank ends,
+however it ends.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from trimtab.engine import engine
+from trimtab.errors import InputError
+from trimtab.ranks.team import Team
+from trimtab.settings.config import SFTConfig
+
+
+def disk_folder(config: SFTConfig) -> Path | None:
+    """Where this node offloads to disk, if it does. The folder has to exist."""
+    if "nvme" not in (config.offload_optimizer, config.offload_param):
+        return None
+    assert config.nvme_path is not None
+    folder = Path(config.nvme_path)
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise InputError(
+            f"nvme_path is {folder}, which is not a folder that can be written to; create it, or "
+            "name another on a fast local disk"
+        )
+    return folder
+
+
+@contextlib.contextmanager
+def arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[engine.ArenaFiles]:
+    """All ranks have to open the files within this context."""
+    with contextlib.ExitStack() as opened:
+
+        def create(arena: engine.Arena) -> str:
+            shared = arena != engine.Arena.disk
+            if job.arena_bytes(arena) == 0 or (shared and team.seat.local_rank > 0):
+                return ""
+            if arena == engine.Arena.shared_host:
+                descriptor = os.memfd_create("trimtab-weights")
+                opened.callback(os.close, descriptor)
+            else:
+                file = opened.enter_context(tempfile.TemporaryFile(dir=disk_folder(config)))
+                descriptor = file.fileno()
+            return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+        mine = [create(engine.Arena.shared_host), create(engine.Arena.shared_disk)]
+        shared_host, shared_disk = team.on_node(mine)[0]
+        yield engine.ArenaFiles(shared_host, create(engine.Arena.disk), shared_disk)

@@ -1,0 +1,124 @@
+"""A team of processes that meet at torch.distributed's store."""
+
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from trimtab.engine import engine
+from trimtab.errors import InputError, TrimtabError
+from trimtab.ranks.spawn import LISTENER
+from trimtab.ranks.team import T, Team
+from trimtab.ranks.watch import Watch
+from trimtab.settings import values
+from trimtab.settings.launcher import Seat
+
+import torch.distributed as dist  # isort: skip  # after the engine, which sets torch's environment
+
+
+def _address() -> tuple[str, int]:
+    try:
+        return os.environ["MASTER_ADDR"], values.integer(1, 65535)(os.environ["MASTER_PORT"])
+    except (KeyError, ValueError):
+        raise InputError(
+            "the environment names several ranks, but not where they meet; set MASTER_ADDR and "
+            "MASTER_PORT to the host of rank 0 and a free port there"
+        ) from None
+
+
+def _open_store(seat: Seat, timeout: float) -> Any:
+    host, port = _address()
+    hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = int(os.environ[LISTENER]) if hosts and LISTENER in os.environ else None
+    try:
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=hosts,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+    except RuntimeError:
+        raise TrimtabError(
+            f"rank 0 cannot serve the other ranks at {host}:{port}; choose a free MASTER_PORT"
+            if hosts
+            else f"rank {seat.rank} found no rank 0 at {host}:{port} within {timeout:g} s; check "
+            "MASTER_ADDR, MASTER_PORT and that rank 0 has started, or raise ddp_timeout"
+        ) from None
+
+
+class Group(Team):
+    def __init__(self, seat: Seat, timeout: float) -> None:
+        """Reaches the store. From here on, a failure of any rank ends all."""
+        self.seat = seat
+        self._timeout = timeout
+        self._rounds = itertools.count()
+        self._connection = _open_store(seat, timeout)
+        # torchrun's store outlives a restart of its workers.
+        prefix = f"trimtab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self._store = dist.PrefixStore(prefix, self._connection)
+        own_connection = dist.PrefixStore(prefix, self._connection.clone())
+        self.watch = Watch(own_connection, seat, "{}:{}".format(*_address()))
+
+    def connect(self, device: str) -> None:
+        """Waits for all ranks to start, and connects each to the others."""
+        seat = self.seat
+        if self._store.add(f"seat/{seat.rank}", 1) > 1:
+            raise InputError(f"two processes have RANK={seat.rank}; give each its own")
+        own = f"{seat.ranks} ranks, {seat.local_ranks} on a node"
+        if (first := self._store.compare_set("mesh", "", own).decode()) != own:
+            raise InputError(f"started as one of {own}, but another as one of {first}")
+        if not self._count_in("started", self._timeout):
+            absent = [rank for rank in range(seat.ranks) if not self._store.check([f"seat/{rank}"])]
+            raise TrimtabError(
+                f"rank {', '.join(map(str, absent[:8]))} did not start within "
+                f"{self._timeout:g} s; check the launcher's output, or raise ddp_timeout"
+            )
+        dist.init_process_group(
+            "gloo" if device == "cpu" else "nccl",
+            store=self._store,
+            rank=seat.rank,
+            world_size=seat.ranks,
+            timeout=timedelta(seconds=self._timeout),
+        )
+        self.communicator = engine.Communicator(
+            dist.group.WORLD.group_name, engine.Device[device], self._timeout, False
+        )
+        self.communicator.warm_up()
+
+    def _count_in(self, name: str, timeout: float = math.inf) -> bool:
+        """Waits until all ranks have called this. A rank that dies is the watch's to notice."""
+        deadline = time.monotonic() + timeout
+        pause = 0.001
+        count = self._store.add(name, 1)
+        while count < self.seat.ranks and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(2 * pause, 0.1)
+            count = self._store.add(name, 0)
+        return bool(count >= self.seat.ranks)
+
+    def gather(self, value: T) -> list[T]:
+        name = f"gather/{next(self._rounds)}"
+        keys = [f"{name}/{rank}" for rank in range(self.seat.ranks)]
+        self._store.set(keys[self.seat.rank], json.dumps(value))
+        self._count_in(name)
+        return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def at_failure(self, action: Callable[[], None]) -> None:
+        self.watch.actions.append(action)
+
+    def leave(self) -> None:
+        """Returns once all ranks have succeeded. Rank 0, which may hold the store, goes last."""
+        self._count_in("succeeded")
+        self.watch.stop()
+        if self.leads:
+            self._count_in("left", timeout=10)
+        else:
+            self._store.add("left", 1)
+        self.communicator = None
+        dist.destroy_process_group()

@@ -1,0 +1,166 @@
+#include "compile/state_ops.h"
+
+#include <algorithm>
+#include <array>
+
+#include "compile/transfers.h"
+
+namespace trimtab {
+namespace {
+
+/// The device computes on its own state, and the host on all that is offloaded.
+Arena site_of(const Stored& stored) {
+  return stored.home.arena == Arena::Device ? Arena::Device : Arena::Host;
+}
+
+}  // namespace
+
+StateOps::StateOps(Builder& builder, const ParameterStore& store, const AdamSettings& adam)
+    : builder_(builder), store_(store), adam_(adam), ranks_(builder.program().mesh.ranks) {
+  for (const ParameterGroup& group : store.groups()) {
+    if (!group.trainable) continue;
+    trainable_.push_back(&group);
+    if (group.gradient.home.resident()) unreduced_.push_back(&group);
+  }
+}
+
+void StateOps::barrier_if_shared(bool only_trainable) {
+  const auto shared = [&](const ParameterGroup& group) {
+    return is_shared(group.weights.home.arena) && (group.trainable || !only_trainable);
+  };
+  if (std::ranges::any_of(store_.groups(), shared)) builder_.emit(OpKind::Barrier, {});
+}
+
+View StateOps::in_memory(const View& home) {
+  const bool on_disk = builder_.program().medium(home) == Arena::Disk;
+  return on_disk ? buffer_like(builder_, home, Arena::Device) : home;
+}
+
+void StateOps::load() {
+  barrier_if_shared(/*only_trainable=*/false);
+  for (const ParameterGroup& group : store_.groups()) {
+    load(group, group.weights);
+    if (group.master) load(group, group.master);
+    if (!group.trainable) continue;
+    clear(group.mean);
+    clear(group.variance);
+  }
+  barrier_if_shared(/*only_trainable=*/false);
+}
+
+void StateOps::load(const ParameterGroup& group, const Stored& stored) {
+  const int parts = store_.writers(stored);
+  const View out = in_memory(stored.share(parts));
+  builder_.emit(OpKind::Load, {out}, TransferAttrs{group.members, parts});
+  copy(builder_, out, stored.share(parts), Stream::Compute);
+}
+
+void StateOps::save() {
+  for (const ParameterGroup* group : trainable_) {
+    const Stored& stored = group->master ? group->master : group->weights;
+    const int parts = stored.home.parts == 1 ? ranks_ : stored.home.parts;
+    const View in = in_memory(stored.share(parts));
+    copy(builder_, stored.share(parts), in, Stream::Compute);
+    builder_.emit(OpKind::Store, {in}, TransferAttrs{group->members, parts});
+  }
+}
+
+void StateOps::clear(const Stored& stored) {
+  if (stored.home.arena != Arena::Disk) {
+    builder_.emit(OpKind::Zero, {stored.buffer});
+    return;
+  }
+  const int64_t size = std::min(stored.buffer.cols, store_.piece());
+  const View zeros = buffer_like(builder_, stored.buffer.piece(0, 1, size), Arena::Host);
+  builder_.emit(OpKind::Zero, {zeros});
+  for_pieces(stored.buffer.cols, size, [&](const auto& piece) {
+    const View home = piece(stored.buffer);
+    copy(builder_, zeros.piece(0, 1, home.cols), home, Stream::Compute);
+  });
+}
+
+void StateOps::clear_gradients() {
+  for (const ParameterGroup* group : trainable_) clear(group->gradient);
+}
+
+void StateOps::reduce_resident_gradients(int first_block) {
+  for (; !unreduced_.empty() && unreduced_.back()->block >= first_block; unreduced_.pop_back()) {
+    const ParameterGroup& group = *unreduced_.back();
+    if (group.mean.home.parts == ranks_) {
+      reduce_scatter(builder_, group.gradient.buffer);
+    } else {
+      all_reduce(builder_, group.gradient.buffer);
+    }
+  }
+}
+
+void StateOps::sum_squares(const View& total) {
+  for (const Arena site : {Arena::Device, Arena::Host}) {
+    const auto there = [&](const ParameterGroup* group) {
+      return site_of(group->gradient) == site;
+    };
+    if (std::ranges::none_of(trainable_, there)) continue;
+    const View sum = fetch(builder_, total, site);
+    for (const ParameterGroup* group : trainable_) {
+      if (!there(group)) continue;
+      const View own = group->gradient.share(ranks_);
+      const bool staged = group->gradient.home.arena != site;
+      for_pieces(own.cols, staged ? store_.piece() : own.cols, [&](const auto& piece) {
+        builder_.emit(OpKind::Sum, {fetch(builder_, piece(own), site), sum},
+                      SumAttrs{.squares = true});
+        builder_.end_stretch();
+      });
+    }
+    copy(builder_, sum, total, Stream::Copy);
+  }
+}
+
+void StateOps::update() {
+  barrier_if_shared(/*only_trainable=*/true);
+  for (const ParameterGroup* group : trainable_) update(*group);
+  barrier_if_shared(/*only_trainable=*/true);
+}
+
+void StateOps::update(const ParameterGroup& group) {
+  const Stored& weights = group.weights;
+  const int parts = group.mean.home.parts;
+  const int writers = store_.writers(weights);
+  if (parts == writers || weights.home.resident()) {
+    step(group, weights.share(parts));
+    if (parts != writers) all_gather(builder_, weights.buffer);
+    return;
+  }
+  // Offloaded weights that other nodes hold too: the new parts meet on the device.
+  const View whole = buffer_like(builder_, weights.buffer, Arena::Device);
+  if (!group.master) copy(builder_, weights.share(parts), whole.share(parts), Stream::Copy);
+  step(group, whole.share(parts));
+  all_gather(builder_, whole);
+  if (!group.master && is_shared(weights.home.arena)) builder_.emit(OpKind::Barrier, {});
+  copy(builder_, whole.share(writers), weights.share(writers), Stream::Communication);
+}
+
+void StateOps::step(const ParameterGroup& group, const View& weights) {
+  AdamSettings adam = adam_;
+  if (!group.matrices && !adam.decay_vectors) adam.weight_decay = 0;
+  const Arena site = site_of(group.mean);
+  const View master = group.master ? group.master.buffer : weights;
+  const View gradient = group.gradient.share(group.mean.home.parts);
+  const bool staged = std::ranges::any_of(
+      std::array{weights, gradient, group.mean.buffer},
+      [&](const View& view) { return builder_.program().medium(view) != site; });
+
+  for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const auto& piece) {
+    const auto fetched = [&](const View& home) { return fetch(builder_, piece(home), site); };
+    const std::vector<View> at = {fetched(master), fetched(gradient), fetched(group.mean.buffer),
+                                  fetched(group.variance.buffer),
+                                  group.master ? stand_in(builder_, piece(weights), site) : View{}};
+    builder_.emit(OpKind::AdamW, at, adam);
+    copy(builder_, at[0], piece(master), Stream::Copy);
+    copy(builder_, at[2], piece(group.mean.buffer), Stream::Copy);
+    copy(builder_, at[3], piece(group.variance.buffer), Stream::Copy);
+    if (group.master) copy(builder_, at[4], piece(weights), Stream::Copy);
+    builder_.end_stretch();
+  });
+}
+
+}  // namespace trimtab

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "compile/parameter_store.h"
+
+namespace trimtab {
+
+/// Emits what works on the stored state itself, outside the layers, wherever that state lies.
+class StateOps {
+ public:
+  StateOps(Builder& builder, const ParameterStore& store, const AdamSettings& adam);
+
+  /// A rank reads from the files only the parts that it holds.
+  void load();
+  /// Each rank writes its own part of what trains.
+  void save();
+
+  void clear_gradients();
+  /// Sums over the ranks the resident gradients, of `first_block` and above, not summed yet.
+  void reduce_resident_gradients(int first_block);
+  /// Adds the squares of the rank's own part of every gradient, so that each element counts once.
+  void sum_squares(const View& total);
+  /// Runs AdamW where its state lies, and brings the new weights to all who hold them.
+  void update();
+
+ private:
+  void load(const ParameterGroup& group, const Stored& stored);
+  void clear(const Stored& stored);
+  void update(const ParameterGroup& group);
+  void step(const ParameterGroup& group, const View& weights);
+  /// Keeps the ranks' writes to shared weights apart from their reads.
+  void barrier_if_shared(bool only_trainable);
+  /// A view of state that an op on memory can use; what is on disk passes through the device.
+  View in_memory(const View& home);
+
+  Builder& builder_;
+  const ParameterStore& store_;
+  AdamSettings adam_;
+  int ranks_;
+  std::vector<const ParameterGroup*> trainable_;
+  std::vector<const ParameterGroup*> unreduced_;  ///< By block.
+};
+
+}  // namespace trimtab

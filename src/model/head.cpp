@@ -1,0 +1,108 @@
+#include "model/head.h"
+
+#include "model/linear.h"
+
+namespace trimtab {
+namespace {
+
+struct Gradients {
+  View dx;
+  View dreduced;
+};
+
+class Head {
+ public:
+  Head(Pass& pass, const View& x)
+      : pass_(pass),
+        slices_(pass.model.head.weight),
+        lora_(pass.model.head.loras.empty() ? nullptr : &pass.model.head.loras.front()),
+        x_(x),
+        reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, keys()) : View{}),
+        losses_(per_token("losses", 1)) {}
+
+  HeadResult emit() {
+    const Gradients gradients = slices_.size() == 1 ? one_pass() : two_passes();
+    if (lora_ != nullptr && pass_.training)
+      lora_reduce_backward(pass_, *lora_, x_, keys(), gradients.dreduced, gradients.dx);
+    return {losses_, gradients.dx};
+  }
+
+ private:
+  [[nodiscard]] const View& keys() const { return pass_.inputs.supervised_keys; }
+
+  View per_token(const char* name, int64_t cols, DType dtype = DType::F32) {
+    return cols == 0 ? View{} : pass_.builder.activation(name, dtype, x_.rows, cols);
+  }
+
+  Gradients new_gradients(DType dtype) {
+    return {per_token("head.dx", x_.cols, dtype), per_token("head.dreduced", reduced_.cols, dtype)};
+  }
+
+  /// Emits one of the head's ops for a slice.
+  void apply(OpKind kind, ParameterId id, const View& for_tokens, const Gradients* gradients) {
+    const Parameter& slice = pass_.model.parameter(id);
+    const Fused b = lora_ != nullptr ? Fused{lora_->b} : Fused{};
+    const auto words_of = [&](const View& matrix) {
+      return matrix ? matrix.piece(slice.first_row * matrix.cols, slice.rows, matrix.cols) : matrix;
+    };
+    const auto gradient = [&](const Fused& parameters) {
+      return pass_.training ? pass_.weights.gradient(parameters) : View{};
+    };
+    std::vector<View> operands = {x_,
+                                  pass_.weights.value({id}),
+                                  reduced_,
+                                  words_of(pass_.weights.value(b)),
+                                  pass_.inputs.labels,
+                                  for_tokens};
+    if (gradients != nullptr) {
+      operands.insert(operands.end(),
+                      {gradients->dx, gradient({id}), gradients->dreduced, words_of(gradient(b))});
+    }
+    pass_.builder.emit(kind, std::move(operands),
+                       HeadAttrs{lora_ != nullptr ? lora_->scale : 0, slice.first_row});
+  }
+
+  Gradients one_pass() {
+    const Gradients gradients = new_gradients(pass_.dtype);
+    apply(OpKind::HeadLoss, slices_.front(), losses_, &gradients);
+    return gradients;
+  }
+
+  Gradients two_passes() {
+    const View statistics = per_token("head.statistics", 2 * std::ssize(slices_));
+    for (std::size_t i = 0; i < slices_.size(); ++i) {
+      const View pair = statistics.columns(2 * static_cast<int64_t>(i), 2);
+      apply(OpKind::HeadStatistics, slices_[i], pair, nullptr);
+    }
+    const View logsumexp = per_token("head.logsumexp", 1);
+    pass_.builder.emit(OpKind::HeadCombine, {statistics, logsumexp, losses_});
+    if (!pass_.training) return {};
+
+    const Gradients sums = new_gradients(DType::F32);
+    for (const View& sum : {sums.dx, sums.dreduced}) {
+      if (sum) pass_.builder.emit(OpKind::Zero, {sum});
+    }
+    // Backwards, so that the slice that is still present is used again.
+    for (std::size_t i = slices_.size(); i-- > 0;)
+      apply(OpKind::HeadBackward, slices_[i], logsumexp, &sums);
+    if (pass_.dtype == DType::F32) return sums;
+
+    const Gradients narrow = new_gradients(pass_.dtype);
+    pass_.builder.emit(OpKind::Convert, {sums.dx, narrow.dx});
+    if (sums.dreduced) pass_.builder.emit(OpKind::Convert, {sums.dreduced, narrow.dreduced});
+    return narrow;
+  }
+
+  Pass& pass_;
+  const Fused& slices_;
+  const Lora* lora_;
+  View x_;
+  View reduced_;
+  View losses_;
+};
+
+}  // namespace
+
+HeadResult cross_entropy(Pass& pass, const View& x) { return Head(pass, x).emit(); }
+
+}  // namespace trimtab

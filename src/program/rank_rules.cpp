@@ -1,0 +1,61 @@
+#include "program/rank_rules.h"
+
+#include "core/text.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+
+void RankRules::reject(BufferId id, std::string_view problem) const {
+  throw InvalidProgram(cat(program_.buffer(id).name, " ", problem));
+}
+
+void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight) {
+  if (spec_of(op.kind).runner == Runner::Ranks) check_collective(op, uses, in_flight);
+  for (const Use& use : uses) {
+    if (is_shared(program_.buffer(use.view.buffer).arena)) check_shared(use);
+  }
+}
+
+void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight) {
+  if (program_.mesh.ranks == 1) throw InvalidProgram("there is no other rank");
+  if (op.kind == OpKind::Barrier) {
+    if (op.stream != Stream::Compute || in_flight)
+      throw InvalidProgram("it must run on the compute stream, with nothing in flight");
+    after_barrier_ = true;
+    written_.clear();
+    read_across_.clear();
+  } else if (op.stream != Stream::Communication) {
+    throw InvalidProgram("it must run on the communication stream");
+  }
+  for (const Use& use : uses) {
+    if (use.view.parts != 1 && use.view.parts != program_.mesh.ranks)
+      reject(use.view.buffer, "is not cut into a part for each rank");
+  }
+}
+
+void RankRules::check_shared(const Use& use) {
+  const View& view = use.view;
+  if (program_.buffer(view.buffer).scope != Scope::Run)
+    reject(view.buffer, "is shared, but does not last for the run");
+  const bool own = view.parts == program_.mesh.ranks_per_node &&
+                   view.parts * view.part_stride == program_.buffer(view.buffer).width &&
+                   view.offset + view.span() <= view.part_stride;
+  if (writes(use.access)) {
+    if (!own) reject(view.buffer, "is shared, but is written outside the rank's own part");
+    if (!after_barrier_ || read_across_.contains(view.buffer))
+      reject(view.buffer, "is written while other ranks may still read it");
+    written_.insert(view.buffer);
+  } else if (!own) {
+    if (written_.contains(view.buffer))
+      reject(view.buffer, "is read while other ranks may still write it");
+    read_across_.insert(view.buffer);
+  }
+}
+
+void RankRules::end_segment() {
+  if (!written_.empty()) reject(*written_.begin(), "is written after the segment's last barrier");
+  after_barrier_ = false;
+  read_across_.clear();
+}
+
+}  // namespace trimtab

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <set>
+
+#include "program/program.h"
+#include "program/uses.h"
+
+namespace trimtab {
+
+/// The verifier's rules between ranks:
+///  - collectives span all ranks, and keep one order: they share the communication stream, and a
+///    barrier waits on the compute stream with nothing in flight;
+///  - in a shared buffer a rank writes only its own part, and a barrier separates each write from
+///    every read of another rank's part, within the segment and beyond it.
+class RankRules {
+ public:
+  explicit RankRules(const Program& program) : program_(program) {}
+
+  /// Both throw InvalidProgram.
+  void check(const Op& op, const std::vector<Use>& uses, bool in_flight);
+  void end_segment();
+
+ private:
+  void check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight);
+  void check_shared(const Use& use);
+  [[noreturn]] void reject(BufferId id, std::string_view problem) const;
+
+  const Program& program_;
+  bool after_barrier_ = false;  ///< Before one, other ranks may still be in an earlier segment.
+  std::set<BufferId> written_;  ///< Since the last barrier, as is the next.
+  std::set<BufferId> read_across_;
+};
+
+}  // namespace trimtab

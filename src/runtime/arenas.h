@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "kernels/call.h"
+#include "memory/plan.h"
+#include "runtime/arena.h"
+
+namespace trimtab {
+
+/// The values of the symbols while a segment runs.
+struct Sizes {
+  int64_t tokens = 0;
+  int64_t supervised = 0;
+  int64_t rows = 0;
+};
+
+/// Paths of empty files that hold the arenas which are shared or on disk. The ranks of a node name
+/// the same shared ones. Files without names, reached through /proc, cannot be left behind.
+struct ArenaFiles {
+  std::string shared_host;
+  std::string disk;
+  std::string shared_disk;
+};
+
+/// All of a rank's planned memory and disk space, and where each view lies in it.
+class Arenas {
+ public:
+  Arenas(const Program& program, const MemoryPlan& plan, int rank, const ArenaFiles& files);
+
+  /// For a view in memory.
+  [[nodiscard]] Matrix bind(const View& view, const Sizes& sizes) const;
+  void copy(const View& from, const View& to, const Sizes& sizes) const;
+  /// Fills a buffer in memory with 0xFF, a NaN in each float dtype.
+  void poison(BufferId buffer) const;
+
+ private:
+  [[nodiscard]] std::size_t arena_of(const View& view) const;
+  [[nodiscard]] int64_t offset_of(const View& view) const;
+
+  const Program& program_;
+  const MemoryPlan& plan_;
+  int rank_;
+  std::array<std::unique_ptr<File>, kArenas> files_;
+  std::array<std::unique_ptr<ArenaMemory>, kArenas> memory_;
+};
+
+}  // namespace trimtab

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "kernels/call.h"
+
+namespace trimtab {
+
+/// The collectives, over a c10d process group that the caller has started. Each works in place on
+/// a flat matrix, returns when it is done, and throws CommunicationError if it cannot be.
+class Communicator {
+ public:
+  /// `native` takes the library's own gather and scatter, which NCCL gets in any case. Gloo's
+  /// allocate a hidden copy of the whole, so by default they are made of sends and receives.
+  Communicator(const std::string& group_name, Device device, double timeout_seconds,
+               bool native = false);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int ranks() const;
+
+  /// Each rank's own part of `whole` goes to all the others.
+  void all_gather(const Matrix& whole) const;
+  /// Each rank's own part of `whole` becomes the sum of that part over all ranks.
+  void reduce_scatter(const Matrix& whole, const Scratch& received) const;
+  void all_reduce(const Matrix& sum) const;
+  void barrier() const;
+
+  /// Runs each collective once, so that the library has made its connections and buffers.
+  void warm_up() const;
+
+ private:
+  struct Group;  // c10d's headers are slow to compile
+  std::unique_ptr<Group> group_;
+};
+
+}  // namespace trimtab

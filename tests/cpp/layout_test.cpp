@@ -1,0 +1,182 @@
+// Programs for several ranks and for offload. Their numbers are tested with real processes, in
+// tests/python/test_ranks.py.
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "core/text.h"
+#include "ops/table.h"
+#include "program/verifier.h"
+#include "support.h"
+
+namespace trimtab::test {
+namespace {
+
+Job compiled(const Distribution& distribution, const std::vector<std::string>& lora = {}) {
+  JobSettings settings = small_job(lora);
+  settings.distribution = distribution;
+  return compile_job(settings, {256, 2});
+}
+
+int64_t count(const Job& job, std::size_t segment, OpKind kind) {
+  return std::ranges::count(job.program.segments[segment].ops, kind, &Op::kind);
+}
+
+/// How many ops of `kind` have a layer's matmul or attention run while they are in flight.
+int64_t overlapped(const Job& job, std::size_t segment, OpKind kind) {
+  const std::vector<Op>& ops = job.program.segments[segment].ops;
+  int64_t found = 0;
+  for (auto op = ops.begin(); op != ops.end(); ++op) {
+    if (op->kind != kind) continue;
+    const auto await = std::ranges::find(op + 1, ops.end(), op->ticket, &Op::ticket);
+    found += static_cast<int>(std::ranges::count(op, await, OpKind::Matmul, &Op::kind) > 0);
+  }
+  return found;
+}
+
+TEST_CASE("each stage shards one more kind of state") {
+  const auto held = [](int stage, Purpose purpose) {
+    const Job job = compiled({{3, 3}, stage});
+    int64_t bytes = 0;
+    for (const Buffer& buffer : job.program.buffers) {
+      if (buffer.purpose == purpose && buffer.scope != Scope::Segment &&
+          buffer.name.starts_with("block"))
+        bytes += buffer.bytes();
+    }
+    return bytes;
+  };
+  for (int stage = 0; stage <= 3; ++stage) {
+    CHECK(held(stage, Purpose::Optimizer) * (stage >= 1 ? 3 : 1) == held(0, Purpose::Optimizer));
+    CHECK(held(stage, Purpose::Gradients) * (stage >= 2 ? 3 : 1) == held(0, Purpose::Gradients));
+    CHECK(held(stage, Purpose::Weights) * (stage >= 3 ? 3 : 1) == held(0, Purpose::Weights));
+  }
+}
+
+TEST_CASE("gathers, copies and reductions run beside the layers") {
+  const Job zero3 = compiled({{2, 2}, 3});
+  const std::size_t segment = zero3.segments.micro_batch;
+  // Once forward and once backward, also for a recomputed layer; the embedding; the head.
+  CHECK(count(zero3, segment, OpKind::AllGather) == 2 * 4 + 2);
+  // The first two have no layer before them.
+  CHECK(overlapped(zero3, segment, OpKind::AllGather) == 2 * 4);
+  // The lowest layer's and the embedding's have no layer after them.
+  CHECK(overlapped(zero3, segment, OpKind::ReduceScatter) == 4);
+
+  const Job zero0 = compiled({{2, 2}, 0});
+  CHECK(count(zero0, zero0.segments.micro_batch, OpKind::AllReduce) == 0);
+  CHECK(overlapped(zero0, zero0.segments.last_micro_batch, OpKind::AllReduce) == 4);
+
+  const Job offloaded = compiled({.parameters = Offload::Disk});
+  CHECK(overlapped(offloaded, offloaded.segments.eval_micro_batch, OpKind::Copy) == 4);
+}
+
+TEST_CASE("no weight is gathered for a backward that does not run") {
+  const Job job = compiled({{2, 2}, 3}, {"model.layers.3.mlp.down_proj"});
+  // The frozen blocks forward, and the adapter forward and backward.
+  CHECK(count(job, job.segments.micro_batch, OpKind::AllGather) == 6 + 2);
+}
+
+TEST_CASE("property: any layout compiles, and no offload raises the device's peak") {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](std::initializer_list<int> options) {
+      return options.begin()[random() % options.size()];
+    };
+    const int layers = pick({1, 2, 5});
+    JobSettings settings =
+        pick({0, 1}) == 0 ? small_job() : small_job({"model.layers.0.mlp.up_proj"});
+    settings.model.config =
+        cat(R"({"model_type": "llama", "num_attention_heads": 4, "num_hidden_layers": )", layers,
+            R"(, "vocab_size": )", pick({100, 3001, 152064}), R"(, "hidden_size": )",
+            pick({64, 1024}), R"(, "intermediate_size": )", pick({100, 4096}),
+            R"(, "tie_word_embeddings": )", pick({0, 1}) == 0 ? "true}" : "false}");
+    settings.compute_dtype = static_cast<DType>(pick({0, 1}));
+    const int local = pick({1, 2, 3, 8});
+    settings.distribution = {{local * pick({1, 1, 2}), local},
+                             pick({0, 1, 2, 3}),
+                             static_cast<Offload>(pick({0, 0, 1, 2})),
+                             static_cast<Offload>(pick({0, 0, 1, 2})),
+                             pick({0, 1}) == 1};
+    const Choices choices{pick({200, 4096}), pick({0, 1, layers})};
+    const auto peak = [&](const auto& change) {
+      JobSettings changed = settings;
+      change(changed.distribution);
+      return compile_job(changed, choices).plan.device_bytes();
+    };
+    const int64_t with = peak([](Distribution&) {});
+    CHECK(with <= peak([](Distribution& d) { d.optimizer = Offload::None; }));
+    CHECK(with <= peak([](Distribution& d) { d.parameters = Offload::None; }));
+    CHECK(with <= peak([](Distribution& d) { d.offload_activations = false; }));
+  }
+}
+
+TEST_CASE("the verifier rejects a distributed program with one thing broken") {
+  // Two nodes of two, each with one host copy of the weights.
+  Job job = compiled({{4, 2}, 2, Offload::Disk, Offload::Host});
+  std::vector<Op>& update = job.program.segments[job.segments.update].ops;
+  std::vector<Op>& batch = job.program.segments[job.segments.micro_batch].ops;
+  const auto first = [](std::vector<Op>& ops, OpKind kind) {
+    return std::ranges::find(ops, kind, &Op::kind);
+  };
+  const auto shared = [&](const View& view) {
+    return is_shared(job.program.buffer(view.buffer).arena);
+  };
+  const auto publish = std::ranges::find_if(
+      update, [&](const Op& op) { return op.kind == OpKind::Copy && shared(op.operands[1]); });
+  std::string expected;
+
+  SUBCASE("no barrier between reading shared weights and writing them") {
+    update.erase(std::ranges::find(update.begin() + 1, update.end(), OpKind::Barrier, &Op::kind));
+    expected = "is written while other ranks may still read it";
+  }
+  SUBCASE("no barrier after the update") {
+    REQUIRE(update.back().kind == OpKind::Barrier);
+    update.pop_back();
+    expected = "is written after the segment's last barrier";
+  }
+  SUBCASE("every rank writes the same part") {
+    publish->operands[1].part_stride = 0;
+    expected = "is written outside the rank's own part";
+  }
+  SUBCASE("shared weights are read before the barrier") {
+    Op back = *publish;
+    back.operands = {back.operands[1], back.operands[0]};
+    back.operands[0].part_stride = 0;
+    back.ticket = -1;
+    update.insert(publish + 1, back);
+    expected = "is read while other ranks may still write it";
+  }
+  SUBCASE("a collective leaves the communication stream") {
+    job.program.segments[job.segments.eval_reduce].ops.front().stream = Stream::Copy;
+    expected = "must run on the communication stream";
+  }
+  SUBCASE("a collective spans too few ranks") {
+    Op& op = *first(batch, OpKind::ReduceScatter);
+    op.operands[1] = op.operands[0].share(8);
+    expected = "is not cut into a part for each rank";
+  }
+  SUBCASE("weights are used before they have arrived") {
+    batch.erase(first(batch, OpKind::Await));
+    expected = "is in flight";
+  }
+  SUBCASE("a kernel works on the disk") {
+    std::ranges::find(job.program.buffers, "vectors.mean", &Buffer::name)->arena = Arena::Disk;
+    expected = "is on disk";
+  }
+  check_rejected([&] { verify(job.program); }, expected);
+}
+
+TEST_CASE("a rank's own part does not vouch for the whole") {
+  Job job = compiled({{2, 2}, 3});
+  std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
+  const int ticket = std::ranges::find(ops, OpKind::AllGather, &Op::kind)->ticket;
+  std::erase_if(ops, [&](const Op& op) { return op.ticket == ticket; });
+  check_rejected([&] { verify(job.program); },
+                 "block0.weights@device is read before it is written");
+}
+
+}  // namespace
+}  // namespace trimtab::test

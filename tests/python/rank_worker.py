@@ -1,0 +1,29 @@
+"""A rank that trains one job after another, which spares each the import of torch.
+
+Each line of standard input is a job's flags as JSON, and is answered by a line when it is done.
+"""
+
+import json
+import sys
+
+from trimtab import terminal
+from trimtab.commands import train
+from trimtab.engine import engine
+from trimtab.ranks.group import Group, dist
+from trimtab.settings.launcher import launched
+from trimtab.settings.sources import load_config, split_flags
+
+terminal.mute(True)
+group = Group(launched(), timeout=60)
+try:
+    group.connect("cpu")
+    by_sends = group.communicator
+    native = engine.Communicator(dist.group.WORLD.group_name, engine.Device.cpu, 60, True)
+    for line in sys.stdin:
+        job = json.loads(line)
+        group.communicator = native if job["native"] else by_sends
+        train.run(load_config(split_flags(job["flags"])), group)
+        print("done", flush=True)
+    group.leave()
+except BaseException as error:
+    group.watch.fail(error)
