@@ -98,7 +98,8 @@ class Compiler {
     for (std::size_t i = 0; i < layers.size(); ++i) {
       weights_.end_layer();
       // The top layer's input would have to come back before it had left.
-      const bool offloaded = job_.settings.distribution.offload_activations && recomputed(i) && i + 1 < layers.size();
+      const bool offloaded =
+          job_.settings.distribution.offload_activations && recomputed(i) && i + 1 < layers.size();
       const View kept = offloaded ? buffer_like(builder_, x, Arena::Host) : x;
       copy(builder_, x, kept, Stream::Copy);
       x = saved.emplace_back(layer_forward(pass, layers[i], x)).out.y;

@@ -1,6 +1,7 @@
 #include "memory/offsets.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <numeric>
 #include <tuple>
@@ -22,14 +23,34 @@ struct Layout {
   int64_t bytes = 0;
 };
 
-/// Takes requests by descending `priority`, and puts each in the tightest gap that holds it.
+using Order = std::vector<std::size_t>;
+
 template <class Priority>
-Layout best_fit(std::span<const Request> requests, const Priority& priority) {
-  std::vector<std::size_t> order(requests.size());
+Order by_descending(std::span<const Request> requests, const Priority& priority) {
+  Order order(requests.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{},
                            [&](std::size_t i) { return priority(requests[i]); });
+  return order;
+}
 
+/// The most that is alive at once, which no layout can beat.
+int64_t least_bytes(std::span<const Request> requests) {
+  std::vector<std::pair<int64_t, int64_t>> changes;
+  for (const Request& request : requests) {
+    changes.emplace_back(request.first, round_up(request.bytes, kAlignment));
+    changes.emplace_back(request.last + 1, -round_up(request.bytes, kAlignment));
+  }
+  std::ranges::sort(changes);
+  int64_t live = 0;
+  int64_t most = 0;
+  for (const auto& [time, change] : changes) most = std::max(most, live += change);
+  return most;
+}
+
+/// Takes the requests in order, and puts each in the tightest gap that holds it. One that finds
+/// no gap goes on top of the others: hanging from `ceiling`, if it fits below that.
+Layout best_fit(std::span<const Request> requests, const Order& order, int64_t ceiling) {
   Layout layout{std::vector<int64_t>(requests.size())};
   std::vector<Placed> placed;  // by offset
   for (const std::size_t i : order) {
@@ -47,7 +68,7 @@ Layout best_fit(std::span<const Request> requests, const Priority& priority) {
       }
       top = std::max(top, other.end);
     }
-    if (offset == kUnplaced) offset = top;
+    if (offset == kUnplaced) offset = top == 0 ? 0 : std::max(top, ceiling - bytes);
     placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::begin),
                   {offset, offset + bytes, request.first, request.last});
     layout.offsets[i] = offset;
@@ -59,13 +80,39 @@ Layout best_fit(std::span<const Request> requests, const Priority& priority) {
 }  // namespace
 
 std::vector<int64_t> assign_offsets(std::span<const Request> requests) {
-  // Largest first is the usual winner. Longest-lived first suits the stack that saved activations
-  // form when a few short-lived buffers are larger than they are.
-  Layout by_size =
-      best_fit(requests, [](const Request& r) { return std::tuple(r.bytes, r.last - r.first); });
-  Layout by_life =
-      best_fit(requests, [](const Request& r) { return std::tuple(r.last - r.first, r.bytes); });
-  return std::move(by_life.bytes < by_size.bytes ? by_life.offsets : by_size.offsets);
+  if (requests.empty()) return {};
+  const int64_t least = least_bytes(requests);
+  const int64_t largest = std::ranges::max(requests, {}, &Request::bytes).bytes;
+  const auto by = [&](const auto& priority) { return by_descending(requests, priority); };
+  const auto large_by_time = [&](int64_t ratio) {
+    return by(
+        [=](const Request& r) { return std::tuple(std::min(r.bytes, largest / ratio), -r.first); });
+  };
+  std::array<std::pair<Order, int64_t>, 5> strategies = {{
+      // Largest first is the usual winner.
+      {by([](const Request& r) { return std::tuple(r.bytes, r.last - r.first); }), 0},
+      // Each prefetched layer overlaps the next. In the order of time, and at either end in turn,
+      // such a chain takes no more than its largest pair.
+      {large_by_time(4), least},
+      {large_by_time(1), least},
+      {large_by_time(1), 0},
+      // This suits the stack of saved activations, when a few short-lived buffers are larger.
+      {by([](const Request& r) { return std::tuple(r.last - r.first, r.bytes); }), 0},
+  }};
+  // What sticks out above the least possible goes first when a strategy is tried again. An attempt
+  // takes quadratic time, so large programs get few.
+  constexpr int64_t kEffort = 50'000'000;
+  const int64_t attempts = std::clamp<int64_t>(
+      kEffort / std::ssize(requests) / std::ssize(requests), std::ssize(strategies), 60);
+  Layout best{{}, std::numeric_limits<int64_t>::max()};
+  for (int64_t attempt = 0; attempt < attempts && best.bytes > least; ++attempt) {
+    auto& [order, ceiling] = strategies[static_cast<std::size_t>(attempt) % strategies.size()];
+    Layout layout = best_fit(requests, order, ceiling);
+    std::ranges::stable_partition(
+        order, [&](std::size_t i) { return layout.offsets[i] + requests[i].bytes > least; });
+    if (layout.bytes < best.bytes) best = std::move(layout);
+  }
+  return std::move(best.offsets);
 }
 
 }  // namespace trimtab

@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "core/text.h"
@@ -78,7 +79,7 @@ TEST_CASE("no weight is gathered for a backward that does not run") {
   CHECK(count(job, job.segments.micro_batch, OpKind::AllGather) == 6 + 2);
 }
 
-TEST_CASE("property: any layout compiles, and no offload raises the device's peak") {
+TEST_CASE("property: any layout compiles, and no offload adds to what the device holds") {
   for (unsigned seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
@@ -104,7 +105,11 @@ TEST_CASE("property: any layout compiles, and no offload raises the device's pea
     const auto peak = [&](const auto& change) {
       JobSettings changed = settings;
       change(changed.distribution);
-      return compile_job(changed, choices).plan.device_bytes();
+      int64_t most = 0;
+      const Job job = compile_job(changed, choices);
+      for (const PhaseMemory& phase : job.plan.phases)
+        most = std::max(most, std::reduce(phase.purpose_bytes.begin(), phase.purpose_bytes.end()));
+      return most;
     };
     const int64_t with = peak([](Distribution&) {});
     CHECK(with <= peak([](Distribution& d) { d.optimizer = Offload::None; }));

@@ -55,6 +55,15 @@ TEST_CASE("property: offsets never collide, and waste little") {
   }
 }
 
+TEST_CASE("a chain in which each link overlaps the next takes the room of its largest pair") {
+  std::vector<Request> chain;
+  for (const int64_t size : {5, 8, 8, 8, 8, 5, 8, 8, 8, 8})
+    chain.push_back({size * kAlignment, std::ssize(chain), std::ssize(chain) + 1});
+  const std::vector<int64_t> offsets = assign_offsets(chain);
+  for (std::size_t i = 0; i < chain.size(); ++i)
+    CHECK(offsets[i] + chain[i].bytes <= 16 * kAlignment);
+}
+
 TEST_CASE("property: every value of a random program survives until it is read") {
   for (unsigned seed = 0; seed < 100; ++seed) {
     CAPTURE(seed);
