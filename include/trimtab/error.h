@@ -16,6 +16,13 @@ class InputError : public Error {
   using Error::Error;
 };
 
+/// A file of a checkpoint is missing, truncated or altered. On a rank that has only heard of it
+/// from another, the message is empty.
+class DamagedCheckpoint : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// The machine could not supply the planned memory.
 class OutOfMemory : public Error {
  public:

@@ -7,7 +7,7 @@
 
 namespace trimtab {
 
-enum class DType : std::uint8_t { F32, BF16, F16, F64, I32 };
+enum class DType : std::uint8_t { F32, BF16, F16, F64, I32, I64 };
 enum class Device : std::uint8_t { Cpu, Cuda };
 enum class Kernels : std::uint8_t { Aten, Cpu };
 
@@ -29,6 +29,7 @@ struct ModelSettings {
   std::vector<LoraTarget> lora;  ///< Empty for full fine-tuning.
   float lora_dropout = 0;
   bool untie_head = false;  ///< The files hold a head that differs from the tied embedding.
+  bool frozen = false;      ///< Nothing trains: the job only loads and evaluates.
 };
 
 struct AdamSettings {
@@ -121,7 +122,8 @@ struct RunSettings {
   Interval evaluate;
   Interval save;
   bool eval_on_start = false;
-  bool poison = false;  ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
+  bool keep_best = false;  ///< Save whenever an evaluation is the best so far.
+  bool poison = false;     ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
 };
 
 }  // namespace trimtab

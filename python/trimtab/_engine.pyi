@@ -80,6 +80,7 @@ class Target:
     def __init__(self, device: Device, kernels: Kernels, threads: int, /) -> None: ...
 
 class LoraTarget:
+    module: str
     def __init__(self, module: str, rank: int, scale: float, /) -> None: ...
 
 class AdamSettings:
@@ -102,6 +103,7 @@ class ModelSettings:
     lora: Sequence[LoraTarget]
     lora_dropout: float
     untie_head: bool
+    frozen: bool
 
 class JobSettings:
     model: ModelSettings
@@ -133,6 +135,7 @@ class RunSettings:
     evaluate: Interval
     save: Interval
     eval_on_start: bool
+    keep_best: bool
     poison: bool
 
 class Model:
@@ -177,6 +180,38 @@ class WeightSource:
     def __init__(
         self, settings: ModelSettings, model: Sequence[str], adapter: Sequence[str], /
     ) -> None: ...
+    def fingerprint(self) -> dict[str, str]: ...
+
+class Progress:
+    step: int
+    evaluation_pending: bool
+    best_step: int
+    best_loss: float
+
+class Checkpoint:
+    progress: Progress
+    def __init__(self, folder: str, /) -> None: ...
+    def verify_documents(self) -> None: ...
+
+class ModelFormat:
+    def __init__(self, stem: str, dtype: DType, shard_bytes: int, /) -> None: ...
+
+def export_checkpoint(
+    checkpoint: Checkpoint, folder: str, format: ModelFormat, threads: int, /
+) -> None: ...
+def export_merged(
+    settings: ModelSettings,
+    weights: WeightSource,
+    folder: str,
+    format: ModelFormat,
+    threads: int,
+    /,
+) -> bool: ...
+
+class Remainder:
+    steps: int
+    checkpoints: int
+    def __init__(self, sampler: Sampler, settings: RunSettings, done: int, /) -> None: ...
 
 class Communicator:
     def __init__(
@@ -214,11 +249,21 @@ class Events:
     on_evaluating: Callable[[int, int], None]
     on_evaluated: Callable[[int, float], None]
     on_save: Callable[[int], None]
+    should_stop: Callable[[], bool]
 
 class Session:
+    progress: Progress
     def __init__(
-        self, job: Job, weights: WeightSource, settings: RunSettings, seat: Seat, /
+        self,
+        job: Job,
+        weights: WeightSource,
+        settings: RunSettings,
+        seat: Seat,
+        resumed: Checkpoint | None,
     ) -> None: ...
     def measured_bytes(self, phase: Phase, /) -> int: ...
-    def save(self, path: str, dtype: DType, /) -> None: ...
-    def train(self, sampler: Sampler, eval_rows: RowFile | None, events: Events) -> None: ...
+    def load(self, weights: WeightSource, checkpoint: Checkpoint, /) -> None: ...
+    def save_model(self, folder: str, format: ModelFormat, /) -> None: ...
+    def save_checkpoint(self, folder: str, run: str, /) -> None: ...
+    def evaluate(self, rows: RowFile, go_on: Callable[[int], bool], /) -> float | None: ...
+    def train(self, sampler: Sampler, eval_rows: RowFile | None, events: Events) -> bool: ...

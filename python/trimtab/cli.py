@@ -5,12 +5,15 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import metadata
 
 from trimtab.errors import Failure, InputError, suggestion
 from trimtab.ranks import launch
 from trimtab.ranks.spawn import report
+from trimtab.settings import subject
+from trimtab.settings.config import SFTConfig
 from trimtab.settings.launcher import launched
 from trimtab.settings.reference import help_text
 from trimtab.settings.sources import load_config, split_flags
@@ -19,7 +22,11 @@ from trimtab.settings.sources import load_config, split_flags
 @dataclass(frozen=True)
 class Command:
     summary: str
-    options: dict[str, str]  # switches that choose what is printed, and are not settings
+    options: dict[str, str]  # switches that are not settings
+    usage: str = "[--config FILE] [--SETTING VALUE ...]"
+    # Turns the word before the flags into settings.
+    with_subject: Callable[[str | None, subject.Flags], subject.Flags] | None = None
+    settings: Collection[str] | None = None  # if it takes only some
 
 
 COMMANDS = {
@@ -28,30 +35,39 @@ COMMANDS = {
         "Print a job's memory by phase and purpose, from the model's config.json alone.",
         {"json": "Print the plan as JSON.", "program": "Print the compiled program, an op a line."},
     ),
+    "eval": Command(
+        "Print the loss and perplexity of a model, an adapter or a checkpoint.",
+        {"json": "Print them as JSON."},
+        "[FOLDER] [--config FILE] [--SETTING VALUE ...]",
+        subject.for_eval,
+    ),
     "data": Command(
         "Print length statistics, and rows as they will be trained.",
         {"json": "Print every kept row as a line with input_ids and labels."},
+    ),
+    "export": Command(
+        "Write a checkpoint as a Transformers or PEFT folder.",
+        {"merge": "Fold the adapter, of a checkpoint or a PEFT folder, into its base model."},
+        "CHECKPOINT --output_dir FOLDER [--merge]",
+        subject.for_export,
+        subject.EXPORT_SETTINGS,
     ),
 }
 
 
 def _overview() -> str:
     lines = ["usage: trimtab COMMAND [--config FILE] [--SETTING VALUE ...]", "", "Commands:"]
-    lines += [f"  {name:<7}{command.summary}" for name, command in COMMANDS.items()]
+    lines += [f"  {name:<8}{command.summary}" for name, command in COMMANDS.items()]
     return "\n".join([*lines, "", "`trimtab COMMAND --help` lists the settings."])
 
 
 def _command_help(name: str) -> str:
     command = COMMANDS[name]
-    options = {"config": "A YAML or JSON file of settings; flags win over it."} | command.options
-    lines = [
-        f"usage: trimtab {name} [--config FILE] [--SETTING VALUE ...]",
-        "",
-        command.summary,
-        "",
-    ]
+    config = {"config": "A YAML or JSON file of settings; flags win over it."}
+    options = command.options if command.settings else config | command.options
+    lines = [f"usage: trimtab {name} {command.usage}", "", command.summary, ""]
     lines += [f"{'  --' + option:<33}{doc}" for option, doc in options.items()]
-    return "\n".join([*lines, help_text()])
+    return "\n".join([*lines, help_text(command.settings)])
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:
@@ -79,28 +95,33 @@ def _dispatch(arguments: list[str]) -> None:
         )
     elif "-h" in rest or "--help" in rest:
         print(_command_help(name))
-    else:
-        flags = split_flags(rest)
-        switches = {key: words for key, words in flags if key in COMMANDS[name].options}
-        if any(words not in ([], ["true"], ["false"]) for words in switches.values()):
-            raise InputError(f"--{' and --'.join(switches)} can only be true or false")
-        options = {key for key, words in switches.items() if words != ["false"]}
-        if len(options) > 1:
-            raise InputError(
-                f"--{' and --'.join(sorted(options))} print different things; keep one"
-            )
-        settings = [flag for flag in flags if flag[0] not in switches]
-        if name == "train":
-            launch.train([name, *rest], lambda: load_config(settings))
-        elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
-            config = load_config(settings)
-            # Imported late: help and bad settings should not wait for torch.
-            importlib.import_module(f"trimtab.commands.{name}").run(config, options)
+    elif name in ("train", "eval"):
+        launch.run(name, rest, lambda: _parse(COMMANDS[name], rest))
+    elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
+        config, options = _parse(COMMANDS[name], rest)
+        # Imported late: help and bad settings should not wait for torch.
+        importlib.import_module(f"trimtab.commands.{name}").run(config, options)
+
+
+def _parse(command: Command, arguments: list[str]) -> tuple[SFTConfig, set[str]]:
+    has_subject = bool(command.with_subject and arguments and not arguments[0].startswith("--"))
+    flags = split_flags(arguments[has_subject:])
+    switches = {key: words for key, words in flags if key in command.options}
+    if any(words not in ([], ["true"], ["false"]) for words in switches.values()):
+        raise InputError(f"--{' and --'.join(switches)} can only be true or false")
+    options = {key for key, words in switches.items() if words != ["false"]}
+    if len(options) > 1:
+        raise InputError(f"--{' and --'.join(sorted(options))} print different things; keep one")
+    settings = [flag for flag in flags if flag[0] not in switches]
+    if command.with_subject:
+        settings = command.with_subject(arguments[0] if has_subject else None, settings)
+    return load_config(settings), options
 
 
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.default_int_handler)  # so that they clean up too
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

@@ -1,5 +1,7 @@
 """An SFTConfig in the engine's terms."""
 
+import math
+
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.model import SourceModel
@@ -32,7 +34,11 @@ def job_settings(
     ]
     settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
     settings.longest_row = longest_row
-    settings.step_tokens = config.rows_per_step // config.ranks * (config.bin_tokens or longest_row)
+    settings.step_tokens = (
+        config.per_device_eval_batch_size * longest_row
+        if model.settings.frozen
+        else math.ceil(config.rows_per_step / config.ranks) * (config.bin_tokens or longest_row)
+    )
     settings.micro_batch_tokens = config.micro_batch_tokens
     settings.recomputed_layers = _recomputed_layers(config, model.description.layers)
     return settings
@@ -98,5 +104,6 @@ def run_settings(config: SFTConfig) -> engine.RunSettings:
     settings.evaluate = interval(config.eval_strategy, config.eval_steps)
     settings.save = interval(config.save_strategy, config.save_steps)
     settings.eval_on_start = config.eval_on_start
+    settings.keep_best = config.load_best_model_at_end
     settings.poison = config.poison_buffers
     return settings

@@ -11,12 +11,17 @@ class TrimtabError(Exception):
     """A failure of the machine or of the run."""
 
     exit_status = 1
+    of_all_ranks = False
 
 
 class InputError(TrimtabError):
     """A file or setting that the user has to fix."""
 
     exit_status = 2
+
+
+class DamagedCheckpointError(InputError):
+    """A file of a checkpoint is missing, truncated or altered."""
 
 
 class DoesNotFitError(TrimtabError):

@@ -22,6 +22,15 @@ MODEL_WEIGHTS = "model.safetensors"
 MODEL_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHT_ENTRIES = (MODEL_INDEX, MODEL_WEIGHTS, ADAPTER_WEIGHTS)  # what a loader looks for
+MANIFEST = "manifest.json"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Also true of a damaged one, unless what is left is a whole model or adapter."""
+    if any(folder.glob("state-*-of-*.safetensors")):
+        return True
+    return (folder / MANIFEST).is_file() and not any((folder / n).exists() for n in WEIGHT_ENTRIES)
 
 
 def download(name: str, revision: str | None, patterns: list[str]) -> str:
@@ -73,6 +82,8 @@ class Repository:
 
     def weight_files(self, fetch: bool) -> list[str]:
         """A model's safetensors files. With `fetch`, those missing are downloaded."""
+        if is_checkpoint(self.folder):
+            return [str(self.folder / MANIFEST)]
         names = [MODEL_WEIGHTS]
         index = self.folder / MODEL_INDEX
         if index.is_file() and not (self.folder / MODEL_WEIGHTS).exists():

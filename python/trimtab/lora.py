@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trimtab import hub
@@ -41,7 +42,18 @@ class Lora:
 
     peft_config: dict[str, Any]
     targets: list[engine.LoraTarget]
-    files: list[str]  # to start from; empty for a new adapter
+    folder: Path | None  # to start from; None for a new adapter
+
+    @property
+    def files(self) -> list[str]:
+        if self.folder is None:
+            return []
+        return [
+            str(
+                self.folder
+                / (hub.MANIFEST if hub.is_checkpoint(self.folder) else hub.ADAPTER_WEIGHTS)
+            )
+        ]
 
     def settings(self) -> dict[str, Any]:
         return {name: self.peft_config[key] for name, (key, _) in _PEFT_KEYS.items()}
@@ -52,7 +64,7 @@ def resolve_lora(config: SFTConfig, model: engine.Model) -> Lora:
         peft_config = {key: getattr(config, name) for name, (key, _) in _PEFT_KEYS.items()}
         peft_config["target_modules"] = _checked_targets(config, model)
         peft_config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
-        return Lora(peft_config, _targets(peft_config, model), [])
+        return Lora(peft_config, _targets(peft_config, model), None)
 
     adapter = hub.open_adapter(config.adapter_name_or_path)
     path = adapter.folder / hub.ADAPTER_CONFIG
@@ -66,7 +78,7 @@ def resolve_lora(config: SFTConfig, model: engine.Model) -> Lora:
     _apply_given(config, peft_config, model)
     if not (adapter.folder / hub.ADAPTER_WEIGHTS).is_file():
         raise InputError(f"{adapter.name} has no {hub.ADAPTER_WEIGHTS}; only safetensors are read")
-    return Lora(peft_config, targets, [str(adapter.folder / hub.ADAPTER_WEIGHTS)])
+    return Lora(peft_config, targets, adapter.folder)
 
 
 def _check_plain(peft_config: dict[str, Any]) -> None:

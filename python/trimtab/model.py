@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 from trimtab import hub
 from trimtab.engine import engine
@@ -13,17 +14,19 @@ from trimtab.terminal import notice
 
 
 class SourceModel:
-    def __init__(self, config: SFTConfig) -> None:
+    def __init__(self, config: SFTConfig, frozen: bool = False, tokenizer: bool = False) -> None:
         """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
         self._random = config.random_weights
+        tokenizer |= config.dataset_name is not None
         self.repository = hub.open_model(
-            config.model_name_or_path, config.model_revision, config.dataset_name is not None
+            config.model_name_or_path, config.model_revision, tokenizer
         )
         path = self.repository.folder / "config.json"
         self.config = read_json_object(path)
         self.settings = engine.ModelSettings()
         self.settings.config = json.dumps(self.config)
+        self.settings.frozen = frozen
         try:
             self.description = engine.Model(self.settings)
         except InputError as error:
@@ -37,13 +40,20 @@ class SourceModel:
         # Files that are here know their dtype better than the config does. If they are missing or
         # damaged the config has to do: the error comes when the weights are needed.
         self._weights: engine.WeightSource | None = None
-        self.files: list[str] = []  # of the weights and the adapter, once they are open
         with contextlib.suppress(InputError):
             self.weights(fetch=False)
 
     @property
     def has_weights(self) -> bool:
         return self._weights is not None
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Where the tokenizer is that the model, with its adapter, was trained with."""
+        adapter = self.lora.folder if self.lora else None
+        if adapter and (adapter / "tokenizer_config.json").is_file():
+            return adapter
+        return self.repository.folder
 
     @property
     def dtype(self) -> engine.DType:
@@ -55,7 +65,6 @@ class SourceModel:
             files = [] if self._random else self.repository.weight_files(fetch)
             adapter_files = self.lora.files if self.lora else []
             self._weights = engine.WeightSource(self.settings, files, adapter_files)
-            self.files = [*files, *adapter_files]
             self.settings.untie_head = self._weights.unties_head
             if self._weights.unties_head:
                 notice("the config ties the head to the embedding, but they differ: both are kept")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trimtab.engine import engine
-from trimtab.errors import InputError
+from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 
@@ -49,4 +49,11 @@ def arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[engi
 
         mine = [create(engine.Arena.shared_host), create(engine.Arena.shared_disk)]
         shared_host, shared_disk = team.on_node(mine)[0]
-        yield engine.ArenaFiles(shared_host, create(engine.Arena.disk), shared_disk)
+        try:
+            yield engine.ArenaFiles(shared_host, create(engine.Arena.disk), shared_disk)
+        except DamagedCheckpointError:  # all ranks are past opening them
+            raise
+        except BaseException:
+            if team.seat.ranks > 1:  # or a slower rank would report that they are gone
+                team.last_actions.append(opened.pop_all().close)
+            raise

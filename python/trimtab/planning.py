@@ -138,6 +138,16 @@ def make_plan(
     return Plan(config, job, longest_row, threads, process, limits)
 
 
+def plan_for_launch(config: SFTConfig, model: SourceModel, longest_row: int, team: Team) -> Plan:
+    """Weights are fetched only once the job is known to fit. Their dtype may change the plan."""
+    plan = make_plan(config, model, longest_row, launching=team)
+    if all(team.gather(model.has_weights)) or not any(team.gather(plan.fits)):
+        return plan
+    del plan
+    model.weights()
+    return make_plan(config, model, longest_row, launching=team)
+
+
 def _fit(
     config: SFTConfig, settings: engine.JobSettings, limits: dict[str, int], process: int
 ) -> engine.Job:

@@ -11,7 +11,7 @@ from trimtab.terminal import out, plain, say, size_text
 
 
 class RunProgress:
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, steps_before: int = 0, visible: bool = True) -> None:
         self._label = plain(label)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -21,11 +21,11 @@ class RunProgress:
             expand=True,
             transient=True,
             refresh_per_second=2,
-            disable=out.quiet or not out.is_terminal,
+            disable=out.quiet or not (visible and out.is_terminal),
         )
         self._task = self._bar.add_task(self._label, total=None, status="")
         self._started = 0.0
-        self.steps_done = 0
+        self._steps_before = steps_before
 
     def __enter__(self) -> Self:
         self._started = time.monotonic()
@@ -40,7 +40,7 @@ class RunProgress:
             self._bar.stop()
 
     def _status(self, report: engine.StepReport) -> str:
-        per_step = (time.monotonic() - self._started) / report.step
+        per_step = (time.monotonic() - self._started) / (report.step - self._steps_before)
         left = timedelta(seconds=round(per_step * (report.total_steps - report.step)))
         return (
             f"{report.step}/{report.total_steps}  loss {report.loss:.4f}  "
@@ -49,7 +49,6 @@ class RunProgress:
         )
 
     def step(self, report: engine.StepReport) -> None:
-        self.steps_done = report.step
         if report.grad_norm is None:
             say(f"step {report.step} is skipped: fp16 overflowed at scale {report.loss_scale:g}")
         self._bar.update(
@@ -69,5 +68,5 @@ class RunProgress:
 
     def evaluated(self, step: int, loss: float) -> None:
         say(f"step {step}  eval_loss {loss:.4f}")
-        if step == 0:
+        if step == self._steps_before:
             self._started = time.monotonic()

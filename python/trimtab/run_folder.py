@@ -1,22 +1,26 @@
-"""A run's output folder. Nothing that was there before is ever replaced."""
+"""A run's output folder. What has its final name in it is always whole."""
 
 import contextlib
+import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.files import write_json
+from trimtab.files import sync
+from trimtab.terminal import notice
 
 _RECORDS = ("plan.json", "metrics.jsonl", "memory.json", "training_config.json")
-# What a run writes, or what would be loaded in place of what it writes.
-_OF_A_RUN = (
-    *_RECORDS,
+_WEIGHTS = (*hub.WEIGHT_ENTRIES, "model-*-of-*.safetensors")
+# What a run writes besides its records, or what would be loaded in place of that.
+_RESULTS = (
     "checkpoint-*",
     *("config.json", "generation_config.json", "*.safetensors", hub.MODEL_INDEX),
     hub.ADAPTER_CONFIG,
@@ -25,74 +29,152 @@ _OF_A_RUN = (
 
 
 class RunFolder:
-    def __init__(self, path: Path, keep_checkpoints: int | None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._keep = keep_checkpoints
-        self._checkpoints: list[Path] = []
+        self._lock: int | None = None
 
-    def check(self) -> None:
-        """Makes sure that the folder can be used, and touches nothing."""
-        path = self.path
-        existing = next(part for part in (path, *path.absolute().parents) if part.exists())
-        if not existing.is_dir():
-            raise InputError(f"output_dir cannot be {path}: {existing} is a file")
-        if not os.access(existing, os.W_OK | os.X_OK):
-            raise InputError(f"output_dir cannot be {path}: {existing} is not writable")
-        for pattern in _OF_A_RUN:
-            for found in path.glob(pattern):
-                raise self._taken(found.name)
+    @property
+    def nearest_existing(self) -> Path:
+        return next(part for part in (self.path, *self.path.absolute().parents) if part.exists())
 
-    def _taken(self, name: str) -> InputError:
-        return InputError(
-            f"{self.path} holds another run or model ({name}); choose another output_dir, or move "
-            "that one away"
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the oldest first."""
+        matches = (
+            re.fullmatch(r"checkpoint-([1-9]\d*)", path.name)
+            for path in self.path.glob("checkpoint-*")
         )
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
-    def start(self, settings: dict[str, Any], plan: dict[str, Any]) -> None:
-        """Claims the folder. Of two runs that start at once, only one gets it."""
+    def check(self, resumed: Path | bool = False) -> None:
+        """Makes sure that the folder can be used, and touches nothing.
+
+        It has to hold no run, unless the checkpoint that is `resumed` is its own. A run that asks
+        to resume may also take over from one that left only records.
+        """
+        existing = self.nearest_existing
+        if not existing.is_dir():
+            raise InputError(f"output_dir cannot be {self.path}: {existing} is a file")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"output_dir cannot be {self.path}: {existing} is not writable")
+        if isinstance(resumed, Path) and resumed.absolute().parent.resolve() == self.path.resolve():
+            return
+        for pattern in _RESULTS if resumed else (*_RECORDS, *_RESULTS):
+            for found in self.path.glob(pattern):
+                resumable = ", go on with --resume_from_checkpoint true" * bool(self.checkpoints())
+                raise InputError(
+                    f"{self.path} holds another run or model ({found.name}); choose another "
+                    f"output_dir{resumable}, or move that one away"
+                )
+
+    def claim(self) -> None:
+        """Keeps other runs out until `release`, or until this process ends in any way."""
+        if self._lock is not None:
+            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            write_json(self.path / "training_config.json", settings, mode="x")
-        except FileExistsError:
-            raise self._taken("training_config.json") from None
+            self._lock = os.open(self.path, os.O_RDONLY)
         except OSError as error:
             raise InputError(f"output_dir cannot be {self.path}: {error.strerror}") from None
-        write_json(self.path / "plan.json", plan)
-        (self.path / "metrics.jsonl").touch()
+        for _ in range(50):  # the ranks of a run that was just killed may take a moment
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.1)
+                continue
+            except OSError:  # a file system without locks
+                pass
+            self._remove_partial()
+            return
+        os.close(self._lock)
+        self._lock = None
+        raise InputError(
+            f"another run is writing to {self.path}; wait, or choose another output_dir"
+        )
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            self._remove_partial()
+            os.close(lock)
+
+    def record(self, name: str, content: dict[str, Any]) -> None:
+        self._replace(name, json.dumps(content, indent=2) + "\n")
 
     def abandon(self) -> None:
-        """Gives the folder up again, so that a run that trained nothing does not block the next."""
+        """Removes the records, so that a run that trained nothing does not block the next."""
         for name in _RECORDS:
             (self.path / name).unlink(missing_ok=True)
-
-    def remove_partial(self) -> None:
-        """Clears away a save that will never be finished."""
-        for folder in self.path.glob(".partial-*"):
-            shutil.rmtree(folder, ignore_errors=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    @contextlib.contextmanager
-    def _partial(self) -> Iterator[Path]:
-        """A folder to write in, so that what has its final name is always whole."""
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as parent:
-            folder = Path(parent, "files")
-            folder.mkdir()
-            yield folder
+    def rewind(self, step: int, evaluated: bool) -> None:
+        """Takes the folder back to just after `step`, whose evaluation may be yet to come."""
+        kept = []
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (self.path / "metrics.jsonl").open("rb") as log,
+        ):
+            for line in log:
+                with contextlib.suppress(ValueError, TypeError, KeyError):  # cut off by a crash
+                    metrics = json.loads(line)
+                    if metrics["step"] + ("eval_loss" in metrics and not evaluated) <= step:
+                        kept.append(json.dumps(metrics) + "\n")
+        self._replace("metrics.jsonl", "".join(kept))
+        if later := [path for number, path in self.checkpoints().items() if number > step]:
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+            for path in later:
+                path.rename(aside / path.name)
+            names = ", ".join(path.name for path in later)
+            notice(f"moved to {aside}, as they are of later steps: {names}")
 
     @contextlib.contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:
         with self._partial() as folder:
             yield folder
-            self._checkpoints.append(folder.rename(self.path / f"checkpoint-{step}"))
-        while self._keep is not None and len(self._checkpoints) > self._keep:
-            shutil.rmtree(self._checkpoints.pop(0), ignore_errors=True)
+            sync(folder)
+            with contextlib.suppress(OSError):  # a broken log must not cost the checkpoint
+                sync(self.path / "metrics.jsonl")
+            folder.rename(self.path / f"checkpoint-{step}")
+            sync(self.path)
+
+    def prune(self, limit: int | None, best_step: int) -> None:
+        """Removes the oldest checkpoints beyond `limit`, but never the newest or the best."""
+        checkpoints = self.checkpoints()
+        removable = [path for step, path in list(checkpoints.items())[:-1] if step != best_step]
+        for path in removable[: max(0, len(checkpoints) - (limit or len(checkpoints)))]:
+            with self._partial() as doomed:
+                path.rename(doomed / path.name)
 
     @contextlib.contextmanager
     def final_model(self) -> Iterator[Path]:
+        """The file by which a loader finds the weights is the first to go, and the last to come."""
         with self._partial() as folder:
             yield folder
-            for path in sorted(folder.iterdir(), key=lambda path: path.suffix == ".safetensors"):
-                path.rename(self.path / path.name)
+            for path in [path for pattern in _WEIGHTS for path in self.path.glob(pattern)]:
+                path.unlink()
+            for path in sorted(folder.rglob("*.*"), key=lambda path: path.name in _WEIGHTS):
+                final = self.path / path.relative_to(folder)
+                final.parent.mkdir(exist_ok=True)
+                path.replace(final)
+            sync(self.path)
+
+    @contextlib.contextmanager
+    def _partial(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(
+            prefix=".partial-", dir=self.path, ignore_cleanup_errors=True
+        ) as parent:
+            folder = Path(parent, "files")
+            folder.mkdir()
+            yield folder
+
+    def _remove_partial(self) -> None:
+        for folder in self.path.glob(".partial-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _replace(self, name: str, text: str) -> None:
+        with self._partial() as folder:
+            (folder / name).write_text(text, encoding="utf-8")
+            sync(folder / name)
+            (folder / name).replace(self.path / name)

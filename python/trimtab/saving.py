@@ -1,36 +1,67 @@
-"""Writes a trained model or adapter as a folder that Transformers or PEFT loads."""
+"""What goes into a folder that Transformers or PEFT loads, besides the weights."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from trimtab import hub
 from trimtab.engine import engine
-from trimtab.files import read_json_object, read_text, write_json
+from trimtab.files import read_json_object, read_text, sync, write_json
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
 
+_GENERATION = "generation_config.json"
+
+
+def model_format(adapter: bool, dtype: engine.DType, shard_bytes: int) -> engine.ModelFormat:
+    """PEFT reads an adapter from one file only."""
+    stem, limit = ("adapter_model", 2**62) if adapter else ("model", shard_bytes)
+    return engine.ModelFormat(stem, dtype, limit)
+
+
+def with_dtype(config: dict[str, Any], dtype: engine.DType) -> dict[str, Any]:
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
+    return config | dict.fromkeys(keys, dtype.name)
+
+
+def copy_into(folder: Path, source: Path, names: list[str]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+        sync(folder / name)
+
 
 class Saver:
-    def __init__(self, config: SFTConfig, model: SourceModel, eos_token_id: int | None) -> None:
+    def __init__(
+        self, config: SFTConfig, model: SourceModel, eos_token_id: int | None, merged: bool = False
+    ) -> None:
         """Reads all that a save needs now, so that a bad file cannot end a finished run."""
         self._model = model
-        source = model.repository.folder
-        self._copied = [path for pattern in hub.TOKENIZER_FILES for path in source.glob(pattern)]
+        self._source = model.tokenizer_folder if merged else model.repository.folder
+        paths = [path for pattern in hub.TOKENIZER_FILES for path in self._source.glob(pattern)]
+        self._copied = [str(path.relative_to(self._source)) for path in paths]
+        self._copied_bytes = sum(path.stat().st_size for path in paths)
         self._template = (
             read_text(Path(config.chat_template_path)) if config.chat_template_path else None
         )
-        default = engine.DType.float32 if model.lora else model.dtype
+        self.adapter = model.lora is not None and not merged
+        default = engine.DType.float32 if self.adapter else model.dtype
         self.dtype = engine.DType[config.save_dtype] if config.save_dtype else default
-        self._weights_name = hub.ADAPTER_WEIGHTS if model.lora else hub.MODEL_WEIGHTS
-        self._documents = self._adapter_documents(config) if model.lora else self._model_documents()
+        self.format = model_format(self.adapter, self.dtype, config.max_shard_size)
+        self.documents = (
+            self._adapter_documents(config) if self.adapter else self._model_documents()
+        )
         if config.eos_token is not None:
             self._set_end_token(config.eos_token, eos_token_id)
 
+    def bytes_for(self, parameters: int) -> int:
+        return self._copied_bytes + parameters * (4 if self.dtype == engine.DType.float32 else 2)
+
     def _source_document(self, name: str) -> dict[str, Any]:
-        path = self._model.repository.folder / name
-        return read_json_object(path) if path.is_file() else {}
+        for folder in (self._source, self._model.repository.folder):
+            if (folder / name).is_file():
+                return read_json_object(folder / name)
+        return {}
 
     def _adapter_documents(self, config: SFTConfig) -> dict[str, dict[str, Any]]:
         assert self._model.lora is not None
@@ -40,47 +71,36 @@ class Saver:
             "revision": config.model_revision if repository.on_hub else None,
             "inference_mode": True,
         }
-        return {hub.ADAPTER_CONFIG: self._model.lora.peft_config | origin}
+        documents = {hub.ADAPTER_CONFIG: self._model.lora.peft_config | origin}
+        if config.eos_token is not None:  # for a merge to find
+            documents[_GENERATION] = self._source_document(_GENERATION)
+        return documents
 
     def _model_documents(self) -> dict[str, dict[str, Any]]:
-        config = dict(self._model.config)
-        for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]:
-            config[key] = self.dtype.name
+        config = with_dtype(self._model.config, self.dtype)
         if self._model.settings.untie_head:
             config["tie_word_embeddings"] = False
         documents = {"config.json": config}
-        if generation := self._source_document("generation_config.json"):
-            documents["generation_config.json"] = generation
+        if generation := self._source_document(_GENERATION):
+            documents[_GENERATION] = generation
         return documents
 
     def _set_end_token(self, token: str, token_id: int | None) -> None:
         """The tokenizer names the new token, and generation stops at it as well as the old ones."""
-        for name in ("config.json", "generation_config.json"):
-            if document := self._documents.get(name):
-                old = document.get("eos_token_id")
-                others = [
-                    i
-                    for i in (old if isinstance(old, list) else [old])
-                    if i not in (None, token_id)
-                ]
-                document["eos_token_id"] = [token_id, *others] if others else token_id
+        for name in {"config.json", _GENERATION} & self.documents.keys():
+            old = self.documents[name].get("eos_token_id")
+            others = [
+                i for i in (old if isinstance(old, list) else [old]) if i not in (None, token_id)
+            ]
+            self.documents[name]["eos_token_id"] = [token_id, *others] if others else token_id
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            self._documents[name] = self._source_document(name) | {"eos_token": token}
-
-    def write_weights(self, session: engine.Session, folder: Path) -> None:
-        """All ranks call this, and each writes its own part of one file."""
-        session.save(str(folder / self._weights_name), self.dtype)
+            self.documents[name] = self._source_document(name) | {"eos_token": token}
 
     def write_documents(self, folder: Path) -> None:
-        """Completes the folder, and returns once all of it is on disk."""
-        for path in self._copied:
-            copy = folder / path.relative_to(self._model.repository.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-        for name, document in self._documents.items():
+        """Returns once they are on disk."""
+        copy_into(folder, self._source, self._copied)
+        for name, document in self.documents.items():
             write_json(folder / name, document)
         if self._template is not None:
             (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
-        for path in folder.rglob("*.*"):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(folder / "chat_template.jinja")

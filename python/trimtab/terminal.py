@@ -1,5 +1,6 @@
 """What is written for people. Users' text is never read as markup or as terminal commands."""
 
+import os
 import re
 import sys
 
@@ -7,7 +8,16 @@ from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit on the spot; a run first has to save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise BrokenPipeError("standard output was closed")
+
+
+out = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def plain(text: str) -> str:

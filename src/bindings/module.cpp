@@ -18,6 +18,8 @@ void raise(const char* name, const std::exception& error) {
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const trimtab::DamagedCheckpoint& error) {
+    raise("DamagedCheckpointError", error);
   } catch (const trimtab::InputError& error) {
     raise("InputError", error);
   } catch (const trimtab::OutOfMemory& error) {
@@ -37,5 +39,6 @@ NB_MODULE(_engine, module) {
   nb::register_exception_translator(translate);
   trimtab::bind_settings(module);
   trimtab::bind_planning(module);
+  trimtab::bind_files(module);
   trimtab::bind_training(module);
 }

@@ -30,7 +30,9 @@ void bind_settings(nb::module_& module) {
   nb::class_<LossScaling>(module, "LossScaling")
       .def(nb::init<double, bool, std::int64_t, std::int64_t, bool, double, bool>());
   nb::class_<Target>(module, "Target").def(nb::init<Device, Kernels, int>());
-  nb::class_<LoraTarget>(module, "LoraTarget").def(nb::init<std::string, std::int64_t, float>());
+  nb::class_<LoraTarget>(module, "LoraTarget")
+      .def(nb::init<std::string, std::int64_t, float>())
+      .def_ro("module", &LoraTarget::module);
   nb::class_<AdamSettings>(module, "AdamSettings")
       .def(nb::init<double, double, double, double, bool, bool>());
   nb::class_<Interval>(module, "Interval").def(nb::init<double, bool>());
@@ -40,7 +42,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("config", &ModelSettings::config)
       .def_rw("lora", &ModelSettings::lora)
       .def_rw("lora_dropout", &ModelSettings::lora_dropout)
-      .def_rw("untie_head", &ModelSettings::untie_head);
+      .def_rw("untie_head", &ModelSettings::untie_head)
+      .def_rw("frozen", &ModelSettings::frozen);
 
   nb::class_<Distribution>(module, "Distribution")
       .def(nb::init<>())
@@ -83,6 +86,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("evaluate", &RunSettings::evaluate)
       .def_rw("save", &RunSettings::save)
       .def_rw("eval_on_start", &RunSettings::eval_on_start)
+      .def_rw("keep_best", &RunSettings::keep_best)
       .def_rw("poison", &RunSettings::poison);
 }
 

@@ -6,8 +6,6 @@ namespace trimtab {
 namespace nb = nanobind;
 
 void bind_training(nb::module_& module) {
-  using Paths = std::vector<std::string>;
-
   module.def("warm_up", warm_up, kUnlocked);
   module.def("resident_bytes", [] { return resident_memory().now; });
   module.def("peak_resident_bytes", [] { return resident_memory().peak; });
@@ -17,11 +15,10 @@ void bind_training(nb::module_& module) {
   nb::class_<Sampler>(module, "Sampler")
       .def(nb::init<const RowFile&, const RunSettings&>(), nb::keep_alive<1, 2>(), kUnlocked);
 
-  nb::class_<WeightSource>(module, "WeightSource")
-      .def(nb::init<const ModelSettings&, const Paths&, const Paths&>(), kUnlocked)
-      .def_prop_ro("matrix_dtype", &WeightSource::matrix_dtype)
-      .def_prop_ro("unties_head", &WeightSource::unties_head)
-      .def_prop_ro("unused", &WeightSource::unused);
+  nb::class_<Remainder>(module, "Remainder")
+      .def(nb::new_(&remainder_of))
+      .def_ro("steps", &Remainder::steps)
+      .def_ro("checkpoints", &Remainder::checkpoints);
 
   nb::class_<Communicator>(module, "Communicator")
       .def(nb::init<const std::string&, Device, double, bool>())
@@ -56,14 +53,21 @@ void bind_training(nb::module_& module) {
       .def_rw("on_log", &Events::on_log)
       .def_rw("on_evaluating", &Events::on_evaluating)
       .def_rw("on_evaluated", &Events::on_evaluated)
-      .def_rw("on_save", &Events::on_save);
+      .def_rw("on_save", &Events::on_save)
+      .def_rw("should_stop", &Events::should_stop);
 
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const Seat&>(),
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>(), kUnlocked)
+      .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const Seat&,
+                    const Checkpoint*>(),
+           nb::arg("job"), nb::arg("weights"), nb::arg("settings"), nb::arg("seat"),
+           nb::arg("resumed").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>(), kUnlocked)
       .def("measured_bytes",
            [](const Session& session, Phase phase) { return session.meter().peak(phase); })
-      .def("save", &Session::save, kUnlocked)
+      .def_prop_ro("progress", &Session::progress)
+      .def("load", &Session::load, kUnlocked)
+      .def("save_model", &Session::save_model, kUnlocked)
+      .def("save_checkpoint", &Session::save_checkpoint, kUnlocked)
+      .def("evaluate", evaluate, kUnlocked)
       .def("train", train, nb::arg("sampler"), nb::arg("eval_rows").none(), nb::arg("events"),
            kUnlocked);
 }

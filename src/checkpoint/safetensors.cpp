@@ -60,8 +60,7 @@ int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype) {
 }  // namespace
 
 SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open(path)) {
-  int64_t data_start = 0;
-  const json header = read_header(file_, data_start);
+  const json header = read_header(file_, data_start_);
   std::vector<std::pair<int64_t, int64_t>> ranges;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
@@ -71,7 +70,7 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open
         !entry.contains("dtype") || !entry["dtype"].is_string()) {
       reject(file_, cat("is damaged: the entry of ", name, " is malformed"));
     }
-    TensorEntry tensor{entry["dtype"].get<std::string>(), {}, *shape, data_start + range->front()};
+    TensorEntry tensor{entry["dtype"].get<std::string>(), {}, *shape, data_start_ + range->front()};
     for (const DType dtype : {DType::F32, DType::BF16, DType::F16}) {
       if (tensor.dtype_name == name_of(dtype)) tensor.dtype = dtype;
     }
@@ -88,38 +87,32 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open
     if (begin != reached) reject(file_, "is damaged: its tensors overlap or leave a gap");
     reached = end;
   }
-  if (data_start + reached != file_.size()) {
+  if (data_start_ + reached != file_.size()) {
     reject(file_,
-           cat(data_start + reached > file_.size() ? "is truncated" : "is damaged", ": it has ",
-               file_.size(), " bytes, but its header describes ", data_start + reached));
+           cat(data_start_ + reached > file_.size() ? "is truncated" : "is damaged", ": it has ",
+               file_.size(), " bytes, but its header describes ", data_start_ + reached));
   }
 }
 
-SafetensorsWriter::SafetensorsWriter(File file, const std::vector<Tensor>& tensors, DType dtype)
-    : file_(std::move(file)), dtype_(dtype) {
+int64_t TensorSpec::bytes() const { return bytes_of(shape, dtype); }
+
+SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
+  SafetensorsLayout layout;
   int64_t begin = 0;
-  for (const Tensor& tensor : tensors) {
-    const int64_t end = begin + bytes_of(tensor.shape, dtype);
+  for (const TensorSpec& tensor : tensors) {
+    const int64_t end = begin + tensor.bytes();
     header[tensor.name] = {
-        {"dtype", name_of(dtype)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
-    offsets_[tensor.name] = begin;
+        {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+    layout.offsets.push_back(begin);
     begin = end;
   }
-  header_ = header.dump();
-  header_.resize(static_cast<std::size_t>(round_up(std::ssize(header_), 8)), ' ');
-  for (auto& [name, offset] : offsets_) offset += kLengthBytes + std::ssize(header_);
-}
-
-void SafetensorsWriter::write_header() const {
-  const int64_t length = std::ssize(header_);
-  file_.write(0, &length, kLengthBytes);
-  file_.write(kLengthBytes, header_.data(), length);
-}
-
-void SafetensorsWriter::write(const std::string& name, int64_t first, int64_t count,
-                              const void* data) const {
-  file_.write(offsets_.at(name) + first * size_of(dtype_), data, count * size_of(dtype_));
+  std::string text = header.dump();
+  const int64_t length = round_up(std::ssize(text), 8);
+  text.resize(static_cast<std::size_t>(length), ' ');
+  layout.header = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  for (int64_t& offset : layout.offsets) offset += kLengthBytes + length;
+  return layout;
 }
 
 }  // namespace trimtab

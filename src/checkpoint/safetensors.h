@@ -21,39 +21,34 @@ struct TensorEntry {
 
 class SafetensorsReader {
  public:
-  /// Checks the header, of at most 100 MB, against the file's size. Reads no tensor.
+  /// Checks the header against the file's size, and reads no tensor. A header has at most 100 MB,
+  /// and sizes and offsets are below 2^62.
   explicit SafetensorsReader(const std::string& path);
 
   [[nodiscard]] const File& file() const { return file_; }
+  [[nodiscard]] int64_t data_start() const { return data_start_; }
   [[nodiscard]] const std::map<std::string, TensorEntry>& tensors() const { return tensors_; }
 
  private:
   File file_;
+  int64_t data_start_ = 0;
   std::map<std::string, TensorEntry> tensors_;
 };
 
-class SafetensorsWriter {
- public:
-  struct Tensor {
-    std::string name;
-    std::vector<int64_t> shape;
-  };
+struct TensorSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  DType dtype = DType::F32;
 
-  /// Several writers can fill one file, if they list the same tensors. One writes the header.
-  SafetensorsWriter(File file, const std::vector<Tensor>& tensors, DType dtype);
-
-  [[nodiscard]] DType dtype() const { return dtype_; }
-  void write_header() const;
-
-  /// Writes `count` elements of a tensor, from element `first`.
-  void write(const std::string& name, int64_t first, int64_t count, const void* data) const;
-  void sync() const { file_.sync(); }
-
- private:
-  File file_;
-  DType dtype_;
-  std::string header_;
-  std::map<std::string, int64_t> offsets_;
+  [[nodiscard]] int64_t bytes() const;
 };
+
+/// A file that has yet to be written.
+struct SafetensorsLayout {
+  std::string header;            ///< Its first bytes.
+  std::vector<int64_t> offsets;  ///< Where each tensor starts, in the order given.
+};
+
+SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors);
 
 }  // namespace trimtab

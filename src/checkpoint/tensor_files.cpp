@@ -4,6 +4,7 @@
 #include <c10/util/Half.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "core/text.h"
 #include "trimtab/error.h"
@@ -24,25 +25,40 @@ std::vector<float> read_as(const StoredTensor& tensor, int64_t first, int64_t co
   return {stored.begin(), stored.end()};
 }
 
-std::vector<float> read_floats(const StoredTensor& tensor, int64_t first, int64_t count) {
-  if (tensor.dtype == DType::BF16) return read_as<c10::BFloat16>(tensor, first, count);
-  if (tensor.dtype == DType::F16) return read_as<c10::Half>(tensor, first, count);
-  return read_as<float>(tensor, first, count);
+}  // namespace
+
+void StoredTensor::read(int64_t first, int64_t count, void* data) const {
+  if (checkpoint != nullptr) {
+    checkpoint->read(Role::Weights, name, first, count, static_cast<float*>(data));
+  } else {
+    file->read(offset + first * size_of(dtype), data, count * size_of(dtype));
+  }
 }
 
-}  // namespace
+std::vector<float> StoredTensor::floats(int64_t first, int64_t count) const {
+  if (dtype == DType::BF16) return read_as<c10::BFloat16>(*this, first, count);
+  if (dtype == DType::F16) return read_as<c10::Half>(*this, first, count);
+  return read_as<float>(*this, first, count);
+}
 
 bool same_values(const StoredTensor& a, const StoredTensor& b) {
   constexpr int64_t kPiece = 16384;
   if (a.size != b.size) return false;
   for (int64_t first = 0; first < a.size; first += kPiece) {
     const int64_t count = std::min(kPiece, a.size - first);
-    if (read_floats(a, first, count) != read_floats(b, first, count)) return false;
+    if (a.floats(first, count) != b.floats(first, count)) return false;
   }
   return true;
 }
 
 TensorFiles::TensorFiles(const std::vector<std::string>& paths) {
+  if (paths.size() == 1 && std::filesystem::path(paths.front()).filename() == kManifestName) {
+    checkpoint_ = std::make_unique<Checkpoint>(std::filesystem::path(paths.front()).parent_path());
+    checkpoint_->verify_documents();
+    for (const auto& [name, shape] : checkpoint_->manifest().tensors)
+      owners_.emplace(name, nullptr);
+    return;
+  }
   for (const std::string& path : paths) {
     const SafetensorsReader& reader = readers_.emplace_back(path);
     for (const auto& [name, entry] : reader.tensors()) {
@@ -63,6 +79,12 @@ std::vector<std::string> TensorFiles::names() const {
 }
 
 StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) const {
+  int64_t size = 1;
+  for (const int64_t extent : shape) size *= extent;
+  if (checkpoint_) {
+    checkpoint_->require(name, shape);
+    return {nullptr, DType::F32, 0, size, checkpoint_.get(), name};
+  }
   const auto owner = owners_.find(name);
   if (owner == owners_.end()) {
     throw InputError(cat(name, " is missing from ", readers_.front().file().path(),
@@ -80,8 +102,6 @@ StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t
     throw InputError(cat(file.path(), ": ", name, " is stored as ", entry.dtype_name,
                          "; weights must be F32, BF16 or F16"));
   }
-  int64_t size = 1;
-  for (const int64_t extent : shape) size *= extent;
   return {&file, *entry.dtype, entry.offset, size};
 }
 

@@ -5,34 +5,36 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/checkpoint.h"
 
 namespace trimtab {
 
-/// A weight in a file.
+/// A weight in a file, or else in a checkpoint.
 struct StoredTensor {
   const File* file;
   DType dtype;
   int64_t offset;
   int64_t size;
+  const Checkpoint* checkpoint = nullptr;
+  std::string name;
 
   /// Reads `count` elements, from element `first`, as they are stored.
-  void read(int64_t first, int64_t count, void* data) const {
-    file->read(offset + first * size_of(dtype), data, count * size_of(dtype));
-  }
+  void read(int64_t first, int64_t count, void* data) const;
+  [[nodiscard]] std::vector<float> floats(int64_t first, int64_t count) const;
 };
 
 /// Whether two tensors hold the same numbers, whatever their dtypes.
 bool same_values(const StoredTensor& a, const StoredTensor& b);
 
-/// The tensors of a model or adapter, in one safetensors file or several.
+/// The tensors of a model or adapter, in one safetensors file or several, or in the checkpoint
+/// whose manifest is the one path given.
 class TensorFiles {
  public:
   explicit TensorFiles(const std::vector<std::string>& paths);
   TensorFiles(const TensorFiles&) = delete;
   TensorFiles& operator=(const TensorFiles&) = delete;
 
-  [[nodiscard]] bool empty() const { return readers_.empty(); }
+  [[nodiscard]] bool empty() const { return readers_.empty() && !checkpoint_; }
   [[nodiscard]] bool contains(const std::string& name) const { return owners_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
   /// Throws an InputError unless the tensor is there, with this shape and a weight's dtype.
@@ -40,7 +42,8 @@ class TensorFiles {
 
  private:
   std::list<SafetensorsReader> readers_;
-  std::map<std::string, const SafetensorsReader*> owners_;
+  std::unique_ptr<Checkpoint> checkpoint_;
+  std::map<std::string, const SafetensorsReader*> owners_;  ///< None for those of the checkpoint.
 };
 
 }  // namespace trimtab

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/checksum.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "kernels/cpu/parallel.h"
@@ -89,6 +90,20 @@ void WeightSource::resolve_adapter(const Model& model) {
             ", which is not a LoRA factor of the modules that its config "
             "targets in this model; only plain LoRA on linear layers can be continued"));
   }
+}
+
+std::map<std::string, std::string> WeightSource::fingerprint() const {
+  constexpr int64_t kRun = 4096;
+  std::map<std::string, std::string> sums;
+  for (const auto& [name, tensor] : stored_) {
+    if (adapter_files_.contains(name)) continue;
+    const int64_t count = std::min(kRun, tensor.size);
+    std::uint64_t sum = 0;
+    for (const int64_t first : {int64_t{0}, (tensor.size - count) / 2, tensor.size - count})
+      sum = checksum(tensor.floats(first, count).data(), count * size_of(DType::F32), sum);
+    sums[name] = hex(sum);
+  }
+  return sums;
 }
 
 Matrix WeightSource::read(const Parameter& parameter, int64_t first, int64_t count,

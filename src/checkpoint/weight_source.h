@@ -26,6 +26,10 @@ class WeightSource {
   /// Tensors in the model's files that the config has no place for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
 
+  /// A checksum of a sample of each of the model's own tensors, by name; none if they are random.
+  /// It tells models apart without reading them, however their files are cut.
+  [[nodiscard]] std::map<std::string, std::string> fingerprint() const;
+
   /// Puts `count` elements of the parameter's tensor, from element `first`, into `staging`.
   [[nodiscard]] Matrix read(const Parameter& parameter, int64_t first, int64_t count,
                             const Scratch& staging, std::uint64_t seed) const;

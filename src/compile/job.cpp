@@ -27,10 +27,13 @@ class Compiler {
   Program compile() && {
     job_.segments.load = builder_.begin_segment(Phase::Load, "weights");
     state_.load();
-    train();
+    if (!job_.settings.model.frozen) train();
     evaluate();
     job_.segments.save = builder_.begin_segment(Phase::Save, "weights");
-    state_.save();
+    state_.save(Role::Weights);
+    job_.segments.save_optimizer = builder_.begin_segment(Phase::Save, "optimizer");
+    state_.save(Role::Mean);
+    state_.save(Role::Variance);
     return std::move(builder_).finish();
   }
 
@@ -154,7 +157,7 @@ int64_t vocabulary_slices(const JobSettings& settings) {
   constexpr int64_t kSmallSlice = 32 * 1024 * 1024;
   if (settings.distribution.vocabulary_slices) return *settings.distribution.vocabulary_slices;
   const Layout layout = layout_of(settings.distribution);
-  const bool head_trains = settings.model.lora.empty();
+  const bool head_trains = settings.model.lora.empty() && !settings.model.frozen;
   if (layout.weights.resident() && (layout.gradients.resident() || !head_trains)) return 1;
   const Architecture a = read_architecture(settings.model.config);
   return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice));

@@ -24,6 +24,7 @@ struct SegmentIds {
   std::size_t eval_micro_batch = 0;
   std::size_t eval_reduce = 0;
   std::size_t save = 0;
+  std::size_t save_optimizer = 0;  ///< Follows `save` for a checkpoint.
 };
 
 /// A verified program with its checked memory plan.

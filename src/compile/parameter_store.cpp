@@ -20,7 +20,8 @@ constexpr int64_t kMostPieces = 512;
 DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
   if (!group.matrices) return DType::F32;
   const bool narrower = size_of(settings.source_dtype) < size_of(settings.compute_dtype);
-  return !group.trainable && narrower ? settings.source_dtype : settings.compute_dtype;
+  return !group.trainable && !group.adapters && narrower ? settings.source_dtype
+                                                         : settings.compute_dtype;
 }
 
 void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings) {
@@ -48,16 +49,17 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
 
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings)
     : model_(model), mesh_(settings.distribution.mesh), places_(model.parameters.size()) {
-  std::map<std::tuple<int, bool, bool>, std::vector<ParameterId>> members;
+  std::map<std::tuple<int, bool, bool, bool>, std::vector<ParameterId>> members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
     const bool matrix = parameter.is_matrix();
-    members[{matrix ? parameter.block : 0, parameter.trainable, matrix}].push_back(id);
+    members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix}]
+        .push_back(id);
   }
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
-    std::tie(group.block, group.trainable, group.matrices) = key;
+    std::tie(group.block, group.trainable, group.adapters, group.matrices) = key;
     group.members = ids;
     for (const ParameterId id : ids) {
       places_[index_of(id)] = {groups_.size() - 1, group.size};

@@ -21,11 +21,12 @@ struct Stored {
   }
 };
 
-/// Parameters that are stored and updated alike, end to end in flat buffers: the frozen or the
-/// trainable matrices of a block, or those of all the model's vectors.
+/// Parameters that are stored and updated alike, end to end in flat buffers: a block's own
+/// matrices, its adapters, or all the model's vectors.
 struct ParameterGroup {
   int block = 0;
   bool trainable = false;
+  bool adapters = false;
   bool matrices = false;  ///< Vectors are small, so they stay whole on the device, in fp32.
   std::vector<ParameterId> members;
   int64_t size = 0;  ///< Padded, so that every rank's part is as large.

@@ -39,29 +39,30 @@ View StateOps::in_memory(const View& home) {
 void StateOps::load() {
   barrier_if_shared(/*only_trainable=*/false);
   for (const ParameterGroup& group : store_.groups()) {
-    load(group, group.weights);
-    if (group.master) load(group, group.master);
+    load(group, group.weights, Role::Weights);
+    if (group.master) load(group, group.master, Role::Weights);
     if (!group.trainable) continue;
-    clear(group.mean);
-    clear(group.variance);
+    load(group, group.mean, Role::Mean);
+    load(group, group.variance, Role::Variance);
   }
   barrier_if_shared(/*only_trainable=*/false);
 }
 
-void StateOps::load(const ParameterGroup& group, const Stored& stored) {
+void StateOps::load(const ParameterGroup& group, const Stored& stored, Role role) {
   const int parts = store_.writers(stored);
   const View out = in_memory(stored.share(parts));
-  builder_.emit(OpKind::Load, {out}, TransferAttrs{group.members, parts});
+  builder_.emit(OpKind::Load, {out}, TransferAttrs{group.members, parts, role});
   copy(builder_, out, stored.share(parts), Stream::Compute);
 }
 
-void StateOps::save() {
+void StateOps::save(Role role) {
   for (const ParameterGroup* group : trainable_) {
-    const Stored& stored = group->master ? group->master : group->weights;
+    const Stored stored = std::array{group->master ? group->master : group->weights, group->mean,
+                                     group->variance}[index_of(role)];
     const int parts = stored.home.parts == 1 ? ranks_ : stored.home.parts;
     const View in = in_memory(stored.share(parts));
     copy(builder_, stored.share(parts), in, Stream::Compute);
-    builder_.emit(OpKind::Store, {in}, TransferAttrs{group->members, parts});
+    builder_.emit(OpKind::Store, {in}, TransferAttrs{group->members, parts, role});
   }
 }
 

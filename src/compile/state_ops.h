@@ -12,7 +12,7 @@ class StateOps {
   /// A rank reads from the files only the parts that it holds.
   void load();
   /// Each rank writes its own part of what trains.
-  void save();
+  void save(Role role);
 
   void clear_gradients();
   /// Sums over the ranks the resident gradients, of `first_block` and above, not summed yet.
@@ -23,7 +23,7 @@ class StateOps {
   void update();
 
  private:
-  void load(const ParameterGroup& group, const Stored& stored);
+  void load(const ParameterGroup& group, const Stored& stored, Role role);
   void clear(const Stored& stored);
   void update(const ParameterGroup& group);
   void step(const ParameterGroup& group, const View& weights);

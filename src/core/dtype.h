@@ -16,6 +16,7 @@ constexpr int64_t size_of(DType dtype) {
     case DType::F16:
       return 2;
     case DType::F64:
+    case DType::I64:
       return 8;
     default:
       return 4;
@@ -24,7 +25,7 @@ constexpr int64_t size_of(DType dtype) {
 
 /// The name that safetensors uses.
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::string_view kNames[] = {"F32", "BF16", "F16", "F64", "I32"};
+  constexpr std::string_view kNames[] = {"F32", "BF16", "F16", "F64", "I32", "I64"};
   return kNames[static_cast<std::size_t>(dtype)];
 }
 

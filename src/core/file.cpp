@@ -74,6 +74,13 @@ void File::write(std::int64_t offset, const void* data, std::int64_t bytes) cons
   }
 }
 
+void File::write_through(std::int64_t offset, const void* data, std::int64_t bytes) const {
+  constexpr std::int64_t kWorthARequest = 256 * 1024;
+  write(offset, data, bytes);
+  // Only a hint: `sync` reports any failure.
+  if (bytes >= kWorthARequest) ::sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
 void File::sync() const {
   if (::fsync(descriptor_) != 0) fail("write");
 }

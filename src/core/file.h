@@ -26,6 +26,8 @@ class File {
   [[nodiscard]] std::int64_t size() const;
   void read(std::int64_t offset, void* data, std::int64_t bytes) const;
   void write(std::int64_t offset, const void* data, std::int64_t bytes) const;
+  /// As `write`, and sets the disk to work on it, so that `sync` has little left to wait for.
+  void write_through(std::int64_t offset, const void* data, std::int64_t bytes) const;
   void sync() const;
   /// Takes the space for the first `bytes` now, or throws OutOfMemory.
   void reserve(std::int64_t bytes) const;

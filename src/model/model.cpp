@@ -20,7 +20,7 @@ struct Module {
 class ModelBuilder {
  public:
   ModelBuilder(const ModelSettings& settings, int64_t slices)
-      : full_(settings.lora.empty()), slices_(slices) {
+      : full_(settings.lora.empty()), frozen_(settings.frozen), slices_(slices) {
     for (const LoraTarget& target : settings.lora) unclaimed_.emplace(target.module, target);
     model_.architecture = read_architecture(settings.config);
     model_.architecture.tied_head &= !settings.untie_head;
@@ -49,7 +49,7 @@ class ModelBuilder {
                   bool adapter = false) {
     const int64_t rows = shape.size() == 2 ? shape.front() : 1;
     model_.parameters.push_back({std::move(name), std::move(shape), block_, adapter,
-                                 adapter || full_, initialiser, 0, rows});
+                                 (adapter || full_) && !frozen_, initialiser, 0, rows});
     return static_cast<ParameterId>(model_.parameters.size() - 1);
   }
 
@@ -138,6 +138,7 @@ class ModelBuilder {
   Model model_;
   std::map<std::string, LoraTarget> unclaimed_;
   bool full_;
+  bool frozen_;
   int64_t slices_;
   int block_ = 0;
   std::uint32_t dropout_channels_ = 0;

@@ -63,6 +63,9 @@ inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) +
 /// The numbers that the training loop reads back.
 enum class Result : std::uint8_t { LossSum, GradientSquares };
 
+/// What a load or store moves of its parameters: their values, or one of AdamW's moments.
+enum class Role : std::uint8_t { Weights, Mean, Variance };
+
 struct FeedAttrs {
   Input input;
 };
@@ -73,6 +76,7 @@ struct FetchAttrs {
 struct TransferAttrs {
   std::vector<int> parameters;
   int parts = 1;
+  Role role = Role::Weights;
 };
 struct TableAttrs {
   int64_t first_index =

@@ -12,7 +12,11 @@ void RankRules::reject(BufferId id, std::string_view problem) const {
 void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight) {
   if (spec_of(op.kind).runner == Runner::Ranks) check_collective(op, uses, in_flight);
   for (const Use& use : uses) {
-    if (is_shared(program_.buffer(use.view.buffer).arena)) check_shared(use);
+    if (is_shared(program_.buffer(use.view.buffer).arena)) {
+      check_shared(use);
+    } else {
+      check_private(use);
+    }
   }
 }
 
@@ -52,7 +56,21 @@ void RankRules::check_shared(const Use& use) {
   }
 }
 
+void RankRules::check_private(const Use& use) {
+  const View& view = use.view;
+  const auto partial = only_own_part_.find(view.buffer);
+  if (reads(use.access) && partial != only_own_part_.end() && partial->second != view.parts)
+    reject(view.buffer, "is read where only the rank's own part is current");
+  if (writes(use.access) && view.parts > 1) only_own_part_[view.buffer] = view.parts;
+  if (use.access == Access::Write && view.span() == program_.buffer(view.buffer).width)
+    only_own_part_.erase(view.buffer);
+}
+
 void RankRules::end_segment() {
+  for (const auto& [id, parts] : only_own_part_) {
+    if (program_.buffer(id).scope == Scope::Run)
+      reject(id, "is updated in parts, but not gathered");
+  }
   if (!written_.empty()) reject(*written_.begin(), "is written after the segment's last barrier");
   after_barrier_ = false;
   read_across_.clear();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "program/program.h"
@@ -10,6 +11,8 @@ namespace trimtab {
 /// The verifier's rules between ranks:
 ///  - collectives span all ranks, and keep one order: they share the communication stream, and a
 ///    barrier waits on the compute stream with nothing in flight;
+///  - once each rank has written only its own part of a buffer, nothing else of it is read, nor is
+///    it left so for the rest of the run, before the whole is written or gathered;
 ///  - in a shared buffer a rank writes only its own part, and a barrier separates each write from
 ///    every read of another rank's part, within the segment and beyond it.
 class RankRules {
@@ -23,12 +26,14 @@ class RankRules {
  private:
   void check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight);
   void check_shared(const Use& use);
+  void check_private(const Use& use);
   [[noreturn]] void reject(BufferId id, std::string_view problem) const;
 
   const Program& program_;
   bool after_barrier_ = false;  ///< Before one, other ranks may still be in an earlier segment.
   std::set<BufferId> written_;  ///< Since the last barrier, as is the next.
   std::set<BufferId> read_across_;
+  std::map<BufferId, int> only_own_part_;  ///< Is current, of this many.
 };
 
 }  // namespace trimtab

@@ -115,6 +115,12 @@ void Communicator::barrier() const {
   guarded("waiting for the other ranks", [&] { group_->backend->barrier()->wait(); });
 }
 
+bool Communicator::any(bool holds) const {
+  const at::Tensor count = at::zeros({1}, at::TensorOptions(group_->device)).add_(holds ? 1 : 0);
+  all_reduce({count.data_ptr(), DType::F32, 1, 1, 1});
+  return count.item<float>() > 0;
+}
+
 void Communicator::warm_up() const {
   constexpr int64_t kPart = 64;
   const at::Tensor memory = at::zeros({ranks() + 1, kPart}, at::TensorOptions(group_->device));

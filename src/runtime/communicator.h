@@ -28,6 +28,7 @@ class Communicator {
   void reduce_scatter(const Matrix& whole, const Scratch& received) const;
   void all_reduce(const Matrix& sum) const;
   void barrier() const;
+  [[nodiscard]] bool any(bool holds) const;
 
   /// Runs each collective once, so that the library has made its connections and buffers.
   void warm_up() const;

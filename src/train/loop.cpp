@@ -12,73 +12,141 @@
 namespace trimtab {
 namespace {
 
-/// The steps since the last log line.
-struct Window {
-  double steps = 0;
-  double loss = 0;
-  double tokens = 0;
-  double seconds = 0;
+int64_t total_steps(const Sampler& sampler, const RunSettings& settings) {
+  if (settings.max_steps > 0) return settings.max_steps;
+  return std::llround(std::ceil(settings.epochs * static_cast<double>(sampler.steps_per_epoch())));
+}
+
+/// 0 for never.
+int64_t period_of(const Interval& interval, const Sampler& sampler, int64_t total) {
+  return interval.each_epoch ? sampler.steps_per_epoch() : steps_of(interval.steps, total);
+}
+
+class Loop {
+ public:
+  Loop(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events)
+      : session_(session),
+        sampler_(sampler),
+        eval_rows_(eval_rows),
+        events_(events),
+        settings_(session.settings()),
+        progress_(session.progress()),
+        total_(total_steps(sampler, settings_)) {}
+
+  bool run() {
+    if (progress_.step == 0) progress_.evaluation_pending = settings_.eval_on_start;
+    conclude_step(/*save=*/false);
+    while (!stopping_ && progress_.step < total_) {
+      take_step();
+      progress_.evaluation_pending = due(settings_.evaluate) || progress_.step == total_;
+      conclude_step(due(settings_.save));
+    }
+    return !stopping_;
+  }
+
+ private:
+  [[nodiscard]] bool due(const Interval& interval) const {
+    const int64_t period = period_of(interval, sampler_, total_);
+    return period > 0 && (progress_.step % period == 0 || progress_.step == total_);
+  }
+
+  bool stops() { return stopping_ = stopping_ || session_.on_any_rank(events_.should_stop()); }
+
+  void take_step() {
+    const Stopwatch watch;
+    const int64_t step = progress_.step + 1;
+    const double rate = learning_rate_at(settings_, progress_.updates, total_);
+    const StepResult result =
+        session_.train_step(sampler_.rows(), sampler_.rows_of(step - 1), step, rate);
+    const double seconds = watch.seconds();
+    const auto tokens = static_cast<double>(result.tokens);
+    const double epoch =
+        static_cast<double>(step) / static_cast<double>(sampler_.steps_per_epoch());
+    StepReport report{result, step, total_, epoch, rate, tokens / seconds};
+    events_.on_step(report);
+
+    ++progress_.unlogged_steps;
+    progress_.unlogged_loss += result.loss;
+    unlogged_tokens_ += tokens;
+    unlogged_seconds_ += seconds;
+    if (!due(settings_.log)) return;
+    report.loss = progress_.unlogged_loss / static_cast<double>(progress_.unlogged_steps);
+    report.tokens_per_second = unlogged_tokens_ / unlogged_seconds_;
+    events_.on_log(report);
+    progress_.unlogged_steps = 0;
+    progress_.unlogged_loss = unlogged_tokens_ = unlogged_seconds_ = 0;
+  }
+
+  void conclude_step(bool save) {
+    if (eval_rows_ == nullptr) progress_.evaluation_pending = false;
+    if (progress_.evaluation_pending) {
+      const auto go_on = [&](int64_t done) {
+        events_.on_evaluating(done, eval_rows_->size());
+        return !stops();
+      };
+      if (const std::optional<double> loss = evaluate(session_, *eval_rows_, go_on))
+        save |= record(*loss);
+    }
+    if (!(stops() || save) || progress_.step == 0) return;
+    events_.on_save(progress_.step);
+    stops();
+  }
+
+  /// Returns whether the weights have to be kept, as the best so far.
+  bool record(double loss) {
+    progress_.evaluation_pending = false;
+    events_.on_evaluated(progress_.step, loss);
+    const bool best =
+        settings_.keep_best && (progress_.best_step == 0 || loss < progress_.best_loss);
+    if (best) std::tie(progress_.best_step, progress_.best_loss) = std::pair(progress_.step, loss);
+    return best;
+  }
+
+  Session& session_;
+  Sampler& sampler_;
+  const RowFile* eval_rows_;
+  const Events& events_;
+  const RunSettings& settings_;
+  Progress& progress_;
+  int64_t total_;
+  bool stopping_ = false;
+  double unlogged_tokens_ = 0;
+  double unlogged_seconds_ = 0;
 };
 
-void evaluate(Session& session, const RowFile& file, int64_t step, const Events& events) {
+}  // namespace
+
+std::optional<double> evaluate(Session& session, const RowFile& file,
+                               const std::function<bool(int64_t)>& go_on) {
   const int64_t batch_size = session.settings().eval_batch_size;
   double loss = 0;
   int64_t supervised = 0;
   for (int64_t first = 0; first < file.size(); first += batch_size) {
-    events.on_evaluating(first, file.size());
+    if (!go_on(first)) return {};
     RowList rows(static_cast<std::size_t>(std::min(batch_size, file.size() - first)));
     std::iota(rows.begin(), rows.end(), first);
     loss += session.loss_sum(file, rows);
     for (const int64_t row : rows) supervised += file.supervised(row);
   }
-  if (!std::isfinite(loss)) {
-    throw Error(cat("the evaluation loss after step ", step, " is not finite; ",
-                    step == 0 ? "check the model's weights for NaN and infinity"
-                              : "try a lower learning_rate"));
+  if (const int64_t step = session.progress().step; !std::isfinite(loss)) {
+    throw Error(
+        step == 0
+            ? "the evaluation loss is not finite; check the model's weights for NaN and infinity"
+            : cat("the evaluation loss after step ", step,
+                  " is not finite; try a lower learning_rate"));
   }
-  events.on_evaluated(step, loss / static_cast<double>(std::max<int64_t>(supervised, 1)));
+  return loss / static_cast<double>(std::max<int64_t>(supervised, 1));
 }
 
-}  // namespace
+Remainder remainder_of(const Sampler& sampler, const RunSettings& settings, int64_t done) {
+  const int64_t total = total_steps(sampler, settings);
+  const int64_t period = period_of(settings.save, sampler, total);
+  return {total - done, period > 0 && done < total ? ceil_div(total, period) - done / period : 0};
+}
 
-void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events) {
-  const RowFile& rows = sampler.rows();
-  if (rows.size() == 0) throw InputError("there are no rows to train on");
-  const RunSettings& settings = session.settings();
-  const auto per_epoch = static_cast<double>(sampler.steps_per_epoch());
-  const int64_t total = settings.max_steps > 0
-                            ? settings.max_steps
-                            : std::llround(std::ceil(settings.epochs * per_epoch));
-
-  if (eval_rows != nullptr && settings.eval_on_start) evaluate(session, *eval_rows, 0, events);
-  Window window;
-  for (int64_t step = 1; step <= total; ++step) {
-    const auto due = [&](const Interval& interval) {
-      const int64_t period =
-          interval.each_epoch ? sampler.steps_per_epoch() : steps_of(interval.steps, total);
-      return period > 0 && (step % period == 0 || step == total);
-    };
-    const Stopwatch watch;
-    const double rate = learning_rate_at(settings, session.updates(), total);
-    const StepResult result = session.train_step(rows, sampler.rows_of(step - 1), step, rate);
-    const double seconds = watch.seconds();
-    const auto tokens = static_cast<double>(result.tokens);
-
-    StepReport report{result,          step, total, static_cast<double>(step) / per_epoch, rate,
-                      tokens / seconds};
-    events.on_step(report);
-    window = {window.steps + 1, window.loss + result.loss, window.tokens + tokens,
-              window.seconds + seconds};
-    if (due(settings.log)) {
-      report.loss = window.loss / window.steps;
-      report.tokens_per_second = window.tokens / window.seconds;
-      events.on_log(report);
-      window = {};
-    }
-    if (eval_rows != nullptr && (due(settings.evaluate) || step == total))
-      evaluate(session, *eval_rows, step, events);
-    if (due(settings.save)) events.on_save(step);
-  }
+bool train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events) {
+  if (sampler.rows().size() == 0) throw InputError("there are no rows to train on");
+  return Loop(session, sampler, eval_rows, events).run();
 }
 
 }  // namespace trimtab

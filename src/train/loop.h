@@ -26,10 +26,24 @@ struct Events {
   std::function<void(int64_t step, double loss)> on_evaluated;
   /// Asks for a checkpoint. Saving the final model is left to the caller.
   std::function<void(int64_t step)> on_save;
+  /// Asked between steps and between evaluation batches. If any rank says so, all save and stop.
+  std::function<bool()> should_stop;
 };
 
-/// Trains to the last step. With `eval_rows`, it evaluates at the settings' interval and at the
-/// end.
-void train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events);
+/// The loss per supervised token. Before each batch `go_on` is told the rows done; if it says no,
+/// which it has to on all ranks alike, there is no result.
+std::optional<double> evaluate(Session& session, const RowFile& file,
+                               const std::function<bool(int64_t)>& go_on);
+
+/// What is left of a run after `done` steps.
+struct Remainder {
+  int64_t steps;
+  int64_t checkpoints;  ///< At the settings' interval.
+};
+Remainder remainder_of(const Sampler& sampler, const RunSettings& settings, int64_t done);
+
+/// Trains from the session's progress to the last step, and returns false if it was stopped. With
+/// `eval_rows`, it evaluates at the settings' interval and at the end.
+bool train(Session& session, Sampler& sampler, const RowFile* eval_rows, const Events& events);
 
 }  // namespace trimtab

@@ -7,27 +7,32 @@
 
 namespace trimtab {
 
+LossScaler::LossScaler(const LossScaling& settings, LossScalerState& state)
+    : settings_(settings), state_(state) {
+  if (state.scale <= 0 || !settings.dynamic) state = {settings.initial, settings.hysteresis};
+}
+
 void LossScaler::overflowed() {
   constexpr double kLeastHalf = 0x1p-24;
   if (!settings_.dynamic) return;
-  clean_steps_ = 0;
-  if (patience_ > 1) {
-    --patience_;
+  state_.clean_steps = 0;
+  if (state_.patience > 1) {
+    --state_.patience;
     return;
   }
-  if (scale_ <= std::max(settings_.least, kLeastHalf)) {
-    throw Error(cat("the gradient overflows fp16 even at the least loss scale, ", scale_,
+  if (state_.scale <= std::max(settings_.least, kLeastHalf)) {
+    throw Error(cat("the gradient overflows fp16 even at the least loss scale, ", state_.scale,
                     "; use bf16, or a lower learning_rate"));
   }
-  scale_ = std::max(scale_ / 2, settings_.least);
+  state_.scale = std::max(state_.scale / 2, settings_.least);
 }
 
 void LossScaler::passed() {
   if (!settings_.dynamic) return;
-  const std::int64_t counted = ++clean_steps_ - (settings_.by_deepspeed ? 1 : 0);
+  const std::int64_t counted = ++state_.clean_steps - (settings_.by_deepspeed ? 1 : 0);
   const bool grows = counted > 0 && counted % settings_.window == 0;
-  if (grows || settings_.consecutive_hysteresis) patience_ = settings_.hysteresis;
-  if (grows) scale_ *= 2;
+  if (grows || settings_.consecutive_hysteresis) state_.patience = settings_.hysteresis;
+  if (grows) state_.scale *= 2;
 }
 
 }  // namespace trimtab

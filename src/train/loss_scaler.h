@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cstdint>
-
+#include "checkpoint/progress.h"
 #include "trimtab/settings.h"
 
 namespace trimtab {
@@ -9,10 +8,10 @@ namespace trimtab {
 /// What the loss is multiplied by, so that small gradients survive in fp16.
 class LossScaler {
  public:
-  explicit LossScaler(const LossScaling& settings)
-      : settings_(settings), scale_(settings.initial), patience_(settings.hysteresis) {}
+  /// Goes on from `state`, and keeps it up to date.
+  LossScaler(const LossScaling& settings, LossScalerState& state);
 
-  [[nodiscard]] double scale() const { return scale_; }
+  [[nodiscard]] double scale() const { return state_.scale; }
 
   /// Both report a step. An overflow at the least scale has another cause, and is an error.
   void overflowed();
@@ -20,9 +19,7 @@ class LossScaler {
 
  private:
   LossScaling settings_;
-  double scale_;
-  std::int64_t patience_;
-  std::int64_t clean_steps_ = 0;
+  LossScalerState& state_;
 };
 
 }  // namespace trimtab

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/parts.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
 #include "trimtab/error.h"
@@ -19,25 +18,25 @@ RowCost row_cost(const Architecture& a) {
 }
 
 bool has_collectives(const Segment& segment) {
-  return std::ranges::count(segment.ops, Stream::Communication, &Op::stream) > 0;
+  return std::ranges::any_of(segment.ops,
+                             [](const Op& op) { return spec_of(op.kind).runner == Runner::Ranks; });
 }
 
 }  // namespace
 
 Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-                 const Seat& seat)
+                 const Seat& seat, const Checkpoint* resumed)
     : job_(job),
       settings_(settings),
       seat_(seat),
       executor_(job.program, job.plan, kernels_for(job.settings.target), settings.poison, seat),
       dealer_{job.program.mesh.ranks, job.choices.micro_batch_tokens,
               row_cost(job.model.architecture)},
-      batch_(job.choices.micro_batch_tokens) {
-  if (job.settings.compute_dtype == DType::F16) scaler_.emplace(settings.loss_scaling);
-  executor_.run(job.segments.load, {}, scalars_, [&](const Call& call) {
-    load_part(call, job.model, seat.rank(), weights, executor_.kernels(), settings.seed);
-  });
-  meter_.record(Phase::Load);
+      batch_(job.choices.micro_batch_tokens),
+      progress_(resumed == nullptr ? Progress{} : resumed->manifest().progress) {
+  if (job.settings.compute_dtype == DType::F16)
+    scaler_.emplace(settings.loss_scaling, progress_.scaler);
+  load(weights, resumed);
 }
 
 double Session::run(std::size_t segment) {
@@ -87,7 +86,7 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
   const double scale = result.loss_scale.value_or(1);
   scalars_ = {.loss_scale = static_cast<float>(scale / denominator),
               .learning_rate = learning_rate,
-              .step = updates_ + 1};
+              .step = progress_.updates + 1};
 
   const SegmentIds& segments = job_.segments;
   const double waited = executor_.waiting_seconds();
@@ -104,7 +103,7 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
     scalars_.gradient_scale = static_cast<float>(clip / scale);
     result.grad_norm = norm;
     result.seconds.update = run(segments.update);
-    ++updates_;
+    ++progress_.updates;
     if (scaler_) scaler_->passed();
   } else if (std::isfinite(result.loss) && scaler_) {
     scaler_->overflowed();
@@ -115,6 +114,7 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
                     step == 1 ? "check the model's weights for NaN and infinity"
                               : "try a lower learning_rate"));
   }
+  progress_.step = step;
   result.seconds.waiting = executor_.waiting_seconds() - waited;
   meter_.record(Phase::Train);
   return result;
@@ -132,25 +132,8 @@ void Session::barrier() const {
   if (seat_.communicator != nullptr) seat_.communicator->barrier();
 }
 
-void Session::save(const std::string& path, DType dtype) {
-  std::vector<SafetensorsWriter::Tensor> tensors;
-  for (const Parameter& parameter : job_.model.parameters) {
-    if (parameter.trainable && parameter.first_row == 0)
-      tensors.push_back({parameter.name, parameter.shape});
-  }
-  const bool first = seat_.rank() == 0;
-  if (!first) barrier();
-  const SafetensorsWriter writer(first ? File::create(path) : File::update(path), tensors, dtype);
-  if (first) {
-    writer.write_header();
-    barrier();
-  }
-  executor_.run(job_.segments.save, {}, scalars_, [&](const Call& call) {
-    store_part(call, job_.model, seat_.rank(), writer, executor_.kernels());
-  });
-  writer.sync();
-  barrier();
-  meter_.record(Phase::Save);
+bool Session::on_any_rank(bool holds) const {
+  return seat_.communicator == nullptr ? holds : seat_.communicator->any(holds);
 }
 
 }  // namespace trimtab

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/model_writer.h"
 #include "checkpoint/weight_source.h"
 #include "compile/job.h"
 #include "data/dealer.h"
@@ -34,9 +35,14 @@ struct StepResult {
 /// make the same calls with the same arguments.
 class Session {
  public:
-  /// Allocates the arenas and loads the weights. `job` and the communicator must outlive it.
+  /// Allocates the arenas and loads the weights, or goes on from where `resumed` was saved. `job`
+  /// and the communicator must outlive it.
   Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-          const Seat& seat = {});
+          const Seat& seat = {}, const Checkpoint* resumed = nullptr);
+
+  /// Loads again: what trains from the checkpoint, if one is given. If any rank finds it damaged,
+  /// all throw DamagedCheckpoint, and the state is of no use until a load has succeeded.
+  void load(const WeightSource& weights, const Checkpoint* checkpoint);
 
   /// Runs step number `step`, from 1, on the rows. If the loss or the gradient is not finite, and
   /// not for fp16's loss scale, it throws and leaves the weights as they were.
@@ -46,11 +52,15 @@ class Session {
   /// The summed loss of the rows' supervised tokens.
   double loss_sum(const RowFile& file, const RowList& rows);
 
-  /// Streams what trains to a new safetensors file, which every rank has to be able to reach.
-  void save(const std::string& path, DType dtype);
+  /// Each rank streams its own part of what trains into a folder that all of them can reach, as
+  /// the files that Transformers or PEFT loads.
+  void save_model(const std::string& folder, const ModelFormat& format);
+  /// The same, with the optimizer and the progress, as a checkpoint that lists what else is in the
+  /// folder. It is whole and on disk when rank 0 returns. `run` is as in `write_manifest`.
+  void save_checkpoint(const std::string& folder, const std::string& run);
 
-  /// The steps so far that were not skipped.
-  [[nodiscard]] int64_t updates() const { return updates_; }
+  [[nodiscard]] bool on_any_rank(bool holds) const;
+  [[nodiscard]] Progress& progress() { return progress_; }
   [[nodiscard]] const RunSettings& settings() const { return settings_; }
   [[nodiscard]] const MemoryMeter& meter() const { return meter_; }
 
@@ -60,6 +70,7 @@ class Session {
   /// The rank's last micro-batch, which is empty if it has none, runs `last_segment`.
   double run_micro_batches(std::size_t segment, std::size_t last_segment, const RowFile& file,
                            const RowList& rows, int64_t step);
+  void load_part(const Call& call, const WeightSource& weights, const Checkpoint* checkpoint) const;
   void barrier() const;
 
   const Job& job_;
@@ -69,8 +80,8 @@ class Session {
   Executor executor_;
   Dealer dealer_;
   MicroBatch batch_;
+  Progress progress_;
   std::optional<LossScaler> scaler_;
-  int64_t updates_ = 0;
   StepScalars scalars_;
   std::array<double, 2> results_{};
 };

@@ -107,12 +107,17 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
         });
         const int64_t kept = live_bytes - before;
         const int64_t evaluating = heap_rise([&] { session.loss_sum(file, rows); });
-        const int64_t saving = heap_rise([&] { session.save(path, DType::BF16); });
-        std::filesystem::remove(path);
+        std::filesystem::create_directory(path);
+        const int64_t saving = heap_rise([&] { session.save_model(path, {"model", DType::BF16}); });
+        std::filesystem::remove_all(path);
+        std::filesystem::create_directory(path);
+        const int64_t checkpointing = heap_rise([&] { session.save_checkpoint(path, "{}"); });
+        std::filesystem::remove_all(path);
         MESSAGE("the heap rose by ", training, " bytes in training; ", declared, " are declared");
         CHECK(training <= declared + kBookkeeping);
         CHECK(evaluating <= declared + kBookkeeping);
         CHECK(saving <= kHeader);
+        CHECK(checkpointing <= 4 * kHeader);  // three entries for each tensor, and the manifest
         CHECK(kept <= kBookkeeping);
         // ATen's attention allocates its output, which shows that this test sees it.
         CHECK((kernels == Kernels::Cpu ? declared == 0 : training > kActivation));

@@ -175,12 +175,24 @@ TEST_CASE("the verifier rejects a distributed program with one thing broken") {
 }
 
 TEST_CASE("a rank's own part does not vouch for the whole") {
-  Job job = compiled({{2, 2}, 3});
-  std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
-  const int ticket = std::ranges::find(ops, OpKind::AllGather, &Op::kind)->ticket;
-  std::erase_if(ops, [&](const Op& op) { return op.ticket == ticket; });
-  check_rejected([&] { verify(job.program); },
-                 "block0.weights@device is read before it is written");
+  const auto rejected_without_gather = [](int stage, std::size_t SegmentIds::* segment,
+                                          const std::string& words) {
+    Job job = compiled({{2, 2}, stage});
+    std::vector<Op>& ops = job.program.segments[job.segments.*segment].ops;
+    const int ticket = std::ranges::find(ops, OpKind::AllGather, &Op::kind)->ticket;
+    std::erase_if(ops, [&](const Op& op) { return op.ticket == ticket; });
+    check_rejected([&] { verify(job.program); }, words);
+  };
+  rejected_without_gather(3, &SegmentIds::micro_batch,
+                          "block0.weights@device is read before it is written");
+  rejected_without_gather(1, &SegmentIds::update,
+                          "block0.weights is updated in parts, but not gathered");
+
+  Job job = compiled({{2, 2}, 1});
+  std::vector<Op>& ops = job.program.segments[job.segments.reduce].ops;
+  View& summed = std::ranges::find(ops.rbegin(), ops.rend(), OpKind::Sum, &Op::kind)->operands[0];
+  summed = whole(job.program, summed.buffer);
+  check_rejected([&] { verify(job.program); }, "is read where only the rank's own part is current");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 
 
@@ -13,6 +14,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="test every combination of ranks, stage and offload",
     )
+    parser.addoption("--kills", type=int, default=6, help="the SIGKILLs of the fault run")
+
+
+@pytest.fixture(scope="module")
+def workers():
+    workers = Workers()
+    yield workers
+    workers.close()
 
 
 @pytest.fixture

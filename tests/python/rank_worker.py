@@ -22,8 +22,8 @@ try:
     for line in sys.stdin:
         job = json.loads(line)
         group.communicator = native if job["native"] else by_sends
-        train.run(load_config(split_flags(job["flags"])), group)
+        train.run(load_config(split_flags(job["flags"])), set(), group)
         print("done", flush=True)
     group.leave()
 except BaseException as error:
-    group.watch.fail(error)
+    group.abort(error)

@@ -107,6 +107,13 @@ def column(folder, key):
     return [line[key] for line in metrics(folder, key)]
 
 
+def weights_of(folder):
+    """The bytes of a saved model or adapter."""
+    files = {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")}
+    assert files
+    return files
+
+
 def flags(settings):
     words = []
     for name, value in settings.items():
@@ -164,7 +171,7 @@ _, status, usage = os.wait4(child.pid, 0)
 print(usage.ru_maxrss * 1024)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
-MEASURED_TRAIN = [sys.executable, "-c", _MEASURE, "train"]  # prints the peak's bytes
+MEASURED = [sys.executable, "-c", _MEASURE]  # a trimtab that prints its peak's bytes
 
 
 def check_promise(peak, rank):
@@ -178,7 +185,7 @@ def check_promise(peak, rank):
 
 def train_within_plan(settings):
     """Trains in a process of its own, and checks the memory promise against the kernel's count."""
-    command = [*MEASURED_TRAIN, *flags(settings)]
+    command = [*MEASURED, "train", *flags(settings)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     peak = int(result.stdout)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_rank_dies_with_no_launcher_to_notice(endless, victim, how, words):
     assert message.startswith(words)
 
 
-@pytest.mark.parametrize("victim", ["a rank", "the parent", "interrupt"])
+@pytest.mark.parametrize("victim", ["a rank", "the parent"])
 def test_nothing_outlives_a_kill(endless, victim):
     disk = str(endless["nvme_path"])
     shared_memory = set(Path("/dev/shm").iterdir())
@@ -95,9 +96,6 @@ def test_nothing_outlives_a_kill(endless, victim):
             os.kill(max(ranks), signal.SIGKILL)
             (message,) = errors_of([parent], 1)
             assert "was ended by signal 9" in message
-        elif victim == "interrupt":
-            os.killpg(parent.pid, signal.SIGINT)
-            assert errors_of([parent], 1) == ["error: interrupted"]
         wait_until(lambda: parent.kill() or not holders(disk), 60)
     finally:
         parent.kill()
@@ -120,7 +118,7 @@ def test_ranks_that_were_started_differently(job, rows, tmp_path, difference):
         ),
         "weights": (
             {"model_name_or_path": model},
-            "error: the ranks differ: a sample of the weights",
+            "error: the ranks differ: the checksum of model.embed_tokens",
         ),
         "bad file": ({"dataset_name": tmp_path / "absent.jsonl"}, "error: rank 1: "),
         "bad flag": ({"sead": 7}, "error: rank 1: --sead is not a setting"),
@@ -128,6 +126,25 @@ def test_ranks_that_were_started_differently(job, rows, tmp_path, difference):
     (message,) = errors_of(start_ranks([command(job), command(job | changes)], **PIPES), 2)
     assert message.startswith(words)
     assert not job["output_dir"].exists()
+
+
+def test_a_late_rank_hears_of_rank_0s_bad_flag(job):
+    late = ["sh", "-c", 'sleep 6; exec "$@"', "sh", *command(job)]
+    (message,) = errors_of(start_ranks([command(job | {"sead": 7}), late], **PIPES), 2)
+    assert "--sead is not a setting" in message
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_ctrl_c_does_not_wait_for_a_long_step(job, tmp_path, ranks):
+    rows = write_rows(tmp_path / "long.jsonl", [{"input_ids": [5] * 1000}] * 4000)
+    job |= {"dataset_name": rows, "per_device_train_batch_size": 4000, "nproc_per_node": ranks}
+    parent = subprocess.Popen(command(job), text=True, start_new_session=True, **PIPES)
+    wait_until((job["output_dir"] / "metrics.jsonl").exists)
+    for _ in range(2):
+        time.sleep(1.5)
+        os.killpg(parent.pid, signal.SIGINT)
+    assert errors_of([parent], 1) == ["error: interrupted"]
+    assert not list(job["output_dir"].iterdir())
 
 
 def test_a_rank_that_never_starts_is_named(job):

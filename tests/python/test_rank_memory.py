@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from processes import start_ranks
-from support import MEASURED_TRAIN, check_promise, flags, random_rows, read_json, write_rows
+from support import MEASURED, check_promise, flags, random_rows, read_json, write_rows
 
 GIB = 2**30
 
@@ -48,7 +48,7 @@ def test_ranks_peak_alike_and_within_the_plan(tmp_path, options):
         "eval_steps": 1,
         "save_steps": 1,
     }
-    ranks = start_ranks([[*MEASURED_TRAIN, *flags(settings)]] * 2, stdout=subprocess.PIPE)
+    ranks = start_ranks([[*MEASURED, "train", *flags(settings)]] * 2, stdout=subprocess.PIPE)
     peaks = [int(rank.communicate()[0]) for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0]
     for peak, planned in zip(

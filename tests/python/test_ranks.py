@@ -10,7 +10,6 @@ import pytest
 from safetensors.torch import load_file
 
 import reference
-from processes import Workers
 from reference import SETTINGS, load, make_adapter
 from support import column, flags, make_model, read_json, write_rows
 from trimtab import cli
@@ -42,13 +41,6 @@ def pytest_generate_tests(metafunc):
         if not metafunc.config.getoption("all_layouts"):
             layouts = sorted(covering(layouts))
         metafunc.parametrize("layout", layouts, ids=lambda layout: "-".join(map(str, layout)))
-
-
-@pytest.fixture(scope="module")
-def workers():
-    workers = Workers()
-    yield workers
-    workers.close()
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,11 @@ def run(config: SFTConfig, options: set[str]) -> None:
     if config.device == "cuda":
         notice("this version plans for cuda, but trains on the CPU only")
 
+    if config.resume_from_checkpoint:
+        notice(
+            "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"
+        )
+
     plan = make_plan(config, model, longest_row, launching=None)
     if "program" in options:
         print(plan.job.program_text(), end="")

@@ -43,19 +43,17 @@ class Dataset:
         return max(summary.longest for summary in self.splits.values())
 
     def describe(self) -> list[str]:
-        lines = []
-        for name, summary in self.splits.items():
-            parts = [
-                f"{summary.rows:,} rows, {summary.tokens:,} tokens, "
-                f"{summary.supervised:,} supervised"
-            ]
-            if summary.truncated:
-                parts.append(f"{summary.truncated:,} truncated")
-            parts += [f"{count:,} dropped, {why}" for why, count in summary.dropped.items()]
-            lines.append(f"{name.capitalize():<7}{'; '.join(parts)}")
-            if summary.form:
-                unused = ", ".join(summary.unused_columns)
-                lines.append(
-                    f"       {summary.form}" + (unused and f"; columns not used: {unused}")
-                )
-        return lines
+        splits = self.splits.items()
+        return [line for name, split in splits for line in summary_lines(name.capitalize(), split)]
+
+
+def summary_lines(label: str, summary: Summary) -> list[str]:
+    parts = [f"{summary.rows:,} rows, {summary.tokens:,} tokens, {summary.supervised:,} supervised"]
+    if summary.truncated:
+        parts.append(f"{summary.truncated:,} truncated")
+    parts += [f"{count:,} dropped, {why}" for why, count in summary.dropped.items()]
+    lines = [f"{label:<7}{'; '.join(parts)}"]
+    if summary.form:
+        unused = ", ".join(summary.unused_columns)
+        lines.append(f"       {summary.form}" + (unused and f"; columns not used: {unused}"))
+    return lines

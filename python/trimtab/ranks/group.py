@@ -4,10 +4,10 @@ import itertools
 import json
 import math
 import os
+import threading
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
@@ -30,31 +30,45 @@ def _address() -> tuple[str, int]:
         ) from None
 
 
+def _by_launcher() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def _open_store(seat: Seat, timeout: float) -> Any:
     host, port = _address()
-    hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts = seat.rank == 0 and not _by_launcher()
     listener = int(os.environ[LISTENER]) if hosts and LISTENER in os.environ else None
-    try:
-        return dist.TCPStore(
-            host,
-            port,
-            is_master=hosts,
-            timeout=timedelta(seconds=timeout),
-            wait_for_workers=False,
-            master_listen_fd=listener,
-        )
-    except RuntimeError:
-        raise TrimtabError(
-            f"rank 0 cannot serve the other ranks at {host}:{port}; choose a free MASTER_PORT"
-            if hosts
-            else f"rank {seat.rank} found no rank 0 at {host}:{port} within {timeout:g} s; check "
-            "MASTER_ADDR, MASTER_PORT and that rank 0 has started, or raise ddp_timeout"
-        ) from None
+    deadline = time.monotonic() + timeout
+    while True:
+        # Short attempts: within a long one the pauses grow to a minute, and could miss a rank 0
+        # that is only there to tell of its error.
+        try:
+            store = dist.TCPStore(
+                host,
+                port,
+                is_master=hosts,
+                timeout=timedelta(seconds=min(timeout, 10)),
+                wait_for_workers=False,
+                master_listen_fd=listener,
+            )
+        except RuntimeError:
+            if hosts or time.monotonic() > deadline:
+                raise TrimtabError(
+                    f"rank 0 cannot serve the others at {host}:{port}; choose a free MASTER_PORT"
+                    if hosts
+                    else f"rank {seat.rank} found no rank 0 at {host}:{port} within {timeout:g} s; "
+                    "check MASTER_ADDR, MASTER_PORT and that it has started, or raise ddp_timeout"
+                ) from None
+            time.sleep(0.1)
+        else:
+            store.set_timeout(timedelta(seconds=timeout))
+            return store
 
 
 class Group(Team):
     def __init__(self, seat: Seat, timeout: float) -> None:
         """Reaches the store. From here on, a failure of any rank ends all."""
+        super().__init__()
         self.seat = seat
         self._timeout = timeout
         self._rounds = itertools.count()
@@ -63,7 +77,8 @@ class Group(Team):
         prefix = f"trimtab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         self._store = dist.PrefixStore(prefix, self._connection)
         own_connection = dist.PrefixStore(prefix, self._connection.clone())
-        self.watch = Watch(own_connection, seat, "{}:{}".format(*_address()))
+        host = "{} at {}:{}".format("the launcher" if _by_launcher() else "rank 0", *_address())
+        self._watch = Watch(own_connection, seat, host, self.last_actions)
 
     def connect(self, device: str) -> None:
         """Waits for all ranks to start, and connects each to the others."""
@@ -79,6 +94,7 @@ class Group(Team):
                 f"rank {', '.join(map(str, absent[:8]))} did not start within "
                 f"{self._timeout:g} s; check the launcher's output, or raise ddp_timeout"
             )
+        self._watch.all_started = True
         dist.init_process_group(
             "gloo" if device == "cpu" else "nccl",
             store=self._store,
@@ -109,13 +125,16 @@ class Group(Team):
         self._count_in(name)
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
-    def at_failure(self, action: Callable[[], None]) -> None:
-        self.watch.actions.append(action)
+    def suspect_loss(self) -> None:
+        threading.Thread(target=self._watch.inquire, daemon=True).start()
+
+    def abort(self, error: BaseException) -> NoReturn:
+        self._watch.fail(error)
 
     def leave(self) -> None:
         """Returns once all ranks have succeeded. Rank 0, which may hold the store, goes last."""
         self._count_in("succeeded")
-        self.watch.stop()
+        self._watch.stop()
         if self.leads:
             self._count_in("left", timeout=10)
         else:

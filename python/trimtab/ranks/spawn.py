@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 
+from trimtab import signals
 from trimtab.errors import Failure, TrimtabError
 from trimtab.terminal import warn
 
@@ -56,11 +57,17 @@ def run_ranks(count: int, arguments: Sequence[str]) -> None:
                 )
             )
         listener.close()
-        failed = _first_to_fail(ranks)
+        with signals.listening(lambda number: _pass_on(number, ranks)):
+            failed = _first_to_fail(ranks)
         running.close()
         if failed is not None:
             reports.seek(0)
             raise _cause(failed, ranks[failed].returncode, reports.readline()).as_error()
+
+
+def _pass_on(number: signal.Signals, ranks: list[subprocess.Popen[bytes]]) -> None:
+    for rank in ranks:
+        rank.send_signal(number)
 
 
 def _first_to_fail(ranks: list[subprocess.Popen[bytes]]) -> int | None:

@@ -1,9 +1,13 @@
 """The ranks of a job, as one of them sees them."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
 
 from trimtab.engine import engine
+from trimtab.errors import DamagedCheckpointError, Failure, TrimtabError
+from trimtab.ranks.spawn import report
 from trimtab.settings.launcher import Seat
 
 T = TypeVar("T")
@@ -12,8 +16,11 @@ T = TypeVar("T")
 class Team:
     """By itself, a team of one. All ranks of a larger one make the same calls in the same order."""
 
-    seat = Seat(rank=0, ranks=1, local_rank=0, local_ranks=1)
-    communicator: engine.Communicator | None = None
+    def __init__(self) -> None:
+        self.seat = Seat(rank=0, ranks=1, local_rank=0, local_ranks=1)
+        self.communicator: engine.Communicator | None = None
+        # They run if this process has to end where it stands, and cannot unwind.
+        self.last_actions: list[Callable[[], None]] = []
 
     @property
     def leads(self) -> bool:
@@ -29,5 +36,40 @@ class Team:
         first = self.seat.rank - self.seat.local_rank
         return self.gather(value)[first : first + self.seat.local_ranks]
 
-    def at_failure(self, action: Callable[[], None]) -> None:
-        """Runs `action` if another rank's failure ends this process where it stands."""
+    def from_leader(self, compute: Callable[[], T]) -> T:
+        """What rank 0 alone computes."""
+        values: list[T] = self.gather(compute() if self.leads else None)  # type: ignore[arg-type]
+        return values[0]
+
+    @contextlib.contextmanager
+    def unanimous(self) -> Iterator[None]:
+        """For errors that all ranks run into alike: they are not told as one rank's."""
+        try:
+            yield
+        except TrimtabError as error:
+            error.of_all_ranks = True
+            raise
+
+    @contextlib.contextmanager
+    def sharing_damage(self) -> Iterator[None]:
+        """If any rank finds a checkpoint damaged within, all raise that."""
+        found = ""
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            found = str(error)
+        with self.unanimous():
+            for message in filter(None, self.gather(found)):
+                raise DamagedCheckpointError(message)
+
+    def suspect_loss(self) -> None:
+        """Checks now whether another rank has died, and if so ends the job."""
+
+    def abort(self, error: BaseException) -> NoReturn:
+        """Ends the job at once, from any thread."""
+        try:
+            for action in self.last_actions:
+                action()
+            report(Failure.of(error))
+        finally:
+            os._exit(1)

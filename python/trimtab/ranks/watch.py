@@ -3,22 +3,27 @@
 A rank that fails posts its error in the store, where only the first one stays. A rank that is
 killed cannot, so each also counts heartbeats there, and looks at those of the next. This runs on a
 thread, since the main one may be deep in a step or blocked in a collective.
+
+Silence is counted in beats, not timed: a job that was suspended as a whole has lost no one.
 """
 
 import contextlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, NoReturn
 
-from trimtab.errors import CommunicationError, Failure
+from trimtab.errors import CommunicationError, Failure, InputError
 from trimtab.ranks.spawn import report
 from trimtab.settings.launcher import Seat
 
+PATIENCE = 30  # seconds that a rank with bad settings waits for the others, to tell them
 _BEAT = 0.25
 _SILENCE = 30  # after which a rank, or the store, counts as gone
 _INQUIRY = 2  # of silence are enough once something is known to be wrong
@@ -33,14 +38,25 @@ def _gone(rank: int) -> Failure:
     )
 
 
+def _launcher_is_suspended() -> bool:
+    """Ctrl-Z stops torchrun, which holds the store, but not its ranks."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(") ")[2][0] == "T"
+    return False
+
+
 class Watch:
-    def __init__(self, store: Any, seat: Seat, address: str) -> None:
-        self.actions: list[Callable[[], None]] = []
+    def __init__(
+        self, store: Any, seat: Seat, host: str, last_actions: list[Callable[[], None]]
+    ) -> None:
+        """`host` says who holds the store."""
+        self.all_started = False
         self._store = store
         self._seat = seat
-        self._address = address
+        self._host = host
+        self._last_actions = last_actions
         self._asker = ThreadPoolExecutor(1)
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()  # a second thread waits at it for the exit
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -51,20 +67,29 @@ class Watch:
         self._asker.shutdown()
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Ends the job for an error of this rank's main thread."""
+        """Ends the job for an error or a signal of this rank's."""
+        self._ending.acquire()
         failure = Failure.of(error)
         interrupted = isinstance(error, KeyboardInterrupt)
-        if self._seat.rank != 0 and not interrupted:
+        if self._seat.rank != 0 and not (interrupted or getattr(error, "of_all_ranks", False)):
             failure = Failure(f"rank {self._seat.rank}: {failure.message}", failure.status)
         # Either is what a rank sees when another has died: launchers then stop the rest.
         if interrupted or isinstance(error, CommunicationError):
-            with contextlib.suppress(RuntimeError, TimeoutError):
-                failure = self._inquire() or failure
-        self._end(failure)
+            failure = self._find_lost_rank() or failure
+        early = isinstance(error, InputError) and not self.all_started
+        self._end(failure, PATIENCE if early else _GOODBYE)
+
+    def inquire(self) -> None:
+        if failure := self._find_lost_rank():
+            self._end(failure)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         """The store's own timeout does not cover a host that has frozen."""
-        return self._asker.submit(getattr(self._store, method), *arguments).result(_SILENCE)
+        answer = self._asker.submit(getattr(self._store, method), *arguments)
+        missed = 0
+        while not wait([answer], _BEAT).done and missed * _BEAT < _SILENCE:
+            missed += not _launcher_is_suspended()
+        return answer.result(0)
 
     def _beats(self, rank: int) -> int:
         return int(self._ask("add", f"beats/{rank}", 0))
@@ -76,56 +101,63 @@ class Watch:
             while not self._stopped.is_set():
                 self._ask("add", f"beats/{self._seat.rank}", 1)
                 previous, beats = beats, self._beats(neighbour)
-                # Counted, not timed: a job that was suspended as a whole has lost no one.
                 missed = missed + 1 if beats == previous > 0 else 0
                 if missed * _BEAT > _SILENCE or self._ask("check", ["failure"]):
-                    break
+                    self._end(_gone(neighbour))  # unless a cause is posted already
                 self._stopped.wait(_BEAT)
-            else:
-                return
         except (RuntimeError, TimeoutError):
             self._end(None)
-        self._end(_gone(neighbour))
 
-    def _inquire(self) -> Failure | None:
-        """Looks for a rank whose heart has stopped."""
-        before = [self._beats(rank) for rank in range(self._seat.ranks)]
-        time.sleep(_INQUIRY)
-        silent = (rank for rank, beats in enumerate(before) if self._beats(rank) == beats)
-        return next(map(_gone, silent), None)
+    def _find_lost_rank(self) -> Failure | None:
+        """One whose heart has beaten, and has stopped."""
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            before = [self._beats(rank) for rank in range(self._seat.ranks)]
+            if self._stopped.wait(_INQUIRY):
+                return None
+            silent = (rank for rank, beats in enumerate(before) if 0 < beats == self._beats(rank))
+            for rank in silent:
+                if self._ask("add", f"lost/{rank}", 1) == 1:
+                    self._ask("add", "ended", 1)  # so that no one waits for its goodbye
+                return _gone(rank)
+        return None
 
     def _first_cause(self, failure: Failure | None) -> tuple[Failure, bool]:
         """And whether this rank is to tell its node. Without `failure`, the store is gone."""
-        seat = self._seat
         if failure is not None:
             with contextlib.suppress(RuntimeError, TimeoutError):
                 first = self._ask("compare_set", "failure", "", json.dumps(failure))
-                told = self._ask("add", f"told/{seat.rank // seat.local_ranks}", 1)
+                told = self._ask("add", f"told/{self._seat.rank // self._seat.local_ranks}", 1)
                 return Failure(*json.loads(first)), told == 1
-        lost = f"lost contact with rank 0 at {self._address}: it was killed, or its node is down"
-        return Failure(lost, 1), seat.rank == 1 or (seat.local_rank == 0 and seat.rank > 0)
+        lost = Failure(f"lost contact with {self._host}: it was killed, or its node is down", 1)
+        # Only one process of a node can hold a name in the abstract namespace.
+        self._token = socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(OSError):
+            self._token.bind(f"\0trimtab {self._host}"[:100])
+            return lost, True
+        return lost, False
 
-    def _end(self, failure: Failure | None) -> NoReturn:
-        self._ending.acquire()  # a second thread waits here for the exit
+    def _end(self, failure: Failure | None, patience: float = _GOODBYE) -> NoReturn:
+        self._ending.acquire()
         cause, tells = self._first_cause(failure)
         try:
-            for action in self.actions:
+            for action in self._last_actions:
                 action()
         finally:
             with contextlib.suppress(OSError):
-                sys.stdout.flush()
                 if tells:
                     report(cause)
-            self._say_goodbye(store_answers=failure is not None)
+                sys.stdout.flush()
+            if failure is None or not self._await_others(patience):
+                time.sleep(4 * _BEAT)
             # The engine's threads may be blocked in a collective, so nothing is unwound.
             os._exit(cause.status)
 
-    def _say_goodbye(self, store_answers: bool) -> None:
-        deadline = time.monotonic() + _GOODBYE
-        if not store_answers:
-            time.sleep(4 * _BEAT)
-            return
+    def _await_others(self, patience: float) -> bool:
+        """False if the store does not answer."""
+        deadline = time.monotonic() + patience
         with contextlib.suppress(RuntimeError, TimeoutError):
             self._ask("add", "ended", 1)
             while self._ask("add", "ended", 0) < self._seat.ranks and time.monotonic() < deadline:
                 time.sleep(0.05)
+            return True
+        return False

@@ -206,7 +206,20 @@ class SFTConfig:
     save_strategy: str = _setting("steps", _STRATEGY, "When to save: no, steps or epoch.")
     save_steps: float = _setting(500, v.count_or_fraction(), "Steps, or a fraction of them.")
     save_total_limit: int | None = _setting(
-        None, v.integer(), "Keep only this many of the newest checkpoints."
+        None, v.integer(), "Keep only this many checkpoints: the newest, and the best."
+    )
+    load_best_model_at_end: bool = _setting(
+        False,
+        v.boolean,
+        "Save whenever the evaluation loss is the lowest yet, and end with that model.",
+    )
+    resume_from_checkpoint: bool | str | None = _setting(
+        None,
+        v.location_or_boolean,
+        "A checkpoint to go on from, or true for the newest good one in output_dir.",
+    )
+    max_shard_size: int = _setting(
+        2 * 10**9, v.size, "The largest file of a saved model; an adapter is one file."
     )
     save_dtype: str | None = _setting(
         None,
@@ -220,13 +233,17 @@ class SFTConfig:
     recipe: Recipe = field(default_factory=Recipe)
     """Follows from `deepspeed`."""
 
+    resumed_rows_per_step: int | None = None
+    """A resumed run keeps its checkpoint's."""
+
     @property
     def ranks(self) -> int:
         return self.nproc_per_node * self.nnodes
 
     @property
     def rows_per_step(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.ranks
+        rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.ranks
+        return self.resumed_rows_per_step or rows
 
     @property
     def bin_tokens(self) -> int | None:

@@ -48,10 +48,6 @@ SPEED_ONLY = frozenset(
 
 DATA_PARALLEL = "each rank runs whole rows through whole layers; zero_stage 3 shards the weights"
 _JSON_LINES = "this version reads JSON Lines files; name one as dataset_name or eval_dataset_name"
-_NO_RESUME = (
-    "checkpoints of this version hold weights only; to train on from one, give it as "
-    "model_name_or_path or adapter_name_or_path"
-)
 _PLAIN_LORA = "this version trains only the LoRA factors"
 _NO_QUANTISATION = "this version does not quantise"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
@@ -64,9 +60,16 @@ FIXED: dict[str, tuple[str, str]] = {
     "dataset_config": ("none", _JSON_LINES),
     "dataset_train_split": ("train", _JSON_LINES),
     "dataset_test_split": ("test", _JSON_LINES),
-    "resume_from_checkpoint": ("false", _NO_RESUME),
-    "load_best_model_at_end": ("false", "this version saves the model of the last step"),
-    "save_only_model": ("true", "checkpoints of this version hold weights only"),
+    "save_only_model": (
+        "false",
+        "a checkpoint can always be resumed; export one to keep its weights alone",
+    ),
+    "metric_for_best_model": ("eval_loss", "the best model is that of the lowest eval_loss"),
+    "greater_is_better": ("false", "the best model is that of the lowest eval_loss"),
+    "ignore_data_skip": (
+        "false",
+        "a resumed run goes on at its row, and skipping to it takes no time",
+    ),
     "lora_bias": ("none", _PLAIN_LORA),
     "lora_modules_to_save": ("none", _PLAIN_LORA),
     "use_dora": ("false", _PLAIN_LORA),
@@ -94,5 +97,7 @@ FIXED: dict[str, tuple[str, str]] = {
 
 
 def has_fixed_value(name: str, value: Any) -> bool:
+    if name == "metric_for_best_model" and value == "loss":  # Transformers' short form
+        return True
     words = value if isinstance(value, list) else [value]
     return all(str(word).lower().removesuffix(".0") == FIXED[name][0] for word in words)

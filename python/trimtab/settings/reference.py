@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Collection
 from dataclasses import Field
 from typing import Any
 
@@ -24,10 +25,12 @@ def _default(setting: Field[Any]) -> str:
     return "" if setting.default is None else json.dumps(setting.default).strip('"')
 
 
-def help_text() -> str:
+def help_text(only: Collection[str] | None = None) -> str:
     lines = []
     for name, setting in SETTINGS.items():
-        if section := setting.metadata["section"]:
+        if only and name not in only:
+            continue
+        if (section := setting.metadata["section"]) and not only:
             lines += ["", f"{section}:"]
         default = _default(setting)
         text = f"{'  --' + name:<33}{setting.metadata['doc']}" + (default and f" [{default}]")

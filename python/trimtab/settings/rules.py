@@ -6,7 +6,30 @@ from trimtab.errors import InputError
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
+from trimtab.settings.subject import base_of
 from trimtab.terminal import notice
+
+ONLY_FOR_TRAINING = (
+    *(
+        "per_device_train_batch_size",
+        "gradient_accumulation_steps",
+        "num_train_epochs",
+        "max_steps",
+    ),
+    *(
+        "learning_rate",
+        "lr_scheduler_type",
+        "warmup_steps",
+        "optim",
+        "weight_decay",
+        "max_grad_norm",
+    ),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "packing", "shuffle", "offload_optimizer"),
+    *("gradient_checkpointing", "activation_offloading", "output_dir", "run_name"),
+    *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "eval_on_start"),
+    *("save_strategy", "save_steps", "save_total_limit", "save_dtype", "max_shard_size"),
+    *("load_best_model_at_end", "resume_from_checkpoint"),
+)
 
 
 def refuse_clashes(given: Given) -> None:
@@ -25,6 +48,11 @@ def refuse_clashes(given: Given) -> None:
 
 
 def reconcile(config: SFTConfig) -> SFTConfig:
+    if config.model_name_or_path is None and config.adapter_name_or_path is not None:
+        name, revision = base_of(config.adapter_name_or_path)
+        config = replace(
+            config, model_name_or_path=name, model_revision=config.model_revision or revision
+        )
     if config.model_name_or_path is None:
         raise InputError("no model is named; give --model_name_or_path a folder or hub name")
     if config.test_size is not None and config.eval_dataset_name is not None:
@@ -56,6 +84,10 @@ def reconcile(config: SFTConfig) -> SFTConfig:
         changed = name in config.given and getattr(config, name) != SETTINGS[name].default
         if changed or name == "lr_scheduler_type":  # whose default is a schedule too
             notice(f"{name} has no effect, as {reason}")
+    if config.load_best_model_at_end and not evaluates(config):
+        raise InputError(
+            "load_best_model_at_end needs evaluation; give eval_steps, and rows to evaluate on"
+        )
     if config.test_size is not None and not evaluates(config):
         notice("test_size holds rows out of training, though eval_strategy is no")
     return config
@@ -99,7 +131,7 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         )
     if config.save_strategy != "steps":
         unused["save_steps"] = f"save_strategy is {config.save_strategy}"
-    if config.save_strategy == "no":
+    if config.save_strategy == "no" and not config.load_best_model_at_end:
         unused["save_total_limit"] = "save_strategy is no"
     return unused
 

@@ -23,7 +23,8 @@ from trimtab.terminal import notice
 INPUT_PATHS = frozenset(
     name
     for name, setting in SETTINGS.items()
-    if setting.metadata["parse"] is values.location and name != "output_dir"
+    if setting.metadata["parse"] in (values.location, values.location_or_boolean)
+    and name != "output_dir"
 )
 
 
@@ -154,7 +155,12 @@ def _by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
 def _flag_entry(key: str, words: list[str]) -> Entry:
     setting = SETTINGS.get(Entry(key, None).name)
     parse = setting.metadata["parse"] if setting else None
-    if not words and parse not in (None, values.boolean, values.checkpointing):
+    if not words and parse not in (
+        None,
+        values.boolean,
+        values.checkpointing,
+        values.location_or_boolean,
+    ):
         raise Entry(key, None).error("needs a value")
     if len(words) > 1 and parse not in (None, *values.LIST_PARSERS):
         raise Entry(key, None).error(f"takes one value, but got {shown(words)}")

@@ -46,6 +46,11 @@ def boolean(value: Any) -> bool:
     return word in ("true", "yes", "1")
 
 
+def location_or_boolean(value: Any) -> bool | str:
+    word = str(value).strip().lower()
+    return boolean(word) if word in ("true", "yes", "false", "no") else location(value)
+
+
 def number(
     least: float = 0, below: float = _LARGEST, *, positive: bool = False
 ) -> Callable[[Any], float]:

@@ -10,7 +10,8 @@
 namespace trimtab::aten {
 
 inline at::ScalarType scalar_type(DType dtype) {
-  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kInt};
+  constexpr at::ScalarType kTypes[] = {at::kFloat,  at::kBFloat16, at::kHalf,
+                                       at::kDouble, at::kInt,      at::kLong};
   return kTypes[static_cast<std::size_t>(dtype)];
 }
 

@@ -1,0 +1,82 @@
+"""A checkpoint: the engine's reader of its state, and what it records of its job."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trimtab import hub
+from trimtab.engine import engine
+from trimtab.errors import DamagedCheckpointError, InputError
+from trimtab.files import read_json_object
+from trimtab.identity import Facts, difference, of_model
+from trimtab.model import SourceModel
+from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.terminal import notice
+
+_OF_A_JOB = ("model", "adapter", "data", "eval_data", "settings")
+# While these stay, so do the choices: another token capacity would change the rounding.
+_LAYOUT = (
+    *("nnodes", "nproc_per_node", "zero_stage", "offload_optimizer", "offload_param"),
+    *("activation_offloading", "bf16", "fp16", "device_memory", "host_memory"),
+)
+_CHOSEN = ("micro_batch_tokens", "gradient_checkpointing", "vocabulary_slices")
+# A run may change these as it resumes, and is told that it has.
+_RECIPE = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs"),
+    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("lora_dropout", "bf16", "fp16", "dtype"),
+)
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        """Checks all that can be checked without reading the tensors or the other files."""
+        if not path.is_dir():
+            raise InputError(f"there is no checkpoint {path}; name a checkpoint-N folder")
+        if (path / "training_config.json").exists() or (path / "trainer_state.json").exists():
+            raise InputError(
+                f"{path} is not a checkpoint that trimtab wrote; name a checkpoint-N folder in a "
+                "run's output_dir"
+            )
+        self.path = path
+        self.state = engine.Checkpoint(str(path))
+        manifest = read_json_object(path / hub.MANIFEST)
+        self.documents: list[str] = [file["name"] for file in manifest["documents"]]
+        self.job: dict[str, Any] = manifest.get("run", {})
+        if not all(isinstance(self.job.get(part), dict) for part in _OF_A_JOB):
+            raise DamagedCheckpointError(f"{path / hub.MANIFEST} does not describe its job")
+
+    def require_same(self, part: str, facts: Facts, advice: str) -> None:
+        if found := difference(facts, self.job[part]):
+            name, ours, theirs = found
+            raise InputError(
+                f"{name} is {ours}, but {self.path} was trained with {theirs}; {advice}"
+            )
+
+    def continuing(self, config: SFTConfig) -> SFTConfig:
+        """The settings with which a run goes on from here."""
+        rows = self.job["rows_per_step"]
+        if rows != config.rows_per_step:
+            notice(
+                f"a step keeps the checkpoint's {rows} rows, where the batch size, accumulation "
+                f"and ranks would make {config.rows_per_step}"
+            )
+        before = self.job["settings"]
+        reused = {}
+        if all(before.get(name) == getattr(config, name) for name in _LAYOUT):
+            left_out = [name for name in _CHOSEN if getattr(config, name) == SETTINGS[name].default]
+            reused = {name: before[name] for name in left_out}
+        return replace(config, resumed_rows_per_step=rows, **reused)
+
+    def note_changes(self, settings: dict[str, Any]) -> None:
+        before = self.job["settings"]
+        if changed := [name for name in _RECIPE if before.get(name) != settings[name]]:
+            changes = (f"{name} from {before.get(name)} to {settings[name]}" for name in changed)
+            notice(f"changed since the checkpoint: {', '.join(changes)}")
+
+
+def require_its_base(model: SourceModel) -> None:
+    """An adapter that comes from a checkpoint knows which model it was trained on."""
+    if model.lora and model.lora.folder and hub.is_checkpoint(model.lora.folder):
+        advice = "give its own base model as model_name_or_path"
+        Checkpoint(model.lora.folder).require_same("model", of_model(model), advice)

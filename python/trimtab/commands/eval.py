@@ -1,0 +1,64 @@
+"""trimtab eval, as each rank runs it."""
+
+import json
+import math
+from dataclasses import replace
+
+from trimtab import identity, offload
+from trimtab.checkpoint import require_its_base
+from trimtab.data.dataset import Dataset, summary_lines
+from trimtab.engine import engine
+from trimtab.engine_settings import run_settings
+from trimtab.model import SourceModel
+from trimtab.plan_report import require_fit
+from trimtab.planning import plan_for_launch
+from trimtab.progress import RunProgress
+from trimtab.ranks import agreement
+from trimtab.ranks.team import Team
+from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.rules import ONLY_FOR_TRAINING
+from trimtab.terminal import notice, say, size_text
+from trimtab.training import evaluation_metrics
+
+
+def run(config: SFTConfig, options: set[str], team: Team) -> None:
+    agreement.same_settings(team, config)
+    given = [name for name in ONLY_FOR_TRAINING if name in config.given]
+    if unused := [name for name in given if getattr(config, name) != SETTINGS[name].default]:
+        notice(f"not used by eval: {', '.join(unused)}")
+    if config.eval_dataset_name is not None:
+        config = replace(config, dataset_name=config.eval_dataset_name, eval_dataset_name=None)
+    split = "train" if config.test_size is None else "eval"
+
+    model = SourceModel(config, frozen=True)
+    vocabulary = model.description.vocabulary
+    with Dataset(config, model.tokenizer_folder, vocabulary) as dataset:
+        agreement.same_rows(team, identity.of_rows(dataset, split))
+        rows = engine.RowFile(dataset.path(split), vocabulary)
+    summary = dataset.splits[split]
+    plan = plan_for_launch(config, model, summary.longest, team)
+    with team.unanimous():
+        require_fit(plan)
+        require_its_base(model)
+    agreement.same_model(team, identity.of_model(model) | identity.of_adapter(model))
+    if "json" not in options:
+        for line in summary_lines("Rows", summary):
+            say(line)
+        say(f"Planned peak {size_text(plan.peak_bytes)}")
+
+    with team.sharing_damage(), offload.arena_files(config, plan.job, team) as files:
+        seat = engine.Seat(team.communicator, files)
+        session = engine.Session(plan.job, model.weights(), run_settings(config), seat, None)
+    with RunProgress("eval", visible="json" not in options) as bar:
+
+        def go_on(done: int) -> bool:
+            bar.evaluating(done, summary.rows)
+            return True
+
+        loss = session.evaluate(rows, go_on)
+    assert loss is not None
+    metrics = evaluation_metrics(loss)
+    if "json" in options:
+        say(json.dumps(metrics | {"rows": summary.rows, "supervised_tokens": summary.supervised}))
+    else:
+        say(f"eval_loss {loss:.6f}  eval_perplexity {metrics['eval_perplexity'] or math.inf:.4f}")

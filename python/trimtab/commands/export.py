@@ -1,0 +1,78 @@
+"""trimtab export"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trimtab import hub
+from trimtab.checkpoint import Checkpoint, require_its_base
+from trimtab.engine import DEFAULT_THREADS, engine
+from trimtab.errors import InputError
+from trimtab.files import read_json_object, write_json
+from trimtab.model import SourceModel
+from trimtab.run_folder import RunFolder
+from trimtab.saving import Saver, copy_into, model_format, with_dtype
+from trimtab.settings.config import SFTConfig
+from trimtab.terminal import notice, say
+
+
+def run(config: SFTConfig, options: set[str]) -> None:
+    folder = RunFolder(Path(config.output_dir))
+    folder.check()
+    source = config.adapter_name_or_path or config.model_name_or_path
+    assert source is not None
+    if "merge" in options and config.adapter_name_or_path is None:
+        raise InputError(f"{source} is a whole model, so there is no adapter to --merge")
+    write = _merger(config) if "merge" in options else _copier(config, Path(source))
+    folder.claim()
+    try:
+        with folder.final_model() as destination:
+            write(destination)
+    finally:
+        folder.release()
+    adapter = config.adapter_name_or_path is not None and "merge" not in options
+    say(f"Saved the {'adapter' if adapter else 'model'} in {folder.path}.")
+
+
+def _copier(config: SFTConfig, path: Path) -> Callable[[Path], None]:
+    """Needs nothing but the checkpoint."""
+    adapter = config.adapter_name_or_path is not None
+    if any((path / name).is_file() for name in hub.WEIGHT_ENTRIES) and not hub.is_checkpoint(path):
+        advice = "add --merge to fold it into its base" if adapter else "name a checkpoint-N folder"
+        raise InputError(
+            f"{path} already is {'a PEFT' if adapter else 'a Transformers'} folder; {advice}"
+        )
+    checkpoint = Checkpoint(path)
+    checkpoint.state.verify_documents()
+    dtype = engine.DType[config.save_dtype or checkpoint.job["settings"]["save_dtype"]]
+
+    def write(folder: Path) -> None:
+        copy_into(
+            folder, path, [name for name in checkpoint.documents if name != hub.ADAPTER_WEIGHTS]
+        )
+        if not adapter:
+            write_json(
+                folder / "config.json", with_dtype(read_json_object(path / "config.json"), dtype)
+            )
+        stored_as = model_format(adapter, dtype, config.max_shard_size)
+        engine.export_checkpoint(checkpoint.state, str(folder), stored_as, DEFAULT_THREADS)
+
+    return write
+
+
+def _merger(config: SFTConfig) -> Callable[[Path], None]:
+    model = SourceModel(config, frozen=True, tokenizer=True)
+    weights = model.weights()
+    require_its_base(model)
+    saver = Saver(config, model, None, merged=True)
+
+    def write(folder: Path) -> None:
+        if engine.export_merged(
+            model.settings, weights, str(folder), saver.format, DEFAULT_THREADS
+        ):
+            notice(
+                "the head has an adapter, so the merged model no longer ties it to the embedding"
+            )
+            saver.documents["config.json"]["tie_word_embeddings"] = False
+        saver.write_documents(folder)
+
+    return write

@@ -1,0 +1,52 @@
+"""Facts that tell one model, adapter or dataset from another, by names that people can read.
+
+Checkpoints store them, so a name or a value that changes here needs a migration of the format.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from trimtab.data.dataset import Dataset
+from trimtab.model import SourceModel
+
+Facts = dict[str, Any]
+
+_INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
+_OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+
+
+def of_model(model: SourceModel) -> Facts:
+    config = {key: value for key, value in model.config.items() if key not in _INCIDENTAL}
+    sums = model.weights().fingerprint()
+    return (
+        {f"config.json's {key}": value for key, value in config.items()}
+        | {"random_weights": not sums}
+        | {f"the checksum of {name}": value for name, value in sums.items()}
+    )
+
+
+def of_adapter(model: SourceModel) -> Facts:
+    if model.lora is None:
+        return {"use_peft": False}
+    facts = {f"LoRA's {key}": model.lora.peft_config.get(key) or None for key in _OF_AN_ADAPTER}
+    adapted = {f"whether {target.module} is adapted": True for target in model.lora.targets}
+    return {"use_peft": True} | facts | adapted
+
+
+def of_rows(dataset: Dataset, split: str) -> Facts:
+    if split not in dataset.splits:
+        return {}
+    with Path(dataset.path(split)).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    summary = dataset.splits[split]
+    return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
+
+
+def difference(ours: Facts, theirs: Facts) -> tuple[str, str, str] | None:
+    """The first fact that differs, with the two values as text."""
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            return name, json.dumps(ours.get(name)), json.dumps(theirs.get(name))
+    return None

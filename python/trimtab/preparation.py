@@ -1,0 +1,195 @@
+"""Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimtab import identity, offload
+from trimtab.checkpoint import Checkpoint
+from trimtab.data.dataset import Dataset
+from trimtab.disk_space import require_room
+from trimtab.engine import engine
+from trimtab.engine_settings import run_settings
+from trimtab.errors import DamagedCheckpointError, InputError
+from trimtab.model import SourceModel
+from trimtab.plan_report import print_plan, require_fit
+from trimtab.planning import Plan, plan_for_launch
+from trimtab.ranks import agreement
+from trimtab.ranks.team import Team
+from trimtab.run_folder import RunFolder
+from trimtab.saving import Saver
+from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.rules import evaluates, unused_settings
+from trimtab.settings.sources import INPUT_PATHS
+from trimtab.terminal import notice, say
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    model: SourceModel
+    saver: Saver
+    session: engine.Session
+    sampler: engine.Sampler
+    eval_rows: engine.RowFile | None
+    job: dict[str, Any]  # what a checkpoint records of it
+    earlier: Path | None  # the folder of the run that is resumed
+
+
+class Preparation:
+    def __init__(self, config: SFTConfig, team: Team, folder: RunFolder) -> None:
+        """Reads the data, and writes nothing."""
+        self._config = config
+        self._team = team
+        self._folder = folder
+        self.wrote_records = False
+        agreement.same_settings(team, config)
+        self._candidates = [Path(name) for name in team.from_leader(self._find_checkpoints)]
+        offload.disk_folder(config)  # refused now, not after tokenising
+        self._model = SourceModel(config)
+        vocabulary = self._model.description.vocabulary
+        with Dataset(config, self._model.repository.folder, vocabulary) as dataset:
+            self._data = identity.of_rows(dataset, "train")
+            self._eval_data = identity.of_rows(dataset, "eval")
+            agreement.same_rows(team, self._data | self._eval_data)
+            self._rows = engine.RowFile(dataset.path("train"), vocabulary)
+            self._eval_rows = (
+                engine.RowFile(dataset.path("eval"), vocabulary) if evaluates(config) else None
+            )
+        self._dataset = dataset
+        # With the step, these decide which rows come next.
+        self._data |= {
+            "seed": config.seed,
+            "shuffle": config.shuffle,
+            "packing": config.bin_tokens or False,
+        }
+        for line in dataset.describe():
+            say(line)
+
+    def _find_checkpoints(self) -> list[str]:
+        """Those to try, in order."""
+        wanted = self._config.resume_from_checkpoint
+        paths = [Path(wanted)] if isinstance(wanted, str) else []
+        if wanted is True:
+            paths = list(reversed(self._folder.checkpoints().values()))
+        self._folder.check(paths[0] if paths else bool(wanted))
+        if wanted and not paths:
+            notice(f"{self._folder.path} has no checkpoint yet, so the run starts from step 1")
+        return [str(path.absolute()) for path in paths]
+
+    def load(self) -> Prepared:
+        """Claims the folder, records the plan in it, and then loads."""
+        for path in self._candidates:
+            try:
+                with self._team.sharing_damage():
+                    checkpoint = Checkpoint(path)
+                    if self._team.leads:
+                        checkpoint.state.verify_documents()
+                return self._load(checkpoint)
+            except DamagedCheckpointError as damage:
+                if path == self._candidates[-1]:
+                    damage.args = (
+                        f"{damage}; resume from another checkpoint, or a copy of this one",
+                    )
+                    raise
+                notice(f"{damage}; trying the checkpoint before it")
+        return self._load(None)
+
+    def _load(self, checkpoint: Checkpoint | None) -> Prepared:
+        team, model, config = self._team, self._model, self._config
+        with team.unanimous():
+            if checkpoint:
+                checkpoint.require_same(
+                    "data", self._data, "resume with the same data, tokenizer and settings for them"
+                )
+                checkpoint.require_same(
+                    "adapter", identity.of_adapter(model), "resume with the same LoRA settings"
+                )
+                config = checkpoint.continuing(config)
+        step = checkpoint.state.progress.step if checkpoint else 0
+        # All that grows with the data exists before the plan measures the runtime.
+        settings = run_settings(config)
+        sampler = engine.Sampler(self._rows, settings)
+        remainder = engine.Remainder(sampler, settings, step)
+        plan = plan_for_launch(config, model, self._dataset.longest, team)
+        print_plan(plan)
+        with team.unanimous():
+            require_fit(plan)
+        say()
+
+        saver = Saver(config, model, self._dataset.eos_token_id)
+        job: dict[str, Any] = {
+            "model": identity.of_model(model),
+            "adapter": identity.of_adapter(model),
+            "data": self._data,
+            "eval_data": self._eval_data,
+            "rows_per_step": config.rows_per_step,
+            "settings": _resolved_settings(plan, model, saver),
+        }
+        agreement.same_model(team, job["model"] | job["adapter"])
+        if checkpoint:
+            with team.unanimous():
+                _require_continuation(checkpoint, job, remainder.steps)
+        if team.leads:
+            require_room(plan, self._folder, saver, remainder.checkpoints, step)
+            self._record(job["settings"], plan)
+        _require_visible(Path(team.from_leader(lambda: str(self._folder.path.absolute()))))
+
+        with team.sharing_damage(), offload.arena_files(config, plan.job, team) as files:
+            seat = engine.Seat(team.communicator, files)
+            resumed = checkpoint.state if checkpoint else None
+            session = engine.Session(plan.job, model.weights(), settings, seat, resumed)
+        if team.leads:
+            self._folder.rewind(
+                step, evaluated=step > 0 and not session.progress.evaluation_pending
+            )
+        if checkpoint:
+            say(f"Resumed from {checkpoint.path}, after step {step}")
+        earlier = checkpoint.path.parent if checkpoint else None
+        return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, earlier)
+
+    def _record(self, settings: dict[str, Any], plan: Plan) -> None:
+        self._folder.claim()
+        if not self._config.resume_from_checkpoint:
+            self._folder.check()  # another run may have come and gone meanwhile
+        self.wrote_records = True
+        self._folder.record("training_config.json", settings)
+        self._folder.record("plan.json", plan.to_json())
+
+
+def _require_continuation(checkpoint: Checkpoint, job: dict[str, Any], steps_left: int) -> None:
+    checkpoint.require_same("model", job["model"], "resume with the same model")
+    step = checkpoint.state.progress.step
+    if steps_left < 0:
+        raise InputError(
+            f"{checkpoint.path} is of step {step}, but this run ends at {step + steps_left}; raise "
+            "max_steps or num_train_epochs"
+        )
+    if job["settings"]["load_best_model_at_end"] and checkpoint.state.progress.best_step:
+        checkpoint.require_same(
+            "eval_data", job["eval_data"], "the best model has to be chosen on the same rows"
+        )
+    checkpoint.note_changes(job["settings"])
+
+
+def _require_visible(folder: Path) -> None:
+    deadline = time.monotonic() + 10  # a network file system may take a moment
+    while not (folder / "plan.json").exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"cannot see {folder}, which rank 0 has just written to; every rank saves its own "
+                "part, so put output_dir on a file system that all nodes share"
+            )
+        time.sleep(0.1)
+
+
+def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str, Any]:
+    """Every setting as it was used, so that the file repeats the run from any folder."""
+    settings = {name: getattr(plan.config, name) for name in SETTINGS}
+    for name in INPUT_PATHS:
+        if isinstance(settings[name], str) and Path(settings[name]).exists():
+            settings[name] = str(Path(settings[name]).absolute())
+    settings |= dict.fromkeys(unused_settings(plan.config))
+    settings |= model.lora.settings() if model.lora else {}
+    return settings | plan.chosen_settings() | {"save_dtype": saver.dtype.name}

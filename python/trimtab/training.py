@@ -1,0 +1,178 @@
+"""A run from its first step to its saved model. All ranks save; rank 0 shows and records."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from trimtab import signals
+from trimtab.checkpoint import Checkpoint
+from trimtab.engine import engine
+from trimtab.errors import CommunicationError, Failure, TrimtabError
+from trimtab.preparation import Prepared
+from trimtab.progress import RunProgress
+from trimtab.ranks.team import Team
+from trimtab.run_folder import RunFolder
+from trimtab.stopping import StopRequest
+from trimtab.terminal import notice, say, size_text
+
+_METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "tokens_per_second")
+_TIMES = ("forward_backward", "reduce", "update", "waiting")
+
+
+class Training:
+    def __init__(self, prepared: Prepared, team: Team, folder: RunFolder) -> None:
+        self._prepared = prepared
+        self._config = prepared.plan.config
+        self._session = prepared.session
+        self._team = team
+        self._folder = folder
+        self._stop = StopRequest(team)
+        self._bar = RunProgress(self._config.run_name or "train", self.step)
+        self._measured: list[dict[str, Any]] = []
+
+    @property
+    def step(self) -> int:
+        return self._session.progress.step
+
+    def run(self) -> None:
+        progress = self._session.progress
+        if not self._config.load_best_model_at_end:
+            progress.best_step = 0
+        elif progress.best_step and not self._team.from_leader(self._best_checkpoint):
+            notice(f"checkpoint-{progress.best_step}, the best, is gone; a later one will count")
+            progress.best_step = 0
+
+        guard = self._stop.guard
+        events = engine.Events()
+        events.on_step = guard(self._bar.step)
+        events.on_log = guard(self._log)
+        events.on_evaluating = guard(self._bar.evaluating)
+        events.on_evaluated = guard(self._evaluated)
+        events.on_save = self._save_checkpoint
+        events.should_stop = lambda: self._stop.reason is not None
+        with signals.listening(self._stop.on_signal):
+            with self._bar:
+                finished = self._session.train(
+                    self._prepared.sampler, self._prepared.eval_rows, events
+                )
+            if finished:
+                self._save_final_model()
+            self._measured = self._team.gather(self._memory())
+        if not finished:
+            with self._team.unanimous():
+                raise TrimtabError(self._why_stopped())
+        least, most = (
+            size_text(pick(rank["measured_bytes"] for rank in self._measured))
+            for pick in (min, max)
+        )
+        say(
+            f"Saved the {'adapter' if self._config.use_peft else 'model'} in {self._folder.path}. "
+            f"Peak memory {most if least == most else f'{least} to {most}'}"
+            f"{' a rank' if self._config.ranks > 1 else ''}, "
+            f"of {size_text(self._prepared.plan.peak_bytes)} planned."
+        )
+
+    def close(self) -> None:
+        """For rank 0, however the run has ended. It must not hide the reason."""
+        with contextlib.suppress(OSError):
+            self._bar.stop()
+            self._folder.record("memory.json", {"ranks": self._measured or [self._memory()]})
+
+    def _why_stopped(self) -> str:
+        reason = next(filter(None, self._team.gather(self._stop.reason)))
+        if self.step == 0:
+            return f"{reason}, before the first step"
+        return (
+            f"{reason}; step {self.step} is saved in {self._folder.path}/checkpoint-{self.step}, "
+            "and --resume_from_checkpoint true goes on from there"
+        )
+
+    def _log(self, report: engine.StepReport) -> None:
+        metrics = {name: getattr(report, name) for name in _METRICS}
+        if report.loss_scale is not None:
+            metrics["loss_scale"] = report.loss_scale
+        if self._config.recipe.time_breakdown:
+            metrics["seconds"] = {name: getattr(report.seconds, name) for name in _TIMES}
+        if self._team.leads:
+            self._folder.log(metrics)
+        self._bar.log(report, metrics.get("seconds", {}))
+
+    def _evaluated(self, step: int, loss: float) -> None:
+        if self._team.leads:
+            self._folder.log({"step": step} | evaluation_metrics(loss))
+        self._bar.evaluated(step, loss)
+
+    @contextlib.contextmanager
+    def _destination(self, new_folder: Callable[[], AbstractContextManager[Path]]) -> Iterator[str]:
+        """Rank 0 opens the folder, adds the documents, and publishes it."""
+        with new_folder() if self._team.leads else contextlib.nullcontext(Path()) as own:
+            if self._team.leads:
+                self._prepared.saver.write_documents(own)
+            yield self._team.from_leader(lambda: str(own.absolute()))
+
+    def _save_checkpoint(self, step: int) -> None:
+        if self._team.from_leader(lambda: step in self._folder.checkpoints()):
+            return  # the run has just resumed from it
+        try:
+            with self._destination(lambda: self._folder.new_checkpoint(step)) as folder:
+                if self._prepared.saver.adapter:
+                    self._session.save_model(folder, self._prepared.saver.format)
+                self._session.save_checkpoint(folder, json.dumps(self._prepared.job))
+        except CommunicationError:
+            raise
+        except (TrimtabError, OSError) as error:
+            raise TrimtabError(
+                f"checkpoint-{step} could not be saved: {Failure.of(error).message}. Earlier "
+                "checkpoints are whole; mend that, and go on with --resume_from_checkpoint true"
+            ) from None
+        if self._team.leads:
+            self._folder.prune(self._config.save_total_limit, self._session.progress.best_step)
+
+    def _best_checkpoint(self) -> str | None:
+        name = f"checkpoint-{self._session.progress.best_step}"
+        folders = filter(None, (self._folder.path, self._prepared.earlier))
+        return next(
+            (str((path / name).absolute()) for path in folders if (path / name).is_dir()), None
+        )
+
+    def _save_final_model(self) -> None:
+        progress = self._session.progress
+        if progress.best_step not in (0, progress.step):
+            path = self._team.from_leader(self._best_checkpoint)
+            if path is None:
+                raise TrimtabError(f"checkpoint-{progress.best_step}, the best, has been removed")
+            with self._team.sharing_damage():
+                best = Checkpoint(Path(path))
+            with self._team.sharing_damage():
+                self._session.load(self._prepared.model.weights(), best.state)
+        with self._destination(self._folder.final_model) as folder:
+            self._session.save_model(folder, self._prepared.saver.format)
+        if progress.best_step:
+            say(f"The best is step {progress.best_step}, with eval_loss {progress.best_loss:.4f}")
+
+    def _memory(self) -> dict[str, Any]:
+        """The arenas are held through all phases, so each is planned at the whole job's peak."""
+        plan = self._prepared.plan
+        phases = {
+            phase.name: {
+                "planned_bytes": plan.peak_bytes,
+                "measured_bytes": self._session.measured_bytes(phase),
+                "device_bytes": plan.job.phase_bytes(phase),
+            }
+            for phase in engine.Phase
+        }
+        return {
+            "rank": self._team.seat.rank,
+            "planned_bytes": plan.peak_bytes,
+            "measured_bytes": engine.peak_resident_bytes(),
+            "phases": phases,
+        }
+
+
+def evaluation_metrics(loss: float) -> dict[str, float | None]:
+    perplexity = math.exp(loss) if loss < 700 else None  # JSON has no infinity
+    return {"eval_loss": loss, "eval_perplexity": perplexity}

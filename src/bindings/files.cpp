@@ -1,0 +1,35 @@
+#include "bindings/bindings.h"
+#include "checkpoint/export.h"
+
+namespace trimtab {
+
+namespace nb = nanobind;
+
+void bind_files(nb::module_& module) {
+  using Paths = std::vector<std::string>;
+
+  nb::class_<WeightSource>(module, "WeightSource")
+      .def(nb::init<const ModelSettings&, const Paths&, const Paths&>(), kUnlocked)
+      .def_prop_ro("matrix_dtype", &WeightSource::matrix_dtype)
+      .def_prop_ro("unties_head", &WeightSource::unties_head)
+      .def_prop_ro("unused", &WeightSource::unused)
+      .def("fingerprint", &WeightSource::fingerprint, kUnlocked);
+
+  nb::class_<Progress>(module, "Progress")
+      .def_ro("step", &Progress::step)
+      .def_ro("evaluation_pending", &Progress::evaluation_pending)
+      .def_rw("best_step", &Progress::best_step)
+      .def_ro("best_loss", &Progress::best_loss);
+
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def(nb::init<std::string>(), kUnlocked)
+      .def_prop_ro("progress",
+                   [](const Checkpoint& checkpoint) { return checkpoint.manifest().progress; })
+      .def("verify_documents", &Checkpoint::verify_documents, kUnlocked);
+
+  nb::class_<ModelFormat>(module, "ModelFormat").def(nb::init<std::string, DType, int64_t>());
+  module.def("export_checkpoint", export_checkpoint, kUnlocked);
+  module.def("export_merged", export_merged, kUnlocked);
+}
+
+}  // namespace trimtab

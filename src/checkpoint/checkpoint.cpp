@@ -1,0 +1,164 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <numeric>
+#include <set>
+
+#include "core/checksum.h"
+#include "core/text.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kFloat = size_of(DType::F32);
+
+/// Whatever keeps a file of a checkpoint from being read is damage.
+template <class Read>
+auto as_damage(const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw DamagedCheckpoint(error.what());
+  }
+}
+
+std::string checksum_of(const std::string& path) {
+  const File file = File::open(path);
+  return hex(checksum(file, 0, file.size()));
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(std::string folder)
+    : folder_(std::move(folder)), manifest_(read_manifest(cat(folder_, "/", kManifestName))) {
+  for (const auto* files : {&manifest_.shards, &manifest_.documents}) {
+    for (const ListedFile& file : *files) {
+      std::error_code error;
+      const auto bytes = static_cast<int64_t>(fs::file_size(path_of(file), error));
+      if (error) throw DamagedCheckpoint(cat(path_of(file), " is missing"));
+      if (bytes != file.bytes) {
+        throw DamagedCheckpoint(cat(path_of(file),
+                                    bytes < file.bytes ? " is truncated" : " was altered",
+                                    ": it has ", bytes, " bytes, not ", file.bytes));
+      }
+    }
+  }
+  for (const ListedFile& shard : manifest_.shards) add_shard(shard);
+  check_complete();
+}
+
+std::string Checkpoint::path_of(const ListedFile& file) const {
+  return cat(folder_, "/", file.name);
+}
+
+void Checkpoint::add_shard(const ListedFile& shard) {
+  ShardIndex index =
+      as_damage([&] { return read_shard_index(path_of(shard), manifest_.chunk_bytes); });
+  if (index.seal != shard.checksum)
+    throw DamagedCheckpoint(cat(path_of(shard), " was altered: its header fails its checksum"));
+  for (const ShardIndex::Stored& piece : index.pieces) {
+    const Place place{piece.count, checksums_.size(), piece.offset, piece.first_chunk};
+    if (!places_[piece.state].emplace(piece.first, place).second)
+      throw DamagedCheckpoint(cat(path_of(shard), " repeats a piece of ", piece.state));
+  }
+  checksums_.push_back(std::move(index.checksums));
+}
+
+void Checkpoint::check_complete() const {
+  for (const auto& [tensor, shape] : manifest_.tensors) {
+    for (const Role role : {Role::Weights, Role::Mean, Role::Variance}) {
+      int64_t reached = 0;
+      if (const auto found = places_.find(state_name(role, tensor)); found != places_.end()) {
+        for (const auto& [first, place] : found->second)
+          reached = first == reached ? first + place.count : -1;
+      }
+      if (reached != std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}))
+        throw DamagedCheckpoint(
+            cat("the shards of ", folder_, " do not make up ", state_name(role, tensor)));
+    }
+  }
+}
+
+void Checkpoint::verify_documents() const {
+  for (const ListedFile& file : manifest_.documents) {
+    if (as_damage([&] { return checksum_of(path_of(file)); }) != file.checksum)
+      throw DamagedCheckpoint(cat(path_of(file), " was altered: it fails its checksum"));
+  }
+}
+
+void Checkpoint::require(const std::string& tensor, const std::vector<int64_t>& shape) const {
+  const auto found = manifest_.tensors.find(tensor);
+  if (found == manifest_.tensors.end() || found->second != shape) {
+    throw InputError(
+        cat(folder_, " has no ", tensor, " of this job's shape; it belongs to another model"));
+  }
+}
+
+void Checkpoint::read(Role role, const std::string& tensor, int64_t first, int64_t count,
+                      float* out) const {
+  const std::map<int64_t, Place>& places = places_.at(state_name(role, tensor));
+  const int64_t chunk_size = manifest_.chunk_bytes / kFloat;
+  while (count > 0) {
+    const auto& [start, place] = *std::prev(places.upper_bound(first));
+    if (first - start >= place.count)
+      throw InvalidProgram(cat("a read beyond the end of ", tensor));
+    const int64_t chunk = (first - start) / chunk_size;
+    const int64_t skipped = (first - start) % chunk_size;
+    const int64_t size = std::min(chunk_size, place.count - chunk * chunk_size);
+    const int64_t taken = std::min(count, size - skipped);
+    if (taken == size) {
+      read_chunk(place, chunk, size, out);
+    } else {
+      if (held_ != std::pair(&place, chunk)) {
+        held_ = {};
+        chunk_.resize(std::max(chunk_.size(), static_cast<std::size_t>(size)));
+        read_chunk(place, chunk, size, chunk_.data());
+        held_ = {&place, chunk};
+      }
+      std::copy_n(chunk_.data() + skipped, taken, out);
+    }
+    first += taken;
+    count -= taken;
+    out += taken;
+  }
+}
+
+void Checkpoint::read_chunk(const Place& place, int64_t chunk, int64_t count, float* out) const {
+  const std::string path = path_of(manifest_.shards[place.shard]);
+  const int64_t offset = place.offset + chunk * manifest_.chunk_bytes;
+  as_damage([&] {
+    if (!file_ || file_->path() != path) file_ = std::make_unique<File>(File::open(path));
+    file_->read(offset, out, count * kFloat);
+  });
+  if (checksum(out, count * kFloat) !=
+      checksums_[place.shard][place.first_chunk + static_cast<std::size_t>(chunk)])
+    throw DamagedCheckpoint(
+        cat(path, " was altered: the chunk at byte ", offset, " fails its checksum"));
+}
+
+void seal_checkpoint(const std::string& folder, int ranks, Manifest manifest,
+                     const std::string& run) {
+  std::set<std::string> others;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_regular_file()) others.insert(entry.path().lexically_relative(folder));
+  }
+  const auto bytes_of = [](const std::string& path) { return File::open(path).size(); };
+  for (int rank = 0; rank < ranks; ++rank) {
+    const std::string name = shard_name(rank, ranks);
+    const std::string path = cat(folder, "/", name);
+    manifest.shards.push_back(
+        {name, bytes_of(path), read_shard_index(path, manifest.chunk_bytes).seal});
+    others.erase(name);
+  }
+  for (const std::string& name : others) {
+    const std::string path = cat(folder, "/", name);
+    manifest.documents.push_back({name, bytes_of(path), checksum_of(path)});
+  }
+  write_manifest(cat(folder, "/", kManifestName), manifest, run);
+}
+
+}  // namespace trimtab

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/safetensors.h"
+#include "kernels/kernel_set.h"
+
+namespace trimtab {
+
+/// How a model or adapter is stored.
+struct ModelFormat {
+  std::string stem;  ///< "model" or "adapter_model".
+  DType dtype = DType::F32;
+  int64_t shard_bytes = INT64_MAX;  ///< A larger tensor gets a file to itself.
+};
+
+/// Streams whole tensors into Transformers' files: one, or several with an index.
+///
+/// Several writers can fill the same files, if they list the same tensors.
+class ModelWriter {
+ public:
+  /// The tensors' dtypes are replaced by the format's.
+  ModelWriter(std::string folder, std::vector<TensorSpec> tensors, ModelFormat format);
+
+  /// One of the writers does this, before any writes.
+  void create() const;
+  /// Writes a row of values, from element `first` of the tensor, by way of `staging`.
+  void write(const std::string& tensor, int64_t first, const Matrix& values, const Scratch& staging,
+             const KernelSet& kernels);
+  /// Returns once what this writer wrote is on disk.
+  void sync() const;
+
+ private:
+  struct Place {
+    std::size_t file;
+    int64_t offset;
+  };
+
+  [[nodiscard]] std::string name_of_file(std::size_t file) const;
+  [[nodiscard]] std::string path_of(std::size_t file) const;
+
+  std::string folder_;
+  ModelFormat format_;
+  std::vector<std::string> headers_;
+  std::map<std::string, Place> places_;
+  int64_t total_bytes_ = 0;
+  std::unique_ptr<File> open_;
+};
+
+}  // namespace trimtab
