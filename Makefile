@@ -9,7 +9,7 @@ ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp -name '*.cpp' -o -name '*.h')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test lint format docs benchmark benchmark-trl benchmark-deepspeed clean
+.PHONY: install demo test lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
 install: .venv/installed
 
 demo: install
@@ -17,7 +17,7 @@ demo: install
 
 test: install build/tests
 	$(BIN)/ctest --test-dir build --output-on-failure
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -37,10 +37,14 @@ docs: install
 benchmark:
 	$(MAKE) benchmark-trl
 	$(MAKE) benchmark-deepspeed
+	$(MAKE) benchmark-checkpoints
 
 benchmark-trl benchmark-deepspeed: benchmark-%: install
 	$(if $(DOLLY),,$(error name a JSON Lines file of databricks-dolly-15k rows: make $@ DOLLY=FILE))
 	$(BIN)/python benchmarks/against_$*.py --dataset "$(DOLLY)"
+
+benchmark-checkpoints: install
+	$(BIN)/python benchmarks/checkpoints.py
 
 clean:
 	rm -rf .venv build

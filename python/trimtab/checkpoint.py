@@ -1,5 +1,6 @@
 """A checkpoint: the engine's reader of its state, and what it records of its job."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.files import read_json_object
 from trimtab.identity import Facts, difference, of_model
 from trimtab.model import SourceModel
-from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
 _OF_A_JOB = ("model", "adapter", "data", "eval_data", "settings")
@@ -42,6 +43,7 @@ class Checkpoint:
         self.state = engine.Checkpoint(str(path))
         manifest = read_json_object(path / hub.MANIFEST)
         self.documents: list[str] = [file["name"] for file in manifest["documents"]]
+        self.parameters: int = sum(map(math.prod, manifest["tensors"].values()))
         self.job: dict[str, Any] = manifest.get("run", {})
         if not all(isinstance(self.job.get(part), dict) for part in _OF_A_JOB):
             raise DamagedCheckpointError(f"{path / hub.MANIFEST} does not describe its job")
@@ -61,18 +63,28 @@ class Checkpoint:
                 f"a step keeps the checkpoint's {rows} rows, where the batch size, accumulation "
                 f"and ranks would make {config.rows_per_step}"
             )
+        return replace(config, resumed_rows_per_step=rows)
+
+    def choices(self, config: SFTConfig, longest_row: int) -> dict[str, Any]:
+        """Those of its plan that the settings leave open, if the layout is the same."""
         before = self.job["settings"]
-        reused = {}
-        if all(before.get(name) == getattr(config, name) for name in _LAYOUT):
-            left_out = [name for name in _CHOSEN if getattr(config, name) == SETTINGS[name].default]
-            reused = {name: before[name] for name in left_out}
-        return replace(config, resumed_rows_per_step=rows, **reused)
+        same = all(before.get(name) == getattr(config, name) for name in _LAYOUT)
+        if not same or before["micro_batch_tokens"] < longest_row:
+            return {}
+        return {name: before[name] for name in _CHOSEN if name not in config.given}
 
     def note_changes(self, settings: dict[str, Any]) -> None:
-        before = self.job["settings"]
-        if changed := [name for name in _RECIPE if before.get(name) != settings[name]]:
-            changes = (f"{name} from {before.get(name)} to {settings[name]}" for name in changed)
+        before, now = (_recipe_in(side) for side in (self.job["settings"], settings))
+        if changed := [name for name in now if before[name] != now[name]]:
+            changes = (f"{name} from {before[name]} to {now[name]}" for name in changed)
             notice(f"changed since the checkpoint: {', '.join(changes)}")
+
+
+def _recipe_in(settings: dict[str, Any]) -> dict[str, Any]:
+    document = settings.get("deepspeed") or {}
+    return {name: settings.get(name) for name in _RECIPE} | {
+        f"DeepSpeed's {key}": document.get(key) for key in ("optimizer", "scheduler")
+    }
 
 
 def require_its_base(model: SourceModel) -> None:

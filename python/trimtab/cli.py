@@ -25,7 +25,7 @@ class Command:
     options: dict[str, str]  # switches that are not settings
     usage: str = "[--config FILE] [--SETTING VALUE ...]"
     # Turns the word before the flags into settings.
-    with_subject: Callable[[str | None, subject.Flags], subject.Flags] | None = None
+    with_subject: Callable[[str | None, subject.Flags], subject.Settings] | None = None
     settings: Collection[str] | None = None  # if it takes only some
 
 
@@ -114,7 +114,8 @@ def _parse(command: Command, arguments: list[str]) -> tuple[SFTConfig, set[str]]
         raise InputError(f"--{' and --'.join(sorted(options))} print different things; keep one")
     settings = [flag for flag in flags if flag[0] not in switches]
     if command.with_subject:
-        settings = command.with_subject(arguments[0] if has_subject else None, settings)
+        first = arguments[0] if has_subject else None
+        return load_config(*command.with_subject(first, settings)), options
     return load_config(settings), options
 
 

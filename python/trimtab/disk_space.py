@@ -7,6 +7,7 @@ from trimtab.offload import disk_folder
 from trimtab.planning import Plan
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
+from trimtab.settings.rules import checkpoint_limit
 from trimtab.terminal import size_text
 
 
@@ -19,20 +20,27 @@ def require_room(plan: Plan, folder: RunFolder, saver: Saver, saves: int, step: 
 
     present = sum(number <= step for number in folder.checkpoints())
     at_most = at_end = present + max(saves, config.load_best_model_at_end)
-    if config.save_total_limit is not None:
-        kept = max(config.save_total_limit, 1 + config.load_best_model_at_end)
-        at_most, at_end = min(at_most, max(kept, present) + 1), min(at_end, kept)
+    if limit := checkpoint_limit(config):
+        kept = max(limit, 1 + config.load_best_model_at_end)
+        at_most, at_end = min(at_most, kept + 1), min(at_end, kept)
     needed = max((at_most - present) * checkpoint, (at_end - present) * checkpoint + model)
 
-    place = folder.nearest_existing
-    free = shutil.disk_usage(place).free
-    if (offloaded := disk_folder(config)) and offloaded.stat().st_dev == place.stat().st_dev:
-        free -= plan.node_disk_bytes
+    more = max(at_most - present, 0)
+    offloaded = disk_folder(config)
+    same_disk = offloaded and offloaded.stat().st_dev == folder.nearest_existing.stat().st_dev
+    require_bytes(
+        folder,
+        needed + (plan.node_disk_bytes if same_disk else 0),
+        f"{more} more checkpoints of {size_text(checkpoint)} and a final {size_text(model)}"
+        + (", beside what is offloaded," if same_disk else ""),
+        ", or keep fewer with save_total_limit or save_strategy no" if more else "",
+    )
+
+
+def require_bytes(folder: RunFolder, needed: int, what: str, advice: str = "") -> None:
+    free = shutil.disk_usage(folder.nearest_existing).free
     if needed > free:
-        fewer = ", or keep fewer checkpoints with save_total_limit or save_strategy no"
         raise DoesNotFitError(
-            f"the run will need {size_text(needed)} in {folder.path}, for {at_most - present} "
-            f"checkpoints of {size_text(checkpoint)} and a final {size_text(model)}, but "
-            f"{size_text(max(free, 0))} is free; make room or choose another output_dir"
-            f"{fewer if at_most > present else ''}"
+            f"{what} will need {size_text(needed)} in {folder.path}, but {size_text(free)} is "
+            f"free; make room or choose another output_dir{advice}"
         )

@@ -1,7 +1,8 @@
 """Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
 
+import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,12 @@ class Prepared:
     sampler: engine.Sampler
     eval_rows: engine.RowFile | None
     job: dict[str, Any]  # what a checkpoint records of it
-    earlier: Path | None  # the folder of the run that is resumed
+    steps_left: int
 
 
 class Preparation:
     def __init__(self, config: SFTConfig, team: Team, folder: RunFolder) -> None:
-        """Reads the data, and writes nothing."""
+        """Finds the checkpoints and reads the data."""
         self._config = config
         self._team = team
         self._folder = folder
@@ -70,6 +71,13 @@ class Preparation:
     def _find_checkpoints(self) -> list[str]:
         """Those to try, in order."""
         wanted = self._config.resume_from_checkpoint
+        if self._folder.path.resolve() == Path(str(self._config.model_name_or_path)).resolve():
+            raise InputError(
+                f"output_dir {self._folder.path} holds another run or model, the one to train; "
+                "choose another"
+            )
+        if wanted and self._folder.path.is_dir() and os.access(self._folder.path, os.W_OK):
+            self._folder.claim()  # before looking: the run that is resumed may still be saving
         paths = [Path(wanted)] if isinstance(wanted, str) else []
         if wanted is True:
             paths = list(reversed(self._folder.checkpoints().values()))
@@ -112,7 +120,7 @@ class Preparation:
         settings = run_settings(config)
         sampler = engine.Sampler(self._rows, settings)
         remainder = engine.Remainder(sampler, settings, step)
-        plan = plan_for_launch(config, model, self._dataset.longest, team)
+        plan = self._plan(config, checkpoint)
         print_plan(plan)
         with team.unanimous():
             require_fit(plan)
@@ -126,6 +134,7 @@ class Preparation:
             "eval_data": self._eval_data,
             "rows_per_step": config.rows_per_step,
             "settings": _resolved_settings(plan, model, saver),
+            "earlier_folders": _earlier_folders(checkpoint),
         }
         agreement.same_model(team, job["model"] | job["adapter"])
         if checkpoint:
@@ -146,16 +155,33 @@ class Preparation:
             )
         if checkpoint:
             say(f"Resumed from {checkpoint.path}, after step {step}")
-        earlier = checkpoint.path.parent if checkpoint else None
-        return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, earlier)
+        return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, remainder.steps)
+
+    def _plan(self, config: SFTConfig, checkpoint: Checkpoint | None) -> Plan:
+        longest = self._dataset.longest
+        if checkpoint and (choices := checkpoint.choices(config, longest)):
+            plan = plan_for_launch(replace(config, **choices), self._model, longest, self._team)
+            if plan.fits:
+                return plan
+            del plan
+            notice("what the checkpoint's plan chose does not fit here, so it is chosen again")
+        return plan_for_launch(config, self._model, longest, self._team)
 
     def _record(self, settings: dict[str, Any], plan: Plan) -> None:
         self._folder.claim()
-        if not self._config.resume_from_checkpoint:
-            self._folder.check()  # another run may have come and gone meanwhile
+        resumed = self._candidates[0] if self._candidates else self._config.resume_from_checkpoint
+        self._folder.check(resumed if isinstance(resumed, Path) else bool(resumed))  # again, locked
         self.wrote_records = True
         self._folder.record("training_config.json", settings)
         self._folder.record("plan.json", plan.to_json())
+
+
+def _earlier_folders(checkpoint: Checkpoint | None) -> list[str]:
+    """Where the run has been before, and so where its best checkpoint may lie."""
+    if checkpoint is None:
+        return []
+    folders = [str(checkpoint.path.parent), *checkpoint.job.get("earlier_folders", [])]
+    return list(dict.fromkeys(folders))
 
 
 def _require_continuation(checkpoint: Checkpoint, job: dict[str, Any], steps_left: int) -> None:
@@ -190,6 +216,9 @@ def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str
     for name in INPUT_PATHS:
         if isinstance(settings[name], str) and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).absolute())
+    settings["output_dir"] = str(Path(plan.config.output_dir).absolute())
+    # Named again, the same checkpoint would take the run back there.
+    settings["resume_from_checkpoint"] = bool(plan.config.resume_from_checkpoint) or None
     settings |= dict.fromkeys(unused_settings(plan.config))
     settings |= model.lora.settings() if model.lora else {}
     return settings | plan.chosen_settings() | {"save_dtype": saver.dtype.name}

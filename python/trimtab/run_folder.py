@@ -18,7 +18,7 @@ from trimtab.files import sync
 from trimtab.terminal import notice
 
 _RECORDS = ("plan.json", "metrics.jsonl", "memory.json", "training_config.json")
-_WEIGHTS = (*hub.WEIGHT_ENTRIES, "model-*-of-*.safetensors")
+_MODEL_FILES = (hub.MODEL_INDEX, hub.MODEL_WEIGHTS, "model-*-of-*.safetensors")
 # What a run writes besides its records, or what would be loaded in place of that.
 _RESULTS = (
     "checkpoint-*",
@@ -45,7 +45,7 @@ class RunFolder:
         )
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
-    def check(self, resumed: Path | bool = False) -> None:
+    def check(self, resumed: Path | bool = False, training: bool = True) -> None:
         """Makes sure that the folder can be used, and touches nothing.
 
         It has to hold no run, unless the checkpoint that is `resumed` is its own. A run that asks
@@ -60,7 +60,8 @@ class RunFolder:
             return
         for pattern in _RESULTS if resumed else (*_RECORDS, *_RESULTS):
             for found in self.path.glob(pattern):
-                resumable = ", go on with --resume_from_checkpoint true" * bool(self.checkpoints())
+                can_resume = training and not resumed and bool(self.checkpoints())
+                resumable = ", go on with --resume_from_checkpoint true" if can_resume else ""
                 raise InputError(
                     f"{self.path} holds another run or model ({found.name}); choose another "
                     f"output_dir{resumable}, or move that one away"
@@ -111,6 +112,16 @@ class RunFolder:
 
     def rewind(self, step: int, evaluated: bool) -> None:
         """Takes the folder back to just after `step`, whose evaluation may be yet to come."""
+        # The newest first and the metrics last, so that a crash leaves a run that is consistent.
+        if later := [path for number, path in self.checkpoints().items() if number > step]:
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(self.path / "metrics.jsonl", aside)
+            for path in reversed(later):
+                path.rename(aside / path.name)
+            sync(self.path)
+            names = ", ".join(path.name for path in later)
+            notice(f"moved to {aside}, as they are of later steps: {names}")
         kept = []
         with (
             contextlib.suppress(FileNotFoundError),
@@ -122,12 +133,6 @@ class RunFolder:
                     if metrics["step"] + ("eval_loss" in metrics and not evaluated) <= step:
                         kept.append(json.dumps(metrics) + "\n")
         self._replace("metrics.jsonl", "".join(kept))
-        if later := [path for number, path in self.checkpoints().items() if number > step]:
-            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
-            for path in later:
-                path.rename(aside / path.name)
-            names = ", ".join(path.name for path in later)
-            notice(f"moved to {aside}, as they are of later steps: {names}")
 
     @contextlib.contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:
@@ -152,9 +157,12 @@ class RunFolder:
         """The file by which a loader finds the weights is the first to go, and the last to come."""
         with self._partial() as folder:
             yield folder
-            for path in [path for pattern in _WEIGHTS for path in self.path.glob(pattern)]:
-                path.unlink()
-            for path in sorted(folder.rglob("*.*"), key=lambda path: path.name in _WEIGHTS):
+            if not (folder / hub.ADAPTER_WEIGHTS).exists():  # an earlier end may have other shards
+                for path in [path for name in _MODEL_FILES for path in self.path.glob(name)]:
+                    path.unlink()
+            for path in sorted(
+                folder.rglob("*.*"), key=lambda path: path.name in hub.WEIGHT_ENTRIES
+            ):
                 final = self.path / path.relative_to(folder)
                 final.parent.mkdir(exist_ok=True)
                 path.replace(final)
@@ -171,7 +179,9 @@ class RunFolder:
 
     def _remove_partial(self) -> None:
         for folder in self.path.glob(".partial-*"):
-            shutil.rmtree(folder, ignore_errors=True)
+            # Renamed first: another thread may be about to publish what is in it.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(folder.rename(f"{folder}-removed"), ignore_errors=True)
 
     def _replace(self, name: str, text: str) -> None:
         with self._partial() as folder:

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from trimtab import hub
 from trimtab.engine import engine
@@ -19,27 +19,32 @@ def model_format(adapter: bool, dtype: engine.DType, shard_bytes: int) -> engine
     return engine.ModelFormat(stem, dtype, limit)
 
 
+def bytes_of(dtype: engine.DType) -> int:
+    return 4 if dtype == engine.DType.float32 else 2
+
+
 def with_dtype(config: dict[str, Any], dtype: engine.DType) -> dict[str, Any]:
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
     return config | dict.fromkeys(keys, dtype.name)
 
 
-def copy_into(folder: Path, source: Path, names: list[str]) -> None:
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
-        sync(folder / name)
+def copy_into(path: Path, source: BinaryIO) -> None:
+    path.parent.mkdir(exist_ok=True)
+    source.seek(0)
+    with path.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+    sync(path)
 
 
 class Saver:
     def __init__(
         self, config: SFTConfig, model: SourceModel, eos_token_id: int | None, merged: bool = False
     ) -> None:
-        """Reads all that a save needs now, so that a bad file cannot end a finished run."""
+        """Reads or opens all that a save needs now: the source may be gone by then."""
         self._model = model
         self._source = model.tokenizer_folder if merged else model.repository.folder
         paths = [path for pattern in hub.TOKENIZER_FILES for path in self._source.glob(pattern)]
-        self._copied = [str(path.relative_to(self._source)) for path in paths]
+        self._copied = {path.relative_to(self._source): path.open("rb") for path in paths}
         self._copied_bytes = sum(path.stat().st_size for path in paths)
         self._template = (
             read_text(Path(config.chat_template_path)) if config.chat_template_path else None
@@ -55,7 +60,7 @@ class Saver:
             self._set_end_token(config.eos_token, eos_token_id)
 
     def bytes_for(self, parameters: int) -> int:
-        return self._copied_bytes + parameters * (4 if self.dtype == engine.DType.float32 else 2)
+        return self._copied_bytes + parameters * bytes_of(self.dtype)
 
     def _source_document(self, name: str) -> dict[str, Any]:
         for folder in (self._source, self._model.repository.folder):
@@ -98,7 +103,8 @@ class Saver:
 
     def write_documents(self, folder: Path) -> None:
         """Returns once they are on disk."""
-        copy_into(folder, self._source, self._copied)
+        for relative, file in self._copied.items():
+            copy_into(folder / relative, file)
         for name, document in self.documents.items():
             write_json(folder / name, document)
         if self._template is not None:

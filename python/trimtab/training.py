@@ -11,11 +11,18 @@ from typing import Any
 from trimtab import signals
 from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
-from trimtab.errors import CommunicationError, Failure, TrimtabError
+from trimtab.errors import (
+    CommunicationError,
+    DamagedCheckpointError,
+    Failure,
+    InputError,
+    TrimtabError,
+)
 from trimtab.preparation import Prepared
 from trimtab.progress import RunProgress
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
+from trimtab.settings.rules import checkpoint_limit
 from trimtab.stopping import StopRequest
 from trimtab.terminal import notice, say, size_text
 
@@ -39,12 +46,8 @@ class Training:
         return self._session.progress.step
 
     def run(self) -> None:
-        progress = self._session.progress
-        if not self._config.load_best_model_at_end:
-            progress.best_step = 0
-        elif progress.best_step and not self._team.from_leader(self._best_checkpoint):
-            notice(f"checkpoint-{progress.best_step}, the best, is gone; a later one will count")
-            progress.best_step = 0
+        self._look_for_best()
+        self._prune()  # the run may have been killed before it could
 
         guard = self._stop.guard
         events = engine.Events()
@@ -129,26 +132,52 @@ class Training:
                 f"checkpoint-{step} could not be saved: {Failure.of(error).message}. Earlier "
                 "checkpoints are whole; mend that, and go on with --resume_from_checkpoint true"
             ) from None
+        self._prune()
+
+    def _look_for_best(self) -> None:
+        progress = self._session.progress
+        if not self._config.load_best_model_at_end:
+            progress.best_step = 0
+        if progress.best_step == 0 or self._team.from_leader(self._best_checkpoint):
+            return
+        lost = f"checkpoint-{progress.best_step}, the best, is gone or damaged"
+        if self._prepared.steps_left == 0:
+            with self._team.unanimous():
+                raise InputError(f"{lost}; bring it back, or set load_best_model_at_end to false")
+        notice(f"{lost}; the best of the later ones will count")
+        progress.best_step = 0
+
+    def _prune(self) -> None:
         if self._team.leads:
-            self._folder.prune(self._config.save_total_limit, self._session.progress.best_step)
+            self._folder.prune(checkpoint_limit(self._config), self._session.progress.best_step)
 
     def _best_checkpoint(self) -> str | None:
-        name = f"checkpoint-{self._session.progress.best_step}"
-        folders = filter(None, (self._folder.path, self._prepared.earlier))
-        return next(
-            (str((path / name).absolute()) for path in folders if (path / name).is_dir()), None
-        )
+        """A folder of that name counts only if it is this run's."""
+        progress, job = self._session.progress, self._prepared.job
+        for folder in (self._folder.path, *job["earlier_folders"]):
+            with contextlib.suppress(InputError):
+                found = Checkpoint(Path(folder, f"checkpoint-{progress.best_step}").absolute())
+                saved = found.state.progress
+                same_job = all(
+                    found.job[part] == job[part] for part in ("model", "adapter", "data")
+                )
+                if same_job and (saved.best_loss == progress.best_loss or saved.evaluation_pending):
+                    return str(found.path)
+        return None
 
     def _save_final_model(self) -> None:
         progress = self._session.progress
         if progress.best_step not in (0, progress.step):
             path = self._team.from_leader(self._best_checkpoint)
             if path is None:
-                raise TrimtabError(f"checkpoint-{progress.best_step}, the best, has been removed")
-            with self._team.sharing_damage():
-                best = Checkpoint(Path(path))
-            with self._team.sharing_damage():
-                self._session.load(self._prepared.model.weights(), best.state)
+                raise TrimtabError(f"checkpoint-{progress.best_step}, the best, is gone or damaged")
+            best = engine.Checkpoint(path)
+            try:
+                with self._team.sharing_damage():
+                    self._session.load(self._prepared.model.weights(), best)
+            except DamagedCheckpointError as damage:
+                damage.args = (f"{damage}; that is the best checkpoint, so export another",)
+                raise
         with self._destination(self._folder.final_model) as folder:
             self._session.save_model(folder, self._prepared.saver.format)
         if progress.best_step:

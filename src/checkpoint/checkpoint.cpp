@@ -16,16 +16,6 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kFloat = size_of(DType::F32);
 
-/// Whatever keeps a file of a checkpoint from being read is damage.
-template <class Read>
-auto as_damage(const Read& read) {
-  try {
-    return read();
-  } catch (const Error& error) {
-    throw DamagedCheckpoint(error.what());
-  }
-}
-
 std::string checksum_of(const std::string& path) {
   const File file = File::open(path);
   return hex(checksum(file, 0, file.size()));

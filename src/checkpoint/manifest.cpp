@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/json_limit.h"
 #include "core/checksum.h"
 #include "core/text.h"
 #include "trimtab/error.h"
@@ -14,7 +15,7 @@ using nlohmann::json;
 
 constexpr int64_t kLargestManifest = 64 * 1024 * 1024;
 constexpr int64_t kLargestChunk = 16 * 1024 * 1024;
-constexpr int64_t kLargestCount = int64_t{1} << 48U;
+constexpr int64_t kLargestCount = std::uint64_t{1} << 48U;
 constexpr std::size_t kMostFiles = 65536;
 
 /// The first line holds the checksum of all that follows it.
@@ -29,6 +30,18 @@ class Reader {
 
   [[noreturn]] void reject(std::string_view problem) const {
     throw DamagedCheckpoint(cat(path_, " ", problem));
+  }
+
+  [[nodiscard]] std::string text() const {
+    if (std::error_code error; !std::filesystem::is_regular_file(path_, error))
+      reject("is missing");
+    return as_damage([&] {
+      const File file = File::open(path_);
+      if (file.size() > kLargestManifest) reject("is damaged: it is larger than 64 MiB");
+      std::string text(static_cast<std::size_t>(file.size()), ' ');
+      file.read(0, text.data(), std::ssize(text));
+      return text;
+    });
   }
 
   [[nodiscard]] const json& field(const json& object, const char* key,
@@ -109,22 +122,22 @@ json to_json(const std::vector<ListedFile>& files) {
 
 Manifest read_manifest(const std::string& path) {
   const Reader reader(path);
-  if (std::error_code error; !std::filesystem::is_regular_file(path, error))
-    reader.reject("is missing");
-  const File file = File::open(path);
-  if (file.size() > kLargestManifest) reader.reject("is damaged: it is larger than 64 MiB");
-  std::string text(static_cast<std::size_t>(file.size()), ' ');
-  file.read(0, text.data(), std::ssize(text));
+  const std::string text = reader.text();
+  if (has_too_many_values(text)) reader.reject("is damaged: it holds too many values");
   const json document = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) reader.reject("is truncated or damaged: it is not a JSON object");
 
+  const std::string_view rest = std::string_view(text).substr(text.find('\n') + 1);
+  const std::string first = first_line(rest);
+  const bool sound = text.starts_with(first);
+  // A later version may seal itself otherwise. Sealed this way, its number is believed only if
+  // sound.
   const int64_t version = reader.count(document, "version");
-  if (version > kCheckpointVersion) {
+  if (version > kCheckpointVersion && (sound || text.size() - rest.size() != first.size())) {
     throw InputError(cat(path, " is of version ", version, ", but this release reads up to ",
                          kCheckpointVersion, "; upgrade trimtab"));
   }
-  const std::string_view rest = std::string_view(text).substr(text.find('\n') + 1);
-  if (!text.starts_with(first_line(rest))) reader.reject("was altered: it fails its checksum");
+  if (!sound) reader.reject("was altered: it fails its checksum");
 
   Manifest manifest{reader.count(document, "chunk_bytes"),
                     reader.progress(reader.field(document, "progress", &json::is_object)),

@@ -8,6 +8,7 @@
 
 #include "checkpoint/progress.h"
 #include "core/dtype.h"
+#include "trimtab/error.h"
 
 namespace trimtab {
 
@@ -31,8 +32,19 @@ struct Manifest {
   std::vector<ListedFile> documents;  ///< All other files.
 };
 
-/// Takes a file of at most 64 MiB that lists at most 65,536 files, chunks of at most 16 MiB, and
-/// tensors of at most 2^48 elements. Throws DamagedCheckpoint, or for a later version InputError.
+/// Whatever keeps a file of a checkpoint from being read is damage.
+template <class Read>
+auto as_damage(const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw DamagedCheckpoint(error.what());
+  }
+}
+
+/// Takes a file of at most 64 MiB and 2^22 values that lists at most 65,536 shards, chunks of at
+/// most 16 MiB, and tensors of at most 2^48 elements. Throws DamagedCheckpoint, or for a later
+/// version InputError.
 Manifest read_manifest(const std::string& path);
 
 /// `run` is a JSON object in which the caller identifies the job. The engine never reads it.

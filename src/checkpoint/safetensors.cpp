@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/json_limit.h"
 #include "core/text.h"
 #include "trimtab/error.h"
 
@@ -21,6 +23,14 @@ constexpr int64_t kLargestHeader = 100'000'000;
   throw InputError(cat(file.path(), " ", problem, "; download or copy it again"));
 }
 
+File open_regular(const std::string& path) {
+  std::error_code error;
+  const auto status = std::filesystem::status(path, error);
+  if (exists(status) && !is_regular_file(status))
+    throw InputError(cat(path, " is not a file; download or copy it again"));
+  return File::open(path);
+}
+
 json read_header(const File& file, int64_t& data_start) {
   int64_t length = 0;
   if (file.size() < kLengthBytes) reject(file, cat("is truncated: it has ", file.size(), " bytes"));
@@ -32,6 +42,7 @@ json read_header(const File& file, int64_t& data_start) {
   if (data_start > file.size()) reject(file, "is truncated: it ends inside its header");
   std::string text(static_cast<std::size_t>(length), ' ');
   file.read(kLengthBytes, text.data(), length);
+  if (has_too_many_values(text)) reject(file, "is damaged: its header holds too many values");
   json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) reject(file, "is damaged: its header is not a JSON object");
   return header;
@@ -59,7 +70,7 @@ int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype) {
 
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const std::string& path) : file_(File::open(path)) {
+SafetensorsReader::SafetensorsReader(const std::string& path) : file_(open_regular(path)) {
   const json header = read_header(file_, data_start_);
   std::vector<std::pair<int64_t, int64_t>> ranges;
   for (const auto& [name, entry] : header.items()) {

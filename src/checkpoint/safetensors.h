@@ -21,8 +21,8 @@ struct TensorEntry {
 
 class SafetensorsReader {
  public:
-  /// Checks the header against the file's size, and reads no tensor. A header has at most 100 MB,
-  /// and sizes and offsets are below 2^62.
+  /// Checks the header against the file's size, and reads no tensor. A header has at most 100 MB
+  /// and 2^22 values, and sizes and offsets are below 2^62.
   explicit SafetensorsReader(const std::string& path);
 
   [[nodiscard]] const File& file() const { return file_; }

@@ -137,6 +137,11 @@ DAMAGE = {
         lambda path: flip(path, -1),
         "fails its checksum",
     ),
+    "altered version": (
+        "manifest.json",
+        lambda path: path.write_text(path.read_text().replace('"version": 1', '"version": 3')),
+        "fails its checksum",
+    ),
     "missing manifest": ("manifest.json", Path.unlink, "is missing"),
     "altered manifest": (
         "manifest.json",
@@ -196,6 +201,10 @@ def test_too_little_disk_is_foreseen(trimtab, job, tmp_path, monkeypatch, limit,
     job |= {"max_steps": 6, "save_steps": 1, "save_total_limit": limit}
     if fits:
         trimtab.train(job)
+        # As after a kill between publishing a checkpoint and removing the oldest.
+        shutil.copytree(one, job["output_dir"] / "checkpoint-3")
+        usage = usage._replace(free=size // 2)
+        trimtab.train(job, max_steps=8, resume_from_checkpoint=True)
     else:
         trimtab.refuses("train", job, "is free", "save_total_limit", status=3)
         assert not job["output_dir"].exists()

@@ -115,7 +115,7 @@ def test_a_merged_model_gives_the_adapters_logits(
     )
 
 
-def test_what_export_refuses(trimtab, job, models, tmp_path):
+def test_what_export_refuses(trimtab, job, tmp_path, monkeypatch):
     full = trimtab.train(job)
     lora = trimtab.train(job, use_peft=True, output_dir=tmp_path / "lora")
     to = ["--output_dir", tmp_path / "to"]
@@ -134,6 +134,9 @@ def test_what_export_refuses(trimtab, job, models, tmp_path):
         outcome = trimtab.run("export", *words)
         assert outcome.status == 2
         assert expected in outcome.err
+    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert trimtab.run("export", full / "checkpoint-3", *to).status == 3
     assert not (tmp_path / "to").exists()
 
 
@@ -219,6 +222,16 @@ def test_eval(trimtab, job, rows, tmp_path, lora):
     ]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert float(printed[printed.index("eval_loss") + 1]) == pytest.approx(expected, rel=1e-6)
+
+
+def test_eval_takes_its_subject_and_rows_over_those_of_a_config(trimtab, job, rows, tmp_path):
+    out = trimtab.train(job, random_weights=True, test_size=3, learning_rate=0.02)
+    held = write_rows(tmp_path / "held.jsonl", rows[:7])
+    outcome = trimtab.ok(
+        "eval", out, "--json", config=out / "training_config.json", dataset_name=held
+    )
+    assert json.loads(outcome.out)["eval_loss"] == pytest.approx(mean_loss(load(out), rows[:7]))
+    assert outcome.err == ""
 
 
 def test_a_checkpoint_serves_as_a_model_to_start_from(trimtab, job, tmp_path):

@@ -72,7 +72,7 @@ def test_the_recorded_config_repeats_the_run(trimtab, job, tmp_path, monkeypatch
     assert outcome.err == ""
     assert column("again", "loss") == column(first, "loss")
     assert read_json("again/training_config.json") == read_json(first / "training_config.json") | {
-        "output_dir": "again"
+        "output_dir": str(tmp_path / "again")
     }
 
 

@@ -56,7 +56,11 @@ def test_in_the_second_epoch_no_bit_changes(trimtab, job, tmp_path, options):
     assert weights_of(out) == weights_of(whole)
     assert history(out) == history(whole)
     (aside,) = out.glob("set-aside-*")
-    assert sorted(path.name for path in aside.iterdir()) == ["checkpoint-15", "checkpoint-16"]
+    assert sorted(path.name for path in aside.iterdir()) == [
+        "checkpoint-15",
+        "checkpoint-16",
+        "metrics.jsonl",
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, LORA], ids=["full", "lora"])
@@ -91,6 +95,14 @@ def test_from_two_ranks_at_stage_3_onto_any_mesh(workers, trimtab, job, tmp_path
     for out in (tmp_path / "one", three):
         expected.check(out, saved(out))
         assert column(out, "tokens") == column(whole, "tokens")[10:]
+
+
+def test_the_recorded_config_of_a_resumed_run_goes_on_from_its_end(trimtab, job):
+    out = trimtab.train(job, max_steps=5)
+    trimtab.train(job, max_steps=7, resume_from_checkpoint=out / "checkpoint-5")
+    assert (
+        "after step 7" in trimtab.ok("train", config=out / "training_config.json", max_steps=8).out
+    )
 
 
 def test_the_choices_of_the_plan_are_kept(trimtab, job):
@@ -179,6 +191,12 @@ def test_the_best_checkpoint_is_spared_and_ends_the_run(trimtab, job, rows, tmp_
     if resumed:
         trimtab.train(job, max_steps=12)
     out = trimtab.train(job, resume_from_checkpoint=resumed)
+    # Twice more, elsewhere: the best stays behind in the first folder.
+    moved = job | {"output_dir": tmp_path / "elsewhere"}
+    trimtab.train(moved, resume_from_checkpoint=out / "checkpoint-16", max_steps=17)
+    assert weights_of(
+        trimtab.train(moved, resume_from_checkpoint=True, max_steps=18)
+    ) == weights_of(out)
     loss, step = min((line["eval_loss"], line["step"]) for line in metrics(out, "eval_loss")[1:])
     assert step < 10
     assert {path.name for path in out.glob("checkpoint-*")} == {
@@ -186,6 +204,8 @@ def test_the_best_checkpoint_is_spared_and_ends_the_run(trimtab, job, rows, tmp_
         "checkpoint-16",
     }
     assert reference.mean_loss(load(out), rows[:5]) == pytest.approx(loss, rel=1e-6)
+    shutil.rmtree(out / f"checkpoint-{step}")
+    trimtab.refuses("train", job | {"resume_from_checkpoint": True}, "the best, is gone")
 
 
 @pytest.mark.parametrize(
@@ -232,6 +252,23 @@ def test_true_without_a_checkpoint_starts_but_replaces_no_model(trimtab, job):
     }
     assert "starts from step 1" in trimtab.ok("train", **job).err
     trimtab.refuses("train", job, "holds another run or model")
+
+
+def test_the_base_models_folder_is_never_the_output(trimtab, job, tmp_path):
+    base = shutil.copytree(job["model_name_or_path"], tmp_path / "base")
+    out = trimtab.train(job, use_peft=True, max_steps=5)
+    shutil.copytree(out / "checkpoint-5", base / "checkpoint-5")
+    job |= {"model_name_or_path": base, "output_dir": base, "resume_from_checkpoint": True}
+    trimtab.refuses("train", job | {"use_peft": True}, "the one to train")
+
+
+def test_a_run_saves_after_its_source_is_gone(trimtab, job, tmp_path, monkeypatch):
+    base = shutil.copytree(job["model_name_or_path"], tmp_path / "base")
+    monkeypatch.setattr(RunFolder, "log", lambda *_: shutil.rmtree(base, ignore_errors=True))
+    out = trimtab.train(job, model_name_or_path=base, max_steps=2)
+    assert read_json(out / "tokenizer.json") == read_json(
+        job["model_name_or_path"] / "tokenizer.json"
+    )
 
 
 def test_a_folder_that_another_run_is_writing_to(trimtab, job):

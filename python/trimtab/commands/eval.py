@@ -16,7 +16,7 @@ from trimtab.progress import RunProgress
 from trimtab.ranks import agreement
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SETTINGS, SFTConfig
-from trimtab.settings.rules import ONLY_FOR_TRAINING
+from trimtab.settings.subject import ONLY_FOR_TRAINING
 from trimtab.terminal import notice, say, size_text
 from trimtab.training import evaluation_metrics
 

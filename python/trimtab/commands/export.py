@@ -5,24 +5,28 @@ from pathlib import Path
 
 from trimtab import hub
 from trimtab.checkpoint import Checkpoint, require_its_base
+from trimtab.disk_space import require_bytes
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object, write_json
 from trimtab.model import SourceModel
 from trimtab.run_folder import RunFolder
-from trimtab.saving import Saver, copy_into, model_format, with_dtype
+from trimtab.saving import Saver, bytes_of, copy_into, model_format, with_dtype
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice, say
+
+Writer = Callable[[Path], None]
 
 
 def run(config: SFTConfig, options: set[str]) -> None:
     folder = RunFolder(Path(config.output_dir))
-    folder.check()
+    folder.check(training=False)
     source = config.adapter_name_or_path or config.model_name_or_path
     assert source is not None
     if "merge" in options and config.adapter_name_or_path is None:
         raise InputError(f"{source} is a whole model, so there is no adapter to --merge")
-    write = _merger(config) if "merge" in options else _copier(config, Path(source))
+    write, size = _merger(config) if "merge" in options else _copier(config, Path(source))
+    require_bytes(folder, size, "the export")
     folder.claim()
     try:
         with folder.final_model() as destination:
@@ -33,7 +37,7 @@ def run(config: SFTConfig, options: set[str]) -> None:
     say(f"Saved the {'adapter' if adapter else 'model'} in {folder.path}.")
 
 
-def _copier(config: SFTConfig, path: Path) -> Callable[[Path], None]:
+def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
     """Needs nothing but the checkpoint."""
     adapter = config.adapter_name_or_path is not None
     if any((path / name).is_file() for name in hub.WEIGHT_ENTRIES) and not hub.is_checkpoint(path):
@@ -46,9 +50,17 @@ def _copier(config: SFTConfig, path: Path) -> Callable[[Path], None]:
     dtype = engine.DType[config.save_dtype or checkpoint.job["settings"]["save_dtype"]]
 
     def write(folder: Path) -> None:
-        copy_into(
-            folder, path, [name for name in checkpoint.documents if name != hub.ADAPTER_WEIGHTS]
-        )
+        for name in set(checkpoint.documents) - {hub.ADAPTER_WEIGHTS}:
+            with (path / name).open("rb") as file:
+                copy_into(folder / name, file)
+        if adapter and {"model_name_or_path", "model_revision"} & config.given:
+            base = {
+                "base_model_name_or_path": config.model_name_or_path,
+                "revision": config.model_revision,
+            }
+            write_json(
+                folder / hub.ADAPTER_CONFIG, read_json_object(path / hub.ADAPTER_CONFIG) | base
+            )
         if not adapter:
             write_json(
                 folder / "config.json", with_dtype(read_json_object(path / "config.json"), dtype)
@@ -56,10 +68,10 @@ def _copier(config: SFTConfig, path: Path) -> Callable[[Path], None]:
         stored_as = model_format(adapter, dtype, config.max_shard_size)
         engine.export_checkpoint(checkpoint.state, str(folder), stored_as, DEFAULT_THREADS)
 
-    return write
+    return write, checkpoint.parameters * bytes_of(dtype)
 
 
-def _merger(config: SFTConfig) -> Callable[[Path], None]:
+def _merger(config: SFTConfig) -> tuple[Writer, int]:
     model = SourceModel(config, frozen=True, tokenizer=True)
     weights = model.weights()
     require_its_base(model)
@@ -75,4 +87,4 @@ def _merger(config: SFTConfig) -> Callable[[Path], None]:
             saver.documents["config.json"]["tie_word_embeddings"] = False
         saver.write_documents(folder)
 
-    return write
+    return write, saver.bytes_for(model.description.parameters)

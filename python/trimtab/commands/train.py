@@ -11,11 +11,11 @@ from trimtab.training import Training
 
 def run(config: SFTConfig, _options: set[str], team: Team) -> None:
     folder = RunFolder(Path(config.output_dir))
-    preparation = Preparation(config, team, folder)
+    preparation: Preparation | None = None
     training: Training | None = None
 
     def tidy() -> None:
-        if preparation.wrote_records:
+        if preparation and preparation.wrote_records:
             preparation.wrote_records = False
             if training and training.step > 0:
                 training.close()
@@ -25,9 +25,9 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
 
     team.last_actions.append(tidy)
     try:
+        preparation = Preparation(config, team, folder)
         training = Training(preparation.load(), team, folder)
         training.run()
     finally:
         tidy()
-        # An error's traceback keeps the session: its streams may still be in a collective.
         team.last_actions.remove(tidy)

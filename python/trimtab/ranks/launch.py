@@ -29,7 +29,8 @@ def run(command: str, arguments: Sequence[str], parse: Parse) -> None:
     if config.nnodes > 1:
         raise InputError(
             f"nnodes is {config.nnodes}, but trimtab starts ranks on this node only; run "
-            f"`torchrun --nnodes N --nproc_per_node K ... -m trimtab {command} ...` on each node"
+            f"`torchrun --nnodes N --nproc_per_node K ... -m trimtab {command} ...` on each node, "
+            "or give --nnodes 1"
         )
     if config.ranks > 1:
         spawn.run_ranks(config.ranks, [command, *arguments])

@@ -9,28 +9,6 @@ from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.subject import base_of
 from trimtab.terminal import notice
 
-ONLY_FOR_TRAINING = (
-    *(
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-        "num_train_epochs",
-        "max_steps",
-    ),
-    *(
-        "learning_rate",
-        "lr_scheduler_type",
-        "warmup_steps",
-        "optim",
-        "weight_decay",
-        "max_grad_norm",
-    ),
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "packing", "shuffle", "offload_optimizer"),
-    *("gradient_checkpointing", "activation_offloading", "output_dir", "run_name"),
-    *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "eval_on_start"),
-    *("save_strategy", "save_steps", "save_total_limit", "save_dtype", "max_shard_size"),
-    *("load_best_model_at_end", "resume_from_checkpoint"),
-)
-
 
 def refuse_clashes(given: Given) -> None:
     """Between different settings, which may come from different sources."""
@@ -134,6 +112,10 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
     if config.save_strategy == "no" and not config.load_best_model_at_end:
         unused["save_total_limit"] = "save_strategy is no"
     return unused
+
+
+def checkpoint_limit(config: SFTConfig) -> int | None:
+    return None if "save_total_limit" in unused_settings(config) else config.save_total_limit
 
 
 def evaluates(config: SFTConfig) -> bool:

@@ -1,6 +1,6 @@
 """Turns flags, a --config file and what they and the launcher point to into an SFTConfig."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,12 +66,16 @@ def split_flags(arguments: list[str]) -> list[tuple[str, list[str]]]:
     return flags
 
 
-def load_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
-    """Flags win over the file, and a later flag over an earlier one."""
+def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] = ()) -> SFTConfig:
+    """Flags win over the file, and a later flag over an earlier one.
+
+    Settings that are `superseded` are not taken from the file.
+    """
     files = [words for key, words in flags if key == "config"]
     if len(files) > 1 or any(len(words) != 1 for words in files):
         raise InputError("--config takes one YAML or JSON file")
     entries = _by_name(_file_entries(Path(files[0][0]))) if files else {}
+    entries = {name: entry for name, entry in entries.items() if name not in superseded}
     entries |= _by_name(_flag_entry(key, words) for key, words in flags if key != "config")
 
     given = Given()

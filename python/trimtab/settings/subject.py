@@ -1,10 +1,13 @@
 """The model, adapter or checkpoint that `eval` and `export` are about, as settings."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from trimtab import hub
 from trimtab.errors import InputError
 from trimtab.files import read_json_object
+from trimtab.settings.config import LORA_SETTINGS
 
 Flags = list[tuple[str, list[str]]]
 
@@ -17,6 +20,22 @@ EXPORT_SETTINGS = (
 )
 
 
+ONLY_FOR_TRAINING = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
+    *("max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
+    *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "packing", "shuffle"),
+    *("offload_optimizer", "gradient_checkpointing", "activation_offloading", "output_dir"),
+    *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "eval_on_start"),
+    *("save_strategy", "save_steps", "save_total_limit", "save_dtype", "max_shard_size"),
+    *("load_best_model_at_end", "resume_from_checkpoint", "run_name"),
+)
+
+
+class Settings(NamedTuple):
+    flags: Flags
+    superseded: Collection[str] = ()  # of a --config file, which may be that of a training run
+
+
 def _is_adapter(name: str) -> bool:
     return Path(name, hub.ADAPTER_CONFIG).is_file()
 
@@ -25,29 +44,34 @@ def _names(flags: Flags) -> list[str]:
     return [key.replace("-", "_") for key, _ in flags]
 
 
-def for_eval(subject: str | None, flags: Flags) -> Flags:
-    """An adapter may also be named as the model."""
+def for_eval(subject: str | None, flags: Flags) -> Settings:
+    names = _names(flags)
+    superseded = [*ONLY_FOR_TRAINING]
+    if {"dataset_name", "eval_dataset_name"} & set(names):
+        superseded += ["eval_dataset_name", "test_size", "max_samples"]
+    if subject is None and "model_name_or_path" in names:
+        position = names.index("model_name_or_path")
+        if len(words := flags[position][1]) == 1 and _is_adapter(words[0]):
+            subject, flags = words[0], flags[:position] + flags[position + 1 :]
     if subject is None:
-        return [
-            ("adapter_name_or_path", words)
-            if name == "model_name_or_path" and len(words) == 1 and _is_adapter(words[0])
-            else (key, words)
-            for name, (key, words) in zip(_names(flags), flags, strict=True)
-        ]
+        return Settings(flags, superseded)
+
     name = "adapter_name_or_path" if _is_adapter(subject) else "model_name_or_path"
     if name in _names(flags):
         raise InputError(f"{subject} and --{name} both say what to use; keep one")
-    return [*flags, (name, [subject])]
+    superseded += ["use_peft", "adapter_name_or_path", *LORA_SETTINGS]
+    if name == "model_name_or_path":
+        superseded += ["random_weights", "model_revision"]
+    return Settings([*flags, (name, [subject])], superseded)
 
 
-def for_export(subject: str | None, flags: Flags) -> Flags:
+def for_export(subject: str | None, flags: Flags) -> Settings:
     usage = "trimtab export CHECKPOINT --output_dir FOLDER [--merge]"
     if subject is None or "output_dir" not in _names(flags):
         raise InputError(f"export needs a checkpoint and a folder: {usage}")
-    if others := [name for name in _names(flags) if name not in EXPORT_SETTINGS]:
-        raise InputError(
-            f"export has no use for --{others[0]}; it takes {', '.join(EXPORT_SETTINGS)}"
-        )
+    usable = EXPORT_SETTINGS if _is_adapter(subject) else EXPORT_SETTINGS[:3]
+    if others := [name for name in _names(flags) if name not in usable]:
+        raise InputError(f"export has no use for --{others[0]} here; it takes {', '.join(usable)}")
     return for_eval(subject, flags)
 
 
