@@ -48,12 +48,8 @@ class Lora:
     def files(self) -> list[str]:
         if self.folder is None:
             return []
-        return [
-            str(
-                self.folder
-                / (hub.MANIFEST if hub.is_checkpoint(self.folder) else hub.ADAPTER_WEIGHTS)
-            )
-        ]
+        name = hub.MANIFEST if hub.is_checkpoint(self.folder) else hub.ADAPTER_WEIGHTS
+        return [str(self.folder / name)]
 
     def settings(self) -> dict[str, Any]:
         return {name: self.peft_config[key] for name, (key, _) in _PEFT_KEYS.items()}

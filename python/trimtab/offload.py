@@ -1,4 +1,4 @@
-"""The files behind the arenas that are shared or on disk.
+"""Gives a session the files behind its arenas that are shared or on disk.
 
 None has a name: ranks reach them through /proc, and the kernel frees them when the last rank ends,
 however it ends.
@@ -30,8 +30,22 @@ def disk_folder(config: SFTConfig) -> Path | None:
     return folder
 
 
+def load_session(
+    config: SFTConfig,
+    job: engine.Job,
+    team: Team,
+    weights: engine.WeightSource,
+    settings: engine.RunSettings,
+    resumed: engine.Checkpoint | None = None,
+) -> engine.Session:
+    """Every rank calls this. The session keeps its arenas' files open."""
+    with team.sharing_damage(), _arena_files(config, job, team) as files:
+        seat = engine.Seat(team.communicator, files)
+        return engine.Session(job, weights, settings, seat, resumed)
+
+
 @contextlib.contextmanager
-def arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[engine.ArenaFiles]:
+def _arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[engine.ArenaFiles]:
     """All ranks have to open the files within this context."""
     with contextlib.ExitStack() as opened:
 

@@ -145,10 +145,8 @@ class Preparation:
             self._record(job["settings"], plan)
         _require_visible(Path(team.from_leader(lambda: str(self._folder.path.absolute()))))
 
-        with team.sharing_damage(), offload.arena_files(config, plan.job, team) as files:
-            seat = engine.Seat(team.communicator, files)
-            resumed = checkpoint.state if checkpoint else None
-            session = engine.Session(plan.job, model.weights(), settings, seat, resumed)
+        resumed = checkpoint.state if checkpoint else None
+        session = offload.load_session(config, plan.job, team, model.weights(), settings, resumed)
         if team.leads:
             self._folder.rewind(
                 step, evaluated=step > 0 and not session.progress.evaluation_pending

@@ -10,7 +10,16 @@ from pathlib import Path
 
 from support import flags
 
-TRIMTAB = [sys.executable, "-m", "trimtab"]
+PIPES = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+
+
+def train_command(settings):
+    return [sys.executable, "-m", "trimtab", "train", *flags(settings)]
+
+
+def start_training(settings):
+    """In a process group of its own, so that a signal can reach all its ranks."""
+    return subprocess.Popen(train_command(settings), text=True, start_new_session=True, **PIPES)
 
 
 def free_port():

@@ -13,11 +13,10 @@ import xxhash
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from processes import TRIMTAB
+from processes import train_command
 from support import (
     column,
     edit_json,
-    flags,
     random_rows,
     read_json,
     train_within_plan,
@@ -217,7 +216,7 @@ def test_a_disk_that_fills_leaves_earlier_checkpoints_whole(trimtab, job):
 
     job |= {"save_steps": 3, "save_total_limit": 1, "resume_from_checkpoint": True}
     out = trimtab.train(job)
-    command = [*TRIMTAB, "train", *flags(job | {"max_steps": 6, "nproc_per_node": 2})]
+    command = train_command(job | {"max_steps": 6, "nproc_per_node": 2})
     result = subprocess.run(
         command, capture_output=True, text=True, preexec_fn=limit_files, check=False
     )

@@ -3,21 +3,14 @@
 import os
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from processes import TRIMTAB, start_ranks, wait_until
-from support import flags, write_rows
-
-PIPES = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-
-
-def command(settings):
-    return [*TRIMTAB, "train", *flags(settings)]
+from processes import PIPES, start_ranks, start_training, train_command, wait_until
+from support import write_rows
 
 
 def errors_of(processes, status):
@@ -67,7 +60,7 @@ def holders(text):
     ids=["killed", "rank 0 killed", "frozen"],
 )
 def test_a_rank_dies_with_no_launcher_to_notice(endless, victim, how, words):
-    ranks = start_ranks([command(endless)] * 3, **PIPES)
+    ranks = start_ranks([train_command(endless)] * 3, **PIPES)
     dying = ranks.pop(victim)
     try:
         wait_for_steps(endless)
@@ -84,9 +77,7 @@ def test_a_rank_dies_with_no_launcher_to_notice(endless, victim, how, words):
 def test_nothing_outlives_a_kill(endless, victim):
     disk = str(endless["nvme_path"])
     shared_memory = set(Path("/dev/shm").iterdir())
-    parent = subprocess.Popen(
-        command(endless | {"nproc_per_node": 2}), text=True, start_new_session=True, **PIPES
-    )
+    parent = start_training(endless | {"nproc_per_node": 2})
     try:
         wait_for_steps(endless)
         ranks = holders(disk)
@@ -123,14 +114,16 @@ def test_ranks_that_were_started_differently(job, rows, tmp_path, difference):
         "bad file": ({"dataset_name": tmp_path / "absent.jsonl"}, "error: rank 1: "),
         "bad flag": ({"sead": 7}, "error: rank 1: --sead is not a setting"),
     }[difference]
-    (message,) = errors_of(start_ranks([command(job), command(job | changes)], **PIPES), 2)
+    (message,) = errors_of(
+        start_ranks([train_command(job), train_command(job | changes)], **PIPES), 2
+    )
     assert message.startswith(words)
     assert not job["output_dir"].exists()
 
 
 def test_a_late_rank_hears_of_rank_0s_bad_flag(job):
-    late = ["sh", "-c", 'sleep 6; exec "$@"', "sh", *command(job)]
-    (message,) = errors_of(start_ranks([command(job | {"sead": 7}), late], **PIPES), 2)
+    late = ["sh", "-c", 'sleep 6; exec "$@"', "sh", *train_command(job)]
+    (message,) = errors_of(start_ranks([train_command(job | {"sead": 7}), late], **PIPES), 2)
     assert "--sead is not a setting" in message
 
 
@@ -138,7 +131,7 @@ def test_a_late_rank_hears_of_rank_0s_bad_flag(job):
 def test_a_second_ctrl_c_does_not_wait_for_a_long_step(job, tmp_path, ranks):
     rows = write_rows(tmp_path / "long.jsonl", [{"input_ids": [5] * 1000}] * 4000)
     job |= {"dataset_name": rows, "per_device_train_batch_size": 4000, "nproc_per_node": ranks}
-    parent = subprocess.Popen(command(job), text=True, start_new_session=True, **PIPES)
+    parent = start_training(job)
     wait_until((job["output_dir"] / "metrics.jsonl").exists)
     for _ in range(2):
         time.sleep(1.5)
@@ -148,14 +141,14 @@ def test_a_second_ctrl_c_does_not_wait_for_a_long_step(job, tmp_path, ranks):
 
 
 def test_a_rank_that_never_starts_is_named(job):
-    ranks = start_ranks([command(job | {"ddp_timeout": 8})], ranks=2, **PIPES)
+    ranks = start_ranks([train_command(job | {"ddp_timeout": 8})], ranks=2, **PIPES)
     (message,) = errors_of(ranks, 1)
     assert "rank 1 did not start within 8 s" in message
 
 
 def test_an_error_on_all_ranks_is_told_once(job):
     settings = job | {"nproc_per_node": 2, "zero_stage": 3, "device_memory": "100MiB"}
-    (message,) = errors_of([subprocess.Popen(command(settings), text=True, **PIPES)], 3)
+    (message,) = errors_of([start_training(settings)], 3)
     assert "more than the device_memory of 100.0 MiB" in message
 
 

@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from processes import TRIMTAB, wait_until
-from support import column, flags, weights_of
+from processes import start_training, train_command, wait_until
+from support import column, weights_of
 from trimtab.engine import engine
 
 
@@ -21,14 +21,7 @@ def run_until_killed(settings, rng):
     """Returns when the kill came, or None if the run got to its end."""
     out = settings["output_dir"]
     before = set(out.glob("checkpoint-*"))
-    command = [*TRIMTAB, "train", *flags(settings)]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as parent:
+    with start_training(settings) as parent:
         starting = rng.random() < 0.2
         if not starting:
             wait_until(lambda: set(out.glob("checkpoint-*")) - before or parent.poll() is not None)
@@ -76,7 +69,7 @@ def test_kills(request, workers, job, tmp_path):
             for path in out.glob("checkpoint-*"):
                 engine.Checkpoint(str(path)).verify_documents()
         else:
-            subprocess.run([*TRIMTAB, "train", *flags(job)], check=True, capture_output=True)
+            subprocess.run(train_command(job), check=True, capture_output=True)
         assert weights_of(out) == weights_of(whole)
         assert column(out, "loss") == column(whole, "loss")
         assert not list(out.glob(".partial-*"))

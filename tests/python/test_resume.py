@@ -4,16 +4,15 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import reference
-from processes import TRIMTAB, wait_until
+from processes import start_training, wait_until
 from reference import load
-from support import column, edit_json, flags, metrics, read_json, weights_of, write_rows
+from support import column, edit_json, metrics, read_json, weights_of, write_rows
 from trimtab.run_folder import RunFolder
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.3}
@@ -123,15 +122,8 @@ def test_a_signal_saves_at_the_next_step(workers, trimtab, job, tmp_path, ranks,
         "save_steps": None,
         "lr_scheduler_type": "constant_with_warmup",
     }
-    command = [*TRIMTAB, "train", *flags(job | {"max_steps": 10**6, "nproc_per_node": ranks})]
     out = job["output_dir"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
+    with start_training(job | {"max_steps": 10**6, "nproc_per_node": ranks}) as process:
         try:
             wait_until(
                 lambda: (

@@ -46,9 +46,7 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
             say(line)
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 
-    with team.sharing_damage(), offload.arena_files(config, plan.job, team) as files:
-        seat = engine.Seat(team.communicator, files)
-        session = engine.Session(plan.job, model.weights(), run_settings(config), seat, None)
+    session = offload.load_session(config, plan.job, team, model.weights(), run_settings(config))
     with RunProgress("eval", visible="json" not in options) as bar:
 
         def go_on(done: int) -> bool:
