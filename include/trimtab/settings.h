@@ -41,10 +41,18 @@ struct AdamSettings {
   bool decay_vectors = false;  ///< Whether norm weights and biases decay too.
 };
 
-/// The ranks of a job. Those of a node have consecutive numbers.
+/// The ranks of a job. Those of a node have consecutive numbers, and so have those of a tensor
+/// group, which divide each layer among them. Ranks at the same place in their tensor groups are
+/// data-parallel: they hold the same part of the model, and train different rows.
 struct Mesh {
   int ranks = 1;
   int ranks_per_node = 1;  ///< Divides `ranks`.
+  int tensor_ranks = 1;    ///< Divides `ranks_per_node`.
+
+  [[nodiscard]] int data_ranks() const { return ranks / tensor_ranks; }
+  [[nodiscard]] int data_ranks_per_node() const { return ranks_per_node / tensor_ranks; }
+  [[nodiscard]] int data_index(int rank) const { return rank / tensor_ranks; }
+  [[nodiscard]] int tensor_index(int rank) const { return rank % tensor_ranks; }
 };
 
 enum class Offload : std::uint8_t { None, Host, Disk };
@@ -57,6 +65,7 @@ struct Distribution {
   Offload parameters = Offload::None;
   bool offload_activations = false;               ///< The saved inputs of recomputed layers.
   std::optional<std::int64_t> vocabulary_slices;  ///< Chosen by size when left out.
+  bool sequence_parallel = false;  ///< A tensor group divides the residual stream's tokens too.
 };
 
 /// All that decides a job's program, and with it the memory.
@@ -68,7 +77,7 @@ struct JobSettings {
   DType compute_dtype = DType::F32;
   DType source_dtype = DType::F32;  ///< Of the weight matrices in the model's files.
   std::int64_t longest_row = 1;
-  std::int64_t step_tokens = 1;                    ///< The most tokens of a step, per rank.
+  std::int64_t step_tokens = 1;                    ///< The most of a step, per tensor group.
   std::optional<std::int64_t> micro_batch_tokens;  ///< Chosen to fit when left out.
   std::optional<std::int64_t> recomputed_layers;   ///< As few as fit when left out.
 };

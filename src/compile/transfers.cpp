@@ -45,7 +45,8 @@ void reduce_scatter(Builder& builder, const View& whole) {
 }
 
 void all_reduce(Builder& builder, const View& sum) {
-  communicate(builder, OpKind::AllReduce, {sum});
+  if (builder.program().mesh.ranks == 1) return;
+  builder.emit({OpKind::AllReduce, {sum}, ReduceAttrs{Axis::World}, {}, Stream::Communication});
 }
 
 }  // namespace trimtab

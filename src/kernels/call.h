@@ -76,6 +76,13 @@ struct Call {
     return std::get<T>(op.attrs);
   }
 
+  /// The same attributes and scratch, for a part of an op's work.
+  [[nodiscard]] Call with(const std::array<Matrix, kMostOperands>& others) const {
+    Call call = *this;
+    call.matrices = others;
+    return call;
+  }
+
   /// The first `N` operands, for structured bindings.
   template <std::size_t N>
   [[nodiscard]] std::array<Matrix, N> operands() const {

@@ -15,6 +15,8 @@ enum class OpKind : std::uint8_t {
   Copy,
   AllGather,
   ReduceScatter,
+  GatherTokens,
+  ScatterTokens,
   AllReduce,
   Barrier,
   Feed,
@@ -29,7 +31,9 @@ enum class OpKind : std::uint8_t {
   Matmul,
   ColumnSum,
   Dropout,
+  Residual,
   RmsNorm,
+  ResidualNorm,
   RmsNormBackward,
   RopeTable,
   Rope,
@@ -66,6 +70,9 @@ enum class Result : std::uint8_t { LossSum, GradientSquares };
 /// What a load or store moves of its parameters: their values, or one of AdamW's moments.
 enum class Role : std::uint8_t { Weights, Mean, Variance };
 
+struct ReduceAttrs {
+  Axis axis;
+};
 struct FeedAttrs {
   Input input;
 };
@@ -113,9 +120,19 @@ struct SumAttrs {
   bool squares = false;
 };
 
-using Attrs = std::variant<std::monostate, FeedAttrs, FetchAttrs, TransferAttrs, TableAttrs,
-                           MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs, RopeAttrs,
-                           AttentionAttrs, HeadAttrs, SumAttrs, AdamSettings>;
+using Attrs = std::variant<std::monostate, ReduceAttrs, FeedAttrs, FetchAttrs, TransferAttrs,
+                           TableAttrs, MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs,
+                           RopeAttrs, AttentionAttrs, HeadAttrs, SumAttrs, AdamSettings>;
+
+/// Part `index` of `total` things that are cut into `parts`, which differ by one at most.
+struct Cut {
+  int64_t first;
+  int64_t count;
+
+  static constexpr Cut of(int64_t total, int64_t parts, int64_t index) {
+    return {total * index / parts, total * (index + 1) / parts - total * index / parts};
+  }
+};
 
 struct Op {
   OpKind kind;
@@ -126,6 +143,13 @@ struct Op {
   /// of its own stream. It is in flight until the Await with the same ticket.
   Stream stream = Stream::Compute;
   int ticket = 0;
+  /// If not 0, the op works on the rank's own among this many words or channels, cut over its
+  /// tensor group. Its attributes count from the start of those, and its tables may end in a row of
+  /// padding.
+  int64_t cut = 0;
+  /// Of this many neighbours in a tensor group, which would all do the same, only the first runs
+  /// it.
+  int copies = 1;
 };
 
 }  // namespace trimtab

@@ -9,7 +9,7 @@
 namespace trimtab {
 
 std::string shape_text(DType dtype, Extent rows, int64_t cols) {
-  constexpr std::string_view kSymbols[] = {"", "tokens<=", "supervised<=", "rows<="};
+  constexpr std::string_view kSymbols[] = {"", "tokens<=", "supervised<=", "rows<=", "share<="};
   return cat(name_of(dtype), "[", kSymbols[static_cast<std::size_t>(rows.symbol)], rows.capacity,
              ", ", cols, "]");
 }
@@ -63,6 +63,13 @@ void own_share(const View& part, const View& whole) {
           "the part must be the rank's own share of the whole");
 }
 
+void token_share(const View& share, const View& whole) {
+  require(whole.rows.symbol == Symbol::Tokens, "the whole must have a row for each token");
+  expect_real("whole", whole);
+  expect("share", share, whole.dtype, {share.rows.capacity, Symbol::TokenShare}, whole.cols);
+  require(share.stride == share.cols && whole.stride == whole.cols, "both must be contiguous");
+}
+
 void head_inputs(const Op& op) {
   attrs_of<HeadAttrs>(op);
   const auto [x, weight, u, b, labels] = operands_of<5>(op);
@@ -92,9 +99,15 @@ void reduce_scatter(const Op& op) {
   expect("whole", op.operands[0], DType::F32, kOne, op.operands[0].cols);
 }
 
+void gather_tokens(const Op& op) { token_share(op.operands[0], op.operands[1]); }
+
+void scatter_tokens(const Op& op) { token_share(op.operands[1], op.operands[0]); }
+
 void all_reduce(const Op& op) {
+  attrs_of<ReduceAttrs>(op);
   const View& sum = op.operands[0];
-  expect("sum", sum, sum.dtype == DType::F64 ? DType::F64 : DType::F32, kOne, sum.cols);
+  if (sum.dtype != DType::F64) expect_real("sum", sum);
+  require(sum.stride == sum.cols, "the sum must be contiguous");
 }
 
 void feed(const Op& op) {
@@ -167,6 +180,19 @@ void dropout(const Op& op) {
   expect("keys", keys, DType::I32, in.rows, 2);
   expect_like("addend", addend, in);
   expect_like("out", out, in);
+}
+
+void residual(const Op& op) {
+  const auto [x, bias, addend] = operands_of<3>(op);
+  expect_real("x", x);
+  expect("bias", bias, DType::F32, kOne, x.cols);
+  expect_like("addend", addend, x);
+}
+
+void residual_norm(const Op& op) {
+  residual(op);
+  const auto [x, bias, addend, weight, y, rstd] = operands_of<6>(op);
+  rms_norm({OpKind::RmsNorm, {x, weight, y, rstd}, op.attrs});
 }
 
 void rms_norm(const Op& op) {

@@ -21,11 +21,16 @@ std::vector<OpSpec> make_table() {
 
       {OpKind::Copy, "copy", Arenas, {{"in", Read}, {"out", Write}}, shapes::copy},
 
-      // Both work in place: the part is the rank's own share of the whole.
+      // Along the data axis, and in place: the part is the rank's own share of the whole.
       {OpKind::AllGather, "all_gather", Ranks, {{"part", Read}, {"whole", Write}},
        shapes::all_gather},
       {OpKind::ReduceScatter, "reduce_scatter", Ranks, {{"whole", Read}, {"part", Write}},
        shapes::reduce_scatter},
+      // Within a tensor group: the ranks' shares of the tokens in turn, and each one's of their sum.
+      {OpKind::GatherTokens, "gather_tokens", Ranks, {{"share", Read}, {"whole", Write}},
+       shapes::gather_tokens},
+      {OpKind::ScatterTokens, "scatter_tokens", Ranks, {{"whole", Read}, {"share", Write}},
+       shapes::scatter_tokens},
       {OpKind::AllReduce, "all_reduce", Ranks, {{"sum", Update}}, shapes::all_reduce},
       {OpKind::Barrier, "barrier", Ranks, {}, shapes::any},
 
@@ -58,9 +63,16 @@ std::vector<OpSpec> make_table() {
       {OpKind::Dropout, "dropout", Kernel,
        {{"in", Read}, {"keys", Read}, {"addend", Addend, kOptional}, {"out", Write}},
        shapes::dropout},
+      // x += bias + addend
+      {OpKind::Residual, "residual", Kernel,
+       {{"x", Update}, {"bias", Read, kOptional}, {"addend", Read, kOptional}}, shapes::residual},
       // rstd = 1 / sqrt(mean(x^2) + epsilon); y = x rstd weight
       {OpKind::RmsNorm, "rms_norm", Kernel,
        {{"x", Read}, {"weight", Read}, {"y", Write}, {"rstd", Write}}, shapes::rms_norm},
+      // The two above, in one pass.
+      {OpKind::ResidualNorm, "residual_norm", Kernel,
+       {{"x", Update}, {"bias", Read, kOptional}, {"addend", Read, kOptional}, {"weight", Read},
+        {"y", Write}, {"rstd", Write}}, shapes::residual_norm},
       // The addend, the residual's gradient, is added to dx.
       {OpKind::RmsNormBackward, "rms_norm_backward", Kernel,
        {{"dy", Read}, {"x", Read}, {"weight", Read}, {"rstd", Read}, {"addend", Read, kOptional},
@@ -145,6 +157,12 @@ void check_signature(const Op& op) {
   }
   spec.check_shapes(op);
   if (spec.runner != Runner::Ranks) check_aliasing(op, spec);
+}
+
+Axis axis_of(const Op& op) {
+  if (op.kind == OpKind::AllReduce) return std::get<ReduceAttrs>(op.attrs).axis;
+  if (op.kind == OpKind::GatherTokens || op.kind == OpKind::ScatterTokens) return Axis::Tensor;
+  return op.kind == OpKind::Barrier ? Axis::World : Axis::Data;
 }
 
 bool conflict(const Op& a, const Op& b) {

@@ -50,6 +50,9 @@ const OpSpec& spec_of(OpKind kind);
 /// Checks an op against its row of the table, and throws InvalidProgram naming the operand.
 void check_signature(const Op& op);
 
+/// Whom a collective is with.
+Axis axis_of(const Op& op);
+
 /// Whether the order of two ops matters: one writes what the other touches.
 bool conflict(const Op& a, const Op& b);
 

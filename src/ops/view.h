@@ -6,8 +6,14 @@
 
 namespace trimtab {
 
-/// A count that is known only when a micro-batch runs.
-enum class Symbol : std::uint8_t { None, Tokens, Supervised, Rows };
+/// A count that is known only when a micro-batch runs. `TokenShare` is a rank's equal share of the
+/// tokens of its tensor group.
+enum class Symbol : std::uint8_t { None, Tokens, Supervised, Rows, TokenShare };
+
+/// A set of ranks, as one of them sees it. `KeyValue` is those of its tensor group that hold the
+/// same key and value head.
+enum class Axis : std::uint8_t { Data, Tensor, KeyValue, World };
+inline constexpr std::size_t kAxes = 4;
 
 /// A size: fixed, or a symbol with the most that it can be.
 struct Extent {
@@ -27,8 +33,8 @@ inline constexpr BufferId kNoBuffer = -1;
 /// is one long row, viewed in contiguous pieces. Either way a view covers one interval,
 /// [offset, offset + span()), of its buffer's width, which is what the verifier reasons about.
 ///
-/// All ranks run the same program. A view that is one of several `parts` starts
-/// `rank % parts` times `part_stride` further on, and so names each rank's own.
+/// All ranks run the same program. A view that is one of several `parts` starts `index % parts`
+/// times `part_stride` further on, for the rank's index along `axis`, and so names each rank's own.
 struct View {
   BufferId buffer = kNoBuffer;
   DType dtype = DType::F32;
@@ -38,6 +44,7 @@ struct View {
   int64_t stride = 0;
   int parts = 1;
   int64_t part_stride = 0;
+  Axis axis = Axis::Data;
 
   explicit operator bool() const { return buffer != kNoBuffer; }
   bool operator==(const View&) const = default;
@@ -48,7 +55,7 @@ struct View {
   [[nodiscard]] int64_t reach() const { return offset + (parts - 1) * part_stride + span(); }
 
   [[nodiscard]] bool moves_with(const View& other) const {
-    return parts == other.parts && part_stride == other.part_stride;
+    return parts == other.parts && part_stride == other.part_stride && axis == other.axis;
   }
 
   /// Whether the two may overlap on any rank.
@@ -60,15 +67,15 @@ struct View {
 
   /// `count` columns from `first`, of a view with symbolic rows.
   [[nodiscard]] View columns(int64_t first, int64_t count) const {
-    return {buffer, dtype, offset + first, rows, count, stride};
+    return {buffer, dtype, offset + first, rows, count, stride, parts, part_stride, axis};
   }
 
   /// A `height` by `width` matrix from element `first`, of a fixed view.
   [[nodiscard]] View piece(int64_t first, int64_t height, int64_t width) const {
-    return {buffer, dtype, offset + first, {height}, width, width, parts, part_stride};
+    return {buffer, dtype, offset + first, {height}, width, width, parts, part_stride, axis};
   }
 
-  /// The rank's own among `count` equal parts of a fixed view.
+  /// The rank's own among `count` equal parts of a fixed view, along the data axis.
   [[nodiscard]] View share(int count) const {
     if (count == 1) return *this;
     const int64_t width = span() / count;

@@ -117,6 +117,8 @@ Workspace aten_workspace(const Op& op, int64_t threads) {
     case OpKind::RmsNorm:
     case OpKind::HeadCombine:
       return {blocks(1, first)};
+    case OpKind::Residual:
+    case OpKind::ResidualNorm:
     case OpKind::Rope:
       return {blocks(2, first)};
     case OpKind::RmsNormBackward:
@@ -143,8 +145,10 @@ Workspace workspace_of(const Op& op, const Target& target) {
   if (op.kind == OpKind::Load || op.kind == OpKind::Store) {
     return {{{"staging", min(op.operands[0].span(), tile::kStaging)}}};
   }
-  if (op.kind == OpKind::ReduceScatter && target.device == Device::Cpu) {
-    return {{{"received", min(op.operands[1].span(), tile::kStaging)}}};
+  const bool scatters = op.kind == OpKind::ReduceScatter || op.kind == OpKind::ScatterTokens;
+  if (scatters && target.device == Device::Cpu) {
+    const View& own = op.operands[1];
+    return {{{"received", min(own.rows.capacity * own.cols, tile::kStaging)}}};
   }
   if (spec_of(op.kind).runner != Runner::Kernel) return {};
 

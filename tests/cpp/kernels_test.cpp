@@ -43,6 +43,13 @@ TEST_CASE("ops on single tokens") {
       check_sets_agree(OpKind::Dropout, {x(), keys, x(), x()}, DropoutAttrs{0.1F, 17});
       check_sets_agree(OpKind::RmsNorm, {x(), fixed(1, cols), x(), tokens(rows, 1)},
                        NormAttrs{0.01F});
+      for (const auto& [bias, addend] :
+           {std::pair{fixed(1, cols), x()}, {Operand{}, x()}, {fixed(1, cols), Operand{}}}) {
+        check_sets_agree(OpKind::Residual, {x(), bias, addend});
+        check_sets_agree(OpKind::ResidualNorm,
+                         {x(), bias, addend, fixed(1, cols), x(), tokens(rows, 1)},
+                         NormAttrs{0.01F});
+      }
       check_sets_agree(OpKind::RmsNormBackward,
                        {x(), x(), fixed(1, cols), tokens(rows, 1), {}, x(), {}});
       check_sets_agree(OpKind::RmsNormBackward,

@@ -43,6 +43,16 @@ void apply_dropout(const Call& call) {
   });
 }
 
+void residual(const Call& call) {
+  const auto [x, bias, addend] = call.operands<3>();
+  for_row_blocks(x.rows, [&](const auto& block) {
+    const at::Tensor sum = widened(block(x), call.scratch[0]);
+    if (bias) sum.add_(tensor(bias));
+    if (addend) sum.add_(widened(block(addend), call.scratch[1]));
+    tensor(block(x)).copy_(sum);
+  });
+}
+
 void rms_norm(const Call& call) {
   const auto [x, weight, y, rstd] = call.operands<4>();
   for_row_blocks(x.rows, [&](const auto& block) {
@@ -52,6 +62,12 @@ void rms_norm(const Call& call) {
         tensor(block(rstd)).copy_(mean_square.add_(call.attrs<NormAttrs>().epsilon).rsqrt_());
     tensor(block(y)).copy_(widened(block(x), call.scratch[0]).mul_(r).mul_(tensor(weight)));
   });
+}
+
+void residual_norm(const Call& call) {
+  const auto [x, bias, addend, weight, y, rstd] = call.operands<6>();
+  residual(call);
+  rms_norm(call.with({x, weight, y, rstd}));
 }
 
 void rms_norm_backward(const Call& call) {
@@ -130,7 +146,9 @@ void swiglu_backward(const Call& call) {
 
 void add_layer_kernels(KernelSet& set) {
   set[OpKind::Dropout] = apply_dropout;
+  set[OpKind::Residual] = residual;
   set[OpKind::RmsNorm] = rms_norm;
+  set[OpKind::ResidualNorm] = residual_norm;
   set[OpKind::RmsNormBackward] = rms_norm_backward;
   set[OpKind::RopeTable] = rope_table;
   set[OpKind::Rope] = rope;

@@ -34,6 +34,20 @@ void apply_dropout(const Call& call) {
   });
 }
 
+void residual(const Call& call) {
+  const auto [x, bias, addend] = call.operands<3>();
+  for_rows(x, [&]<class T>(T, int64_t i) {
+    T* sum = x.row<T>(i);
+    const float* offsets = bias.row<float>(0);
+    const T* extra = addend ? addend.row<T>(i) : nullptr;
+    for_vectors(x.cols, [=](int64_t j, auto lanes) {
+      Vec value = load(sum + j, lanes);
+      if (offsets != nullptr) value = value + load(offsets + j, lanes);
+      store(sum + j, extra != nullptr ? value + load(extra + j, lanes) : value, lanes);
+    });
+  });
+}
+
 void rms_norm(const Call& call) {
   const auto [x, weight, y, rstd] = call.operands<4>();
   const float epsilon = call.attrs<NormAttrs>().epsilon;
@@ -52,6 +66,12 @@ void rms_norm(const Call& call) {
       store(out + j, load(in + j, lanes) * Vec(r) * load(w + j, lanes), lanes);
     });
   });
+}
+
+void residual_norm(const Call& call) {
+  const auto [x, bias, addend, weight, y, rstd] = call.operands<6>();
+  residual(call);
+  rms_norm(call.with({x, weight, y, rstd}));
 }
 
 void rms_norm_backward(const Call& call) {
@@ -161,7 +181,9 @@ void swiglu_backward(const Call& call) {
 
 void add_layer_kernels(KernelSet& set) {
   set[OpKind::Dropout] = apply_dropout;
+  set[OpKind::Residual] = residual;
   set[OpKind::RmsNorm] = rms_norm;
+  set[OpKind::ResidualNorm] = residual_norm;
   set[OpKind::RmsNormBackward] = rms_norm_backward;
   set[OpKind::RopeTable] = rope_table;
   set[OpKind::Rope] = rope;
