@@ -40,7 +40,7 @@ class Arena(Enum):
     shared_disk = ...
 
 class Mesh:
-    def __init__(self, ranks: int, ranks_per_node: int, /) -> None: ...
+    def __init__(self, ranks: int, ranks_per_node: int, tensor_ranks: int, /) -> None: ...
 
 class Distribution:
     mesh: Mesh
@@ -49,6 +49,7 @@ class Distribution:
     parameters: Offload
     offload_activations: bool
     vocabulary_slices: int | None
+    sequence_parallel: bool
 
 class WarmupSchedule:
     def __init__(
@@ -142,6 +143,8 @@ class Model:
     family: str
     vocabulary: int
     layers: int
+    heads: int
+    kv_heads: int
     dtype: DType
     default_lora_targets: list[str]
     embedding_module: str
@@ -149,8 +152,15 @@ class Model:
     parameters: int
     trainable_parameters: int
     def __init__(self, settings: ModelSettings, /) -> None: ...
+    def divides_among(self, ranks: int, /) -> bool: ...
+    def kv_copies(self, ranks: int, /) -> int: ...
+
+class Traffic:
+    data: int
+    tensor: int
 
 class Job:
+    traffic: Traffic
     model: Model
     micro_batch_tokens: int
     recomputed_layers: int
@@ -223,7 +233,7 @@ class ArenaFiles:
     def __init__(self, shared_host: str, disk: str, shared_disk: str, /) -> None: ...
 
 class Seat:
-    def __init__(self, communicator: Communicator | None, files: ArenaFiles) -> None: ...
+    def __init__(self, by_axis: Sequence[Communicator | None], files: ArenaFiles, /) -> None: ...
 
 class StepTimes:
     forward_backward: float

@@ -11,13 +11,14 @@ from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.files import read_json_object
 from trimtab.identity import Facts, difference, of_model
 from trimtab.model import SourceModel
-from trimtab.settings.config import SFTConfig
+from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice
 
 _OF_A_JOB = ("model", "adapter", "data", "eval_data", "settings")
 # While these stay, so do the choices: another token capacity would change the rounding.
 _LAYOUT = (
     *("nnodes", "nproc_per_node", "zero_stage", "offload_optimizer", "offload_param"),
+    *("tensor_parallel_size", "sequence_parallel"),
     *("activation_offloading", "bf16", "fp16", "device_memory", "host_memory"),
 )
 _CHOSEN = ("micro_batch_tokens", "gradient_checkpointing", "vocabulary_slices")
@@ -68,7 +69,10 @@ class Checkpoint:
     def choices(self, config: SFTConfig, longest_row: int) -> dict[str, Any]:
         """Those of its plan that the settings leave open, if the layout is the same."""
         before = self.job["settings"]
-        same = all(before.get(name) == getattr(config, name) for name in _LAYOUT)
+        # A setting that is newer than the checkpoint was at its default.
+        same = all(
+            before.get(name, SETTINGS[name].default) == getattr(config, name) for name in _LAYOUT
+        )
         if not same or before["micro_batch_tokens"] < longest_row:
             return {}
         return {name: before[name] for name in _CHOSEN if name not in config.given}

@@ -37,7 +37,8 @@ def job_settings(
     settings.step_tokens = (
         config.per_device_eval_batch_size * longest_row
         if model.settings.frozen
-        else math.ceil(config.rows_per_step / config.ranks) * (config.bin_tokens or longest_row)
+        else math.ceil(config.rows_per_step / config.data_ranks)
+        * (config.bin_tokens or longest_row)
     )
     settings.micro_batch_tokens = config.micro_batch_tokens
     settings.recomputed_layers = _recomputed_layers(config, model.description.layers)
@@ -46,7 +47,10 @@ def job_settings(
 
 def _distribution(config: SFTConfig) -> engine.Distribution:
     distribution = engine.Distribution()
-    distribution.mesh = engine.Mesh(config.ranks, config.nproc_per_node)
+    distribution.mesh = engine.Mesh(
+        config.ranks, config.nproc_per_node, config.tensor_parallel_size
+    )
+    distribution.sequence_parallel = config.sequence_parallel
     distribution.zero_stage = config.zero_stage
     distribution.optimizer = engine.Offload[config.offload_optimizer]
     distribution.parameters = engine.Offload[config.offload_param]
@@ -73,7 +77,7 @@ def run_settings(config: SFTConfig) -> engine.RunSettings:
     settings.shuffle = config.shuffle
     settings.bin_tokens = config.bin_tokens or 0
     settings.batch_size = config.rows_per_step
-    settings.eval_batch_size = config.per_device_eval_batch_size * config.ranks
+    settings.eval_batch_size = config.per_device_eval_batch_size * config.data_ranks
     settings.epochs = config.num_train_epochs
     settings.max_steps = config.max_steps
     settings.learning_rate = config.learning_rate

@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from trimtab import hub
+from trimtab import hub, mesh
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object
@@ -31,6 +31,8 @@ class SourceModel:
             self.description = engine.Model(self.settings)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+        mesh.check(config, self.description)
 
         self.lora = resolve_lora(config, self.description) if config.use_peft else None
         if self.lora:

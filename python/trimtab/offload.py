@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from trimtab import mesh
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.ranks.team import Team
@@ -40,18 +41,19 @@ def load_session(
 ) -> engine.Session:
     """Every rank calls this. The session keeps its arenas' files open."""
     with team.sharing_damage(), _arena_files(config, job, team) as files:
-        seat = engine.Seat(team.communicator, files)
+        seat = engine.Seat(mesh.communicators(config, job.model, team), files)
         return engine.Session(job, weights, settings, seat, resumed)
 
 
 @contextlib.contextmanager
 def _arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[engine.ArenaFiles]:
     """All ranks have to open the files within this context."""
+    tensor_ranks = config.tensor_parallel_size  # the first group makes the shared ones
     with contextlib.ExitStack() as opened:
 
         def create(arena: engine.Arena) -> str:
             shared = arena != engine.Arena.disk
-            if job.arena_bytes(arena) == 0 or (shared and team.seat.local_rank > 0):
+            if job.arena_bytes(arena) == 0 or (shared and team.seat.local_rank >= tensor_ranks):
                 return ""
             if arena == engine.Arena.shared_host:
                 descriptor = os.memfd_create("trimtab-weights")
@@ -62,7 +64,7 @@ def _arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[eng
             return f"/proc/{os.getpid()}/fd/{descriptor}"
 
         mine = [create(engine.Arena.shared_host), create(engine.Arena.shared_disk)]
-        shared_host, shared_disk = team.on_node(mine)[0]
+        shared_host, shared_disk = team.on_node(mine)[team.seat.local_rank % tensor_ranks]
         try:
             yield engine.ArenaFiles(shared_host, create(engine.Arena.disk), shared_disk)
         except DamagedCheckpointError:  # all ranks are past opening them

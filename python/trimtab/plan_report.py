@@ -17,8 +17,11 @@ def _parts(plan: Plan, phase: engine.Phase) -> dict[str, int]:
 
 def _layout(plan: Plan) -> str:
     config, slices = plan.config, plan.job.vocabulary_slices
+    tensor = config.tensor_parallel_size
     parts = {
         f"{config.ranks}" + (f" on {config.nnodes} nodes" if config.nnodes > 1 else ""): True,
+        f"{config.data_ranks} data by {tensor} tensor": tensor > 1,
+        "sequence parallel": tensor > 1 and config.sequence_parallel,
         f"ZeRO stage {config.zero_stage}": True,
         f"optimizer offloaded to {config.offload_optimizer}": config.offload_optimizer != "none",
         f"weights offloaded to {config.offload_param}": config.offload_param != "none",
@@ -64,6 +67,10 @@ def print_plan(plan: Plan) -> None:
     if config.ranks > 1 or plan.host_bytes or plan.disk_bytes:
         disk = f", and {size_text(plan.node_disk_bytes)} of disk" if plan.disk_bytes else ""
         say(f"A node needs {size_text(plan.node_bytes)} of host memory{disk}")
+    if config.ranks > 1:
+        sent = {"data": job.traffic.data, "tensor": job.traffic.tensor}
+        axes = (f"{size_text(size)} along the {axis} axis" for axis, size in sent.items() if size)
+        say(f"In a step of the longest rows, each rank sends {' and '.join(axes)}")
     for budget in plan.budgets:
         verdict = "Fits" if budget.needed <= budget.limit else "Does not fit"
         say(f"{verdict} {budget.name} of {size_text(budget.limit)}")
@@ -108,7 +115,10 @@ def _remedies(plan: Plan, budget: Budget) -> list[str]:
         "--use_peft": not config.use_peft,
         f"--offload_optimizer {place}": not config.use_peft and config.offload_optimizer in movable,
         f"--offload_param {place}": config.offload_param in movable,
-        "a higher --zero_stage": config.ranks > 1 and config.zero_stage < 3 and counts_device,
+        "a higher --zero_stage": config.data_ranks > 1 and config.zero_stage < 3 and counts_device,
+        "--sequence_parallel": config.tensor_parallel_size > 1
+        and not config.sequence_parallel
+        and counts_device,
         "--gradient_checkpointing true": job.recomputed_layers < job.model.layers and counts_device,
         "a smaller --micro_batch_tokens": job.micro_batch_tokens > plan.longest_row
         and counts_device,

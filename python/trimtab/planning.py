@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
-from trimtab import machine
+from trimtab import machine, mesh
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import job_settings
 from trimtab.model import SourceModel
@@ -66,8 +66,8 @@ class Plan:
 
     @property
     def node_disk_bytes(self) -> int:
-        others = self.config.nproc_per_node - 1
-        return self.disk_bytes + others * self._bytes(engine.Arena.disk)
+        own = self.config.nproc_per_node * self._bytes(engine.Arena.disk)
+        return own + self.config.tensor_parallel_size * self._bytes(engine.Arena.shared_disk)
 
     @property
     def budgets(self) -> list[Budget]:
@@ -96,6 +96,7 @@ class Plan:
         job = self.job
         names = ["device", "bf16", "fp16", "kernels", "nnodes", "nproc_per_node", "zero_stage"]
         names += ["offload_optimizer", "offload_param", "activation_offloading"]
+        names += ["tensor_parallel_size", "sequence_parallel"]
         settings = {name: getattr(self.config, name) for name in names} | self.chosen_settings()
         settings |= {"recomputed_layers": job.recomputed_layers, "threads": self.threads}
         each = {
@@ -105,6 +106,7 @@ class Plan:
             "disk_bytes": self.disk_bytes,
             "shared_disk_bytes": self._bytes(engine.Arena.shared_disk),
             "runtime_bytes": self.runtime_bytes,
+            "sent_bytes": {"data": job.traffic.data, "tensor": job.traffic.tensor},
             "phases": {phase.name: job.phase_bytes(phase) for phase in engine.Phase},
             "purposes": {phase.name: job.purposes(phase) for phase in engine.Phase},
         }
@@ -122,6 +124,7 @@ def make_plan(
     settings = job_settings(config, model, longest_row, threads)
     if launching:
         engine.warm_up(settings.target)
+        mesh.communicators(config, model.description, team)
     resident = engine.resident_bytes()
     not_warmed = 0 if launching else (32 + 16 * threads + 16 * (config.ranks > 1)) * _MIB
     process = max(team.gather(resident)) + not_warmed + _allowance(threads)

@@ -3,6 +3,7 @@
 // python/trimtab/_engine.pyi states the types of what these define.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>

@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "compile/fit.h"
+#include "compile/traffic.h"
 #include "program/printer.h"
 
 namespace trimtab {
@@ -9,8 +10,8 @@ namespace nb = nanobind;
 
 int64_t count_parameters(const Model& model, bool only_trainable) {
   int64_t count = 0;
-  for (const Parameter& parameter : model.parameters) {
-    if (parameter.trainable || !only_trainable) count += parameter.size();
+  for (const Parameter* tensor : model.tensors()) {
+    if (tensor->trainable || !only_trainable) count += tensor->rows.total * tensor->cols.total;
   }
   return count;
 }
@@ -43,6 +44,12 @@ void bind_planning(nb::module_& module) {
       .def_prop_ro("family", [](const Model& model) { return model.architecture.family; })
       .def_prop_ro("vocabulary", [](const Model& model) { return model.architecture.vocabulary; })
       .def_prop_ro("layers", [](const Model& model) { return model.architecture.layers; })
+      .def_prop_ro("heads", [](const Model& model) { return model.architecture.heads; })
+      .def_prop_ro("kv_heads", [](const Model& model) { return model.architecture.kv_heads; })
+      .def("divides_among",
+           [](const Model& model, int ranks) { return model.architecture.divides_among(ranks); })
+      .def("kv_copies",
+           [](const Model& model, int ranks) { return model.architecture.kv_copies(ranks); })
       .def_prop_ro("dtype", [](const Model& model) { return model.architecture.dtype; })
       .def_prop_ro("default_lora_targets",
                    [](const Model& model) { return model.architecture.default_lora_targets; })
@@ -52,6 +59,10 @@ void bind_planning(nb::module_& module) {
       .def_prop_ro("parameters", [](const Model& model) { return count_parameters(model, false); })
       .def_prop_ro("trainable_parameters",
                    [](const Model& model) { return count_parameters(model, true); });
+
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("data", &Traffic::data)
+      .def_ro("tensor", &Traffic::tensor);
 
   nb::class_<Job>(module, "Job")
       .def_ro("model", &Job::model)
@@ -68,6 +79,7 @@ void bind_planning(nb::module_& module) {
              return job.plan.phases[index_of(phase)].device_bytes();
            })
       .def("purposes", purposes)
+      .def_prop_ro("traffic", traffic_of)
       .def("program_text", [](const Job& job) { return to_text(job.program); });
 
   using Limit = std::optional<int64_t>;

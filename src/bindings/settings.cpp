@@ -24,7 +24,7 @@ void bind_settings(nb::module_& module) {
       .value("cpu", Offload::Host)
       .value("nvme", Offload::Disk);
 
-  nb::class_<Mesh>(module, "Mesh").def(nb::init<int, int>());
+  nb::class_<Mesh>(module, "Mesh").def(nb::init<int, int, int>());
   nb::class_<WarmupSchedule>(module, "WarmupSchedule")
       .def(nb::init<Schedule, double, double, double, double, std::int64_t, bool>());
   nb::class_<LossScaling>(module, "LossScaling")
@@ -52,6 +52,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("optimizer", &Distribution::optimizer)
       .def_rw("parameters", &Distribution::parameters)
       .def_rw("offload_activations", &Distribution::offload_activations)
+      .def_rw("sequence_parallel", &Distribution::sequence_parallel)
       .def_rw("vocabulary_slices", &Distribution::vocabulary_slices, nb::arg().none());
 
   nb::class_<JobSettings>(module, "JobSettings")

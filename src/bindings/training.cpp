@@ -26,8 +26,7 @@ void bind_training(nb::module_& module) {
   nb::class_<ArenaFiles>(module, "ArenaFiles")
       .def(nb::init<std::string, std::string, std::string>());
   nb::class_<Seat>(module, "Seat")
-      .def(nb::init<const Communicator*, ArenaFiles>(), nb::arg("communicator").none(),
-           nb::arg("files"), nb::keep_alive<1, 2>());
+      .def(nb::init<std::array<const Communicator*, kAxes>, ArenaFiles>(), nb::keep_alive<1, 2>());
 
   nb::class_<StepTimes>(module, "StepTimes")
       .def_ro("forward_backward", &StepTimes::forward_backward)

@@ -21,6 +21,8 @@ std::string checksum_of(const std::string& path) {
   return hex(checksum(file, 0, file.size()));
 }
 
+int64_t width_of(const std::vector<int64_t>& shape) { return shape.empty() ? 1 : shape.back(); }
+
 }  // namespace
 
 Checkpoint::Checkpoint(std::string folder)
@@ -51,8 +53,8 @@ void Checkpoint::add_shard(const ListedFile& shard) {
   if (index.seal != shard.checksum)
     throw DamagedCheckpoint(cat(path_of(shard), " was altered: its header fails its checksum"));
   for (const ShardIndex::Stored& piece : index.pieces) {
-    const Place place{piece.count, checksums_.size(), piece.offset, piece.first_chunk};
-    if (!places_[piece.state].emplace(piece.first, place).second)
+    const Place place{piece.range.count, checksums_.size(), piece.offset, piece.first_chunk};
+    if (!places_[piece.state][piece.range.strip].emplace(piece.range.first, place).second)
       throw DamagedCheckpoint(cat(path_of(shard), " repeats a piece of ", piece.state));
   }
   checksums_.push_back(std::move(index.checksums));
@@ -60,15 +62,31 @@ void Checkpoint::add_shard(const ListedFile& shard) {
 
 void Checkpoint::check_complete() const {
   for (const auto& [tensor, shape] : manifest_.tensors) {
+    const int64_t width = width_of(shape);
+    const int64_t rows =
+        std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}) / width;
     for (const Role role : {Role::Weights, Role::Mean, Role::Variance}) {
-      int64_t reached = 0;
-      if (const auto found = places_.find(state_name(role, tensor)); found != places_.end()) {
-        for (const auto& [first, place] : found->second)
-          reached = first == reached ? first + place.count : -1;
+      const auto require = [&](bool holds) {
+        if (!holds) {
+          throw DamagedCheckpoint(
+              cat("the shards of ", folder_, " do not make up ", state_name(role, tensor)));
+        }
+      };
+      const auto found = places_.find(state_name(role, tensor));
+      require(found != places_.end());
+      int64_t covered = 0;
+      for (const auto& [strip, places] : found->second) {
+        const int64_t cols = strip.cols_of(width);
+        require(strip.first_col == covered && cols <= width - covered);
+        covered += cols;
+        int64_t reached = 0;
+        for (const auto& [first, place] : places) {
+          require(first == reached);
+          reached += place.count;
+        }
+        require(reached == rows * cols);
       }
-      if (reached != std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}))
-        throw DamagedCheckpoint(
-            cat("the shards of ", folder_, " do not make up ", state_name(role, tensor)));
+      require(covered == width);
     }
   }
 }
@@ -88,14 +106,29 @@ void Checkpoint::require(const std::string& tensor, const std::vector<int64_t>& 
   }
 }
 
-void Checkpoint::read(Role role, const std::string& tensor, int64_t first, int64_t count,
-                      float* out) const {
-  const std::map<int64_t, Place>& places = places_.at(state_name(role, tensor));
+void Checkpoint::read(Role role, const std::string& tensor, const Range& range, float* out) const {
+  const int64_t width = width_of(manifest_.tensors.at(tensor));
+  // A strip at a time, so that consecutive rows come from the chunk that is held.
+  for (const auto& [strip, places] : places_.at(state_name(role, tensor))) {
+    if (strip == range.strip) {
+      read_strip(places, range.first, range.count, out);
+      continue;
+    }
+    const int64_t cols = strip.cols_of(width);
+    range.for_rows(width, [&](int64_t row, int64_t col, int64_t done, int64_t count) {
+      const int64_t from = std::max(col, strip.first_col);
+      const int64_t to = std::min(col + count, strip.first_col + cols);
+      if (from < to)
+        read_strip(places, row * cols + from - strip.first_col, to - from, out + done + from - col);
+    });
+  }
+}
+
+void Checkpoint::read_strip(const Places& places, int64_t first, int64_t count, float* out) const {
   const int64_t chunk_size = manifest_.chunk_bytes / kFloat;
   while (count > 0) {
     const auto& [start, place] = *std::prev(places.upper_bound(first));
-    if (first - start >= place.count)
-      throw InvalidProgram(cat("a read beyond the end of ", tensor));
+    if (first - start >= place.count) throw InvalidProgram("a read beyond the end of a tensor");
     const int64_t chunk = (first - start) / chunk_size;
     const int64_t skipped = (first - start) % chunk_size;
     const int64_t size = std::min(chunk_size, place.count - chunk * chunk_size);

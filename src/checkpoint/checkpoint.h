@@ -24,7 +24,7 @@ class Checkpoint {
 
   /// Throws an InputError unless the checkpoint has this tensor.
   void require(const std::string& tensor, const std::vector<int64_t>& shape) const;
-  void read(Role role, const std::string& tensor, int64_t first, int64_t count, float* out) const;
+  void read(Role role, const std::string& tensor, const Range& range, float* out) const;
 
  private:
   struct Place {
@@ -34,15 +34,18 @@ class Checkpoint {
     std::size_t first_chunk;
   };
 
+  using Places = std::map<int64_t, Place>;  ///< By first element.
+
   [[nodiscard]] std::string path_of(const ListedFile& file) const;
   void add_shard(const ListedFile& shard);
   void check_complete() const;
+  void read_strip(const Places& places, int64_t first, int64_t count, float* out) const;
   void read_chunk(const Place& place, int64_t chunk, int64_t count, float* out) const;
 
   std::string folder_;
   Manifest manifest_;
-  std::map<std::string, std::map<int64_t, Place>> places_;  ///< By state, then by first element.
-  std::vector<std::vector<std::uint64_t>> checksums_;       ///< By shard.
+  std::map<std::string, std::map<Strip, Places>> places_;  ///< By state.
+  std::vector<std::vector<std::uint64_t>> checksums_;      ///< By shard.
   // The shard that was read last, and the last chunk of which only a part was wanted.
   mutable std::unique_ptr<File> file_;
   mutable std::vector<float> chunk_;

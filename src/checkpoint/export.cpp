@@ -29,7 +29,8 @@ std::vector<Merged> merged_tensors(const Model& model) {
   const auto add = [&](const Linear& linear) {
     for (const Lora& lora : linear.loras) adapters[lora.module + ".weight"] = &lora;
   };
-  add(model.head);
+  const std::string head = model.architecture.names.head + ".weight";
+  if (model.head_lora) adapters[head] = &*model.head_lora;
   for (const DecoderLayer& layer : model.layers) {
     for (const Linear* linear : {&layer.qkv, &layer.attention_out, &layer.gate_up, &layer.down})
       add(*linear);
@@ -39,10 +40,8 @@ std::vector<Merged> merged_tensors(const Model& model) {
     if (!parameter.adapter)
       tensors.push_back({parameter.name, &parameter, adapters[parameter.name]});
   }
-  if (model.architecture.tied_head && !model.head.loras.empty()) {
-    tensors.push_back({model.head.name + ".weight", &model.parameter(model.embedding.front()),
-                       &model.head.loras.front()});
-  }
+  if (model.architecture.tied_head && model.head_lora)
+    tensors.push_back({head, &model.parameter(model.embedding.front()), adapters[head]});
   return tensors;
 }
 
@@ -62,11 +61,13 @@ void export_checkpoint(const Checkpoint& checkpoint, const std::string& folder,
     for (int64_t first = 0; first < size; first += tile::kStaging) {
       const int64_t count = std::min(tile::kStaging, size - first);
       const Matrix piece = values(count).matrix(1, count);
-      checkpoint.read(Role::Weights, tensor.name, first, count, piece.row<float>(0));
-      writer.write(tensor.name, first, piece, staging(count), kernels);
+      const Matrix stored = staging(count).matrix(1, count, format.dtype);
+      checkpoint.read(Role::Weights, tensor.name, {first, count}, piece.row<float>(0));
+      kernels.convert(piece, stored);
+      writer.write(tensor.name, {first, count}, stored);
     }
   }
-  writer.sync();
+  writer.finish();
 }
 
 bool export_merged(const ModelSettings& settings, const WeightSource& weights,
@@ -83,11 +84,12 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
   Floats staging;
   const auto rows_of = [&](const Parameter& parameter, int64_t first, int64_t rows,
                            Floats& memory) {
-    const int64_t count = rows * parameter.cols();
+    const int64_t count = rows * parameter.cols.size;
     const Scratch wide = memory(count);
-    kernels.convert(weights.read(parameter, first * parameter.cols(), count, staging(count), 0),
-                    wide.matrix(1, count));
-    return wide.matrix(rows, parameter.cols());
+    kernels.convert(
+        weights.read(parameter, {first * parameter.cols.size, count}, staging(count), 0),
+        wide.matrix(1, count));
+    return wide.matrix(rows, parameter.cols.size);
   };
   Floats of_a;
   Floats of_b;
@@ -95,10 +97,10 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
   for (const auto& [name, base, lora] : tensors) {
     Matrix a;
     if (lora != nullptr)
-      a = rows_of(model.parameter(lora->a), 0, model.parameter(lora->a).rows, of_a);
-    const int64_t step = std::max<int64_t>(1, tile::kStaging / base->cols());
-    for (int64_t first = 0; first < base->rows; first += step) {
-      const Matrix sum = rows_of(*base, first, std::min(step, base->rows - first), of_base);
+      a = rows_of(model.parameter(lora->a), 0, model.parameter(lora->a).rows.size, of_a);
+    const int64_t step = std::max<int64_t>(1, tile::kStaging / base->cols.size);
+    for (int64_t first = 0; first < base->rows.size; first += step) {
+      const Matrix sum = rows_of(*base, first, std::min(step, base->rows.size - first), of_base);
       if (lora != nullptr) {
         const Matrix b = rows_of(model.parameter(lora->b), first, sum.rows, of_b);
         kernels[OpKind::Matmul]({Op{OpKind::Matmul, {}, MatmulAttrs{.alpha = lora->scale}},
@@ -107,11 +109,12 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
                                  {b, a, {}, sum, sum}});
       }
       const int64_t count = sum.rows * sum.cols;
-      writer.write(name, first * sum.cols, of_base(count).matrix(1, count), staging(count),
-                   kernels);
+      const Matrix stored = staging(count).matrix(1, count, format.dtype);
+      kernels.convert(of_base(count).matrix(1, count), stored);
+      writer.write(name, {first * sum.cols, count}, stored);
     }
   }
-  writer.sync();
+  writer.finish();
   return tensors.back().name != tensors.back().base->name;
 }
 

@@ -13,7 +13,7 @@
 namespace trimtab {
 
 inline constexpr const char* kManifestName = "manifest.json";
-inline constexpr int64_t kCheckpointVersion = 1;
+inline constexpr int64_t kCheckpointVersion = 2;
 
 /// The shapes of logical tensors, by name.
 using Shapes = std::map<std::string, std::vector<int64_t>>;

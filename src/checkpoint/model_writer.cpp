@@ -42,7 +42,7 @@ ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, Mo
   for (const std::vector<TensorSpec>& held : files) {
     SafetensorsLayout layout = lay_out(held);
     for (std::size_t i = 0; i < held.size(); ++i)
-      places_[held[i].name] = {headers_.size(), layout.offsets[i]};
+      places_[held[i].name] = {headers_.size(), layout.offsets[i], held[i].width()};
     headers_.push_back(std::move(layout.header));
   }
 }
@@ -69,11 +69,8 @@ void ModelWriter::create() const {
   write_new(cat(folder_, "/", format_.stem, ".safetensors.index.json"), index.dump(2) + "\n");
 }
 
-void ModelWriter::write(const std::string& tensor, int64_t first, const Matrix& values,
-                        const Scratch& staging, const KernelSet& kernels) {
-  const Matrix staged = staging.matrix(1, values.cols, format_.dtype);
-  kernels.convert(values, staged);
-  if (staged.dtype == DType::F16 && has_infinite_half(staged)) {
+void ModelWriter::write(const std::string& tensor, const Range& range, const Matrix& values) {
+  if (values.dtype == DType::F16 && has_infinite_half(values)) {
     throw Error(cat(tensor,
                     " has grown beyond the range of float16, so it cannot be saved as that; "
                     "lower learning_rate, or set save_dtype to float32"));
@@ -81,11 +78,15 @@ void ModelWriter::write(const std::string& tensor, int64_t first, const Matrix& 
   const Place& place = places_.at(tensor);
   if (const std::string path = path_of(place.file); !open_ || open_->path() != path)
     open_ = std::make_unique<File>(File::update(path));
-  const int64_t size = size_of(staged.dtype);
-  open_->write_through(place.offset + first * size, staged.data, staged.cols * size);
+  const int64_t size = size_of(values.dtype);
+  range.for_stretches(place.width, [&](int64_t first, int64_t done, int64_t count) {
+    open_->write_through(place.offset + first * size, values.block(0, 1, done, count).data,
+                         count * size);
+  });
 }
 
-void ModelWriter::sync() const {
+void ModelWriter::finish() {
+  open_.reset();
   for (std::size_t file = 0; file < headers_.size(); ++file) File::update(path_of(file)).sync();
 }
 

@@ -2,8 +2,9 @@
 
 #include <memory>
 
+#include "checkpoint/range.h"
 #include "checkpoint/safetensors.h"
-#include "kernels/kernel_set.h"
+#include "kernels/call.h"
 
 namespace trimtab {
 
@@ -24,16 +25,16 @@ class ModelWriter {
 
   /// One of the writers does this, before any writes.
   void create() const;
-  /// Writes a row of values, from element `first` of the tensor, by way of `staging`.
-  void write(const std::string& tensor, int64_t first, const Matrix& values, const Scratch& staging,
-             const KernelSet& kernels);
-  /// Returns once what this writer wrote is on disk.
-  void sync() const;
+  /// `values` are a row in the format's dtype.
+  void write(const std::string& tensor, const Range& range, const Matrix& values);
+  /// Returns once what this writer wrote is on disk, and its files are closed.
+  void finish();
 
  private:
   struct Place {
     std::size_t file;
     int64_t offset;
+    int64_t width;
   };
 
   [[nodiscard]] std::string name_of_file(std::size_t file) const;

@@ -5,22 +5,45 @@
 #include "trimtab/error.h"
 
 namespace trimtab {
+namespace {
+
+/// What the operand's `size` elements hold of the rank's box of a parameter.
+Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int64_t size) {
+  const Cut rows = parameter.rows.of(tensor_index / parameter.copies);
+  const Cut cols = parameter.cols.of(tensor_index / parameter.copies);
+  const int64_t room = parameter.cols.size;
+  const auto held_before = [&](int64_t offset) {
+    const int64_t i = std::clamp<int64_t>(offset - box_offset, 0, rows.count * room);
+    return i / room * cols.count + std::min(i % room, cols.count);
+  };
+  const Range in_box{held_before(0), held_before(size) - held_before(0), {0, cols.count}};
+  Range range{rows.first * cols.count + in_box.first, in_box.count};
+  if (!parameter.is_matrix()) {
+    range.first += cols.first;
+  } else if (cols.count != parameter.shape.back()) {
+    range.strip = {cols.first, cols.count};
+  }
+  return {&parameter, range, in_box, box_offset};
+}
+
+}  // namespace
 
 std::vector<Run> runs_of(const Op& op, const Model& model, int rank) {
   const auto& attrs = std::get<TransferAttrs>(op.attrs);
-  if (op.kind == OpKind::Store && rank >= attrs.parts) return {};
+  const Mesh mesh{.tensor_ranks = model.partition.tensor_ranks};
+  const int copies = model.parameter(attrs.parameters.front()).copies;
+  const bool first_holder =
+      mesh.data_index(rank) < attrs.parts && mesh.tensor_index(rank) % copies == 0;
+  if (op.kind == OpKind::Store && !first_holder) return {};
+
   const int64_t size = op.operands[0].cols;
-  const int64_t begin = rank % attrs.parts * size;
+  const int64_t begin = mesh.data_index(rank) % attrs.parts * size;
   std::vector<Run> runs;
   int64_t start = 0;  // of the parameter in its group
   for (const ParameterId id : attrs.parameters) {
-    const Parameter& parameter = model.parameter(id);
-    const int64_t from = std::max(begin, start);
-    const int64_t to = std::min(begin + size, start + parameter.size());
-    if (from < to)
-      runs.push_back({&parameter, parameter.first_row * parameter.cols() + from - start,
-                      from - begin, to - from});
-    start += parameter.size();
+    const Run run = run_of(model.parameter(id), mesh.tensor_index(rank), start - begin, size);
+    if (run.range.count > 0) runs.push_back(run);
+    start += model.parameter(id).size();
   }
   if (start > attrs.parts * size)
     throw InvalidProgram("a group's parts do not hold its parameters");

@@ -4,37 +4,34 @@
 
 #include <vector>
 
-#include "kernels/call.h"
+#include "checkpoint/range.h"
 #include "model/model.h"
 
 namespace trimtab {
 
-/// Elements that follow each other both in the operand and in one tensor.
+/// A range of one tensor that a rank holds.
 struct Run {
   const Parameter* parameter;
-  int64_t first;   ///< In the tensor.
-  int64_t offset;  ///< In the operand.
-  int64_t count;
+  Range range;
+  /// The same elements in the rank's box of the tensor, whose rows may end in padding.
+  Range in_box;
+  int64_t box_offset;  ///< Where that box starts in the operand, perhaps before its start.
+
+  /// Calls `body` with each run of at most `limit` elements that this one is made of.
+  template <class Body>
+  void for_pieces(int64_t limit, const Body& body) const {
+    for (int64_t done = 0; done < range.count; done += limit) {
+      Run piece = *this;
+      piece.range.first += done;
+      piece.in_box.first += done;
+      piece.range.count = piece.in_box.count = std::min(limit, range.count - done);
+      body(piece);
+    }
+  }
 };
 
-/// In order, and without the padding at the end. Of ranks that hold the same part, only the first
-/// has any to store.
+/// In order, and without any padding. Of ranks that hold the same part, only the first has any to
+/// store.
 std::vector<Run> runs_of(const Op& op, const Model& model, int rank);
-
-/// Calls body(parameter, first, values) for each piece of each run that the staging buffer holds.
-/// Returns the rest of the operand.
-template <class Body>
-Matrix for_staged_pieces(const Call& call, const Model& model, int rank, const Body& body) {
-  const Matrix& operand = call.matrices[0];
-  int64_t end = 0;
-  for (const Run& run : runs_of(call.op, model, rank)) {
-    for (int64_t done = 0; done < run.count; done += call.scratch[0].floats) {
-      const int64_t count = std::min(call.scratch[0].floats, run.count - done);
-      body(*run.parameter, run.first + done, operand.block(0, 1, run.offset + done, count));
-    }
-    end = run.offset + run.count;
-  }
-  return operand.block(0, 1, end, operand.cols - end);
-}
 
 }  // namespace trimtab

@@ -41,6 +41,7 @@ struct TensorSpec {
   DType dtype = DType::F32;
 
   [[nodiscard]] int64_t bytes() const;
+  [[nodiscard]] int64_t width() const { return shape.empty() ? 1 : shape.back(); }
 };
 
 /// A file that has yet to be written.

@@ -14,7 +14,28 @@ namespace {
 constexpr const char* kTable = "checksums";
 
 int64_t chunks_of(const Piece& piece, int64_t chunk_bytes) {
-  return ceil_div(piece.count * size_of(DType::F32), chunk_bytes);
+  return ceil_div(piece.range.count * size_of(DType::F32), chunk_bytes);
+}
+
+std::string name_of(const Piece& piece) {
+  const auto [first, count, strip] = piece.range;
+  return cat(piece.state, "@", first, strip ? cat(":", strip.first_col, "+", strip.cols) : "");
+}
+
+/// The inverse of that; none if it is no such name.
+std::optional<Piece> piece_named(const std::string& name, int64_t count) {
+  const std::size_t at = name.rfind('@');
+  if (at == std::string::npos) return {};
+  Piece piece{name.substr(0, at), {.count = count}};
+  const char* next = name.data() + at;
+  const char* end = name.data() + name.size();
+  for (int64_t* number :
+       {&piece.range.first, &piece.range.strip.first_col, &piece.range.strip.cols}) {
+    if (next != end) next = std::from_chars(next + 1, end, *number).ptr;
+    if (*number < 0) return {};
+  }
+  if (name_of(piece) != name) return {};
+  return piece;
 }
 
 }  // namespace
@@ -35,7 +56,7 @@ ShardWriter::ShardWriter(const std::string& path, const std::vector<Piece>& piec
   std::vector<TensorSpec> tensors;
   int64_t chunks = 0;
   for (const Piece& piece : pieces) {
-    tensors.push_back({cat(piece.state, "@", piece.first), {piece.count}, DType::F32});
+    tensors.push_back({name_of(piece), {piece.range.count}, DType::F32});
     chunks += chunks_of(piece, chunk_bytes);
   }
   tensors.push_back({kTable, {chunks}, DType::I64});
@@ -66,13 +87,12 @@ ShardIndex read_shard_index(const std::string& path, int64_t chunk_bytes) {
   ShardIndex index;
   for (const auto& [name, entry] : reader.tensors()) {
     if (name == kTable) continue;
-    const std::size_t at = name.rfind('@');
-    int64_t first = -1;
-    std::from_chars(name.data() + at + 1, name.data() + name.size(), first);
-    if (at == std::string::npos || first < 0 || entry.dtype != DType::F32 ||
-        entry.shape.size() != 1)
+    const bool flat = entry.dtype == DType::F32 && entry.shape.size() == 1;
+    if (const auto piece = flat ? piece_named(name, entry.shape.front()) : std::nullopt) {
+      index.pieces.push_back({*piece, entry.offset});
+    } else {
       reject();
-    index.pieces.push_back({{name.substr(0, at), first, entry.shape.front()}, entry.offset});
+    }
   }
   std::ranges::sort(index.pieces, {}, &ShardIndex::Stored::offset);
   int64_t chunks = 0;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/range.h"
 #include "checkpoint/safetensors.h"
 #include "ops/op.h"
 
@@ -14,11 +15,9 @@ namespace trimtab {
 /// As in "mean/model.norm.weight".
 std::string state_name(Role role, const std::string& tensor);
 
-/// Consecutive elements of a logical tensor, in row-major order.
 struct Piece {
   std::string state;  ///< See `state_name`.
-  int64_t first = 0;
-  int64_t count = 0;
+  Range range;
 };
 
 std::string shard_name(int rank, int ranks);

@@ -21,18 +21,21 @@ std::string shape_list(const std::vector<int64_t>& shape) {
 template <class T>
 std::vector<float> read_as(const StoredTensor& tensor, int64_t first, int64_t count) {
   std::vector<T> stored(static_cast<std::size_t>(count));
-  tensor.read(first, count, stored.data());
+  tensor.read({first, count}, stored.data());
   return {stored.begin(), stored.end()};
 }
 
 }  // namespace
 
-void StoredTensor::read(int64_t first, int64_t count, void* data) const {
+void StoredTensor::read(const Range& range, void* data) const {
   if (checkpoint != nullptr) {
-    checkpoint->read(Role::Weights, name, first, count, static_cast<float*>(data));
-  } else {
-    file->read(offset + first * size_of(dtype), data, count * size_of(dtype));
+    checkpoint->read(Role::Weights, name, range, static_cast<float*>(data));
+    return;
   }
+  const int64_t bytes = size_of(dtype);
+  range.for_stretches(width, [&](int64_t first, int64_t done, int64_t count) {
+    file->read(offset + first * bytes, static_cast<std::byte*>(data) + done * bytes, count * bytes);
+  });
 }
 
 std::vector<float> StoredTensor::floats(int64_t first, int64_t count) const {
@@ -83,7 +86,7 @@ StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t
   for (const int64_t extent : shape) size *= extent;
   if (checkpoint_) {
     checkpoint_->require(name, shape);
-    return {nullptr, DType::F32, 0, size, checkpoint_.get(), name};
+    return {nullptr, DType::F32, 0, size, shape.back(), checkpoint_.get(), name};
   }
   const auto owner = owners_.find(name);
   if (owner == owners_.end()) {
@@ -102,7 +105,7 @@ StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t
     throw InputError(cat(file.path(), ": ", name, " is stored as ", entry.dtype_name,
                          "; weights must be F32, BF16 or F16"));
   }
-  return {&file, *entry.dtype, entry.offset, size};
+  return {&file, *entry.dtype, entry.offset, size, shape.back()};
 }
 
 }  // namespace trimtab

@@ -15,11 +15,12 @@ struct StoredTensor {
   DType dtype;
   int64_t offset;
   int64_t size;
+  int64_t width;
   const Checkpoint* checkpoint = nullptr;
   std::string name;
 
-  /// Reads `count` elements, from element `first`, as they are stored.
-  void read(int64_t first, int64_t count, void* data) const;
+  /// Reads the elements as they are stored.
+  void read(const Range& range, void* data) const;
   [[nodiscard]] std::vector<float> floats(int64_t first, int64_t count) const;
 };
 

@@ -83,7 +83,7 @@ void WeightSource::resolve_adapter(const Model& model) {
   const ModuleNames& names = model.architecture.names;
   for (const std::string& name : adapter_files_.names()) {
     if (stored_.contains(name) || repeats(name, names.embedding, model.embedding.front()) ||
-        repeats(name, names.head, model.head.weight.front()))
+        repeats(name, names.head, model.head.front()))
       continue;
     throw InputError(
         cat("the adapter holds ", name,
@@ -106,15 +106,17 @@ std::map<std::string, std::string> WeightSource::fingerprint() const {
   return sums;
 }
 
-Matrix WeightSource::read(const Parameter& parameter, int64_t first, int64_t count,
-                          const Scratch& staging, std::uint64_t seed) const {
+Matrix WeightSource::read(const Parameter& parameter, const Range& range, const Scratch& staging,
+                          std::uint64_t seed) const {
   const auto stored = stored_.find(parameter.name);
   const Matrix piece =
-      staging.matrix(1, count, stored == stored_.end() ? DType::F32 : stored->second.dtype);
+      staging.matrix(1, range.count, stored == stored_.end() ? DType::F32 : stored->second.dtype);
   if (stored == stored_.end()) {
-    initialise(parameter, seed, first, piece);
+    range.for_stretches(parameter.shape.back(), [&](int64_t first, int64_t done, int64_t count) {
+      initialise(parameter, seed, first, piece.block(0, 1, done, count));
+    });
   } else {
-    stored->second.read(first, count, piece.data);
+    stored->second.read(range, piece.data);
   }
   return piece;
 }

@@ -30,9 +30,9 @@ class WeightSource {
   /// It tells models apart without reading them, however their files are cut.
   [[nodiscard]] std::map<std::string, std::string> fingerprint() const;
 
-  /// Puts `count` elements of the parameter's tensor, from element `first`, into `staging`.
-  [[nodiscard]] Matrix read(const Parameter& parameter, int64_t first, int64_t count,
-                            const Scratch& staging, std::uint64_t seed) const;
+  /// Puts elements of the parameter's tensor into `staging`.
+  [[nodiscard]] Matrix read(const Parameter& parameter, const Range& range, const Scratch& staging,
+                            std::uint64_t seed) const;
 
  private:
   void resolve_model(const Model& model);

@@ -19,7 +19,8 @@ class Compiler {
  public:
   explicit Compiler(Job& job)
       : job_(job),
-        builder_(job.settings.target, job.settings.distribution.mesh),
+        builder_(job.settings.target, job.settings.distribution.mesh,
+                 job.model.architecture.kv_copies(job.model.partition.tensor_ranks)),
         store_(builder_, job.model, job.settings),
         state_(builder_, store_, job.settings.adam),
         weights_(builder_, job.model, store_) {}
@@ -56,7 +57,9 @@ class Compiler {
             job_.settings.compute_dtype,
             job_.settings.longest_row,
             training,
-            feed_inputs(builder_, job_.model.architecture, job_.choices.micro_batch_tokens)};
+            feed_inputs(
+                builder_, job_.model.architecture,
+                round_up(job_.choices.micro_batch_tokens, job_.model.partition.token_multiple()))};
   }
 
   void train() {
@@ -71,15 +74,16 @@ class Compiler {
 
     const Distribution& distribution = job_.settings.distribution;
     job_.segments.last_micro_batch = job_.segments.micro_batch;
-    if (distribution.mesh.ranks > 1 && layout_of(distribution).gradients.resident()) {
+    if (distribution.mesh.data_ranks() > 1 && layout_of(distribution).gradients.resident()) {
       job_.segments.last_micro_batch = builder_.begin_segment(Phase::Train, "last_micro_batch");
       forward_and_backward(loss_sum, /*reducing=*/true);
     }
 
     job_.segments.reduce = builder_.begin_segment(Phase::Train, "reduce");
     state_.reduce_resident_gradients(0);
+    state_.reduce_partial_gradients();
     state_.sum_squares(squares);
-    all_reduce(builder_, sums);
+    builder_.all_reduce(sums, Axis::World);
     builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
     builder_.emit(OpKind::Fetch, {squares}, FetchAttrs{Result::GradientSquares});
 
@@ -140,7 +144,7 @@ class Compiler {
     weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
-    all_reduce(builder_, loss_sum);
+    builder_.all_reduce(loss_sum, Axis::World);
     builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
   }
 
@@ -160,13 +164,18 @@ int64_t vocabulary_slices(const JobSettings& settings) {
   const bool head_trains = settings.model.lora.empty() && !settings.model.frozen;
   if (layout.weights.resident() && (layout.gradients.resident() || !head_trains)) return 1;
   const Architecture a = read_architecture(settings.model.config);
-  return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice));
+  const int64_t ranks = settings.distribution.mesh.tensor_ranks;
+  return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice * ranks));
 }
 
 }  // namespace
 
 Job compile_job(const JobSettings& settings, const Choices& choices) {
-  Job job{settings, choices, build_model(settings.model, vocabulary_slices(settings)), {}, {}, {}};
+  const Distribution& distribution = settings.distribution;
+  layout_of(distribution);  // refuses a mesh that cannot be
+  const Partition partition{distribution.mesh.tensor_ranks, distribution.sequence_parallel,
+                            vocabulary_slices(settings)};
+  Job job{settings, choices, build_model(settings.model, partition), {}, {}, {}};
   job.program = Compiler(job).compile();
   verify(job.program);
   job.plan = plan_memory(job.program);
@@ -176,8 +185,8 @@ Job compile_job(const JobSettings& settings, const Choices& choices) {
 
 int64_t Job::node_bytes() const {
   const int64_t device = settings.target.device == Device::Cpu ? plan.device_bytes() : 0;
-  return settings.distribution.mesh.ranks_per_node * (device + plan.arena_bytes(Arena::Host)) +
-         plan.arena_bytes(Arena::SharedHost);
+  return program.mesh.ranks_per_node * (device + plan.arena_bytes(Arena::Host)) +
+         program.mesh.tensor_ranks * plan.arena_bytes(Arena::SharedHost);
 }
 
 }  // namespace trimtab

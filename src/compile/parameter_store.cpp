@@ -26,7 +26,8 @@ DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
 
 void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings) {
   const Layout layout = group.matrices ? layout_of(settings.distribution) : Layout{};
-  const std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
+  std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
+  if (group.copies > 1) prefix += cat(group.partial ? "partial" : "copied", group.copies, ".");
   const auto add = [&](const char* role, DType dtype, Purpose purpose, Home home) {
     const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
     return Stored{
@@ -49,23 +50,25 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
 
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings)
     : model_(model), mesh_(settings.distribution.mesh), places_(model.parameters.size()) {
-  std::map<std::tuple<int, bool, bool, bool>, std::vector<ParameterId>> members;
+  std::map<std::tuple<int, bool, bool, bool, int, bool>, std::vector<ParameterId>> members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
     const bool matrix = parameter.is_matrix();
-    members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix}]
+    members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix,
+             parameter.copies, parameter.partial}]
         .push_back(id);
   }
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
-    std::tie(group.block, group.trainable, group.adapters, group.matrices) = key;
+    std::tie(group.block, group.trainable, group.adapters, group.matrices, group.copies,
+             group.partial) = key;
     group.members = ids;
     for (const ParameterId id : ids) {
       places_[index_of(id)] = {groups_.size() - 1, group.size};
       group.size += model.parameter(id).size();
     }
-    if (mesh_.ranks > 1) group.size = round_up(group.size, kUnit * mesh_.ranks);
+    if (mesh_.ranks > 1) group.size = round_up(group.size, kUnit * mesh_.data_ranks());
     add_buffers(builder, group, settings);
     updated += group.mean.buffer.cols;
   }
@@ -77,7 +80,7 @@ std::size_t ParameterStore::group_of(ParameterId parameter) const {
 }
 
 int ParameterStore::writers(const Stored& stored) const {
-  return is_shared(stored.home.arena) ? mesh_.ranks_per_node : stored.home.parts;
+  return is_shared(stored.home.arena) ? mesh_.data_ranks_per_node() : stored.home.parts;
 }
 
 View ParameterStore::within(const Fused& parameters, const View& flat) const {
@@ -91,7 +94,7 @@ View ParameterStore::within(const Fused& parameters, const View& flat) const {
     size += model_.parameter(id).size();
   }
   const Parameter& parameter = model_.parameter(parameters.front());
-  const int64_t cols = parameter.is_matrix() ? parameter.cols() : size;
+  const int64_t cols = parameter.is_matrix() ? parameter.cols.size : size;
   return flat.piece(first.offset, size / cols, cols);
 }
 

@@ -16,7 +16,7 @@ Arena site_of(const Stored& stored) {
 }  // namespace
 
 StateOps::StateOps(Builder& builder, const ParameterStore& store, const AdamSettings& adam)
-    : builder_(builder), store_(store), adam_(adam), ranks_(builder.program().mesh.ranks) {
+    : builder_(builder), store_(store), adam_(adam), ranks_(builder.program().mesh.data_ranks()) {
   for (const ParameterGroup& group : store.groups()) {
     if (!group.trainable) continue;
     trainable_.push_back(&group);
@@ -90,8 +90,25 @@ void StateOps::reduce_resident_gradients(int first_block) {
     if (group.mean.home.parts == ranks_) {
       reduce_scatter(builder_, group.gradient.buffer);
     } else {
-      all_reduce(builder_, group.gradient.buffer);
+      builder_.all_reduce(group.gradient.buffer, Axis::Data);
     }
+  }
+}
+
+void StateOps::reduce_partial_gradients() {
+  for (const ParameterGroup* group : trainable_) {
+    if (!group->partial) continue;
+    const Stored& gradient = group->gradient;
+    const bool on_all = group->copies == builder_.program().mesh.tensor_ranks;
+    const View current =
+        group->mean.home.parts == ranks_ ? gradient.share(ranks_) : gradient.buffer;
+    const bool staged = gradient.home.arena != Arena::Device;
+    for_pieces(current.cols, staged ? store_.piece() : current.cols, [&](const auto& piece) {
+      const View sum = fetch(builder_, piece(current), Arena::Device);
+      builder_.all_reduce(sum, on_all ? Axis::Tensor : Axis::KeyValue);
+      copy(builder_, sum, piece(current), Stream::Copy);
+      builder_.end_stretch();
+    });
   }
 }
 
@@ -107,8 +124,10 @@ void StateOps::sum_squares(const View& total) {
       const View own = group->gradient.share(ranks_);
       const bool staged = group->gradient.home.arena != site;
       for_pieces(own.cols, staged ? store_.piece() : own.cols, [&](const auto& piece) {
-        builder_.emit(OpKind::Sum, {fetch(builder_, piece(own), site), sum},
-                      SumAttrs{.squares = true});
+        builder_.emit({.kind = OpKind::Sum,
+                       .operands = {fetch(builder_, piece(own), site), sum},
+                       .attrs = SumAttrs{.squares = true},
+                       .copies = group->copies});
         builder_.end_stretch();
       });
     }

@@ -15,8 +15,10 @@ class StateOps {
   void save(Role role);
 
   void clear_gradients();
-  /// Sums over the ranks the resident gradients, of `first_block` and above, not summed yet.
+  /// Sums along the data axis the resident gradients, of `first_block` and above, not summed yet.
   void reduce_resident_gradients(int first_block);
+  /// Then sums the terms that a tensor group has of the gradients of what it holds several times.
+  void reduce_partial_gradients();
   /// Adds the squares of the rank's own part of every gradient, so that each element counts once.
   void sum_squares(const View& total);
   /// Runs AdamW where its state lies, and brings the new weights to all who hold them.
@@ -35,7 +37,7 @@ class StateOps {
   Builder& builder_;
   const ParameterStore& store_;
   AdamSettings adam_;
-  int ranks_;
+  int ranks_;  ///< Along the data axis.
   std::vector<const ParameterGroup*> trainable_;
   std::vector<const ParameterGroup*> unreduced_;  ///< By block.
 };

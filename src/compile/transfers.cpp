@@ -27,26 +27,13 @@ void copy(Builder& builder, const View& from, const View& to, Stream stream) {
   if (from != to) builder.emit({.kind = OpKind::Copy, .operands = {from, to}, .stream = stream});
 }
 
-namespace {
-
-void communicate(Builder& builder, OpKind kind, std::vector<View> operands) {
-  if (builder.program().mesh.ranks == 1) return;
-  builder.emit({.kind = kind, .operands = std::move(operands), .stream = Stream::Communication});
-}
-
-}  // namespace
-
 void all_gather(Builder& builder, const View& whole) {
-  communicate(builder, OpKind::AllGather, {whole.share(builder.program().mesh.ranks), whole});
+  builder.communicate(OpKind::AllGather, {whole.share(builder.program().mesh.data_ranks()), whole});
 }
 
 void reduce_scatter(Builder& builder, const View& whole) {
-  communicate(builder, OpKind::ReduceScatter, {whole, whole.share(builder.program().mesh.ranks)});
-}
-
-void all_reduce(Builder& builder, const View& sum) {
-  if (builder.program().mesh.ranks == 1) return;
-  builder.emit({OpKind::AllReduce, {sum}, ReduceAttrs{Axis::World}, {}, Stream::Communication});
+  builder.communicate(OpKind::ReduceScatter,
+                      {whole, whole.share(builder.program().mesh.data_ranks())});
 }
 
 }  // namespace trimtab

@@ -18,10 +18,9 @@ View fetch(Builder& builder, const View& home, Arena medium);
 /// Copies, unless the two are the same.
 void copy(Builder& builder, const View& from, const View& to, Stream stream);
 
-/// Collectives, in place. On one rank they emit nothing.
+/// Along the data axis, and in place. Where it has one rank they emit nothing.
 void all_gather(Builder& builder, const View& whole);
 void reduce_scatter(Builder& builder, const View& whole);
-void all_reduce(Builder& builder, const View& sum);
 
 /// Calls `body` for each piece of at most `limit` among `size` elements, with a function that cuts
 /// that piece from a flat view.

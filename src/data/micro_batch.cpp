@@ -2,8 +2,8 @@
 
 namespace trimtab {
 
-MicroBatch::MicroBatch(int64_t capacity) {
-  const auto words = 2 * static_cast<std::size_t>(capacity);
+MicroBatch::MicroBatch(int64_t capacity, int64_t multiple) : multiple_(multiple) {
+  const auto words = 2 * static_cast<std::size_t>(round_up(capacity, multiple));
   for (auto& array : arrays_) array.reserve(words);
   row_.reserve(words);
 }
@@ -37,6 +37,12 @@ void MicroBatch::fill(const RowFile& file, const RowList& rows, RandomKey step_k
       append(Input::Labels, labels[position + 1]);
     }
     append(Input::RowEnds, token);
+  }
+  while (token % multiple_ != 0) {
+    append(Input::Ids, 0);
+    append(Input::Positions, 0);
+    append(Input::Keys, step_key);
+    append(Input::RowEnds, ++token);
   }
 }
 

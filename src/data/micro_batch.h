@@ -22,8 +22,9 @@ namespace trimtab {
 /// | Labels          | supervised token | the id that it is to predict                |
 class MicroBatch {
  public:
-  /// Reserves room for `capacity` tokens, so that filling never allocates.
-  explicit MicroBatch(int64_t capacity);
+  /// Reserves room for `capacity` tokens, so that filling never allocates. Rows of one
+  /// unsupervised token pad it to a `multiple` of tokens.
+  explicit MicroBatch(int64_t capacity, int64_t multiple = 1);
 
   /// A token's key joins `step_key` with its row's number and its position, and so does not depend
   /// on how the step's rows were packed.
@@ -37,6 +38,7 @@ class MicroBatch {
   void append(Input input, int64_t value);
   void append(Input input, RandomKey key);
 
+  int64_t multiple_;
   std::array<std::vector<std::int32_t>, kInputs> arrays_;
   std::vector<std::int32_t> row_;
 };

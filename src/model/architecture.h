@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,16 @@ struct Architecture {
   int64_t padding_id = -1;
   float initializer_range = 0;
   DType dtype = DType::F32;  ///< What the config says that its weights are stored as.
+
+  /// Each rank of a tensor group needs as many query heads, and whole key and value heads.
+  [[nodiscard]] bool divides_among(int64_t ranks) const {
+    return heads % ranks == 0 && (kv_heads % ranks == 0 || ranks % kv_heads == 0) &&
+           ranks <= std::min(intermediate, vocabulary);
+  }
+  /// Where such a group has more ranks than there are key and value heads, neighbours share one.
+  [[nodiscard]] int kv_copies(int ranks) const {
+    return static_cast<int>(ceil_div(ranks, kv_heads));
+  }
 
   /// The elements of one layer's matrices.
   [[nodiscard]] int64_t layer_weights() const {

@@ -1,6 +1,7 @@
 #include "model/decoder.h"
 
 #include "model/head.h"
+#include "model/tensor_group.h"
 
 namespace trimtab {
 namespace {
@@ -42,9 +43,9 @@ struct Heads {
   View rotated;  ///< q and k together.
 };
 
-Heads split_heads(const Architecture& architecture, const View& qkv) {
-  const int64_t q = architecture.heads * architecture.head_dim;
-  const int64_t kv = architecture.kv_heads * architecture.head_dim;
+Heads split_heads(const Model& model, const View& qkv) {
+  const int64_t q = model.heads() * model.architecture.head_dim;
+  const int64_t kv = model.kv_heads() * model.architecture.head_dim;
   return {qkv.columns(0, q), qkv.columns(q, kv), qkv.columns(q + kv, kv), qkv.columns(0, q + kv)};
 }
 
@@ -78,38 +79,42 @@ View embedding_forward(Pass& pass) {
   const View x = pass.builder.activation("embedded", pass.dtype, pass.inputs.ids.rows,
                                          pass.model.architecture.hidden);
   for (const ParameterId slice : pass.model.embedding) {
-    const int64_t first = pass.model.parameter(slice).first_row;
-    pass.builder.emit(OpKind::GatherRows,
-                      {pass.weights.value({slice}), pass.inputs.ids, x, first == 0 ? View{} : x},
-                      TableAttrs{first});
+    const Span& words = pass.model.parameter(slice).rows;
+    const View addend = words.skipped == 0 ? View{} : x;
+    pass.builder.emit({.kind = OpKind::GatherRows,
+                       .operands = {pass.weights.value({slice}), pass.inputs.ids, x, addend},
+                       .attrs = TableAttrs{words.skipped},
+                       .cut = words.cut()});
   }
-  return x;
+  return sum_tokens(pass, x);
 }
 
 void embedding_backward(Pass& pass, const View& dy) {
+  const View dembedded = gather_tokens(pass, dy);
   for (const ParameterId slice : pass.model.embedding) {
     if (const View dtable = pass.weights.gradient({slice})) {
-      pass.builder.emit(
-          OpKind::ScatterAddRows, {dtable, pass.inputs.ids, dy},
-          TableAttrs{pass.model.parameter(slice).first_row, pass.model.architecture.padding_id});
+      const Span& words = pass.model.parameter(slice).rows;
+      pass.builder.emit({.kind = OpKind::ScatterAddRows,
+                         .operands = {dtable, pass.inputs.ids, dembedded},
+                         .attrs = TableAttrs{words.skipped, pass.model.architecture.padding_id},
+                         .cut = words.cut()});
     }
   }
 }
 
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x) {
   Builder& builder = pass.builder;
-  const Architecture& architecture = pass.model.architecture;
   LayerActivations saved;
   saved.x = x;
 
   const Normed attention_in = norm_forward(pass, layer.attention_norm, x);
   saved.attention_rstd = attention_in.rstd;
-  saved.qkv = linear_forward(pass, layer.qkv, attention_in.y);
-  const Heads heads = split_heads(architecture, saved.qkv.y);
+  saved.qkv = linear_forward(pass, layer.qkv, gather_tokens(pass, attention_in.y));
+  const Heads heads = split_heads(pass.model, saved.qkv.y);
   builder.emit(OpKind::Rope, {heads.rotated, pass.inputs.rope_table}, RopeAttrs{});
   saved.attended = builder.activation_like(layer.name + "attended", heads.q);
   saved.logsumexp =
-      builder.activation(layer.name + "logsumexp", DType::F32, x.rows, architecture.heads);
+      builder.activation(layer.name + "logsumexp", DType::F32, heads.q.rows, pass.model.heads());
   builder.emit(OpKind::Attention,
                {heads.q, heads.k, heads.v, pass.inputs.row_ends, saved.attended, saved.logsumexp},
                attention_of(pass));
@@ -117,7 +122,7 @@ LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View
 
   const Normed mlp_in = norm_forward(pass, layer.mlp_norm, saved.middle.y);
   saved.mlp_rstd = mlp_in.rstd;
-  saved.gate_up = linear_forward(pass, layer.gate_up, mlp_in.y);
+  saved.gate_up = linear_forward(pass, layer.gate_up, gather_tokens(pass, mlp_in.y));
   saved.out =
       linear_forward(pass, layer.down, swiglu(pass, layer, saved.gate_up.y), saved.middle.y);
   return saved;
@@ -126,13 +131,11 @@ LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View
 View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivations& saved,
                     const View& dy) {
   Builder& builder = pass.builder;
-  const Architecture& architecture = pass.model.architecture;
-
   const View& gate_up = saved.gate_up.y;
   const View dswiglu =
       linear_backward(pass, layer.down, swiglu(pass, layer, gate_up), saved.out.reduced, dy);
   builder.emit(OpKind::SwiGluBackward, {gate_up, dswiglu});
-  const View mlp_in = norm_forward(pass, layer.mlp_norm, saved.middle.y).y;
+  const View mlp_in = gather_tokens(pass, norm_forward(pass, layer.mlp_norm, saved.middle.y).y);
   const View dmlp_in = linear_backward(pass, layer.gate_up, mlp_in, saved.gate_up.reduced, gate_up);
   const View dmiddle =
       norm_backward(pass, layer.mlp_norm, saved.middle.y, saved.mlp_rstd, dmlp_in, dy);
@@ -140,36 +143,42 @@ View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivation
   const View dattended =
       linear_backward(pass, layer.attention_out, saved.attended, saved.middle.reduced, dmiddle);
   const View dqkv = builder.activation_like(layer.name + "dqkv", saved.qkv.y);
-  const Heads heads = split_heads(architecture, saved.qkv.y);
-  const Heads dheads = split_heads(architecture, dqkv);
+  const Heads heads = split_heads(pass.model, saved.qkv.y);
+  const Heads dheads = split_heads(pass.model, dqkv);
   builder.emit(OpKind::AttentionBackward,
                {heads.q, heads.k, heads.v, pass.inputs.row_ends, saved.attended, saved.logsumexp,
                 dattended, dheads.q, dheads.k, dheads.v},
                attention_of(pass));
   builder.emit(OpKind::Rope, {dheads.rotated, pass.inputs.rope_table}, RopeAttrs{.inverse = true});
-  const View attention_in = norm_forward(pass, layer.attention_norm, saved.x).y;
+  const View attention_in =
+      gather_tokens(pass, norm_forward(pass, layer.attention_norm, saved.x).y);
   const View dattention_in =
       linear_backward(pass, layer.qkv, attention_in, saved.qkv.reduced, dqkv);
   return norm_backward(pass, layer.attention_norm, saved.x, saved.attention_rstd, dattention_in,
                        dmiddle);
 }
 
-View head_loss(Pass& pass, const View& x, const View& loss_sum) {
+View head_loss(Pass& pass, const View& stream, const View& loss_sum) {
+  const View x = gather_tokens(pass, stream);
   Builder& builder = pass.builder;
   const Inputs& inputs = pass.inputs;
   const View supervised = builder.activation("supervised", pass.dtype, inputs.labels.rows, x.cols);
   builder.emit(OpKind::GatherRows, {x, inputs.supervised_index, supervised, {}}, TableAttrs{});
   const Normed normed = norm_forward(pass, pass.model.final_norm, supervised);
   const HeadResult head = cross_entropy(pass, normed.y);
-  builder.emit(OpKind::Sum, {head.losses, loss_sum}, SumAttrs{});
+  builder.emit({.kind = OpKind::Sum,
+                .operands = {head.losses, loss_sum},
+                .attrs = SumAttrs{},
+                .copies = pass.model.partition.tensor_ranks});
   if (!pass.training) return {};
 
+  // The norm's backward is linear, so each rank takes its own term through it.
   const View dsupervised =
       norm_backward(pass, pass.model.final_norm, supervised, normed.rstd, head.dx, {});
   const View dx = builder.activation_like("supervised.dx", x);
   builder.emit(OpKind::Zero, {dx});
   builder.emit(OpKind::ScatterAddRows, {dx, inputs.supervised_index, dsupervised}, TableAttrs{});
-  return dx;
+  return sum_tokens(pass, dx);
 }
 
 }  // namespace trimtab

@@ -34,7 +34,7 @@ View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivation
                     const View& dy);
 
 /// Adds the supervised tokens' losses to `loss_sum`. When training, also runs the head's backward,
-/// and returns the gradient of x.
-View head_loss(Pass& pass, const View& x, const View& loss_sum);
+/// and returns the gradient of the residual stream.
+View head_loss(Pass& pass, const View& stream, const View& loss_sum);
 
 }  // namespace trimtab

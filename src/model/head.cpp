@@ -1,5 +1,7 @@
 #include "model/head.h"
 
+#include <tuple>
+
 #include "model/linear.h"
 
 namespace trimtab {
@@ -14,14 +16,15 @@ class Head {
  public:
   Head(Pass& pass, const View& x)
       : pass_(pass),
-        slices_(pass.model.head.weight),
-        lora_(pass.model.head.loras.empty() ? nullptr : &pass.model.head.loras.front()),
+        slices_(pass.model.head),
+        lora_(pass.model.head_lora ? &*pass.model.head_lora : nullptr),
+        ranks_(pass.model.partition.tensor_ranks),
         x_(x),
         reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, keys()) : View{}),
         losses_(per_token("losses", 1)) {}
 
   HeadResult emit() {
-    const Gradients gradients = slices_.size() == 1 ? one_pass() : two_passes();
+    const Gradients gradients = slices_.size() == 1 && ranks_ == 1 ? one_pass() : two_passes();
     if (lora_ != nullptr && pass_.training)
       lora_reduce_backward(pass_, *lora_, x_, keys(), gradients.dreduced, gradients.dx);
     return {losses_, gradients.dx};
@@ -43,7 +46,8 @@ class Head {
     const Parameter& slice = pass_.model.parameter(id);
     const Fused b = lora_ != nullptr ? Fused{lora_->b} : Fused{};
     const auto words_of = [&](const View& matrix) {
-      return matrix ? matrix.piece(slice.first_row * matrix.cols, slice.rows, matrix.cols) : matrix;
+      return matrix ? matrix.piece(slice.rows.skipped * matrix.cols, slice.rows.size, matrix.cols)
+                    : matrix;
     };
     const auto gradient = [&](const Fused& parameters) {
       return pass_.training ? pass_.weights.gradient(parameters) : View{};
@@ -58,8 +62,10 @@ class Head {
       operands.insert(operands.end(),
                       {gradients->dx, gradient({id}), gradients->dreduced, words_of(gradient(b))});
     }
-    pass_.builder.emit(kind, std::move(operands),
-                       HeadAttrs{lora_ != nullptr ? lora_->scale : 0, slice.first_row});
+    pass_.builder.emit({.kind = kind,
+                        .operands = std::move(operands),
+                        .attrs = HeadAttrs{lora_ != nullptr ? lora_->scale : 0, slice.rows.skipped},
+                        .cut = slice.rows.cut()});
   }
 
   Gradients one_pass() {
@@ -69,11 +75,19 @@ class Head {
   }
 
   Gradients two_passes() {
-    const View statistics = per_token("head.statistics", 2 * std::ssize(slices_));
+    const int64_t width = 2 * std::ssize(slices_);
+    const View statistics = per_token("head.statistics", ranks_ * width);
+    View own = statistics.columns(0, width);
+    if (ranks_ > 1) {
+      // Each rank fills its own columns among zeros, so that their sum has those of all.
+      pass_.builder.emit(OpKind::Zero, {statistics});
+      std::tie(own.parts, own.part_stride, own.axis) = std::tuple(ranks_, width, Axis::Tensor);
+    }
     for (std::size_t i = 0; i < slices_.size(); ++i) {
-      const View pair = statistics.columns(2 * static_cast<int64_t>(i), 2);
+      const View pair = own.columns(2 * static_cast<int64_t>(i), 2);
       apply(OpKind::HeadStatistics, slices_[i], pair, nullptr);
     }
+    pass_.builder.all_reduce(statistics, Axis::Tensor);
     const View logsumexp = per_token("head.logsumexp", 1);
     pass_.builder.emit(OpKind::HeadCombine, {statistics, logsumexp, losses_});
     if (!pass_.training) return {};
@@ -96,6 +110,7 @@ class Head {
   Pass& pass_;
   const Fused& slices_;
   const Lora* lora_;
+  int ranks_;
   View x_;
   View reduced_;
   View losses_;

@@ -1,19 +1,26 @@
 #include "model/linear.h"
 
+#include "model/tensor_group.h"
+
 namespace trimtab {
 namespace {
 
 bool drops(const Pass& pass) { return pass.training && pass.model.lora_dropout > 0; }
 
-DropoutAttrs dropout_of(const Pass& pass, const Lora& lora) {
-  return {pass.model.lora_dropout, lora.first_dropout_channel};
+/// out = mask in + addend
+void drop(Pass& pass, const Lora& lora, const View& in, const View& keys, const View& addend,
+          const View& out) {
+  pass.builder.emit({.kind = OpKind::Dropout,
+                     .operands = {in, keys, addend, out},
+                     .attrs = DropoutAttrs{pass.model.lora_dropout, lora.first_dropout_channel},
+                     .cut = pass.model.parameter(lora.a).cols.cut()});
 }
 
 /// The mask follows from the keys, so the backward draws it again instead of keeping a copy of x.
 View dropped(Pass& pass, const Lora& lora, const View& x, const View& keys) {
   if (!drops(pass)) return x;
   const View out = pass.builder.activation_like(lora.module + ".dropped", x);
-  pass.builder.emit(OpKind::Dropout, {x, keys, {}, out}, dropout_of(pass, lora));
+  drop(pass, lora, x, keys, {}, out);
   return out;
 }
 
@@ -44,16 +51,18 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
   }
   const View ddropped = pass.builder.activation_like(lora.module + ".ddropped", x);
   pass.builder.emit(OpKind::Matmul, {dreduced, a, {}, {}, ddropped}, MatmulAttrs{});
-  pass.builder.emit(OpKind::Dropout, {ddropped, keys, dx, dx}, dropout_of(pass, lora));
+  drop(pass, lora, ddropped, keys, dx, dx);
 }
 
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, const View& residual) {
-  const View weight = pass.weights.value(linear.weight);
-  LinearResult result{
-      pass.builder.activation(linear.name, pass.dtype, x.rows, weight.rows.capacity), {}};
-  pass.builder.emit(OpKind::Matmul,
-                    {x, weight, pass.weights.value(linear.bias), residual, result.y},
-                    MatmulAttrs{.transpose_b = true});
+  LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
+  for (const Projection& projection : linear.projections) {
+    const View weight = pass.weights.value(projection.weight);
+    const View y = result.y.columns(projection.first_output, weight.rows.capacity);
+    const View bias = linear.partial ? View{} : pass.weights.value(projection.bias);
+    pass.builder.emit(OpKind::Matmul, {x, weight, bias, linear.partial ? View{} : residual, y},
+                      MatmulAttrs{.transpose_b = true});
+  }
   for (const Lora& lora : linear.loras) {
     const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
     const View b = pass.weights.value({lora.b});
@@ -61,20 +70,28 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
                {.transpose_b = true, .alpha = lora.scale});
     result.reduced.push_back(reduced);
   }
+  if (linear.partial) {
+    result.y = sum_tokens(pass, result.y);
+    const View bias = pass.weights.value(linear.projections.front().bias);
+    pass.builder.emit(OpKind::Residual, {result.y, bias, residual});
+  }
   return result;
 }
 
 View linear_backward(Pass& pass, const Linear& linear, const View& x,
-                     const std::vector<View>& reduced, const View& dy) {
-  if (const View dweight = pass.weights.gradient(linear.weight)) {
-    accumulate(pass, dy, x, dweight, {.transpose_a = true});
-  }
-  if (const View dbias = pass.weights.gradient(linear.bias)) {
-    pass.builder.emit(OpKind::ColumnSum, {dy, dbias});
-  }
+                     const std::vector<View>& reduced, const View& doutput) {
+  const View dy = linear.partial ? gather_tokens(pass, doutput) : doutput;
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
-  pass.builder.emit(OpKind::Matmul, {dy, pass.weights.value(linear.weight), {}, {}, dx},
-                    MatmulAttrs{});
+  for (const Projection& projection : linear.projections) {
+    const View weight = pass.weights.value(projection.weight);
+    const View dpart = dy.columns(projection.first_output, weight.rows.capacity);
+    if (const View dweight = pass.weights.gradient(projection.weight))
+      accumulate(pass, dpart, x, dweight, {.transpose_a = true});
+    if (const View dbias = pass.weights.gradient(projection.bias))
+      pass.builder.emit(OpKind::ColumnSum, {dpart, dbias});
+    const View addend = projection.first_output == 0 ? View{} : dx;
+    pass.builder.emit(OpKind::Matmul, {dpart, weight, {}, addend, dx}, MatmulAttrs{});
+  }
 
   for (std::size_t i = 0; i < linear.loras.size(); ++i) {
     const Lora& lora = linear.loras[i];
@@ -87,7 +104,7 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
                       MatmulAttrs{.alpha = lora.scale});
     lora_reduce_backward(pass, lora, x, pass.inputs.keys, dreduced, dx);
   }
-  return dx;
+  return linear.partial ? dx : sum_tokens(pass, dx);
 }
 
 }  // namespace trimtab

@@ -13,13 +13,15 @@ struct LinearResult {
   std::vector<View> reduced;  ///< dropout(x) A' of each adapter, kept for the backward.
 };
 
-/// `residual`, if given, is added to y by the same matmul.
+/// `residual`, if given, is added to y. x has all tokens, and so has y unless the layer is partial:
+/// then it is summed over the tensor group, and is part of the residual stream.
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x,
                             const View& residual = {});
 
-/// Adds to the gradients of what trains, and returns that of x.
+/// Adds to the gradients of what trains, and returns that of x: unless the layer is partial, summed
+/// over the tensor group as a part of the residual stream's.
 View linear_backward(Pass& pass, const Linear& linear, const View& x,
-                     const std::vector<View>& reduced, const View& dy);
+                     const std::vector<View>& reduced, const View& doutput);
 
 /// An adapter's first half, dropout(x) A'. `keys` are those of x's tokens.
 View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys);

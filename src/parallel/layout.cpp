@@ -12,13 +12,23 @@ Arena arena_of(Offload offload, bool shared) {
   return shared ? Arena::SharedDisk : Arena::Disk;
 }
 
+void check(const Mesh& mesh) {
+  const auto [ranks, ranks_per_node, tensor_ranks] = mesh;
+  if (ranks < 1 || ranks_per_node < 1 || ranks % ranks_per_node != 0)
+    throw InputError(cat(ranks, " ranks cannot be placed on nodes of ", ranks_per_node, " each"));
+  if (tensor_ranks < 1 || ranks_per_node % tensor_ranks != 0) {
+    throw InputError(
+        cat("a node of ", ranks_per_node, " ranks cannot hold tensor groups of ", tensor_ranks));
+  }
+}
+
 }  // namespace
 
 Layout layout_of(const Distribution& distribution) {
-  const auto [ranks, ranks_per_node] = distribution.mesh;
+  check(distribution.mesh);
+  const int ranks = distribution.mesh.data_ranks();
+  const int ranks_per_node = distribution.mesh.data_ranks_per_node();
   const int stage = distribution.zero_stage;
-  if (ranks < 1 || ranks_per_node < 1 || ranks % ranks_per_node != 0)
-    throw InputError(cat(ranks, " ranks cannot be placed on nodes of ", ranks_per_node, " each"));
   if (stage < 0 || stage > 3) throw InputError(cat("there is no ZeRO stage ", stage));
 
   Layout layout;

@@ -4,7 +4,7 @@
 
 namespace trimtab {
 
-/// Where one kind of state lies, and among how many ranks it is cut.
+/// Where one kind of state lies, and among how many data-parallel ranks it is cut.
 struct Home {
   Arena arena = Arena::Device;
   int parts = 1;

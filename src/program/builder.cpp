@@ -1,6 +1,7 @@
 #include "program/builder.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -45,6 +46,24 @@ void drop_unused_ops(const Program& program, std::vector<Draft>& drafts) {
   drafts = std::move(kept);
 }
 
+/// Only prefetches may lie between the two, and those touch neither's operands.
+void fuse_residuals(std::vector<Draft>& drafts) {
+  for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
+    if (draft->op.kind != OpKind::Residual) continue;
+    const auto norm = std::find_if_not(draft + 1, drafts.end(), std::mem_fn(&Draft::early));
+    if (norm == drafts.end() || norm->op.kind != OpKind::RmsNorm ||
+        norm->op.operands[0] != draft->op.operands[0])
+      continue;
+    norm->op.kind = OpKind::ResidualNorm;
+    norm->op.operands.insert(norm->op.operands.begin() + 1, draft->op.operands.begin() + 1,
+                             draft->op.operands.end());
+    draft->op.operands.clear();
+  }
+  std::erase_if(drafts, [](const Draft& draft) {
+    return draft.op.kind == OpKind::Residual && draft.op.operands.empty();
+  });
+}
+
 void add_scratch(Builder& builder, const Target& target, Op& op) {
   for (const ScratchPart& part : workspace_of(op, target).scratch) {
     op.scratch.push_back(part.floats == 0 ? View{}
@@ -84,7 +103,8 @@ void add_releases(const Program& program, Segment& segment) {
 
 }  // namespace
 
-Builder::Builder(const Target& target, const Mesh& mesh) : program_{target, mesh} {}
+Builder::Builder(const Target& target, const Mesh& mesh, int kv_copies)
+    : program_{target, mesh, kv_copies} {}
 
 View Builder::add_buffer(Buffer buffer) {
   program_.buffers.push_back(std::move(buffer));
@@ -110,6 +130,16 @@ void Builder::emit(Op op) {
   drafts_.back().push_back({std::move(op), stretch_});
 }
 
+void Builder::communicate(OpKind kind, std::vector<View> operands, Attrs attrs) {
+  Op op{kind, std::move(operands), std::move(attrs)};
+  op.stream = stream_along(axis_of(op));
+  if (program_.ranks_along(axis_of(op)) > 1) emit(std::move(op));
+}
+
+void Builder::all_reduce(const View& sum, Axis axis) {
+  communicate(OpKind::AllReduce, {sum}, ReduceAttrs{axis});
+}
+
 void Builder::prefetch(Op op) {
   emit(std::move(op));
   drafts_.back().back().early = true;
@@ -122,6 +152,7 @@ void Builder::emit(OpKind kind, std::vector<View> operands, Attrs attrs) {
 Program Builder::finish() && {
   for (std::size_t i = 0; i < drafts_.size(); ++i) {
     drop_unused_ops(program_, drafts_[i]);
+    fuse_residuals(drafts_[i]);
     for (Draft& draft : drafts_[i]) add_scratch(*this, program_.target_of(draft.op), draft.op);
     program_.segments[i].ops = overlap(program_, std::move(drafts_[i]));
     add_releases(program_, program_.segments[i]);

@@ -10,7 +10,7 @@ namespace trimtab {
 /// Collects buffers and ops, and turns them into a Program.
 class Builder {
  public:
-  explicit Builder(const Target& target, const Mesh& mesh = {});
+  explicit Builder(const Target& target, const Mesh& mesh = {}, int kv_copies = 1);
 
   /// The buffers so far; the ops come with `finish`.
   [[nodiscard]] const Program& program() const { return program_; }
@@ -24,14 +24,18 @@ class Builder {
   std::size_t begin_segment(Phase phase, std::string name);
   void emit(Op op);
   void emit(OpKind kind, std::vector<View> operands, Attrs attrs = {});
+  /// Emits a collective on the stream of its axis, unless no other rank lies along that.
+  void communicate(OpKind kind, std::vector<View> operands, Attrs attrs = {});
+  void all_reduce(const View& sum, Axis axis);
   /// Emits an op of another stream, to start as early as the stretch before this one.
   void prefetch(Op op);
   /// Ends a stretch of work, such as a layer's forward. Other streams run at most a stretch ahead
   /// of compute or behind it, which bounds the buffers that they hold.
   void end_stretch() { ++stretch_; }
 
-  /// Drops the ops whose results nothing uses, gives the others their scratch, awaits those of
-  /// other streams, and releases each segment's buffers after their last use.
+  /// Drops the ops whose results nothing uses, fuses a residual with the norm after it, gives ops
+  /// their scratch, awaits those of other streams, and releases each segment's buffers after their
+  /// last use.
   ///
   /// So a layer emits its whole backward, and may emit a forward twice: what is not needed below
   /// the lowest trainable weight, or for a recomputation, goes away here.

@@ -7,10 +7,16 @@
 namespace trimtab {
 namespace {
 
+std::string_view name_of(Axis axis) {
+  constexpr std::string_view kNames[] = {"data", "tensor", "key_value", "world"};
+  return kNames[index_of(axis)];
+}
+
 std::string view_text(const Program& program, const View& view) {
-  return cat(program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset),
-             view.parts == 1 ? "" : cat("+(rank%", view.parts, ")*", view.part_stride), ":",
-             shape_text(view.dtype, view.rows, view.cols));
+  return cat(
+      program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset),
+      view.parts == 1 ? "" : cat("+(", name_of(view.axis), "%", view.parts, ")*", view.part_stride),
+      ":", shape_text(view.dtype, view.rows, view.cols));
 }
 
 }  // namespace
@@ -20,6 +26,9 @@ std::string to_text(const Program& program, const Op& op) {
   std::string text(spec.name);
   if (op.stream != Stream::Compute) text += op.stream == Stream::Copy ? "@copy" : "@communication";
   if (op.ticket != 0) text += cat(" #", op.ticket);
+  if (spec.runner == Runner::Ranks) text += cat(" along=", name_of(axis_of(op)));
+  if (op.cut != 0) text += cat(" cut=", op.cut);
+  if (op.copies != 1) text += cat(" copies=", op.copies);
   for (std::size_t i = 0; i < op.operands.size(); ++i) {
     if (op.operands[i])
       text += cat(" ", spec.operands[i].name, "=", view_text(program, op.operands[i]));
@@ -33,7 +42,7 @@ std::string to_text(const Program& program, const Op& op) {
 std::string to_text(const Program& program) {
   std::string text;
   for (const Segment& segment : program.segments) {
-    text += cat(name_of(segment.phase), ".", segment.name, ":\n");
+    text += cat(trimtab::name_of(segment.phase), ".", segment.name, ":\n");
     for (const Op& op : segment.ops) text += cat("  ", to_text(program, op), "\n");
   }
   return text;

@@ -12,7 +12,7 @@ namespace trimtab {
 enum class Phase : std::uint8_t { Load, Train, Eval, Save };
 inline constexpr std::size_t kPhases = 4;
 
-/// The ranks of a node have one copy of the shared arenas between them.
+/// The data-parallel ranks of a node have one copy of the shared arenas between them.
 enum class Arena : std::uint8_t { Device, Host, SharedHost, Disk, SharedDisk };
 inline constexpr std::size_t kArenas = 5;
 
@@ -79,8 +79,14 @@ struct Segment {
 struct Program {
   Target target;
   Mesh mesh;
+  int kv_copies = 1;  ///< The ranks of a tensor group that hold each key and value head.
   std::vector<Buffer> buffers;
   std::vector<Segment> segments;
+
+  [[nodiscard]] int ranks_along(Axis axis) const {
+    const int counts[] = {mesh.data_ranks(), mesh.tensor_ranks, kv_copies, mesh.ranks};
+    return counts[index_of(axis)];
+  }
 
   [[nodiscard]] const Buffer& buffer(BufferId id) const { return buffers[index_of(id)]; }
   [[nodiscard]] Arena medium(const View& view) const {
@@ -93,6 +99,12 @@ struct Program {
     return on_host ? Target{Device::Cpu, Kernels::Cpu, target.threads} : target;
   }
 };
+
+/// Compute waits for a tensor group's collectives in any case. On its own stream they do not queue
+/// behind the prefetches of the data axis.
+constexpr Stream stream_along(Axis axis) {
+  return axis == Axis::Tensor || axis == Axis::KeyValue ? Stream::Compute : Stream::Communication;
+}
 
 /// Calls `visit` with each operand and scratch view that the op has.
 template <class Visit>

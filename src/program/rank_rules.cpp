@@ -1,5 +1,7 @@
 #include "program/rank_rules.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "trimtab/error.h"
 
@@ -21,19 +23,27 @@ void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight
 }
 
 void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight) {
-  if (program_.mesh.ranks == 1) throw InvalidProgram("there is no other rank");
+  const int ranks = program_.ranks_along(axis_of(op));
+  if (ranks == 1) throw InvalidProgram("there is no other rank");
   if (op.kind == OpKind::Barrier) {
     if (op.stream != Stream::Compute || in_flight)
       throw InvalidProgram("it must run on the compute stream, with nothing in flight");
     after_barrier_ = true;
     written_.clear();
     read_across_.clear();
-  } else if (op.stream != Stream::Communication) {
-    throw InvalidProgram("it must run on the communication stream");
+  } else if (const Stream stream = stream_along(axis_of(op)); op.stream != stream) {
+    throw InvalidProgram(cat("it must run on the ",
+                             stream == Stream::Compute ? "compute" : "communication", " stream"));
   }
   for (const Use& use : uses) {
-    if (use.view.parts != 1 && use.view.parts != program_.mesh.ranks)
-      reject(use.view.buffer, "is not cut into a part for each rank");
+    const View& view = use.view;
+    const bool cut = view.parts != 1 && (view.axis == axis_of(op) || axis_of(op) == Axis::World);
+    const bool of_tokens = view.rows.symbol == Symbol::TokenShare;
+    if ((cut && (view.parts != ranks || op.kind == OpKind::AllReduce)) ||
+        (of_tokens && !std::ranges::all_of(op.operands, [&](const View& other) {
+           return other == view || other.rows.capacity == view.rows.capacity * ranks;
+         })))
+      reject(view.buffer, "is not cut into a part for each rank");
   }
 }
 
@@ -41,7 +51,7 @@ void RankRules::check_shared(const Use& use) {
   const View& view = use.view;
   if (program_.buffer(view.buffer).scope != Scope::Run)
     reject(view.buffer, "is shared, but does not last for the run");
-  const bool own = view.parts == program_.mesh.ranks_per_node &&
+  const bool own = view.parts == program_.mesh.data_ranks_per_node() && view.axis == Axis::Data &&
                    view.parts * view.part_stride == program_.buffer(view.buffer).width &&
                    view.offset + view.span() <= view.part_stride;
   if (writes(use.access)) {
@@ -61,7 +71,8 @@ void RankRules::check_private(const Use& use) {
   const auto partial = only_own_part_.find(view.buffer);
   if (reads(use.access) && partial != only_own_part_.end() && partial->second != view.parts)
     reject(view.buffer, "is read where only the rank's own part is current");
-  if (writes(use.access) && view.parts > 1) only_own_part_[view.buffer] = view.parts;
+  if (writes(use.access) && view.parts > 1 && view.axis == Axis::Data)
+    only_own_part_[view.buffer] = view.parts;
   if (use.access == Access::Write && view.span() == program_.buffer(view.buffer).width)
     only_own_part_.erase(view.buffer);
 }

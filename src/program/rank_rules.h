@@ -9,9 +9,10 @@
 namespace trimtab {
 
 /// The verifier's rules between ranks:
-///  - collectives span all ranks, and keep one order: they share the communication stream, and a
-///    barrier waits on the compute stream with nothing in flight;
-///  - once each rank has written only its own part of a buffer, nothing else of it is read, nor is
+///  - collectives span all ranks along their axis, and those of an axis keep one order: they share
+///    a stream, and a barrier waits on the compute stream with nothing in flight;
+///  - once each data-parallel rank has written only its own part of a buffer, nothing else of it is
+///  read, nor is
 ///    it left so for the rest of the run, before the whole is written or gathered;
 ///  - in a shared buffer a rank writes only its own part, and a barrier separates each write from
 ///    every read of another rank's part, within the segment and beyond it.

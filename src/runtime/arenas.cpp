@@ -6,20 +6,6 @@
 #include "trimtab/error.h"
 
 namespace trimtab {
-namespace {
-
-int64_t present(Extent extent, const Sizes& sizes) {
-  const int64_t values[] = {extent.capacity, sizes.tokens, sizes.supervised, sizes.rows};
-  const int64_t value = values[index_of(extent.symbol)];
-  if (value > extent.capacity) {
-    throw InvalidProgram(
-        cat("a micro-batch of ", value, " exceeds the planned capacity of ", extent.capacity));
-  }
-  return value;
-}
-
-}  // namespace
-
 Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const ArenaFiles& files)
     : program_(program), plan_(plan), rank_(rank) {
   for (const auto& [arena, path] : {std::pair{Arena::SharedHost, files.shared_host},
@@ -35,12 +21,25 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
   }
 }
 
+int64_t Arenas::present(Extent extent, const Sizes& sizes) const {
+  const int64_t values[] = {extent.capacity, sizes.tokens, sizes.supervised, sizes.rows,
+                            sizes.tokens / program_.mesh.tensor_ranks};
+  const int64_t value = values[index_of(extent.symbol)];
+  if (value > extent.capacity) {
+    throw InvalidProgram(
+        cat("a micro-batch of ", value, " exceeds the planned capacity of ", extent.capacity));
+  }
+  return value;
+}
+
 std::size_t Arenas::arena_of(const View& view) const {
   return index_of(program_.buffer(view.buffer).arena);
 }
 
 int64_t Arenas::offset_of(const View& view) const {
-  const int64_t element = view.offset + rank_ % view.parts * view.part_stride;
+  const Mesh& mesh = program_.mesh;
+  const int index = view.axis == Axis::Data ? mesh.data_index(rank_) : mesh.tensor_index(rank_);
+  const int64_t element = view.offset + index % view.parts * view.part_stride;
   return plan_.offsets[index_of(view.buffer)] + element * size_of(view.dtype);
 }
 

@@ -17,8 +17,9 @@ struct Sizes {
   int64_t rows = 0;
 };
 
-/// Paths of empty files that hold the arenas which are shared or on disk. The ranks of a node name
-/// the same shared ones. Files without names, reached through /proc, cannot be left behind.
+/// Paths of empty files that hold the arenas which are shared or on disk. The data-parallel ranks
+/// of a node name the same shared ones. Files without names, reached through /proc, cannot be left
+/// behind.
 struct ArenaFiles {
   std::string shared_host;
   std::string disk;
@@ -37,6 +38,7 @@ class Arenas {
   void poison(BufferId buffer) const;
 
  private:
+  [[nodiscard]] int64_t present(Extent extent, const Sizes& sizes) const;
   [[nodiscard]] std::size_t arena_of(const View& view) const;
   [[nodiscard]] int64_t offset_of(const View& view) const;
 

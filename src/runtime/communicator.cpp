@@ -26,6 +26,10 @@ void guarded(const char* name, const Body& body) {
   }
 }
 
+void copy_unless_same(const at::Tensor& from, const at::Tensor& to) {
+  if (from.data_ptr() != to.data_ptr()) to.copy_(from);
+}
+
 }  // namespace
 
 struct Communicator::Group {
@@ -37,7 +41,7 @@ struct Communicator::Group {
   int ranks = backend->getSize();
 
   [[nodiscard]] at::Tensor flat(const Matrix& matrix) const {
-    return at::from_blob(matrix.data, {matrix.cols},
+    return at::from_blob(matrix.data, {matrix.rows * matrix.cols},
                          at::TensorOptions(aten::scalar_type(matrix.dtype)).device(device));
   }
 
@@ -72,30 +76,35 @@ Communicator::~Communicator() = default;
 int Communicator::rank() const { return group_->rank; }
 int Communicator::ranks() const { return group_->ranks; }
 
-void Communicator::all_gather(const Matrix& whole) const {
-  guarded("gathering weights", [&] {
+void Communicator::all_gather(const Matrix& part, const Matrix& whole) const {
+  if (whole.rows == 0) return;
+  guarded("gathering from the ranks", [&] {
     at::Tensor all = group_->flat(whole);
-    at::Tensor own = group_->part(all, 0);
+    at::Tensor own = group_->flat(part);
     if (group_->native) {
       group_->backend->_allgather_base(all, own)->wait();
       return;
     }
+    copy_unless_same(own, group_->part(all, 0));
     for (int distance = 1; distance < ranks(); ++distance)
       group_->exchange(own, group_->part(all, -distance), distance);
   });
 }
 
-void Communicator::reduce_scatter(const Matrix& whole, const Scratch& received) const {
-  guarded("summing gradients", [&] {
+void Communicator::reduce_scatter(const Matrix& whole, const Matrix& part,
+                                  const Scratch& received) const {
+  if (whole.rows == 0) return;
+  guarded("summing over the ranks", [&] {
     at::Tensor all = group_->flat(whole);
-    at::Tensor own = group_->part(all, 0);
+    at::Tensor own = group_->flat(part);
     if (group_->native) {
       group_->backend->_reduce_scatter_base(own, all)->wait();
       return;
     }
+    copy_unless_same(group_->part(all, 0), own);
     for (int64_t first = 0; first < own.numel(); first += received.floats) {
       const int64_t count = std::min(received.floats, own.numel() - first);
-      const at::Tensor arrived = group_->flat(received.matrix(1, count));
+      const at::Tensor arrived = group_->flat(received.matrix(1, count, whole.dtype));
       for (int distance = 1; distance < ranks(); ++distance) {
         group_->exchange(group_->part(all, distance).narrow(0, first, count), arrived, distance);
         own.narrow(0, first, count).add_(arrived);
@@ -105,6 +114,7 @@ void Communicator::reduce_scatter(const Matrix& whole, const Scratch& received) 
 }
 
 void Communicator::all_reduce(const Matrix& sum) const {
+  if (sum.rows == 0) return;
   guarded("summing over the ranks", [&] {
     std::vector<at::Tensor> tensors{group_->flat(sum)};
     group_->backend->allreduce(tensors)->wait();
@@ -125,8 +135,9 @@ void Communicator::warm_up() const {
   constexpr int64_t kPart = 64;
   const at::Tensor memory = at::zeros({ranks() + 1, kPart}, at::TensorOptions(group_->device));
   const Matrix whole{memory.data_ptr(), DType::F32, 1, ranks() * kPart, ranks() * kPart};
-  reduce_scatter(whole, {memory[ranks()].data_ptr<float>(), kPart});
-  all_gather(whole);
+  const Matrix own = whole.block(0, 1, rank() * kPart, kPart);
+  reduce_scatter(whole, own, {memory[ranks()].data_ptr<float>(), kPart});
+  all_gather(own, whole);
   all_reduce(whole);
   barrier();
 }

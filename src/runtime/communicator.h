@@ -7,8 +7,8 @@
 
 namespace trimtab {
 
-/// The collectives, over a c10d process group that the caller has started. Each works in place on
-/// a flat matrix, returns when it is done, and throws CommunicationError if it cannot be.
+/// The collectives, over a c10d process group that the caller has started. Each works on
+/// contiguous matrices, returns when it is done, and throws CommunicationError if it cannot be.
 class Communicator {
  public:
   /// `native` takes the library's own gather and scatter, which NCCL gets in any case. Gloo's
@@ -22,10 +22,11 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
 
-  /// Each rank's own part of `whole` goes to all the others.
-  void all_gather(const Matrix& whole) const;
-  /// Each rank's own part of `whole` becomes the sum of that part over all ranks.
-  void reduce_scatter(const Matrix& whole, const Scratch& received) const;
+  /// `whole` becomes the ranks' parts in turn. In this and the next, the part may lie in its own
+  /// place in the whole.
+  void all_gather(const Matrix& part, const Matrix& whole) const;
+  /// `part` becomes the rank's own part of the sum of the wholes.
+  void reduce_scatter(const Matrix& whole, const Matrix& part, const Scratch& received) const;
   void all_reduce(const Matrix& sum) const;
   void barrier() const;
   [[nodiscard]] bool any(bool holds) const;

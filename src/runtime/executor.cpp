@@ -4,6 +4,7 @@
 
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "runtime/own_cut.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -16,11 +17,14 @@ std::size_t most_ops(const Program& program, Stream stream) {
   return static_cast<std::size_t>(most);
 }
 
-const Communicator* checked(const Communicator* communicator, const Mesh& mesh) {
-  const int ranks = communicator == nullptr ? 1 : communicator->ranks();
-  if (ranks != mesh.ranks)
-    throw InputError(cat("the job is planned for ", mesh.ranks, " ranks, but runs on ", ranks));
-  return communicator;
+Seat checked(Seat seat, const Program& program) {
+  for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue}) {
+    const int planned = program.ranks_along(axis);
+    const int ranks = seat.along(axis) == nullptr ? 1 : seat.along(axis)->ranks();
+    if (ranks != planned)
+      throw InputError(cat("the job is planned for ", planned, " ranks, but runs on ", ranks));
+  }
+  return seat;
 }
 
 }  // namespace
@@ -31,7 +35,7 @@ Executor::Executor(const Program& program, const MemoryPlan& plan, const KernelS
       kernels_(kernels),
       host_kernels_(cpu_kernel_sets().front()),
       poison_(poison),
-      communicator_(checked(seat.communicator, program.mesh)),
+      seat_(checked(seat, program)),
       arenas_(program, plan, seat.rank(), seat.files),
       communication_([this](const Op& op) { execute(op); },
                      most_ops(program, Stream::Communication)),
@@ -50,7 +54,7 @@ void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& s
   for (const Op& op : program_.segments[segment].ops) {
     if (op.stream != Stream::Compute) {
       (op.stream == Stream::Copy ? copies_ : communication_).issue(op);
-    } else if (op.kind == OpKind::Await || op.kind == OpKind::Barrier) {
+    } else if (op.kind == OpKind::Await || spec_of(op.kind).runner == Runner::Ranks) {
       wait(op);
     } else if (op.kind == OpKind::Release) {
       if (poison_) arenas_.poison(op.operands[0].buffer);
@@ -71,8 +75,8 @@ void Executor::poison_dead_buffers(Phase phase) const {
 
 void Executor::wait(const Op& op) {
   const Stopwatch watch;
-  if (op.kind == OpKind::Barrier) {
-    communicator_->barrier();
+  if (op.kind != OpKind::Await) {
+    communicate(bind(op));
   } else {
     communication_.await(op.ticket);
     copies_.await(op.ticket);
@@ -96,17 +100,38 @@ void Executor::execute(const Op& op) const {
   } else if (runner == Runner::Ranks) {
     communicate(bind(op));
   } else {
-    (program_.medium(op.operands[0]) == Arena::Host ? host_kernels_ : kernels_)[op.kind](bind(op));
+    compute(op);
+  }
+}
+
+void Executor::compute(const Op& op) const {
+  const int index = program_.mesh.tensor_index(seat_.rank());
+  if (index % op.copies != 0) return;
+  const KernelSet& set = program_.medium(op.operands[0]) == Arena::Host ? host_kernels_ : kernels_;
+  if (op.cut == 0) {
+    set[op.kind](bind(op));
+  } else {
+    run_on_cut(set[op.kind], bind(op), Cut::of(op.cut, program_.mesh.tensor_ranks, index));
   }
 }
 
 void Executor::communicate(const Call& call) const {
-  if (call.op.kind == OpKind::AllGather) {
-    communicator_->all_gather(call.matrices[1]);
-  } else if (call.op.kind == OpKind::ReduceScatter) {
-    communicator_->reduce_scatter(call.matrices[0], call.scratch[0]);
-  } else {
-    communicator_->all_reduce(call.matrices[0]);
+  const Communicator& ranks = *seat_.along(axis_of(call.op));
+  const auto [first, second] = call.operands<2>();
+  switch (call.op.kind) {
+    case OpKind::AllGather:
+    case OpKind::GatherTokens:
+      ranks.all_gather(first, second);
+      break;
+    case OpKind::ReduceScatter:
+    case OpKind::ScatterTokens:
+      ranks.reduce_scatter(first, second, call.scratch[0]);
+      break;
+    case OpKind::AllReduce:
+      ranks.all_reduce(first);
+      break;
+    default:
+      ranks.barrier();
   }
 }
 

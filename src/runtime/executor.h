@@ -14,10 +14,14 @@ using HostOps = c10::function_ref<void(const Call&)>;
 
 /// What a process brings to a program. One rank without offload to disk needs none of it.
 struct Seat {
-  const Communicator* communicator = nullptr;
+  /// By axis; none for one along which there is no other rank.
+  std::array<const Communicator*, kAxes> communicators{};
   ArenaFiles files;
 
-  [[nodiscard]] int rank() const { return communicator == nullptr ? 0 : communicator->rank(); }
+  [[nodiscard]] const Communicator* along(Axis axis) const { return communicators[index_of(axis)]; }
+  [[nodiscard]] int rank() const {
+    return along(Axis::World) == nullptr ? 0 : along(Axis::World)->rank();
+  }
 };
 
 /// Owns the arenas and the streams, and runs a program's segments. It allocates nothing after that.
@@ -39,13 +43,14 @@ class Executor {
   [[nodiscard]] Call bind(const Op& op) const;
   /// For an op of any stream that needs only the arenas and the other ranks.
   void execute(const Op& op) const;
+  void compute(const Op& op) const;
   void communicate(const Call& call) const;
 
   const Program& program_;
   KernelSet kernels_;
   KernelSet host_kernels_;
   bool poison_;
-  const Communicator* communicator_;
+  Seat seat_;
   Arenas arenas_;
   Sizes sizes_;
   StepScalars scalars_;

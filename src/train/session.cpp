@@ -17,9 +17,10 @@ RowCost row_cost(const Architecture& a) {
           .per_supervised = static_cast<double>(a.vocabulary * a.hidden)};
 }
 
-bool has_collectives(const Segment& segment) {
-  return std::ranges::any_of(segment.ops,
-                             [](const Op& op) { return spec_of(op.kind).runner == Runner::Ranks; });
+bool meets_along_data_axis(const Segment& segment) {
+  return std::ranges::any_of(segment.ops, [](const Op& op) {
+    return spec_of(op.kind).runner == Runner::Ranks && axis_of(op) == Axis::Data;
+  });
 }
 
 }  // namespace
@@ -30,9 +31,9 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
       settings_(settings),
       seat_(seat),
       executor_(job.program, job.plan, kernels_for(job.settings.target), settings.poison, seat),
-      dealer_{job.program.mesh.ranks, job.choices.micro_batch_tokens,
+      dealer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
               row_cost(job.model.architecture)},
-      batch_(job.choices.micro_batch_tokens),
+      batch_(job.choices.micro_batch_tokens, job.model.partition.token_multiple()),
       progress_(resumed == nullptr ? Progress{} : resumed->manifest().progress) {
   if (job.settings.compute_dtype == DType::F16)
     scaler_.emplace(settings.loss_scaling, progress_.scaler);
@@ -60,9 +61,10 @@ double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
     throw InputError(cat("a row has ", file.longest(), " tokens, but the job was planned for ",
                          job_.settings.longest_row));
   }
-  std::vector<RowList> hand = has_collectives(job_.program.segments[segment])
-                                  ? dealer_.deal_in_rounds(file, rows, seat_.rank())
-                                  : dealer_.deal(file, rows, seat_.rank());
+  const int index = job_.program.mesh.data_index(seat_.rank());
+  std::vector<RowList> hand = meets_along_data_axis(job_.program.segments[segment])
+                                  ? dealer_.deal_in_rounds(file, rows, index)
+                                  : dealer_.deal(file, rows, index);
   if (hand.empty() && last_segment != segment) hand.emplace_back();
   const RandomKey key = RandomKey(settings_.seed, RandomUse::Dropout).with(step);
   double seconds = 0;
@@ -129,11 +131,11 @@ double Session::loss_sum(const RowFile& file, const RowList& rows) {
 }
 
 void Session::barrier() const {
-  if (seat_.communicator != nullptr) seat_.communicator->barrier();
+  if (seat_.along(Axis::World) != nullptr) seat_.along(Axis::World)->barrier();
 }
 
 bool Session::on_any_rank(bool holds) const {
-  return seat_.communicator == nullptr ? holds : seat_.communicator->any(holds);
+  return seat_.along(Axis::World) == nullptr ? holds : seat_.along(Axis::World)->any(holds);
 }
 
 }  // namespace trimtab

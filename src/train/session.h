@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checkpoint/model_writer.h"
+#include "checkpoint/parts.h"
 #include "checkpoint/weight_source.h"
 #include "compile/job.h"
 #include "data/dealer.h"
@@ -71,6 +72,9 @@ class Session {
   double run_micro_batches(std::size_t segment, std::size_t last_segment, const RowFile& file,
                            const RowList& rows, int64_t step);
   void load_part(const Call& call, const WeightSource& weights, const Checkpoint* checkpoint) const;
+  /// Runs a segment of the save phase, and hands `sink` the values of each piece that it stores.
+  using Sink = c10::function_ref<void(const Run&, const Matrix&)>;
+  void store(std::size_t segment, int64_t piece_size, DType dtype, const Sink& sink);
   void barrier() const;
 
   const Job& job_;

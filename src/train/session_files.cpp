@@ -1,6 +1,6 @@
 // The session's load and save phases.
 
-#include "checkpoint/parts.h"
+#include "checkpoint/stager.h"
 #include "core/text.h"
 #include "train/session.h"
 #include "trimtab/error.h"
@@ -8,14 +8,14 @@
 namespace trimtab {
 namespace {
 
-/// A chunk is what passes through the staging buffer at once.
-constexpr int64_t kChunkBytes = tile::kStaging * size_of(DType::F32);
+/// The elements of a chunk. A staging buffer's worth of whole rows then takes about one chunk from
+/// each rank of a tensor group, so that reading them back reads little else.
+int64_t chunk_size(const Mesh& mesh) { return tile::kStaging / mesh.tensor_ranks; }
 
 std::vector<TensorSpec> trained_tensors(const Model& model) {
   std::vector<TensorSpec> tensors;
-  for (const Parameter& parameter : model.parameters) {
-    if (parameter.trainable && parameter.first_row == 0)
-      tensors.push_back({parameter.name, parameter.shape});
+  for (const Parameter* parameter : model.tensors()) {
+    if (parameter->trainable) tensors.push_back({parameter->name, parameter->shape});
   }
   return tensors;
 }
@@ -42,72 +42,78 @@ void Session::load(const WeightSource& weights, const Checkpoint* checkpoint) {
 
 void Session::load_part(const Call& call, const WeightSource& weights,
                         const Checkpoint* checkpoint) const {
-  const KernelSet& kernels = executor_.kernels();
   const Role role = call.attrs<TransferAttrs>().role;
   const Scratch& staging = call.scratch[0];
-  Matrix zeros = call.matrices[0];
+  Stager stager(call, executor_.kernels());
   if (role == Role::Weights || checkpoint != nullptr) {
-    zeros = for_staged_pieces(
-        call, job_.model, seat_.rank(),
-        [&](const Parameter& parameter, int64_t first, const Matrix& out) {
-          if (checkpoint != nullptr && parameter.trainable) {
-            checkpoint->read(role, parameter.name, first, out.cols, staging.data);
-            kernels.convert(staging.matrix(1, out.cols), out);
-          } else {
-            kernels.convert(weights.read(parameter, first, out.cols, staging, settings_.seed), out);
-          }
-        });
+    for (const Run& run : runs_of(call.op, job_.model, seat_.rank())) {
+      run.for_pieces(staging.floats, [&](const Run& piece) {
+        if (checkpoint != nullptr && piece.parameter->trainable) {
+          checkpoint->read(role, piece.parameter->name, piece.range, staging.data);
+          stager.put(piece, staging.matrix(1, piece.range.count));
+        } else {
+          stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
+        }
+      });
+    }
   }
-  kernels[OpKind::Zero]({Op{OpKind::Zero, {}}, {}, 1, {zeros}});
+  stager.zero_the_rest();
+}
+
+void Session::store(std::size_t segment, int64_t piece_size, DType dtype, const Sink& sink) {
+  executor_.run(segment, {}, scalars_, [&](const Call& call) {
+    const Stager stager(call, executor_.kernels());
+    for (const Run& run : runs_of(call.op, job_.model, seat_.rank()))
+      run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece, dtype)); });
+  });
 }
 
 void Session::save_model(const std::string& folder, const ModelFormat& format) {
+  const Mesh& mesh = job_.program.mesh;
   ModelWriter writer(folder, trained_tensors(job_.model), format);
   if (seat_.rank() == 0) writer.create();
   barrier();
-  executor_.run(job_.segments.save, {}, scalars_, [&](const Call& call) {
-    for_staged_pieces(call, job_.model, seat_.rank(),
-                      [&](const Parameter& parameter, int64_t first, const Matrix& values) {
-                        writer.write(parameter.name, first, values, call.scratch[0],
-                                     executor_.kernels());
-                      });
-  });
-  writer.sync();
-  barrier();
+  // Nodes take turns: NFS clients write back whole pages, and promise only that what one has
+  // closed is seen by the next to open it.
+  for (int node = 0; node < mesh.ranks / mesh.ranks_per_node; ++node) {
+    if (node == seat_.rank() / mesh.ranks_per_node) {
+      store(job_.segments.save, tile::kStaging, format.dtype,
+            [&](const Run& piece, const Matrix& values) {
+              writer.write(piece.parameter->name, piece.range, values);
+            });
+      writer.finish();
+    }
+    barrier();
+  }
   meter_.record(Phase::Save);
 }
 
 void Session::save_checkpoint(const std::string& folder, const std::string& run) {
-  const int ranks = job_.program.mesh.ranks;
+  const Mesh& mesh = job_.program.mesh;
+  const int64_t chunk_bytes = chunk_size(mesh) * size_of(DType::F32);
   const std::array segments{job_.segments.save, job_.segments.save_optimizer};
   std::vector<Piece> pieces;
   for (const std::size_t segment : segments) {
     for (const Op& op : job_.program.segments[segment].ops) {
       if (op.kind != OpKind::Store) continue;
+      const Role role = std::get<TransferAttrs>(op.attrs).role;
       for (const Run& held : runs_of(op, job_.model, seat_.rank()))
-        pieces.push_back({state_name(std::get<TransferAttrs>(op.attrs).role, held.parameter->name),
-                          held.first, held.count});
+        pieces.push_back({state_name(role, held.parameter->name), held.range});
     }
   }
-  ShardWriter writer(cat(folder, "/", shard_name(seat_.rank(), ranks)), pieces, kChunkBytes);
+  ShardWriter writer(cat(folder, "/", shard_name(seat_.rank(), mesh.ranks)), pieces, chunk_bytes);
   for (const std::size_t segment : segments) {
-    executor_.run(segment, {}, scalars_, [&](const Call& call) {
-      for_staged_pieces(
-          call, job_.model, seat_.rank(),
-          [&](const Parameter& /*parameter*/, int64_t /*first*/, const Matrix& values) {
-            const Matrix staged = call.scratch[0].matrix(1, values.cols);
-            executor_.kernels().convert(values, staged);
-            writer.append(staged.data, staged.cols * size_of(staged.dtype));
-          });
+    store(segment, chunk_size(mesh), DType::F32, [&](const Run& /*piece*/, const Matrix& values) {
+      writer.append(values.data, values.cols * size_of(values.dtype));
     });
   }
   writer.finish();
   barrier();
   if (seat_.rank() == 0) {
-    Manifest manifest{kChunkBytes, progress_};
+    Manifest manifest{chunk_bytes, progress_};
     for (const TensorSpec& tensor : trained_tensors(job_.model))
       manifest.tensors[tensor.name] = tensor.shape;
-    seal_checkpoint(folder, ranks, std::move(manifest), run);
+    seal_checkpoint(folder, mesh.ranks, std::move(manifest), run);
   }
   meter_.record(Phase::Save);
 }

@@ -54,7 +54,7 @@ Seed rechunked(const fs::path& source, int64_t chunk_bytes, const fs::path& fold
     const std::string bytes = contents(source / shard.name);
     ShardWriter writer(folder / shard.name, {stored.begin(), stored.end()}, chunk_bytes);
     for (const ShardIndex::Stored& piece : stored) {
-      const int64_t end = piece.offset + piece.count * size_of(DType::F32);
+      const int64_t end = piece.offset + piece.range.count * size_of(DType::F32);
       for (int64_t at = piece.offset; at < end; at += chunk_bytes)
         writer.append(bytes.data() + at, std::min(chunk_bytes, end - at));
     }
@@ -224,10 +224,10 @@ class Fuzzer {
       const auto size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
       for (const Role role : {Role::Weights, Role::Mean, Role::Variance}) {
         std::vector<float> all(static_cast<std::size_t>(size));
-        checkpoint.read(role, tensor, 0, size, all.data());
+        checkpoint.read(role, tensor, {0, size}, all.data());
         const std::size_t first = mutator_.below(all.size());
         std::vector<float> part(1 + mutator_.below(all.size() - first));
-        checkpoint.read(role, tensor, static_cast<int64_t>(first), std::ssize(part), part.data());
+        checkpoint.read(role, tensor, {static_cast<int64_t>(first), std::ssize(part)}, part.data());
         if (!std::ranges::equal(std::as_bytes(std::span(part)),
                                 std::as_bytes(std::span(all).subspan(first, part.size()))))
           throw std::logic_error(cat("two reads of ", tensor, " differ"));
@@ -245,8 +245,8 @@ bool fuzz(std::uint64_t count, std::uint64_t seed) {
   fs::remove_all(folder);
   std::cerr << count << " inputs from seed " << seed << ", in " << folder.string() << '\n';
   std::vector<Seed> seeds;
-  for (const char* kind : {"full", "lora"}) {
-    const fs::path source = fs::path(TRIMTAB_FIXTURES) / "checkpoint-v1" / kind / "checkpoint-2";
+  for (const char* kind : {"checkpoint-v1/full", "checkpoint-v1/lora", "checkpoint-v2/full"}) {
+    const fs::path source = fs::path(TRIMTAB_FIXTURES) / kind / "checkpoint-2";
     seeds.push_back(read_seed(source));
     seeds.push_back(rechunked(source, 52, folder));
   }

@@ -174,6 +174,47 @@ TEST_CASE("the verifier rejects a distributed program with one thing broken") {
   check_rejected([&] { verify(job.program); }, expected);
 }
 
+TEST_CASE("a tensor group meets twice in a layer's forward, and twice in its backward") {
+  Distribution distribution{{2, 2, 2}};
+  const auto in_training = [&](OpKind kind) {
+    JobSettings settings = small_job();
+    settings.distribution = distribution;
+    const Job job = compile_job(settings, {255, 0});
+    return count(job, job.segments.micro_batch, kind);
+  };
+  // And for the embedding, the head's statistics and the head's backward.
+  CHECK(in_training(OpKind::AllReduce) == 4 * 4 + 3);
+  // All but the last layer's second residual are followed by a norm of the same tokens.
+  CHECK(in_training(OpKind::ResidualNorm) == 7);
+  CHECK(in_training(OpKind::Residual) == 1);
+  distribution.sequence_parallel = true;
+  CHECK(in_training(OpKind::AllReduce) == 1);
+  CHECK(in_training(OpKind::ScatterTokens) == 4 * 4 + 2);
+  // A weight's gradient gathers its input again, which is never kept whole.
+  CHECK(in_training(OpKind::GatherTokens) == 4 * 6 + 2);
+}
+
+TEST_CASE("the verifier rejects a tensor group's program with one thing broken") {
+  Job job = compiled({.mesh = {4, 4, 2}, .zero_stage = 3, .sequence_parallel = true});
+  std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
+  const auto gather = std::ranges::find(ops, OpKind::GatherTokens, &Op::kind);
+  std::string expected;
+  SUBCASE("its collective runs on the data axis's stream") {
+    gather->stream = Stream::Communication;
+    expected = "must run on the compute stream";
+  }
+  SUBCASE("the shares do not make up the tokens") {
+    job.program.mesh = {8, 8, 4};
+    expected = "is not cut into a part for each rank";
+  }
+  SUBCASE("a layer gets only the rank's share of the tokens") {
+    std::ranges::find(gather, ops.end(), OpKind::Matmul, &Op::kind)->operands[0] =
+        gather->operands[0];
+    expected = "out: expected F32[share<=128";
+  }
+  check_rejected([&] { verify(job.program); }, expected);
+}
+
 TEST_CASE("a rank's own part does not vouch for the whole") {
   const auto rejected_without_gather = [](int stage, std::size_t SegmentIds::* segment,
                                           const std::string& words) {

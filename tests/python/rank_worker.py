@@ -8,8 +8,7 @@ import sys
 
 from trimtab import terminal
 from trimtab.commands import train
-from trimtab.engine import engine
-from trimtab.ranks.group import Group, dist
+from trimtab.ranks.group import Group
 from trimtab.settings.launcher import launched
 from trimtab.settings.sources import load_config, split_flags
 
@@ -17,11 +16,9 @@ terminal.mute(True)
 group = Group(launched(), timeout=60)
 try:
     group.connect("cpu")
-    by_sends = group.communicator
-    native = engine.Communicator(dist.group.WORLD.group_name, engine.Device.cpu, 60, True)
     for line in sys.stdin:
         job = json.loads(line)
-        group.communicator = native if job["native"] else by_sends
+        group.native_collectives = job["native"]
         train.run(load_config(split_flags(job["flags"])), set(), group)
         print("done", flush=True)
     group.leave()

@@ -1,6 +1,7 @@
 """The format, and what damage and a full disk do."""
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -56,19 +57,23 @@ def read_as_documented(folder):
         assert shard["checksum"] == chained(raw[:start], table.tobytes())
         sums = []
         for key in sorted(pieces, key=lambda key: header[key]["data_offsets"]):
-            name, _, first = key.rpartition("@")
-            state[name].view(-1)[int(first) :][: len(pieces[key])] = pieces[key]
+            name, first, col, cols = re.fullmatch(r"(.*)@(\d+)(?::(\d+)\+(\d+))?", key).groups()
+            strip = state[name][:, int(col) :][:, : int(cols)] if cols else state[name]
+            flat = strip.flatten()
+            flat[int(first) :][: len(pieces[key])] = pieces[key]
+            strip.copy_(flat.view_as(strip))
             chunks = pieces[key].split(manifest["chunk_bytes"] // 4)
             sums += [xxhash.xxh64_intdigest(chunk.numpy().tobytes()) for chunk in chunks]
         assert sums == table.view("uint64").tolist()
     return state
 
 
-def test_the_format_is_as_documented(workers, job, tmp_path):
+@pytest.mark.parametrize(("ranks", "tensor"), [(4, 2), (3, 1)])
+def test_the_format_is_as_documented(workers, job, tmp_path, ranks, tensor):
     shutil.copy(job["model_name_or_path"] / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", vocab_size=50001)
     job |= {"model_name_or_path": tmp_path, "random_weights": True, "max_steps": 1, "zero_stage": 2}
-    out = workers.train(job | {"max_grad_norm": 0}, 3)
+    out = workers.train(job | {"max_grad_norm": 0, "tensor_parallel_size": tensor}, ranks)
     state = read_as_documented(out / "checkpoint-1")
     for name, tensor in load_file(out / "model.safetensors").items():
         assert state[f"weights/{name}"].equal(tensor)
@@ -91,9 +96,10 @@ def test_a_lora_checkpoint_holds_only_what_trains(trimtab, job):
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-def test_version_1_still_opens(trimtab, tmp_path, method):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_still_opens(trimtab, tmp_path, version, method):
     """The fixtures must never be written again: they stand for what users have stored."""
-    fixture = FIXTURES / "checkpoint-v1"
+    fixture = FIXTURES / f"checkpoint-v{version}"
     checkpoint = fixture / method / "checkpoint-2"
     settings = {"config": fixture / "job.yaml", "use_peft": method == "lora"}
     out = trimtab.train(
@@ -138,7 +144,7 @@ DAMAGE = {
     ),
     "altered version": (
         "manifest.json",
-        lambda path: path.write_text(path.read_text().replace('"version": 1', '"version": 3')),
+        lambda path: path.write_text(path.read_text().replace('"version": 2', '"version": 3')),
         "fails its checksum",
     ),
     "missing manifest": ("manifest.json", Path.unlink, "is missing"),
@@ -186,8 +192,8 @@ def test_only_what_is_read_is_verified(trimtab, job, tmp_path):
 
 def test_a_later_version_is_refused_and_not_passed_over(trimtab, job):
     out = trimtab.train(job, save_steps=1)
-    edit_json(out / "checkpoint-3" / "manifest.json", version=2)
-    trimtab.refuses("train", job | {"resume_from_checkpoint": True}, "version 2", "upgrade")
+    edit_json(out / "checkpoint-3" / "manifest.json", version=3)
+    trimtab.refuses("train", job | {"resume_from_checkpoint": True}, "version 3", "upgrade")
 
 
 @pytest.mark.parametrize(("limit", "fits"), [(None, False), (2, True), (3, False)])

@@ -261,7 +261,8 @@ def test_the_json_beside_or_inside_a_config_file(tmp_path):
         (zero(zero_quantized_weights=True), "", "changes the arithmetic"),
         (zero(zenflow={}), "", "every weight is updated"),
         ({"amp": {"enabled": True}}, "", "enable bf16 or fp16"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "", "whole layers"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "--tensor_parallel_size 1", "autotp_size is 2"),
+        ({"sequence_parallel_size": 2}, "", "sequence_parallel only"),
     ],
     ids=str,
 )
@@ -483,7 +484,8 @@ def test_launchers(environment, line, seat):
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0", "--nnodes 2", "--nnodes is 2, but the launcher"),
         ("ACCELERATE_MIXED_PRECISION=fp8", "", "expected one of no, bf16, fp16"),
         ("ACCELERATE_USE_CPU=True", "--device cuda", "use_cpu is true"),
-        ("PARALLELISM_CONFIG_TP_SIZE=2", "", "tp_size cannot be 2"),
+        ("PARALLELISM_CONFIG_TP_SIZE=2", "--tensor_parallel_size 1", "tp_size is 2"),
+        ("PARALLELISM_CONFIG_CP_SIZE=2", "", "cp_size cannot be 2"),
     ],
 )
 def test_bad_environments(environment, line, flags, expected):

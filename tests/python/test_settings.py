@@ -96,7 +96,6 @@ def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
         ({"device_memory": 24}, "with its unit"),
         ({"optim": "paged_adamw_8bit"}, "expected one of adamw_torch"),
         ({"max_length": 8, "max_seq_length": 9}, "the same setting"),
-        ({"tensor_parallel_size": 2}, "whole layers"),
         ({"resume_from_checkpoint": "absent"}, "there is no checkpoint"),
         ({"load_best_model_at_end": True}, "needs evaluation"),
         ({"device": "cuda"}, "CPU only"),

@@ -70,6 +70,8 @@ class Group(Team):
         """Reaches the store. From here on, a failure of any rank ends all."""
         super().__init__()
         self.seat = seat
+        self.native_collectives = False  # takes on Gloo the calls that NCCL gets
+        self._subgroups: dict[tuple[int, int, bool], engine.Communicator] = {}
         self._timeout = timeout
         self._rounds = itertools.count()
         self._connection = _open_store(seat, timeout)
@@ -102,10 +104,24 @@ class Group(Team):
             world_size=seat.ranks,
             timeout=timedelta(seconds=self._timeout),
         )
-        self.communicator = engine.Communicator(
-            dist.group.WORLD.group_name, engine.Device[device], self._timeout, False
-        )
-        self.communicator.warm_up()
+        self._device = engine.Device[device]
+        self.communicator = self.subgroup(seat.ranks)
+
+    def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
+        key = (size, stride, self.native_collectives)
+        if size > 1 and key not in self._subgroups:
+            group, span = dist.group.WORLD, size * stride
+            if size < self.seat.ranks:
+                firsts = [rank for rank in range(self.seat.ranks) if rank % span < stride]
+                group, _ = dist.new_subgroups_by_enumeration(
+                    [list(range(first, first + span, stride)) for first in firsts],
+                    timeout=timedelta(seconds=self._timeout),
+                )
+            self._subgroups[key] = engine.Communicator(
+                group.group_name, self._device, self._timeout, self.native_collectives
+            )
+            self._subgroups[key].warm_up()
+        return self._subgroups.get(key)
 
     def _count_in(self, name: str, timeout: float = math.inf) -> bool:
         """Waits until all ranks have called this. A rank that dies is the watch's to notice."""
@@ -140,4 +156,5 @@ class Group(Team):
         else:
             self._store.add("left", 1)
         self.communicator = None
+        self._subgroups.clear()
         dist.destroy_process_group()

@@ -27,6 +27,10 @@ class Team:
         """Whether this rank speaks for all, and keeps the output folder."""
         return self.seat.rank == 0
 
+    def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
+        """Of the `size` ranks, `stride` apart, that this one is among; None if it is alone."""
+        return None
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, which has to be JSON. It waits for all of them."""
         return [value]

@@ -4,7 +4,7 @@ import os
 
 from trimtab.errors import InputError
 from trimtab.settings import values
-from trimtab.settings.foreign import DATA_PARALLEL
+from trimtab.settings.foreign import PARALLELISM
 from trimtab.settings.given import Given, parsed
 from trimtab.terminal import notice
 
@@ -78,6 +78,10 @@ def add_settings(given: Given) -> None:
     if _is_on("ACCELERATE_USE_CPU"):
         given.add("device", "cpu", "Accelerate's use_cpu is true")
     _add_precision(given)
+    # Exported as 1 also where the config leaves it out.
+    if (size := _variable("PARALLELISM_CONFIG_TP_SIZE")).lower() not in ("", "none", "1"):
+        statement = f"Accelerate's parallelism_config_tp_size is {size}"
+        given.parse_and_add("tensor_parallel_size", size, statement)
 
     if unnecessary := [field for field, variable in _UNNECESSARY.items() if _is_on(variable)]:
         notice(f"unnecessary here, in Accelerate's config: {', '.join(unnecessary)}")
@@ -111,12 +115,10 @@ def _refuse_other_parallelism() -> None:
             "--offload_optimizer cpu for fsdp_offload_params"
         )
     if _is_on("ACCELERATE_USE_MEGATRON_LM"):
-        raise InputError(
-            f"Accelerate's config asks for Megatron-LM, but {DATA_PARALLEL}; {instead}"
-        )
-    for kind in ("tp", "cp", "sp"):
+        raise InputError(f"Accelerate's config asks for Megatron-LM, but {PARALLELISM}; {instead}")
+    for kind in ("cp", "sp"):
         size = _variable(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE")
         if size.lower() not in ("", "none", "1"):
             raise InputError(
-                f"Accelerate's parallelism_config_{kind}_size cannot be {size}: {DATA_PARALLEL}"
+                f"Accelerate's parallelism_config_{kind}_size cannot be {size}: {PARALLELISM}"
             )

@@ -159,11 +159,19 @@ class SFTConfig:
         1, v.integer(1, MOST_RANKS), "Ranks on each node; under a launcher, its number.", "Ranks"
     )
     nnodes: int = _setting(1, v.integer(1, MOST_RANKS), "Nodes; under a launcher, its number.")
+    tensor_parallel_size: int = _setting(
+        1,
+        v.integer(1, MOST_RANKS),
+        "Ranks of a node that divide each layer among them, and train the same rows.",
+    )
+    sequence_parallel: bool = _setting(
+        False, v.boolean, "Let those ranks divide the tokens of the norms and residuals too."
+    )
     zero_stage: int = _setting(
         0,
         v.integer(0, 3),
         "Shard nothing (0), optimizer state (1), also gradients (2), or also weights (3). On "
-        "several ranks the default is 1.",
+        "several data-parallel ranks the default is 1.",
     )
     offload_optimizer: str = _setting(
         "none", _OFFLOAD, "Where optimizer state is offloaded, at any stage: none, cpu or nvme."
@@ -241,8 +249,13 @@ class SFTConfig:
         return self.nproc_per_node * self.nnodes
 
     @property
+    def data_ranks(self) -> int:
+        """The groups of ranks that train different rows."""
+        return self.ranks // self.tensor_parallel_size
+
+    @property
     def rows_per_step(self) -> int:
-        rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.ranks
+        rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.data_ranks
         return self.resumed_rows_per_step or rows
 
     @property

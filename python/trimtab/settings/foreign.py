@@ -46,7 +46,7 @@ SPEED_ONLY = frozenset(
     }
 )
 
-DATA_PARALLEL = "each rank runs whole rows through whole layers; zero_stage 3 shards the weights"
+PARALLELISM = "ranks divide a job by zero_stage, tensor_parallel_size and sequence_parallel only"
 _JSON_LINES = "this version reads JSON Lines files; name one as dataset_name or eval_dataset_name"
 _PLAIN_LORA = "this version trains only the LoRA factors"
 _NO_QUANTISATION = "this version does not quantise"
@@ -55,8 +55,6 @@ _USE_COMPLETIONS = "use rows with a prompt and a completion instead"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
 FIXED: dict[str, tuple[str, str]] = {
-    "tensor_parallel_size": ("1", DATA_PARALLEL),
-    "sequence_parallel": ("false", DATA_PARALLEL),
     "dataset_config": ("none", _JSON_LINES),
     "dataset_train_split": ("train", _JSON_LINES),
     "dataset_test_split": ("test", _JSON_LINES),

@@ -47,7 +47,9 @@ def reconcile(config: SFTConfig) -> SFTConfig:
 
     config = replace(
         config,
-        zero_stage=config.zero_stage if "zero_stage" in config.given else int(config.ranks > 1),
+        zero_stage=config.zero_stage
+        if "zero_stage" in config.given
+        else int(config.data_ranks > 1),
         use_peft=_uses_lora(config),
         bf16=not config.fp16 and (config.dtype == "bfloat16" or config.device == "cuda")
         if config.bf16 is None
@@ -99,6 +101,8 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
     if "nvme" not in (config.offload_optimizer, config.offload_param):
         unused["nvme_path"] = "nothing is offloaded to nvme"
+    if config.tensor_parallel_size == 1:
+        unused["sequence_parallel"] = "tensor_parallel_size is 1"
     if config.logging_strategy != "steps":
         unused["logging_steps"] = f"logging_strategy is {config.logging_strategy}"
     if config.eval_strategy != "steps":

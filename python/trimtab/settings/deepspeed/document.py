@@ -80,8 +80,6 @@ class Document:
 def _is_off(key: str, value: Any) -> bool:
     if not isinstance(value, dict):
         return str(value).lower() in keys.REFUSED[key][0]
-    if key == "tensor_parallel":
-        return value.get("autotp_size", 0) in (0, 1) and set(value) <= {"autotp_size"}
     if key.endswith("zenflow"):  # on as soon as it is present
         return False
     return not value or str(value.get("enabled")).lower() in ("false", "auto")

@@ -4,7 +4,7 @@ from typing import Any
 
 from trimtab.settings import values as v
 from trimtab.settings.config import SETTINGS
-from trimtab.settings.foreign import DATA_PARALLEL, FIXED
+from trimtab.settings.foreign import PARALLELISM, FIXED
 
 ZERO = "zero_optimization."
 ADAM = "optimizer.params."
@@ -41,6 +41,10 @@ def _cpu_if_true(value: Any) -> str:
     return "cpu" if v.boolean(value) else "none"
 
 
+def _at_least_one(value: Any) -> int:
+    return max(1, v.integer(0)(value))
+
+
 def _section(value: Any) -> None:
     if not isinstance(value, dict):
         raise ValueError("expected an object, {...}")
@@ -59,6 +63,7 @@ AS_SETTINGS: dict[str, tuple[str, v.Parser | None]] = {
     "bfloat16.enabled": ("bf16", None),
     "fp16.enabled": ("fp16", None),
     "activation_checkpointing.cpu_checkpointing": ("activation_offloading", None),
+    "tensor_parallel.autotp_size": ("tensor_parallel_size", _at_least_one),
     ADAM + "lr": ("learning_rate", None),
     ADAM + "eps": ("adam_epsilon", None),
     ADAM + "weight_decay": ("weight_decay", None),
@@ -171,8 +176,8 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "gradient_allreduce_op": (("mean",), "the gradient is the mean over a step's tokens"),
     "dataloader_drop_last": (_OFF, FIXED["dataloader_drop_last"][1]),
     **_each("", "amp torch_autocast", (_OFF, "enable bf16 or fp16 instead")),
-    **_each("", "pipeline tensor_parallel expert_parallel", (_OFF, DATA_PARALLEL)),
-    "sequence_parallel_size": (("1",), DATA_PARALLEL),
+    **_each("", "pipeline expert_parallel", (_OFF, PARALLELISM)),
+    "sequence_parallel_size": (("1",), PARALLELISM),
     **_each("", "sparse_attention progressive_layer_drop", (_OFF, "the whole model always runs")),
     **_each("", "curriculum_learning data_efficiency", (_OFF, "rows are whole, in seed's order")),
     **_each("", "elasticity autotuning", (_OFF, "the batch and the ranks are as given")),

@@ -57,7 +57,7 @@ def _split_batch(document: Document, given: Given) -> None:
     """train_batch_size = batch x accumulation x ranks. Alone, it means no accumulation."""
     if (total := document.values.get("train_batch_size")) is None:
         return
-    ranks = given["nproc_per_node"] * given["nnodes"]
+    ranks = max(1, given["nproc_per_node"] * given["nnodes"] // given["tensor_parallel_size"])
     factors = [name for name in (_BATCH, _ACCUMULATION) if name in given]
     product = ranks
     for name in factors:
@@ -66,7 +66,8 @@ def _split_batch(document: Document, given: Given) -> None:
     statement = document.statement("train_batch_size")
     if total % product if free else total != product:
         facts = [given.statements[name] for name in factors]
-        facts.append("there is 1 rank" if ranks == 1 else f"there are {ranks} ranks")
+        kind = "data-parallel rank" if given["tensor_parallel_size"] > 1 else "rank"
+        facts.append(f"there is 1 {kind}" if ranks == 1 else f"there are {ranks} {kind}s")
         raise InputError(
             f"{statement}, but it must be {'a multiple of ' if free else ''}{product}, as "
             f'{" and ".join(facts)}; make them agree, or write "auto"'

@@ -1,0 +1,34 @@
+#include "checkpoint/stager.h"
+
+namespace trimtab {
+
+void Stager::put(const Run& run, const Matrix& values) {
+  const int64_t room = run.parameter->cols.size;
+  run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
+    zero_up_to(run.box_offset + first);
+    kernels_.convert(values.block(0, 1, done, count),
+                     call_.matrices[0].block(0, 1, filled_, count));
+    filled_ += count;
+  });
+}
+
+void Stager::zero_the_rest() { zero_up_to(call_.matrices[0].cols); }
+
+void Stager::zero_up_to(int64_t end) {
+  if (end == filled_) return;
+  const Matrix padding = call_.matrices[0].block(0, 1, filled_, end - filled_);
+  kernels_[OpKind::Zero]({Op{OpKind::Zero, {}}, {}, 1, {padding}});
+  filled_ = end;
+}
+
+Matrix Stager::take(const Run& run, DType dtype) const {
+  const Matrix values = call_.scratch[0].matrix(1, run.range.count, dtype);
+  const int64_t room = run.parameter->cols.size;
+  run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
+    kernels_.convert(call_.matrices[0].block(0, 1, run.box_offset + first, count),
+                     values.block(0, 1, done, count));
+  });
+  return values;
+}
+
+}  // namespace trimtab

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "checkpoint/parts.h"
+#include "kernels/kernel_set.h"
+
+namespace trimtab {
+
+/// Moves runs between the operand of a load or store and its staging buffer, converting them.
+class Stager {
+ public:
+  Stager(const Call& call, const KernelSet& kernels) : call_(call), kernels_(kernels) {}
+
+  /// Takes the runs in order, and sets the padding between them to zero.
+  void put(const Run& run, const Matrix& values);
+  void zero_the_rest();
+
+  [[nodiscard]] Matrix take(const Run& run, DType dtype) const;
+
+ private:
+  void zero_up_to(int64_t end);
+
+  const Call& call_;
+  const KernelSet& kernels_;
+  int64_t filled_ = 0;
+};
+
+}  // namespace trimtab
