@@ -9,7 +9,7 @@ namespace trimtab {
 
 enum class DType : std::uint8_t { F32, BF16, F16, F64, I32, I64 };
 enum class Device : std::uint8_t { Cpu, Cuda };
-enum class Kernels : std::uint8_t { Aten, Cpu };
+enum class Kernels : std::uint8_t { Aten, Cpu, Cuda };
 
 /// What a program is compiled for. Scratch sizes depend on all of it.
 struct Target {

@@ -16,6 +16,7 @@ struct Matrix {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t stride = 0;
+  Device device = Device::Cpu;  ///< Cuda is the thread's current card.
 
   explicit operator bool() const { return data != nullptr; }
 
@@ -28,7 +29,7 @@ struct Matrix {
                              int64_t width) const {
     if (data == nullptr) return {};
     void* start = static_cast<std::byte*>(data) + (first_row * stride + first_col) * size_of(dtype);
-    return {start, dtype, height, width, stride};
+    return {start, dtype, height, width, stride, device};
   }
 
   [[nodiscard]] Matrix row_block(int64_t first, int64_t count) const {
@@ -42,16 +43,17 @@ struct Matrix {
 struct Scratch {
   float* data = nullptr;
   int64_t floats = 0;
+  Device device = Device::Cpu;
 
   /// A contiguous matrix at the start. Throws if the op declared too little.
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t cols, DType dtype = DType::F32) const {
     if (rows * cols > floats) reject_scratch(rows * cols, floats);
-    return {data, dtype, rows, cols, cols};
+    return {data, dtype, rows, cols, cols, device};
   }
 
   /// One of `parts` equal shares.
   [[nodiscard]] Scratch share(int64_t index, int64_t parts) const {
-    return {data + index * (floats / parts), floats / parts};
+    return {data + index * (floats / parts), floats / parts, device};
   }
 };
 
@@ -70,6 +72,7 @@ struct Call {
   int threads;
   std::array<Matrix, kMostOperands> matrices{};
   std::array<Scratch, kMostScratch> scratch{};
+  void* stream = nullptr;  ///< On a GPU, the cudaStream_t to launch on. It is also ATen's current.
 
   template <class T>
   [[nodiscard]] const T& attrs() const {
