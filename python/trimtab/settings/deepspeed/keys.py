@@ -4,7 +4,7 @@ from typing import Any
 
 from trimtab.settings import values as v
 from trimtab.settings.config import SETTINGS
-from trimtab.settings.foreign import PARALLELISM, FIXED
+from trimtab.settings.foreign import FIXED, PARALLELISM
 
 ZERO = "zero_optimization."
 ADAM = "optimizer.params."
