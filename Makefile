@@ -9,13 +9,13 @@ ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp -name '*.cpp' -o -name '*.h')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
+.PHONY: install demo test cluster-tools lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
 install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo/demo.py
 
-test: install build/tests
+test: install build/tests cluster-tools
 	$(BIN)/ctest --test-dir build --output-on-failure
 	$(BIN)/pytest -n 2 --dist loadfile
 
@@ -61,6 +61,10 @@ clean:
 	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false -e '.[dev]'
 	touch $@
+
+# The tests of several nodes start their own Slurm, and skip without root or these programs.
+cluster-tools:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/install_cluster_tools.sh; fi
 
 # doctest comes from the system, or from Debian's packages for root; otherwise CMake downloads it.
 .PHONY: build/tests

@@ -22,7 +22,7 @@ from trimtab.settings.sources import load_config, split_flags
 @dataclass(frozen=True)
 class Command:
     summary: str
-    options: dict[str, str]  # switches that are not settings
+    options: dict[str, str]  # flags that are not settings
     usage: str = "[--config FILE] [--SETTING VALUE ...]"
     # Turns the word before the flags into settings.
     with_subject: Callable[[str | None, subject.Flags], subject.Settings] | None = None
@@ -31,6 +31,14 @@ class Command:
 
 COMMANDS = {
     "train": Command("Fine-tune a model: print the plan, train, evaluate and save.", {}),
+    "ray": Command(
+        "Run train on nnodes nodes of a Ray cluster, and resume it after a lost worker.",
+        {
+            "address": "The head's HOST:PORT. Default: RAY_ADDRESS, or else this node's cluster.",
+            "max_failures": "Lost workers to recover from, or -1 for any number. Default: 3.",
+            "cpus_per_rank": "CPUs to reserve, and threads to run. Default: a node's, divided.",
+        },
+    ),
     "plan": Command(
         "Print a job's memory by phase and purpose, from the model's config.json alone.",
         {"json": "Print the plan as JSON.", "program": "Print the compiled program, an op a line."},
@@ -96,7 +104,9 @@ def _dispatch(arguments: list[str]) -> None:
     elif "-h" in rest or "--help" in rest:
         print(_command_help(name))
     elif name in ("train", "eval"):
-        launch.run(name, rest, lambda: _parse(COMMANDS[name], rest))
+        launch.run(name, rest, lambda words: _parse(COMMANDS[name], words))
+    elif name == "ray":
+        importlib.import_module("trimtab.commands.ray").run(rest, COMMANDS[name].options)
     elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
         config, options = _parse(COMMANDS[name], rest)
         # Imported late: help and bad settings should not wait for torch.

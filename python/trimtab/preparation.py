@@ -1,7 +1,6 @@
 """Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
 
 import os
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.model import SourceModel
 from trimtab.plan_report import print_plan, require_fit
 from trimtab.planning import Plan, plan_for_launch
-from trimtab.ranks import agreement
+from trimtab.ranks import agreement, visibility
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
@@ -47,6 +46,9 @@ class Preparation:
         self.wrote_records = False
         agreement.same_settings(team, config)
         self._candidates = [Path(name) for name in team.from_leader(self._find_checkpoints)]
+        visibility.require_shared_output(team, folder)
+        if isinstance(config.resume_from_checkpoint, str):
+            visibility.require_shared_checkpoint(team, self._candidates[0])
         offload.disk_folder(config)  # refused now, not after tokenising
         self._model = SourceModel(config)
         vocabulary = self._model.description.vocabulary
@@ -82,6 +84,8 @@ class Preparation:
         if wanted is True:
             paths = list(reversed(self._folder.checkpoints().values()))
         self._folder.check(paths[0] if paths else bool(wanted))
+        if isinstance(wanted, str) and not paths[0].is_dir():
+            Checkpoint(paths[0].absolute())  # refused now, not after tokenising
         if wanted and not paths:
             notice(f"{self._folder.path} has no checkpoint yet, so the run starts from step 1")
         return [str(path.absolute()) for path in paths]
@@ -143,7 +147,7 @@ class Preparation:
         if team.leads:
             require_room(plan, self._folder, saver, remainder.checkpoints, step)
             self._record(job["settings"], plan)
-        _require_visible(Path(team.from_leader(lambda: str(self._folder.path.absolute()))))
+        team.gather(None)  # no rank loads before the plan is on record
 
         resumed = checkpoint.state if checkpoint else None
         session = offload.load_session(config, plan.job, team, model.weights(), settings, resumed)
@@ -195,17 +199,6 @@ def _require_continuation(checkpoint: Checkpoint, job: dict[str, Any], steps_lef
             "eval_data", job["eval_data"], "the best model has to be chosen on the same rows"
         )
     checkpoint.note_changes(job["settings"])
-
-
-def _require_visible(folder: Path) -> None:
-    deadline = time.monotonic() + 10  # a network file system may take a moment
-    while not (folder / "plan.json").exists():
-        if time.monotonic() > deadline:
-            raise InputError(
-                f"cannot see {folder}, which rank 0 has just written to; every rank saves its own "
-                "part, so put output_dir on a file system that all nodes share"
-            )
-        time.sleep(0.1)
 
 
 def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str, Any]:

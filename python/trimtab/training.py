@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from trimtab.errors import (
     InputError,
     TrimtabError,
 )
+from trimtab.listeners import Listener
 from trimtab.preparation import Prepared
 from trimtab.progress import RunProgress
 from trimtab.ranks.team import Team
@@ -31,12 +32,15 @@ _TIMES = ("forward_backward", "reduce", "update", "waiting")
 
 
 class Training:
-    def __init__(self, prepared: Prepared, team: Team, folder: RunFolder) -> None:
+    def __init__(
+        self, prepared: Prepared, team: Team, folder: RunFolder, listeners: Sequence[Listener] = ()
+    ) -> None:
         self._prepared = prepared
         self._config = prepared.plan.config
         self._session = prepared.session
         self._team = team
         self._folder = folder
+        self._listeners = listeners if team.leads else ()
         self._stop = StopRequest(team)
         self._bar = RunProgress(self._config.run_name or "train", self.step)
         self._measured: list[dict[str, Any]] = []
@@ -58,6 +62,7 @@ class Training:
         events.on_save = self._save_checkpoint
         events.should_stop = lambda: self._stop.reason is not None
         with signals.listening(self._stop.on_signal):
+            self._tell(lambda listener: listener.on_start(self.step))
             with self._bar:
                 finished = self._session.train(
                     self._prepared.sampler, self._prepared.eval_rows, events
@@ -68,6 +73,8 @@ class Training:
         if not finished:
             with self._team.unanimous():
                 raise TrimtabError(self._why_stopped())
+        for listener in self._listeners:  # unguarded, as there is no run left to stop
+            listener.on_finish(self.step, self._folder.path)
         least, most = (
             size_text(pick(rank["measured_bytes"] for rank in self._measured))
             for pick in (min, max)
@@ -84,6 +91,10 @@ class Training:
         with contextlib.suppress(OSError):
             self._bar.stop()
             self._folder.record("memory.json", {"ranks": self._measured or [self._memory()]})
+
+    def _tell(self, event: Callable[[Listener], None]) -> None:
+        for listener in self._listeners:
+            self._stop.guard(event)(listener)
 
     def _why_stopped(self) -> str:
         reason = next(filter(None, self._team.gather(self._stop.reason)))
@@ -102,11 +113,14 @@ class Training:
             metrics["seconds"] = {name: getattr(report.seconds, name) for name in _TIMES}
         if self._team.leads:
             self._folder.log(metrics)
+        self._tell(lambda listener: listener.on_log(dict(metrics)))
         self._bar.log(report, metrics.get("seconds", {}))
 
     def _evaluated(self, step: int, loss: float) -> None:
+        metrics = {"step": step} | evaluation_metrics(loss)
         if self._team.leads:
-            self._folder.log({"step": step} | evaluation_metrics(loss))
+            self._folder.log(metrics)
+        self._tell(lambda listener: listener.on_evaluate(dict(metrics)))
         self._bar.evaluated(step, loss)
 
     @contextlib.contextmanager
@@ -133,6 +147,7 @@ class Training:
                 "checkpoints are whole; mend that, and go on with --resume_from_checkpoint true"
             ) from None
         self._prune()
+        self._tell(lambda listener: listener.on_save(step, self._folder.checkpoints()[step]))
 
     def _look_for_best(self) -> None:
         progress = self._session.progress

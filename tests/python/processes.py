@@ -41,11 +41,11 @@ def start_ranks(commands, local=None, ranks=None, **options):
     return processes
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 class Workers:

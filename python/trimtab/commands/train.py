@@ -1,15 +1,23 @@
 """trimtab train, as each rank runs it."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from trimtab.listeners import EventWriter, Listener
 from trimtab.preparation import Preparation
+from trimtab.ranks.spawn import EVENTS
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.settings.config import SFTConfig
 from trimtab.training import Training
 
 
-def run(config: SFTConfig, _options: set[str], team: Team) -> None:
+def run(
+    config: SFTConfig, _options: set[str], team: Team, listeners: Sequence[Listener] = ()
+) -> None:
+    if EVENTS in os.environ:
+        listeners = [*listeners, EventWriter(int(os.environ[EVENTS]))]
     folder = RunFolder(Path(config.output_dir))
     preparation: Preparation | None = None
     training: Training | None = None
@@ -26,7 +34,7 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
     team.last_actions.append(tidy)
     try:
         preparation = Preparation(config, team, folder)
-        training = Training(preparation.load(), team, folder)
+        training = Training(preparation.load(), team, folder, listeners)
         training.run()
     finally:
         tidy()

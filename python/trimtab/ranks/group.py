@@ -4,65 +4,21 @@ import itertools
 import json
 import math
 import os
+import socket
 import threading
 import time
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
-from trimtab.ranks.spawn import LISTENER
+from trimtab.ranks import network
+from trimtab.ranks.meeting import meet
 from trimtab.ranks.team import T, Team
 from trimtab.ranks.watch import Watch
-from trimtab.settings import values
 from trimtab.settings.launcher import Seat
 
 import torch.distributed as dist  # isort: skip  # after the engine, which sets torch's environment
-
-
-def _address() -> tuple[str, int]:
-    try:
-        return os.environ["MASTER_ADDR"], values.integer(1, 65535)(os.environ["MASTER_PORT"])
-    except (KeyError, ValueError):
-        raise InputError(
-            "the environment names several ranks, but not where they meet; set MASTER_ADDR and "
-            "MASTER_PORT to the host of rank 0 and a free port there"
-        ) from None
-
-
-def _by_launcher() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def _open_store(seat: Seat, timeout: float) -> Any:
-    host, port = _address()
-    hosts = seat.rank == 0 and not _by_launcher()
-    listener = int(os.environ[LISTENER]) if hosts and LISTENER in os.environ else None
-    deadline = time.monotonic() + timeout
-    while True:
-        # Short attempts: within a long one the pauses grow to a minute, and could miss a rank 0
-        # that is only there to tell of its error.
-        try:
-            store = dist.TCPStore(
-                host,
-                port,
-                is_master=hosts,
-                timeout=timedelta(seconds=min(timeout, 10)),
-                wait_for_workers=False,
-                master_listen_fd=listener,
-            )
-        except RuntimeError:
-            if hosts or time.monotonic() > deadline:
-                raise TrimtabError(
-                    f"rank 0 cannot serve the others at {host}:{port}; choose a free MASTER_PORT"
-                    if hosts
-                    else f"rank {seat.rank} found no rank 0 at {host}:{port} within {timeout:g} s; "
-                    "check MASTER_ADDR, MASTER_PORT and that it has started, or raise ddp_timeout"
-                ) from None
-            time.sleep(0.1)
-        else:
-            store.set_timeout(timedelta(seconds=timeout))
-            return store
 
 
 class Group(Team):
@@ -74,13 +30,10 @@ class Group(Team):
         self._subgroups: dict[tuple[int, int, bool], engine.Communicator] = {}
         self._timeout = timeout
         self._rounds = itertools.count()
-        self._connection = _open_store(seat, timeout)
-        # torchrun's store outlives a restart of its workers.
-        prefix = f"trimtab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._store = dist.PrefixStore(prefix, self._connection)
-        own_connection = dist.PrefixStore(prefix, self._connection.clone())
-        host = "{} at {}:{}".format("the launcher" if _by_launcher() else "rank 0", *_address())
-        self._watch = Watch(own_connection, seat, host, self.last_actions)
+        self._meeting = meeting = meet(seat, timeout)
+        self._store = dist.PrefixStore(meeting.prefix, meeting.connection)
+        own_connection = dist.PrefixStore(meeting.prefix, meeting.connection.clone())
+        self._watch = Watch(own_connection, seat, meeting.holder, self.last_actions)
 
     def connect(self, device: str) -> None:
         """Waits for all ranks to start, and connects each to the others."""
@@ -97,6 +50,7 @@ class Group(Team):
                 f"{self._timeout:g} s; check the launcher's output, or raise ddp_timeout"
             )
         self._watch.all_started = True
+        self._choose_interface()
         dist.init_process_group(
             "gloo" if device == "cpu" else "nccl",
             store=self._store,
@@ -122,6 +76,26 @@ class Group(Team):
             )
             self._subgroups[key].warm_up()
         return self._subgroups.get(key)
+
+    def _choose_interface(self) -> None:
+        """Gloo would listen where the host's name points, which is often the loopback interface.
+
+        The choice stays in the environment, for the groups that are made later.
+        """
+        own = network.source_for(self._meeting.ip)
+        outer = [ip for ip in self.gather(own) if not network.is_loopback(ip)]
+        if name := os.environ.get("GLOO_SOCKET_IFNAME"):
+            known = [interface for _, interface in socket.if_nameindex()]
+            if any(part.partition(":")[0] not in known for part in name.split(",")):
+                raise InputError(
+                    f"GLOO_SOCKET_IFNAME is {name}, but {socket.gethostname()} has the interfaces "
+                    f"{', '.join(known)}; name one of them, or unset it"
+                )
+            return
+        if outer and network.is_loopback(own):  # the first node, which has to face the others
+            own = network.source_for(outer[0])
+        if name := network.interface_of(own):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
 
     def _count_in(self, name: str, timeout: float = math.inf) -> bool:
         """Waits until all ranks have called this. A rank that dies is the watch's to notice."""

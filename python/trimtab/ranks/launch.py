@@ -3,34 +3,43 @@
 import importlib
 import os
 import signal
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from trimtab import signals, terminal
 from trimtab.child import end_with_parent
-from trimtab.errors import InputError, TrimtabError
-from trimtab.ranks import spawn
+from trimtab.errors import Failure, InputError, TrimtabError
+from trimtab.ranks import causes, spawn
+from trimtab.settings import slurm
 from trimtab.settings.config import SFTConfig
-from trimtab.settings.launcher import Seat, launched
+from trimtab.settings.launcher import Seat, launched, meeting_address, srun_task
 from trimtab.settings.rules import evaluates
 
-Parse = Callable[[], tuple[SFTConfig, set[str]]]
+Parse = Callable[[list[str]], tuple[SFTConfig, set[str]]]
 
 
-def run(command: str, arguments: Sequence[str], parse: Parse) -> None:
-    """`parse` gives the settings and the options that `arguments` stand for."""
+def run(command: str, arguments: list[str], parse: Parse) -> None:
+    """`parse` gives the settings and the options that arguments stand for."""
     _forget_launchers_thread_count()
+    if spawn.PARENT in os.environ:
+        end_with_parent(int(os.environ[spawn.PARENT]))
+    if node := _node_of_srun(arguments, parse):
+        spawn.run_node(node, [command, *arguments])
+        return
     seat = launched()
     if seat is not None and seat.ranks > 1:
-        _run_as_rank(command, seat, parse)
+        _run_as_rank(command, seat, lambda: parse(arguments))
         return
-    config, options = parse()
-    _check(command, config)
+    terminal.mute(spawn.PARENT in os.environ)  # a parent has given the settings' notices
+    config, options = parse(arguments)
+    terminal.mute(False)
+    check(command, config)
     if config.nnodes > 1:
         raise InputError(
             f"nnodes is {config.nnodes}, but trimtab starts ranks on this node only; run "
             f"`torchrun --nnodes N --nproc_per_node K ... -m trimtab {command} ...` on each node, "
-            "or give --nnodes 1"
+            "start it with srun or `trimtab ray`, or give --nnodes 1"
         )
     if config.ranks > 1:
         spawn.run_ranks(config.ranks, [command, *arguments])
@@ -40,7 +49,32 @@ def run(command: str, arguments: Sequence[str], parse: Parse) -> None:
     importlib.import_module(f"trimtab.commands.{command}").run(config, options, Team())
 
 
-def _check(command: str, config: SFTConfig) -> None:
+def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
+    """A task that is alone on its node starts the ranks there, if the settings ask for several."""
+    try:
+        task = srun_task()
+    except InputError as error:
+        if slurm.is_first_on_node():
+            raise
+        time.sleep(2)  # or srun might end the task that tells it before it has
+        raise SystemExit(error.exit_status) from None
+    if task is None or task.local_tasks > 1:
+        return None
+    # The ranks get the arguments as they were given, and so refuse another nnodes.
+    on_all_nodes = [*arguments, f"--nnodes={task.nodes}"]
+    with slurm.disregarded():
+        terminal.mute(True)
+        try:
+            ranks = parse(on_all_nodes)[0].nproc_per_node
+        except InputError:
+            return None  # as a rank, it can tell the other nodes
+        if ranks > 1 and task.node == 0:
+            terminal.mute(False)
+            parse(on_all_nodes)  # for its notices
+    return spawn.Node(task.node, task.nodes, ranks, meeting_address()) if ranks > 1 else None
+
+
+def check(command: str, config: SFTConfig) -> None:
     if config.device != "cpu":
         raise InputError("device is cuda, but this version runs on the CPU only; set it to cpu")
     has_rows = config.test_size is not None or config.eval_dataset_name is not None
@@ -48,28 +82,33 @@ def _check(command: str, config: SFTConfig) -> None:
         raise InputError("evaluation is on, but has no rows; give test_size or eval_dataset_name")
 
 
-def _run_as_rank(command: str, seat: Seat, parse: Parse) -> None:
+def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, set[str]]]) -> None:
     for number in signals.STOP_SIGNALS:  # nothing needs tidying yet
         signal.signal(number, signal.SIG_DFL)
     spawned = spawn.PARENT in os.environ
-    if spawned:
-        end_with_parent(int(os.environ[spawn.PARENT]))
     terminal.mute(spawned or seat.rank > 0)  # a parent has given the settings' notices
     problem: InputError | None = None
     try:
         config, options = parse()
-        _check(command, config)
+        check(command, config)
     except InputError as error:
         problem = error
     terminal.mute(seat.rank > 0)
 
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # c10d logs lost connections at length
     from trimtab.ranks.group import Group
+    from trimtab.ranks.meeting import UnreachableError
     from trimtab.ranks.watch import PATIENCE
 
     module = importlib.import_module(f"trimtab.commands.{command}")
     try:
         group = Group(seat, PATIENCE if problem else config.ddp_timeout)
+    except UnreachableError as error:
+        failure = Failure.of(problem or error)
+        if spawned or causes.first_to_tell(f"{meeting_address()} {failure.status}"):
+            spawn.report(failure if problem else causes.Loss(*failure))
+        time.sleep(2)  # for the node's other ranks to find that it is told
+        os._exit(failure.status)  # a thread may still be blocked in its attempt
     except TrimtabError as error:
         raise problem or error from None
     with signals.listening(lambda _: group.abort(KeyboardInterrupt())):

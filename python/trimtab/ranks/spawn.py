@@ -1,7 +1,6 @@
 """Starts a node's ranks where no launcher has, and waits for them."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -9,14 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 from trimtab import signals
-from trimtab.errors import Failure, TrimtabError
+from trimtab.errors import Failure
+from trimtab.ranks import causes
 from trimtab.terminal import warn
 
 # What the ranks inherit, by the names of the variables that hold the numbers.
 LISTENER = "TRIMTAB_LISTENER_FD"
+EVENTS = "TRIMTAB_EVENTS_FD"
 REPORTS = "TRIMTAB_REPORTS_FD"
 PARENT = "TRIMTAB_PARENT_PID"
 
@@ -24,82 +27,118 @@ _GRACE = 20  # seconds for the other ranks to tidy up after one has failed
 
 
 def report(failure: Failure) -> None:
-    """A rank's last words. Where `run_ranks` started it, they go there: it may know better."""
+    """A rank's last words. Where `LocalRanks` started it, they go there: it may know better."""
     if REPORTS in os.environ:
-        os.write(int(os.environ[REPORTS]), (json.dumps(failure) + "\n").encode())
+        os.write(int(os.environ[REPORTS]), (causes.encode(failure) + "\n").encode())
     else:
         warn("error", failure.message)
 
 
-def run_ranks(count: int, arguments: Sequence[str]) -> None:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        tempfile.TemporaryFile("a+") as reports,
-        contextlib.ExitStack() as running,
-    ):
-        environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ} | {
-            "WORLD_SIZE": str(count),
-            "LOCAL_WORLD_SIZE": str(count),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(listener.getsockname()[1]),
-            LISTENER: str(listener.fileno()),
-            REPORTS: str(reports.fileno()),
-            PARENT: str(os.getpid()),
+@dataclass(frozen=True)
+class Node:
+    index: int
+    nodes: int
+    ranks: int  # on each
+    meeting: tuple[str, int]  # where rank 0 listens
+
+
+class LocalRanks:
+    """A node's ranks, as child processes. None outlives the context."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._first = node.index * node.ranks
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._reports = tempfile.TemporaryFile("a+")  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        with self._reports:
+            self.stop()
+
+    def start(
+        self,
+        arguments: Sequence[str],
+        for_rank_0: Mapping[str, int],
+        variables: Mapping[str, str],
+        **options: Any,
+    ) -> None:
+        """Rank 0 inherits the open files `for_rank_0`. The `options` are those of Popen."""
+        node = self._node
+        common = {
+            "WORLD_SIZE": node.nodes * node.ranks,
+            "LOCAL_WORLD_SIZE": node.ranks,
+            "MASTER_ADDR": node.meeting[0],
+            "MASTER_PORT": node.meeting[1],
+            PARENT: os.getpid(),
         }
-        ranks: list[subprocess.Popen[bytes]] = []
-        running.callback(_stop, ranks)
-        for rank in range(count):
-            ranks.append(
+        for local_rank in range(node.ranks):
+            rank = self._first + local_rank
+            files = {REPORTS: self._reports.fileno(), **(for_rank_0 if rank == 0 else {})}
+            own = {**variables, **common, **files, "RANK": rank, "LOCAL_RANK": local_rank}
+            self._processes.append(
                 subprocess.Popen(
                     [sys.executable, "-P", "-m", "trimtab", *arguments],
-                    env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                    pass_fds=[reports.fileno(), *([listener.fileno()] if rank == 0 else [])],
+                    env=os.environ | {name: str(value) for name, value in own.items()},
+                    pass_fds=list(files.values()),
+                    **options,
                 )
             )
-        listener.close()
-        with signals.listening(lambda number: _pass_on(number, ranks)):
-            failed = _first_to_fail(ranks)
-        running.close()
-        if failed is not None:
-            reports.seek(0)
-            raise _cause(failed, ranks[failed].returncode, reports.readline()).as_error()
 
+    def send_signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
 
-def _pass_on(number: signal.Signals, ranks: list[subprocess.Popen[bytes]]) -> None:
-    for rank in ranks:
-        rank.send_signal(number)
-
-
-def _first_to_fail(ranks: list[subprocess.Popen[bytes]]) -> int | None:
-    while True:
-        statuses = [rank.poll() for rank in ranks]
+    def poll(self) -> tuple[bool, Failure | None]:
+        """Whether the ranks have ended, and why if not well. One that fails ends the others."""
+        statuses = [process.poll() for process in self._processes]
         if failed := [(status, rank) for rank, status in enumerate(statuses) if status]:
-            return min(failed)[1]  # a signal first
-        if None not in statuses:
-            return None
-        time.sleep(0.05)
+            status, local_rank = min(failed)  # a signal first
+            self.stop()
+            return True, self._cause(self._first + local_rank, status)
+        return None not in statuses, None
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + _GRACE
+        try:
+            self.send_signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                for process in self._processes:
+                    process.wait(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in self._processes:
+                process.kill()
+                process.wait()
+
+    def _cause(self, rank: int, status: int) -> Failure:
+        if status < 0:
+            hint = "; if not by you, then for lack of memory" if status == -signal.SIGKILL else ""
+            return causes.Loss(
+                f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}){hint}", 1
+            )
+        self._reports.seek(0)
+        if reported := self._reports.readline():
+            return causes.decode(reported)
+        return Failure(f"rank {rank} ended with status {status}", 1)
 
 
-def _stop(ranks: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _GRACE
-    try:
-        for rank in ranks:
-            rank.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for rank in ranks:
-                rank.wait(max(deadline - time.monotonic(), 0))
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+def run_ranks(count: int, arguments: Sequence[str]) -> None:
+    """A whole job, on the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        run_node(Node(0, 1, count, listener.getsockname()), arguments, listener)
 
 
-def _cause(rank: int, status: int, reported: str) -> Failure:
-    if status < 0:
-        hint = "; if not by you, then for lack of memory" if status == -signal.SIGKILL else ""
-        return Failure(
-            f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}){hint}", 1
-        )
-    if reported:
-        return Failure(*json.loads(reported))
-    return Failure.of(TrimtabError(f"rank {rank} ended with status {status}"))
+def run_node(node: Node, arguments: Sequence[str], listener: socket.socket | None = None) -> None:
+    with LocalRanks(node) as ranks:
+        ranks.start(arguments, {LISTENER: listener.fileno()} if listener else {}, {})
+        if listener:
+            listener.close()
+        with signals.listening(ranks.send_signal):
+            ended, failure = ranks.poll()
+            while not ended:
+                time.sleep(0.05)
+                ended, failure = ranks.poll()
+    if failure:
+        raise failure.as_error()

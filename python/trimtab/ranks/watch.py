@@ -8,9 +8,7 @@ Silence is counted in beats, not timed: a job that was suspended as a whole has 
 """
 
 import contextlib
-import json
 import os
-import socket
 import sys
 import threading
 import time
@@ -20,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trimtab.errors import CommunicationError, Failure, InputError
+from trimtab.ranks import causes
 from trimtab.ranks.spawn import report
 from trimtab.settings.launcher import Seat
 
@@ -31,7 +30,7 @@ _GOODBYE = 3  # for the others to read the cause, before the launcher kills them
 
 
 def _gone(rank: int) -> Failure:
-    return Failure(
+    return causes.Loss(
         f"rank {rank} stopped without a message: it was killed, perhaps for lack of memory, or "
         "its node is down",
         1,
@@ -73,6 +72,8 @@ class Watch:
         interrupted = isinstance(error, KeyboardInterrupt)
         if self._seat.rank != 0 and not (interrupted or getattr(error, "of_all_ranks", False)):
             failure = Failure(f"rank {self._seat.rank}: {failure.message}", failure.status)
+        if isinstance(error, CommunicationError):
+            failure = causes.Loss(*failure)
         # Either is what a rank sees when another has died: launchers then stop the rest.
         if interrupted or isinstance(error, CommunicationError):
             failure = self._find_lost_rank() or failure
@@ -125,16 +126,11 @@ class Watch:
         """And whether this rank is to tell its node. Without `failure`, the store is gone."""
         if failure is not None:
             with contextlib.suppress(RuntimeError, TimeoutError):
-                first = self._ask("compare_set", "failure", "", json.dumps(failure))
+                first = self._ask("compare_set", "failure", "", causes.encode(failure))
                 told = self._ask("add", f"told/{self._seat.rank // self._seat.local_ranks}", 1)
-                return Failure(*json.loads(first)), told == 1
-        lost = Failure(f"lost contact with {self._host}: it was killed, or its node is down", 1)
-        # Only one process of a node can hold a name in the abstract namespace.
-        self._token = socket.socket(socket.AF_UNIX)
-        with contextlib.suppress(OSError):
-            self._token.bind(f"\0trimtab {self._host}"[:100])
-            return lost, True
-        return lost, False
+                return causes.decode(first), told == 1
+        lost = causes.Loss(f"lost contact with {self._host}: it was killed, or its node is down", 1)
+        return lost, causes.first_to_tell(self._host)
 
     def _end(self, failure: Failure | None, patience: float = _GOODBYE) -> NoReturn:
         self._ending.acquire()

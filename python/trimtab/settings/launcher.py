@@ -1,10 +1,10 @@
-"""This process's place among those that torchrun, accelerate or deepspeed started."""
+"""This process's place among those that torchrun, accelerate, deepspeed or srun started."""
 
 import os
 from dataclasses import dataclass
 
 from trimtab.errors import InputError
-from trimtab.settings import values
+from trimtab.settings import slurm, values
 
 MOST_RANKS = 2**16
 
@@ -23,9 +23,10 @@ class Seat:
 
 def launched() -> Seat | None:
     """None if no launcher started this process."""
-    # Scripts written for Transformers export LOCAL_RANK=-1 to say that there is no launcher.
-    present = [name for name in _REQUIRED if os.environ.get(name, "") not in ("", "-1")]
-    if not present:
+    if task := srun_task():
+        rank = task.node * task.local_tasks + task.local_task
+        return Seat(rank, task.nodes * task.local_tasks, task.local_task, task.local_tasks)
+    if not (present := _present()):
         return None
     if missing := [name for name in _REQUIRED if name not in present]:
         raise InputError(f"the environment sets {present[0]} but not {missing[0]}; {_ADVICE}")
@@ -47,6 +48,33 @@ def launched() -> Seat | None:
             "number of ranks on every node, numbered node by node, and set LOCAL_WORLD_SIZE to it"
         )
     return seat
+
+
+def srun_task() -> slurm.Task | None:
+    """A launcher that srun started has the last word."""
+    return None if _present() else slurm.task()
+
+
+def meeting_address() -> tuple[str, int]:
+    """Where rank 0, or its launcher, listens."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if task := srun_task():
+        host = host or (slurm.first_node() if task.nodes > 1 else "127.0.0.1")
+        port = port or str(slurm.port())
+    if not (host and port):
+        raise InputError(
+            "the environment names several ranks, but not where they meet; set MASTER_ADDR and "
+            "MASTER_PORT to the host of rank 0 and a free port there"
+        )
+    try:
+        return host, values.integer(1, 65535)(port)
+    except ValueError as error:
+        raise InputError(f"the environment's MASTER_PORT is {port!r}: {error}") from None
+
+
+def _present() -> list[str]:
+    # Scripts written for Transformers export LOCAL_RANK=-1 to say that there is no launcher.
+    return [name for name in _REQUIRED if os.environ.get(name, "") not in ("", "-1")]
 
 
 def _count(name: str) -> int:

@@ -1,0 +1,99 @@
+"""Joins a running Ray cluster, and looks at what it has."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from trimtab.errors import InputError, TrimtabError
+from trimtab.ranks import network
+from trimtab.terminal import notice
+
+
+@contextlib.contextmanager
+def joined(address: str | None, timeout: float) -> Iterator[None]:
+    """A program's own connection is used, and left open. No cluster is ever started here."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("Ray is not installed; run `pip install 'trimtab[ray]'` on every node")
+    import ray
+
+    if ray.is_initialized():
+        if address is not None:
+            raise InputError(f"address is {address}, but ray.init has been called; keep one")
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    if address != "auto":
+        _await_head(address, timeout)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError:
+        raise InputError(
+            "Ray's cluster needs its token, which is missing or wrong here; copy the head's "
+            "~/.ray/auth_token to this node, or set RAY_AUTH_TOKEN"
+        ) from None
+    except ConnectionError:
+        where = "on this node" if address == "auto" else f"at {address}"
+        raise InputError(
+            f"found no Ray cluster {where}; run `ray start` on this node, and give --address the "
+            "head's HOST:PORT"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _await_head(address: str, timeout: float) -> None:
+    """Ray itself would try for many minutes."""
+    match = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", address)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise InputError(
+            f"Ray's address is {address!r}; give --address the head's HOST:PORT, and run this on "
+            "a node of the cluster"
+        )
+    try:
+        network.reach(
+            network.Address(match[1], int(match[2])),
+            timeout,
+            lambda _ip: None,
+            lambda reason: notice(f"still waiting for Ray's head at {address} ({reason})"),
+        )
+    except TimeoutError as reason:
+        raise TrimtabError(
+            f"did not reach Ray's head at {address} within {timeout:g} s ({reason}); check the "
+            "address, the firewall and that it has started, or raise ddp_timeout"
+        ) from None
+
+
+def even_share(nodes: int, local_ranks: int, timeout: float) -> int:
+    """The CPUs of a rank if the job takes the largest nodes whole. It waits for enough to join."""
+    deadline = time.monotonic() + timeout
+    told = False
+    while len(cpus := [count for count in _cpus() if count >= local_ranks]) < nodes:
+        if time.monotonic() > deadline:
+            raise shortage(nodes, local_ranks, timeout)
+        if not told:
+            notice(f"waiting for Ray's nodes: {len(cpus)} of {nodes} with {local_ranks} CPUs")
+            told = True
+        time.sleep(0.5)
+    return cpus[nodes - 1] // local_ranks
+
+
+def shortage(nodes: int, cpus: int, timeout: float) -> TrimtabError:
+    return TrimtabError(
+        f"Ray did not provide {nodes} nodes with {cpus} free CPUs each within {timeout:g} s; its "
+        f"nodes have {', '.join(map(str, _cpus()[:16]))} CPUs in all. Add or free nodes, lower "
+        "nnodes, nproc_per_node or cpus_per_rank, or raise ddp_timeout"
+    )
+
+
+def _cpus() -> list[int]:
+    """Of each node, the largest first."""
+    import ray
+
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return sorted((int(node["Resources"].get("CPU", 0)) for node in alive), reverse=True)

@@ -1,0 +1,25 @@
+"""What the driver hands to Ray's workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    arguments: tuple[str, ...]  # of `trimtab train`
+    working_folder: Path
+    output_dir: Path
+    names_checkpoint: bool
+    nodes: int
+    local_ranks: int
+    cpus_per_rank: int
+
+    def command(self, attempt: int, has_loaded: bool) -> list[str]:
+        """A checkpoint that the user named holds until the job has got past it."""
+        words = ["train", *self.arguments, f"--output_dir={self.output_dir}"]
+        moved_on = has_loaded and bool(RunFolder(self.output_dir).checkpoints())
+        if attempt > 1 and (moved_on or not self.names_checkpoint):
+            words.append("--resume_from_checkpoint=true")
+        return words

@@ -1,0 +1,119 @@
+"""Jobs on two hosts: finding each other, and the folders that they have to share."""
+
+import shutil
+import socket
+import time
+
+import pytest
+import torch.distributed as dist
+
+from hosts import LONG, VANISHING, check_same_as_undisturbed, two_hosts
+from processes import PIPES, start_ranks, train_command
+from support import flags
+from test_faults import errors_of
+from trimtab.ranks import network
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with two_hosts() as made:
+        yield made
+
+
+def seat(rank, **changes):
+    variables = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1}
+    return variables | {"MASTER_ADDR": "node1", "MASTER_PORT": 29400} | changes
+
+
+def test_torchrun_on_hosts_whose_names_are_loopback_addresses(hosts, job):
+    job |= LONG
+    torchrun = ["torchrun", "--nnodes", 2, "--nproc_per_node", 1, "--master_addr", "node1"]
+    nodes = [
+        hosts.start(host, [*torchrun, "--node_rank", host, "-m", "trimtab", "train", *flags(job)])
+        for host in (0, 1)
+    ]
+    for node in nodes:
+        errors = node.communicate(timeout=120)[1]
+        assert node.returncode == 0, errors
+    check_same_as_undisturbed(job)
+    assert not list(job["output_dir"].parent.rglob(".probe-*"))
+
+
+def test_a_restart_that_the_nodes_count_differently(job, monkeypatch):
+    """The store is the launcher's, and still holds the failure of the first start."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+
+    def start(settings, counts):
+        commands = [
+            ["env", f"MASTER_PORT={store.port}", f"TORCHELASTIC_RESTART_COUNT={count}"]
+            for count in counts
+        ]
+        return start_ranks([[*words, *train_command(settings)] for words in commands], 1, **PIPES)
+
+    assert len(errors_of(start(job | {"sead": 1}, (0, 0)), 2)) == 2
+    assert errors_of(start(job, (1, 0)), 0) == []
+    assert (job["output_dir"] / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "reason"), [(VANISHING, "no answer"), ("node7", "the name does not resolve")]
+)
+def test_an_unreachable_first_node(hosts, job, address, reason):
+    started = time.monotonic()
+    command = train_command(job | {"ddp_timeout": 2})
+    (message,) = errors_of([hosts.start(1, command, seat(1, MASTER_ADDR=address))], 1)
+    assert f"rank 1 did not reach rank 0 at {address}:29400 within 2 s ({reason})" in message
+    assert time.monotonic() - started < 30
+
+
+def test_a_host_that_accepts_and_says_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as mute, socket.socket() as client:
+
+        def greet(_ip):
+            client.connect(mute.getsockname())
+            client.recv(1)
+
+        with pytest.raises(TimeoutError, match="no answer"):
+            network.reach(network.Address(*mute.getsockname()), 0.5, greet, print)
+
+
+def test_an_interface_that_the_user_names_is_checked(hosts, job):
+    ranks = [
+        hosts.start(rank, train_command(job), seat(rank, GLOO_SOCKET_IFNAME=name))
+        for rank, name in enumerate(["cable", "ib0"])
+    ]
+    (message,) = set(errors_of(ranks, 2))
+    assert "GLOO_SOCKET_IFNAME is ib0, but node2 has the interfaces lo, " in message
+
+
+def test_folders_that_the_other_node_has_of_its_own(hosts, trimtab, job, tmp_path):
+    """The data is absent, so each is found before it is read. All three wait side by side."""
+    shared, local = tmp_path / "shared", tmp_path / "local"
+    trimtab.train(job, output_dir=shared / "old")
+    trimtab.train(job, output_dir=local / "old", learning_rate=0.1)
+    (shared / "empty").mkdir()
+    shutil.copytree(local / "old", local / "empty")
+    job |= {"dataset_name": tmp_path / "absent.jsonl"}
+    checkpoint = shared / "old" / "checkpoint-3"
+    unseen = "rank 1, on node2, does not see what rank 0 writes there"
+    cases = {
+        f"output_dir {shared}/empty: {unseen}": {"output_dir": shared / "empty"},
+        f"output_dir {shared}/new/run: {unseen}": {"output_dir": shared / "new" / "run"},
+        f"the checkpoint {checkpoint}: rank 1, on node2, sees other files there": {
+            "resume_from_checkpoint": checkpoint
+        },
+    }
+    before = set(tmp_path.rglob("*"))
+    jobs = {
+        words: [
+            hosts.start(rank, train_command(job | changes), seat(rank, MASTER_PORT=port), view)
+            for rank, view in enumerate([{}, {shared: local}])
+        ]
+        for port, (words, changes) in enumerate(cases.items(), 29410)
+    }
+    for words, ranks in jobs.items():
+        first, second = errors_of(ranks, 2)
+        assert first == second
+        assert first.startswith(f"error: not all nodes share {words}; ")
+    assert set(tmp_path.rglob("*")) == before

@@ -1,0 +1,129 @@
+"""Jobs on a real Ray cluster, which a network namespace keeps to this machine."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hosts import EXAMPLES, LONG, VANISHING, check_same_as_undisturbed, two_hosts
+from processes import wait_until
+from support import check_promise, flags, read_json
+from trimtab.ray.job import Job
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with two_hosts() as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def cluster(hosts):
+    assert hosts.run(0, ["ray", "get-auth-token", "--generate"]).returncode == 0
+    options = ["--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats"]
+    command = ["ray", "start", "--head", *options]
+    assert hosts.serve(0, command, "ray.out").wait(120) == 0, (hosts.folder / "ray.out").read_text()
+    return hosts
+
+
+def ranks_on(cluster):
+    found = []
+    for pid in cluster.processes(0):
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(pid).cmdline()[2:5] == ["-m", "trimtab", "train"]:
+                found.append(psutil.Process(pid))
+    return found
+
+
+def error_of(result, status):
+    assert result.returncode == status, result.stderr
+    (message,) = [line for line in result.stderr.splitlines() if not line.startswith("note: ")]
+    return message
+
+
+def test_a_worker_is_killed_midway(cluster, job):
+    job |= LONG | {"nproc_per_node": 2}
+    out = job["output_dir"]
+    driver = cluster.start(0, [sys.executable, EXAMPLES / "ray" / "program.py", *flags(job)])
+    wait_until(lambda: (out / "checkpoint-20").exists() or driver.poll() is not None)
+    assert driver.poll() is None, driver.communicate()[1]
+    worker = ranks_on(cluster)[0].parent()
+    assert worker.cmdline()[0].startswith("ray::RayTrainWorker")
+    worker.kill()
+    printed, errors = driver.communicate(timeout=180)
+    assert driver.returncode == 0, errors
+
+    assert "Ray lost a worker; starting again" in errors
+    assert f"Resumed from {out}/checkpoint-" in printed
+    assert "Ray heard {'step': " in printed + errors
+    assert f"Ray's last checkpoint is {out}/checkpoint-120, of step 120" in printed
+    check_same_as_undisturbed(job)
+    assert len(list(out.rglob("state-*"))) == 2 * 2, "the shards are nowhere copied"
+    measured, planned = (read_json(out / name)["ranks"] for name in ("memory.json", "plan.json"))
+    for rank in (0, 1):
+        check_promise(measured[rank]["measured_bytes"], planned[rank])
+
+
+def test_a_lost_rank_is_retried_but_bad_input_is_not(cluster, job, tmp_path):
+    job |= {"dataset_name": tmp_path / "absent.jsonl", "output_dir": tmp_path / "new" / "out"}
+    driver = cluster.start(0, ["trimtab", "ray", *flags(job)])
+    wait_until(lambda: ranks_on(cluster))
+    os.kill(ranks_on(cluster)[0].pid, signal.SIGKILL)
+    errors = driver.communicate(timeout=180)[1].splitlines()
+    assert driver.returncode == 2, errors
+    (retry,) = [line for line in errors if "starting again" in line]
+    assert retry.startswith("note: rank 0 was ended by signal 9")
+    (message,) = [line for line in errors if not line.startswith("note: ")]
+    assert message.startswith("error: ")
+    assert "absent.jsonl" in message
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_cluster_that_is_too_small(cluster, job):
+    result = cluster.run(0, ["trimtab", "ray", *flags(job | {"nnodes": 2, "ddp_timeout": 1})])
+    assert "Ray did not provide 2 nodes with 1 free CPUs each within 1 s" in error_of(result, 1)
+    assert not job["output_dir"].exists()
+
+
+def test_an_unreachable_head(hosts, job):
+    job |= {"address": f"{VANISHING}:6379", "ddp_timeout": 1}
+    message = error_of(hosts.run(1, ["trimtab", "ray", *flags(job)]), 1)
+    assert f"did not reach Ray's head at {VANISHING}:6379 within 1 s (no answer)" in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"max_failures": -2}, "max_failures is -2: expected a whole number"),
+        ({"cpus_per_rank": 0}, "cpus_per_rank is 0"),
+        ({"address": "ray://head:10001"}, "give --address the head's HOST:PORT"),
+        ({"sead": 1}, "--sead is not a setting"),
+    ],
+)
+def test_refused_before_ray_is_asked(trimtab, job, changes, words):
+    trimtab.refuses("ray", job | changes, words)
+
+
+def test_another_runs_folder_is_refused_before_ray_is_asked(trimtab, job):
+    (job["output_dir"] / "checkpoint-5").mkdir(parents=True)
+    trimtab.refuses("ray", job, "holds another run")
+
+
+def test_a_named_checkpoint_holds_until_the_job_has_got_past_it(tmp_path):
+    def takes_newest(names_checkpoint, attempt, has_loaded):
+        job = Job((), Path(), tmp_path, names_checkpoint, 1, 1, 1)
+        return "--resume_from_checkpoint=true" in job.command(attempt, has_loaded)
+
+    assert not takes_newest(False, 1, False)
+    assert takes_newest(False, 2, False)
+    assert not takes_newest(True, 2, True)
+    (tmp_path / "checkpoint-7").mkdir()
+    assert not takes_newest(True, 2, False)
+    assert takes_newest(True, 2, True)
