@@ -64,7 +64,7 @@ class Hosts:
             "HOME": str(self.folder),
             "RAY_TMPDIR": str(self.folder),
             "RAY_USAGE_STATS_ENABLED": "0",
-            # Or Ray looks for its own address by asking for a route to a public name server.
+            # Loopback only, or Ray finds its address by asking for a route to a public name server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         for name in ("GLOO_SOCKET_IFNAME", "RAY_ADDRESS", "MASTER_ADDR", "MASTER_PORT"):

@@ -17,6 +17,17 @@ from trimtab.ray.job import Job
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
+TWO_NODES = """
+import signal
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+cluster.add_node(**node)
+print(cluster.address, flush=True)
+signal.pause()
+"""
+
 
 @pytest.fixture(scope="module")
 def hosts():
@@ -27,9 +38,9 @@ def hosts():
 @pytest.fixture(scope="module")
 def cluster(hosts):
     assert hosts.run(0, ["ray", "get-auth-token", "--generate"]).returncode == 0
-    options = ["--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats"]
-    command = ["ray", "start", "--head", *options]
-    assert hosts.serve(0, command, "ray.out").wait(120) == 0, (hosts.folder / "ray.out").read_text()
+    head = hosts.start(0, [sys.executable, "-c", TWO_NODES], stderr=None)
+    hosts.environment["RAY_ADDRESS"] = address = head.stdout.readline().strip()
+    assert address.startswith("127.0.0.1:")
     return hosts
 
 
@@ -49,8 +60,8 @@ def error_of(result, status):
 
 
 def test_a_worker_is_killed_midway(cluster, job):
-    job |= LONG | {"nproc_per_node": 2}
-    out = job["output_dir"]
+    out = job["output_dir"].with_name("a run #1 %41")
+    job |= LONG | {"nnodes": 2, "output_dir": out}
     driver = cluster.start(0, [sys.executable, EXAMPLES / "ray" / "program.py", *flags(job)])
     wait_until(lambda: (out / "checkpoint-20").exists() or driver.poll() is not None)
     assert driver.poll() is None, driver.communicate()[1]
@@ -60,7 +71,7 @@ def test_a_worker_is_killed_midway(cluster, job):
     printed, errors = driver.communicate(timeout=180)
     assert driver.returncode == 0, errors
 
-    assert "Ray lost a worker; starting again" in errors
+    assert errors.count("; starting again") == 1
     assert f"Resumed from {out}/checkpoint-" in printed
     assert "Ray heard {'step': " in printed + errors
     assert f"Ray's last checkpoint is {out}/checkpoint-120, of step 120" in printed
@@ -87,8 +98,8 @@ def test_a_lost_rank_is_retried_but_bad_input_is_not(cluster, job, tmp_path):
 
 
 def test_a_cluster_that_is_too_small(cluster, job):
-    result = cluster.run(0, ["trimtab", "ray", *flags(job | {"nnodes": 2, "ddp_timeout": 1})])
-    assert "Ray did not provide 2 nodes with 1 free CPUs each within 1 s" in error_of(result, 1)
+    result = cluster.run(0, ["trimtab", "ray", *flags(job | {"nnodes": 3, "ddp_timeout": 1})])
+    assert "Ray did not provide 3 nodes with 1 free CPUs each within 1 s" in error_of(result, 1)
     assert not job["output_dir"].exists()
 
 

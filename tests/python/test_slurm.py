@@ -144,7 +144,8 @@ def test_each_node_refuses_a_placement_once(slurm, job, placement, words):
 def test_the_batch_script_that_starts_ray(slurm, job, tmp_path):
     log = tmp_path / "log"
     script = EXAMPLES / "ray" / "train.sbatch"
-    number = slurm.submit(log, "--nodes=2", script, *flags(job | {"max_steps": 10**6}))
+    job |= {"max_steps": 10**6, "nproc_per_node": 2}
+    number = slurm.submit(log, "--nodes=1", "--cpus-per-task=2", script, *flags(job))
     wait_until(lambda: log.exists() and re.search("^(step|error)", log.read_text(), re.M), 180)
     slurm.ask("scancel", "--batch", "--signal=USR1", number)
     state = slurm.wait_for(number, "PENDING")

@@ -61,14 +61,16 @@ def meet(seat: Seat, timeout: float) -> Meeting:
 
 
 def _serve(address: network.Address) -> Any:
+    """On the socket that the parent has opened, or else on every interface."""
+    listener = int(os.environ[LISTENER]) if LISTENER in os.environ else None
     try:
         return dist.TCPStore(
-            "127.0.0.1",  # for its own connection; it listens on every interface
+            "127.0.0.1" if listener is None else address.host,  # for its own connection
             address.port,
             is_master=True,
             timeout=timedelta(seconds=10),
             wait_for_workers=False,
-            master_listen_fd=int(os.environ[LISTENER]) if LISTENER in os.environ else None,
+            master_listen_fd=listener,
         )
     except RuntimeError:
         raise TrimtabError(

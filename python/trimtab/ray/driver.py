@@ -109,7 +109,10 @@ def _run(
             while not done:
                 done = bool(ray.wait([result], timeout=0.25)[0])
                 news: News = ray.get(board.news.remote(heard[0] if heard else None))
-                _show(news)
+                try:
+                    _show(news)
+                except OSError:  # no one is reading; as in any run, that saves and stops
+                    heard.append(signal.SIGTERM)
                 idle = news.attempts == 0 or news.silence > _ABSENCE
                 if heard and not done and (idle or signal.SIGINT in heard[1:]):
                     raise KeyboardInterrupt
