@@ -158,7 +158,7 @@ class SFTConfig:
     nproc_per_node: int = _setting(
         1, v.integer(1, MOST_RANKS), "Ranks on each node; under a launcher, its number.", "Ranks"
     )
-    nnodes: int = _setting(1, v.integer(1, MOST_RANKS), "Nodes; under a launcher, its number.")
+    nnodes: int = _setting(1, v.integer(1, MOST_RANKS), "Nodes; under a launcher, its number. `trimtab ray` asks for this many.")
     tensor_parallel_size: int = _setting(
         1,
         v.integer(1, MOST_RANKS),
@@ -189,7 +189,7 @@ class SFTConfig:
     ddp_timeout: float = _setting(
         1800,
         v.number(positive=True),
-        "Seconds that a rank waits for the others to start, or to reach a collective.",
+        "Seconds that a rank waits for other ranks or nodes to start, or to reach a collective.",
     )
     deepspeed: str | dict[str, Any] | None = _setting(
         None, v.location_or_object, "A DeepSpeed JSON: its file, or the object itself."
