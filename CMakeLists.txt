@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(trimtab LANGUAGES CXX)
 
 option(TRIMTAB_TESTS "Build the C++ tests" OFF)
-option(TRIMTAB_WERROR "Treat warnings as errors" OFF)
+option(TRIMTAB_WERROR "Treat warnings, and register spills, as errors" OFF)
+set(TRIMTAB_CUDA ON CACHE STRING "Build the cuda kernels: ON (where nvcc is found), OFF or REQUIRED")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "trimtab runs on Linux only")
@@ -57,6 +58,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 endif()
+
+include(cmake/Cuda.cmake)
+set_source_files_properties(src/kernels/kernel_set.cpp PROPERTIES
+  COMPILE_DEFINITIONS TRIMTAB_CUDA=$<TARGET_EXISTS:trimtab_cuda>)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})

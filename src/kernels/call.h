@@ -47,7 +47,8 @@ struct Scratch {
 
   /// A contiguous matrix at the start. Throws if the op declared too little.
   [[nodiscard]] Matrix matrix(int64_t rows, int64_t cols, DType dtype = DType::F32) const {
-    if (rows * cols > floats) reject_scratch(rows * cols, floats);
+    const int64_t needed = ceil_div(rows * cols * size_of(dtype), 4);
+    if (needed > floats) reject_scratch(needed, floats);
     return {data, dtype, rows, cols, cols, device};
   }
 

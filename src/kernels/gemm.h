@@ -25,6 +25,9 @@ struct Gemm {
   [[nodiscard]] int64_t depth() const { return attrs.transpose_a ? a.rows : a.cols; }
 };
 
+/// Runs a matmul of a program that is planned for a GPU, as one cuBLAS call if the dtypes allow.
+void gpu_gemm(const Call& call, const Gemm& gemm);
+
 /// Runs a matmul of any dtypes as fp32 matmuls of bounded size. The bound caps the buffers that
 /// BLAS takes for itself, which lie outside the plan. Narrow tiles are widened into the call's
 /// first three scratch parts: CPUs without bf16 instructions multiply bf16 many times slower than

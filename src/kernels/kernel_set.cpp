@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include "core/text.h"
+#include "kernels/card.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -21,6 +22,10 @@ namespace cpu::avx512 {
 KernelSet kernel_set();
 }
 #endif
+
+namespace cuda::card {
+void fuse_kernels(KernelSet& set);
+}
 
 void reject_scratch(int64_t needed, int64_t planned) {
   throw InvalidProgram(
@@ -42,11 +47,24 @@ std::vector<KernelSet> cpu_kernel_sets() {
   return sets;
 }
 
+bool has_cuda_kernels() { return TRIMTAB_CUDA != 0; }
+
 KernelSet kernels_for(const Target& target) {
-  if (target.device != Device::Cpu)
-    throw InputError("this version trains on the CPU only; set device to cpu");
+  const bool on_cpu = target.device == Device::Cpu;
+  if (target.kernels == (on_cpu ? Kernels::Cuda : Kernels::Cpu)) {
+    throw InputError(cat("the ", on_cpu ? "cuda" : "cpu", " kernels do not run on the device ",
+                         on_cpu ? "cpu" : "cuda", "; choose another set, such as aten"));
+  }
   at::set_num_threads(target.threads);
-  return target.kernels == Kernels::Aten ? aten_kernels() : cpu_kernel_sets().front();
+  if (on_cpu) return target.kernels == Kernels::Aten ? aten_kernels() : cpu_kernel_sets().front();
+
+  prepare_card();
+  const bool ampere = compute_capability() >= 80;
+  KernelSet set = aten_gpu_kernels(/*flash=*/ampere);
+#if TRIMTAB_CUDA
+  if (ampere && target.kernels == Kernels::Cuda) cuda::card::fuse_kernels(set);
+#endif
+  return set;
 }
 
 void run_kernels_serially() {

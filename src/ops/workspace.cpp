@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/gpu_attention.h"
 #include "ops/table.h"
 
 namespace trimtab {
@@ -9,13 +10,15 @@ namespace {
 
 using std::min;
 
+constexpr int64_t kMiB = 1024 * 1024;
+
 /// The fp32 tiles that one or more matmuls need for their narrow operands.
 class GemmTiles {
  public:
   explicit GemmTiles(const Target& target) : on_cpu_(target.device == Device::Cpu) {}
 
   void add(int64_t m, int64_t n, int64_t k, DType a, DType b, DType out) {
-    if (!on_cpu_ && a == b && a == out) return;
+    if (!on_cpu_ && gpu_multiplies(a, b, out)) return;
     m = min(m, tile::kGemmM);
     n = min(n, tile::kGemmN);
     k = min(k, tile::kGemmK);
@@ -40,23 +43,29 @@ std::vector<ScratchPart> matmul_scratch(const Op& op, const Target& target) {
   const int64_t k = std::get<MatmulAttrs>(op.attrs).transpose_a ? a.rows.capacity : a.cols;
   GemmTiles tiles(target);
   tiles.add(out.rows.capacity, out.cols, k, a.dtype, b.dtype, out.dtype);
-  return tiles.parts();
+  std::vector<ScratchPart> parts = tiles.parts();
+  if (target.device == Device::Cuda && bias) parts.push_back({"bias", bias.cols});
+  return parts;
 }
 
 std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
   const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = operands_of<10>(op);
   const int64_t vocabulary = weight.rows.capacity;
-  const int64_t rows = min(x.rows.capacity, tile::logit_rows(vocabulary));
+  const int64_t rows = min(x.rows.capacity, tile::logit_rows(vocabulary, target.device));
+  // A GPU rounds the logits' gradient to x's dtype, for its tensor cores.
+  const DType dlogits = target.device == Device::Cuda ? x.dtype : DType::F32;
   GemmTiles tiles(target);
   const auto add = [&](const View& in, const View& matrix, const View& din, const View& dmatrix) {
     if (in) tiles.add(rows, vocabulary, in.cols, in.dtype, matrix.dtype, DType::F32);
-    if (din) tiles.add(rows, in.cols, vocabulary, DType::F32, matrix.dtype, din.dtype);
-    if (dmatrix) tiles.add(vocabulary, in.cols, rows, DType::F32, in.dtype, DType::F32);
+    if (din) tiles.add(rows, in.cols, vocabulary, dlogits, matrix.dtype, din.dtype);
+    if (dmatrix) tiles.add(vocabulary, in.cols, rows, dlogits, in.dtype, DType::F32);
   };
   add(x, weight, dx, dweight);
   add(u, b, du, db);
   std::vector<ScratchPart> parts = tiles.parts();
-  parts.push_back({"logits", rows * tile::logit_stride(vocabulary)});
+  const int64_t logits = rows * tile::logit_stride(vocabulary);
+  parts.push_back({"logits", logits});
+  if (dlogits != DType::F32 && (dx || dweight || du || db)) parts.push_back({"logits", logits / 2});
   return parts;
 }
 
@@ -97,35 +106,61 @@ Workspace aten_attention(const Op& op, int64_t threads) {
           4 * (q + 2 * k + statistics + 2 * threads * block)};
 }
 
-Workspace aten_workspace(const Op& op, int64_t threads) {
+int64_t block_rows(int64_t cols, Device device) {
+  if (device == Device::Cpu) return tile::kAtenRows;
+  return std::clamp<int64_t>(tile::kGpuElements / cols, tile::kPartialSums, 8192);
+}
+
+/// What the caching allocator hands out for a tensor, at most.
+int64_t gpu_block_bytes(int64_t bytes) { return round_up(bytes, bytes <= kMiB ? 512 : 2 * kMiB); }
+
+Workspace gpu_attention(const Op& op) {
+  const auto of = [&](bool flash) {
+    const AttentionPieces pieces(op, flash);
+    Workspace workspace{pieces.scratch()};
+    for (const int64_t bytes : pieces.tensors()) workspace.library_bytes += gpu_block_bytes(bytes);
+    return workspace;
+  };
+  const bool flash = flash_takes(op);
+  Workspace workspace = of(flash);
+  if (!flash || op.operands[0].dtype != DType::F16) return workspace;
+  // A plan does not know its card, and those before sm_80 have fp16 but no flash attention.
+  const Workspace older = of(false);
+  for (std::size_t i = 0; i < older.scratch.size(); ++i)
+    workspace.scratch[i].floats = std::max(workspace.scratch[i].floats, older.scratch[i].floats);
+  workspace.library_bytes = std::max(workspace.library_bytes, older.library_bytes);
+  return workspace;
+}
+
+Workspace aten_workspace(const Op& op, const Target& target) {
+  const bool on_cpu = target.device == Device::Cpu;
   const View& first = op.operands[0];
-  const auto blocks = [](std::size_t count, const View& like) {
-    const int64_t floats = min(like.rows.capacity, tile::kAtenRows) * like.cols;
+  const auto blocks = [&](std::size_t count, const View& like) {
+    const int64_t floats =
+        min(like.rows.capacity, block_rows(like.cols, target.device)) * like.cols;
     return std::vector<ScratchPart>(count, {"block", floats});
   };
-  const ScratchPart flat{"block", min(first.rows.capacity * first.cols, tile::kAtenElements)};
-  const int64_t column_sums = 4 * (threads + 1) * first.cols;
+  const ScratchPart flat{"block", min(first.rows.capacity * first.cols,
+                                      on_cpu ? tile::kAtenElements : tile::kGpuElements)};
   switch (op.kind) {
     case OpKind::GatherRows:
       return {blocks(2, op.operands[2])};
     case OpKind::ScatterAddRows:
       return {blocks(1, op.operands[2])};
-    case OpKind::ColumnSum:
-      return {blocks(1, first), column_sums};
     case OpKind::Dropout:
       return {blocks(2, first), 4 * first.cols};
+    case OpKind::ColumnSum:
     case OpKind::RmsNorm:
     case OpKind::HeadCombine:
       return {blocks(1, first)};
     case OpKind::Residual:
     case OpKind::ResidualNorm:
+    case OpKind::RmsNormBackward:
     case OpKind::Rope:
       return {blocks(2, first)};
-    case OpKind::RmsNormBackward:
-      return {blocks(2, first), column_sums};
     case OpKind::Attention:
     case OpKind::AttentionBackward:
-      return aten_attention(op, threads);
+      return on_cpu ? aten_attention(op, target.threads) : gpu_attention(op);
     case OpKind::SwiGlu:
       return {blocks(2, op.operands[1])};
     case OpKind::SwiGluBackward:
@@ -152,7 +187,8 @@ Workspace workspace_of(const Op& op, const Target& target) {
   }
   if (spec_of(op.kind).runner != Runner::Kernel) return {};
 
-  const bool aten = target.kernels == Kernels::Aten;
+  const bool on_gpu = target.device == Device::Cuda;
+  const bool aten = on_gpu || target.kernels == Kernels::Aten;
   Workspace workspace;
   if (op.kind == OpKind::Matmul) {
     workspace.scratch = matmul_scratch(op, target);
@@ -160,12 +196,16 @@ Workspace workspace_of(const Op& op, const Target& target) {
              op.kind == OpKind::HeadBackward) {
     workspace.scratch = head_scratch(op, target);
   } else if (aten) {
-    workspace = aten_workspace(op, target.threads);
+    workspace = aten_workspace(op, target);
   } else if (op.kind == OpKind::Attention || op.kind == OpKind::AttentionBackward) {
     workspace.scratch = cpu_attention_scratch(op, target.threads);
   }
   // ATen makes tensors of its own for scalars, and for one number per row of a block.
-  if (aten) workspace.library_bytes += 32 * 1024 + 4 * tile::kAtenRows * target.threads;
+  if (on_gpu) {
+    workspace.library_bytes += kMiB + kGpuLibraryReserve;
+  } else if (aten) {
+    workspace.library_bytes += 32 * 1024 + 4 * tile::kAtenRows * target.threads;
+  }
   return workspace;
 }
 

@@ -22,11 +22,18 @@ inline constexpr int64_t kQueries = 64;
 /// The aten set works on this many rows, or elements of a flat buffer, at once.
 inline constexpr int64_t kAtenRows = 256;
 inline constexpr int64_t kAtenElements = 1024 * 1024;
+/// On a GPU its blocks, of either kind, have about this many elements: enough to hide a launch.
+inline constexpr int64_t kGpuElements = 4 * 1024 * 1024;
+/// The cuda set sums columns in at most this many runs of rows, and keeps their sums in a block.
+inline constexpr int64_t kPartialSums = 128;
 /// Elements in the staging buffer of a load, a store, or a reduction over Gloo.
 inline constexpr int64_t kStaging = 1024 * 1024;
 
 /// Tokens whose logits exist at once. Each chunk reads the whole head twice, so chunks stay large.
-constexpr int64_t logit_rows(int64_t vocabulary) { return vocabulary <= 65536 ? 512 : 256; }
+constexpr int64_t logit_rows(int64_t vocabulary, Device device = Device::Cpu) {
+  if (device == Device::Cuda) return vocabulary <= 163840 ? 1024 : 512;
+  return vocabulary <= 65536 ? 512 : 256;
+}
 
 /// Rows of logits are padded: vocabularies tend to be multiples of 1,024, and rows a whole number
 /// of pages apart would compete for the same cache sets.
@@ -35,6 +42,16 @@ constexpr int64_t logit_stride(int64_t vocabulary) { return round_up(vocabulary,
 }  // namespace tile
 
 inline constexpr std::size_t kMostScratch = 9;
+
+/// The part of each op's library bytes on a GPU that ATen keeps between ops: cuBLAS's workspace (32
+/// MiB), the caching allocator's segments for small tensors (12), and its least for large ones
+/// (20).
+inline constexpr int64_t kGpuLibraryReserve = int64_t{64} * 1024 * 1024;
+
+/// Whether a GPU multiplies these dtypes as they are. Other mixes are widened in tiles.
+constexpr bool gpu_multiplies(DType a, DType b, DType out) {
+  return a == b && (out == a || out == DType::F32);
+}
 
 struct ScratchPart {
   std::string_view name;
@@ -46,6 +63,7 @@ struct Workspace {
   int64_t library_bytes = 0;         ///< The most that ATen allocates for itself during the op.
 };
 
+/// On a GPU the aten and cuda sets have the same workspace, so that twins can replace each other.
 Workspace workspace_of(const Op& op, const Target& target);
 
 }  // namespace trimtab

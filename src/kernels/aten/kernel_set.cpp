@@ -14,9 +14,10 @@ namespace {
 
 /// As `for_row_blocks`, for pieces of contiguous matrices with `size` elements.
 template <class Body>
-void for_pieces(int64_t size, const Body& body) {
-  for (int64_t first = 0; first < size; first += tile::kAtenElements) {
-    const int64_t count = std::min(tile::kAtenElements, size - first);
+void for_pieces(const Call& call, int64_t size, const Body& body) {
+  const int64_t most = std::max<int64_t>(1, call.scratch[0].floats);
+  for (int64_t first = 0; first < size; first += most) {
+    const int64_t count = std::min(most, size - first);
     body([=](const Matrix& matrix) { return matrix.block(0, 1, first, count); });
   }
 }
@@ -29,7 +30,7 @@ void add(const Call& call) { tensor(call.matrices[1]).add_(tensor(call.matrices[
 
 void gather_rows(const Call& call) {
   const auto [table, indices, out, addend] = call.operands<4>();
-  for_row_blocks(out.rows, [&](const auto& block) {
+  for_row_blocks(call, out, [&](const auto& block) {
     const auto [index, outside] =
         within(block(indices), call.attrs<TableAttrs>().first_index, table.rows);
     at::Tensor picked = tensor(call.scratch[0].matrix(block(out).rows, out.cols, table.dtype));
@@ -44,7 +45,7 @@ void gather_rows(const Call& call) {
 void scatter_add_rows(const Call& call) {
   const auto [table, indices, in] = call.operands<3>();
   const auto [first_index, skipped_index] = call.attrs<TableAttrs>();
-  for_row_blocks(in.rows, [&](const auto& block) {
+  for_row_blocks(call, in, [&](const auto& block) {
     const auto [index, outside] = within(block(indices), first_index, table.rows);
     const at::Tensor rows = tensor(call.scratch[0].matrix(block(in).rows, in.cols, table.dtype));
     rows.copy_(tensor(block(in)))
@@ -56,14 +57,14 @@ void scatter_add_rows(const Call& call) {
 
 void column_sum(const Call& call) {
   const auto [in, total] = call.operands<2>();
-  for_row_blocks(in.rows, [&](const auto& block) {
-    tensor(total).add_(widened(block(in), call.scratch[0]).sum(0));
+  for_row_blocks(call, in, [&](const auto& block) {
+    tensor(total).add_(consume_column_sums(widened(block(in), call.scratch[0])));
   });
 }
 
 void sum(const Call& call) {
   const auto [in, total] = call.operands<2>();
-  for_pieces(in.rows * in.cols, [&](const auto& piece) {
+  for_pieces(call, in.rows * in.cols, [&](const auto& piece) {
     const at::Tensor terms = widened(piece(in), call.scratch[0]);
     if (call.attrs<SumAttrs>().squares) terms.square_();
     tensor(total).add_(terms.sum());
@@ -75,7 +76,7 @@ void adamw(const Call& call) {
   const auto& adam = call.attrs<AdamSettings>();
   const double rate = call.scalars.learning_rate;
   const auto step = static_cast<double>(call.scalars.step);
-  for_pieces(weight.cols, [&](const auto& piece) {
+  for_pieces(call, weight.cols, [&](const auto& piece) {
     const at::Tensor w = tensor(piece(weight));
     const at::Tensor g =
         widened(piece(gradient), call.scratch[0]).mul_(call.scalars.gradient_scale);
@@ -106,6 +107,13 @@ KernelSet aten_kernels() {
   aten::add_matmul_kernels(set);
   aten::add_attention_kernels(set);
   aten::add_layer_kernels(set);
+  return set;
+}
+
+KernelSet aten_gpu_kernels(bool flash) {
+  KernelSet set = aten_kernels();
+  aten::add_gpu_matmul_kernels(set);
+  aten::add_gpu_attention_kernels(set, flash);
   return set;
 }
 

@@ -20,7 +20,7 @@ at::Tensor draws(const Call& call, const Matrix& keys, int64_t cols) {
         .bitwise_right_shift_(static_cast<int>(bits))
         .bitwise_and_(as_signed(~0U >> bits));
   };
-  x.copy_(at::arange(cols, at::kInt)).add_(as_signed(call.attrs<DropoutAttrs>().first_channel));
+  x.copy_(at::arange(cols, x.options())).add_(as_signed(call.attrs<DropoutAttrs>().first_channel));
   x.mul_(as_signed(dropout::kSpread))
       .add_(tensor(keys).narrow(1, 0, 1))
       .bitwise_xor_(tensor(keys).narrow(1, 1, 1));
@@ -32,7 +32,7 @@ at::Tensor draws(const Call& call, const Matrix& keys, int64_t cols) {
 void apply_dropout(const Call& call) {
   const auto [in, keys, addend, out] = call.operands<4>();
   const float probability = call.attrs<DropoutAttrs>().probability;
-  for_row_blocks(in.rows, [&](const auto& block) {
+  for_row_blocks(call, in, [&](const auto& block) {
     const at::Tensor drawn = draws(call, block(keys), in.cols);
     const at::Tensor y = tensor(call.scratch[0].matrix(block(in).rows, in.cols)).copy_(drawn);
     y.ge_(dropout::threshold(probability))
@@ -45,7 +45,7 @@ void apply_dropout(const Call& call) {
 
 void residual(const Call& call) {
   const auto [x, bias, addend] = call.operands<3>();
-  for_row_blocks(x.rows, [&](const auto& block) {
+  for_row_blocks(call, x, [&](const auto& block) {
     const at::Tensor sum = widened(block(x), call.scratch[0]);
     if (bias) sum.add_(tensor(bias));
     if (addend) sum.add_(widened(block(addend), call.scratch[1]));
@@ -55,7 +55,7 @@ void residual(const Call& call) {
 
 void rms_norm(const Call& call) {
   const auto [x, weight, y, rstd] = call.operands<4>();
-  for_row_blocks(x.rows, [&](const auto& block) {
+  for_row_blocks(call, x, [&](const auto& block) {
     const at::Tensor mean_square =
         widened(block(x), call.scratch[0]).square_().mean(1, /*keepdim=*/true);
     const at::Tensor r =
@@ -72,11 +72,14 @@ void residual_norm(const Call& call) {
 
 void rms_norm_backward(const Call& call) {
   const auto [dy, x, weight, rstd, addend, dx, dweight] = call.operands<7>();
-  for_row_blocks(x.rows, [&](const auto& block) {
+  for_row_blocks(call, x, [&](const auto& block) {
     const at::Tensor r = tensor(block(rstd));
     const at::Tensor unit = widened(block(x), call.scratch[0]).mul_(r);
     const at::Tensor product = widened(block(dy), call.scratch[1]).mul_(unit);
-    if (dweight) tensor(dweight).add_(product.sum(0));
+    if (dweight) {
+      tensor(dweight).add_(consume_column_sums(product));
+      product.copy_(tensor(block(dy))).mul_(unit);
+    }
     const at::Tensor along = product.mul_(tensor(weight)).mean(1, /*keepdim=*/true);
     const at::Tensor result =
         widened(block(dy), call.scratch[1]).mul_(tensor(weight)).addcmul_(unit, along, -1).mul_(r);
@@ -88,18 +91,17 @@ void rms_norm_backward(const Call& call) {
 void rope_table(const Call& call) {
   const auto [positions, table] = call.operands<2>();
   const std::vector<float>& frequencies = call.attrs<RopeTableAttrs>().frequencies;
-  const int64_t half = table.cols / 2;
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): only read
-  const at::Tensor per_position = at::from_blob(const_cast<float*>(frequencies.data()), {half});
-  const at::Tensor angles = tensor(table).copy_(tensor(positions));
-  angles.narrow(1, 0, half).mul_(per_position).cos_();
-  angles.narrow(1, half, half).mul_(per_position).sin_();
+  const at::Tensor angles = tensor(table).copy_(tensor(positions)).unflatten(1, {2, -1});
+  // As scalars, the frequencies reach a GPU without a copy that the host would wait for.
+  for (int64_t j = 0; const float frequency : frequencies) angles.select(2, j++).mul_(frequency);
+  angles.select(1, 0).cos_();
+  angles.select(1, 1).sin_();
 }
 
 void rope(const Call& call) {
   const auto [x, table] = call.operands<2>();
   const int sign = call.attrs<RopeAttrs>().inverse ? -1 : 1;
-  for_row_blocks(x.rows, [&](const auto& block) {
+  for_row_blocks(call, x, [&](const auto& block) {
     const auto halves = [&](const at::Tensor& heads) {
       return heads.unflatten(1, {-1, table.cols}).chunk(2, 2);
     };
@@ -119,7 +121,7 @@ Matrix half_of(const Matrix& gate_up, int64_t which) {
 
 void swiglu(const Call& call) {
   const auto [gate_up, out] = call.operands<2>();
-  for_row_blocks(out.rows, [&](const auto& block) {
+  for_row_blocks(call, out, [&](const auto& block) {
     const Matrix gate = half_of(block(gate_up), 0);
     const at::Tensor silu =
         widened(gate, call.scratch[0]).sigmoid_().mul_(widened(gate, call.scratch[1]));
@@ -129,7 +131,7 @@ void swiglu(const Call& call) {
 
 void swiglu_backward(const Call& call) {
   const auto [gate_up, dout] = call.operands<2>();
-  for_row_blocks(dout.rows, [&](const auto& block) {
+  for_row_blocks(call, dout, [&](const auto& block) {
     const Matrix gate = half_of(block(gate_up), 0);
     const Matrix up = half_of(block(gate_up), 1);
     const at::Tensor sigmoid = widened(gate, call.scratch[0]).sigmoid_();

@@ -1,7 +1,11 @@
+#include <ATen/ops/add.h>
+#include <ATen/ops/addmm.h>
+
 #include "kernels/aten/tensors.h"
 #include "kernels/head.h"
 
-namespace trimtab::aten {
+namespace trimtab {
+namespace aten {
 namespace {
 
 /// Each row's logarithm of the sum of exponentials. It overwrites z, where ATen's would copy it.
@@ -10,7 +14,16 @@ at::Tensor consume_logsumexp(const at::Tensor& z) {
   return z.sub_(top).exp_().sum(1, /*keepdim=*/true).log_().add_(top);
 }
 
+void keep_gradient(const head::Chunk& chunk) {
+  if (chunk.dlogits && chunk.dlogits.data != chunk.logits.data)
+    tensor(chunk.dlogits).copy_(tensor(chunk.logits));
+}
+
 struct Primitives {
+  static constexpr Device kPlannedFor = Device::Cpu;
+
+  static void gemm(const Call& call, const Gemm& gemm) { tiled_gemm<Primitives>(call, gemm); }
+
   static void convert(const Matrix& in, const Matrix& out) { tensor(out).copy_(tensor(in)); }
 
   static void start(const Matrix& tile, const Matrix& addend, const Matrix& bias) {
@@ -20,42 +33,74 @@ struct Primitives {
 
   static void multiply(const Matrix& a, const Matrix& b, const Matrix& out,
                        const MatmulAttrs& attrs, float beta) {
-    tensor(out).addmm_(attrs.transpose_a ? tensor(a).t() : tensor(a),
-                       attrs.transpose_b ? tensor(b).t() : tensor(b), beta, attrs.alpha);
+    const at::Tensor left = attrs.transpose_a ? tensor(a).t() : tensor(a);
+    const at::Tensor right = attrs.transpose_b ? tensor(b).t() : tensor(b);
+    at::Tensor sum = tensor(out);
+    if (out.dtype == a.dtype) {
+      sum.addmm_(left, right, beta, attrs.alpha);
+    } else {
+      at::addmm_out(sum, sum, left, right, at::kFloat, beta, attrs.alpha);
+    }
   }
 
-  static void cross_entropy(const Matrix& logits, const Matrix& labels, const Matrix& losses,
-                            float scale) {
+  static void cross_entropy(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, losses, first_word, scale, stream] = chunk;
     const at::Tensor z = tensor(logits);
     const at::Tensor index = tensor(labels).to(at::kLong);
     const at::Tensor target = z.sub_(z.amax(1, /*keepdim=*/true)).gather(1, index);
     const at::Tensor total = z.exp_().sum(1, /*keepdim=*/true);
     tensor(losses).copy_(total.log().sub_(target));
     z.div_(total).scatter_(1, index, z.gather(1, index).sub_(1)).mul_(scale);
+    keep_gradient(chunk);
   }
 
-  static void statistics(const Matrix& logits, const Matrix& labels, int64_t first_word,
-                         const Matrix& out) {
+  static void statistics(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, out, first_word, scale, stream] = chunk;
     const at::Tensor z = tensor(logits);
     const auto [index, outside] = within(labels, first_word, logits.cols);
     tensor(out).narrow(1, 1, 1).copy_(z.gather(1, index.to(at::kLong))).masked_fill_(outside, 0);
     tensor(out).narrow(1, 0, 1).copy_(consume_logsumexp(z));
   }
 
-  static void loss_gradient(const Matrix& logits, const Matrix& labels, int64_t first_word,
-                            const Matrix& logsumexp, float scale) {
+  static void loss_gradient(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, logsumexp, first_word, scale, stream] = chunk;
     const at::Tensor z = tensor(logits).sub_(tensor(logsumexp)).exp_();
     const auto [narrow_index, outside] = within(labels, first_word, logits.cols);
     const at::Tensor index = narrow_index.to(at::kLong);
     z.scatter_(1, index, z.gather(1, index).sub_(outside.logical_not().to(at::kFloat))).mul_(scale);
+    keep_gradient(chunk);
   }
 };
 
-void matmul(const Call& call) { tiled_gemm<Primitives>(call, Gemm::of(call)); }
+struct GpuPrimitives : Primitives {
+  static constexpr Device kPlannedFor = Device::Cuda;
+  static constexpr auto gemm = gpu_gemm;
+};
+
+template <class Set>
+void add_kernels(KernelSet& set) {
+  set[OpKind::Matmul] = [](const Call& call) { Set::gemm(call, Gemm::of(call)); };
+  set[OpKind::HeadLoss] = head::loss<Set>;
+  set[OpKind::HeadStatistics] = head::statistics<Set>;
+  set[OpKind::HeadBackward] = head::backward<Set>;
+}
+
+/// Fills the output with what the product is added to. Returns whether there is any.
+bool start_in_place(const Call& call, const Gemm& gemm) {
+  at::Tensor out = tensor(gemm.out);
+  if (gemm.bias) {
+    const at::Tensor bias =
+        tensor(call.scratch[3].matrix(1, gemm.bias.cols, gemm.out.dtype)).copy_(tensor(gemm.bias));
+    gemm.addend ? at::add_out(out, tensor(gemm.addend), bias) : out.copy_(bias);
+  } else if (gemm.addend && gemm.addend.data != gemm.out.data) {
+    out.copy_(tensor(gemm.addend));
+  }
+  return gemm.bias || gemm.addend;
+}
 
 void head_combine(const Call& call) {
   const auto [statistics, logsumexp, losses] = call.operands<3>();
-  for_row_blocks(statistics.rows, [&](const auto& block) {
+  for_row_blocks(call, statistics, [&](const auto& block) {
     const at::Tensor pairs = widened(block(statistics), call.scratch[0]).unflatten(1, {-1, 2});
     const at::Tensor total = tensor(block(logsumexp)).copy_(consume_logsumexp(pairs.select(2, 0)));
     tensor(block(losses)).copy_(total).sub_(pairs.select(2, 1).sum(1, /*keepdim=*/true));
@@ -65,11 +110,26 @@ void head_combine(const Call& call) {
 }  // namespace
 
 void add_matmul_kernels(KernelSet& set) {
-  set[OpKind::Matmul] = matmul;
-  set[OpKind::HeadLoss] = head::loss<Primitives>;
-  set[OpKind::HeadStatistics] = head::statistics<Primitives>;
+  add_kernels<Primitives>(set);
   set[OpKind::HeadCombine] = head_combine;
-  set[OpKind::HeadBackward] = head::backward<Primitives>;
 }
 
-}  // namespace trimtab::aten
+void add_gpu_matmul_kernels(KernelSet& set) { add_kernels<GpuPrimitives>(set); }
+
+}  // namespace aten
+
+void gpu_gemm(const Call& call, const Gemm& gemm) {
+  if (!gpu_multiplies(gemm.a.dtype, gemm.b.dtype, gemm.out.dtype)) {
+    aten::Primitives::gemm(call, gemm);
+    return;
+  }
+  if (gemm.out.rows == 0) return;
+  const bool started = aten::start_in_place(call, gemm);
+  if (gemm.depth() > 0) {
+    aten::Primitives::multiply(gemm.a, gemm.b, gemm.out, gemm.attrs, started ? 1 : 0);
+  } else if (!started) {
+    aten::tensor(gemm.out).zero_();
+  }
+}
+
+}  // namespace trimtab

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "kernels/card.h"
 #include "kernels/kernel_set.h"
 
 namespace trimtab::aten {
@@ -15,10 +16,20 @@ inline at::ScalarType scalar_type(DType dtype) {
   return kTypes[static_cast<std::size_t>(dtype)];
 }
 
-/// A tensor over the matrix's own memory.
+inline at::Device device_of(Device device) {
+  if (device == Device::Cpu) return at::kCPU;
+  return {at::kCUDA, static_cast<at::DeviceIndex>(current_card())};
+}
+
+/// A tensor over the matrix's own memory. Told the device, ATen does not ask the driver for it.
 inline at::Tensor tensor(const Matrix& matrix) {
-  return at::from_blob(matrix.data, {matrix.rows, matrix.cols}, {matrix.stride, 1},
-                       scalar_type(matrix.dtype));
+  const at::Device device = device_of(matrix.device);
+  const int64_t strides[] = {matrix.stride, 1};
+  return at::for_blob(matrix.data, {matrix.rows, matrix.cols})
+      .strides(at::IntArrayRef(strides))
+      .options(at::device(device).dtype(scalar_type(matrix.dtype)))
+      .target_device(device)
+      .make_tensor();
 }
 
 /// An fp32 copy in scratch. Mixing dtypes in one ATen call would make ATen allocate such a copy.
@@ -38,11 +49,20 @@ inline Within within(const Matrix& indices, int64_t first, int64_t count) {
   return {index, index.ne(shifted)};
 }
 
-/// Calls `body` for each block of rows, with a function that cuts that block from a matrix.
+/// The sum of the rows, which it overwrites. On a GPU, ATen's own takes a large buffer.
+inline at::Tensor consume_column_sums(const at::Tensor& terms) {
+  for (int64_t rows = terms.size(0); rows > 1; rows -= rows / 2)
+    terms.narrow(0, 0, rows / 2).add_(terms.narrow(0, rows - rows / 2, rows / 2));
+  return terms.narrow(0, 0, 1);
+}
+
+/// Calls `body` for each block of rows, with a function that cuts that block from a matrix. A block
+/// of `like` fills the call's first scratch part.
 template <class Body>
-void for_row_blocks(int64_t rows, const Body& body) {
-  for (int64_t first = 0; first < rows; first += tile::kAtenRows) {
-    const int64_t count = std::min(tile::kAtenRows, rows - first);
+void for_row_blocks(const Call& call, const Matrix& like, const Body& body) {
+  const int64_t most = std::max<int64_t>(1, call.scratch[0].floats / like.cols);
+  for (int64_t first = 0; first < like.rows; first += most) {
+    const int64_t count = std::min(most, like.rows - first);
     body([=](const Matrix& matrix) { return matrix.row_block(first, count); });
   }
 }
@@ -50,5 +70,7 @@ void for_row_blocks(int64_t rows, const Body& body) {
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);
+void add_gpu_matmul_kernels(KernelSet& set);
+void add_gpu_attention_kernels(KernelSet& set, bool flash);
 
 }  // namespace trimtab::aten

@@ -8,8 +8,10 @@ namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
 
 struct Primitives {
+  static constexpr Device kPlannedFor = Device::Cpu;
   static constexpr auto convert = TRIMTAB_ISA::convert;
   static constexpr auto multiply = sgemm;
+  static constexpr auto gemm = TRIMTAB_ISA::multiply;
 
   static void start(const Matrix& tile, const Matrix& addend, const Matrix& bias) {
     for_rows(addend ? addend : tile, [&]<class T>(T, int64_t i) {
@@ -23,8 +25,8 @@ struct Primitives {
     });
   }
 
-  static void cross_entropy(const Matrix& logits, const Matrix& labels, const Matrix& losses,
-                            float scale) {
+  static void cross_entropy(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, losses, first_word, scale, stream] = chunk;
     for_rows(logits, [&](auto /*type*/, int64_t i) {
       float* z = logits.row<float>(i);
       const int64_t label = *labels.row<std::int32_t>(i);
@@ -34,8 +36,8 @@ struct Primitives {
     });
   }
 
-  static void statistics(const Matrix& logits, const Matrix& labels, int64_t first_word,
-                         const Matrix& out) {
+  static void statistics(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, out, first_word, scale, stream] = chunk;
     for_rows(logits, [&](auto /*type*/, int64_t i) {
       float* z = logits.row<float>(i);
       const int64_t label = *labels.row<std::int32_t>(i) - first_word;
@@ -44,8 +46,8 @@ struct Primitives {
     });
   }
 
-  static void loss_gradient(const Matrix& logits, const Matrix& labels, int64_t first_word,
-                            const Matrix& logsumexp, float scale) {
+  static void loss_gradient(const head::Chunk& chunk) {
+    const auto& [logits, dlogits, labels, logsumexp, first_word, scale, stream] = chunk;
     for_rows(logits, [&](auto /*type*/, int64_t i) {
       float* z = logits.row<float>(i);
       const Vec total(*logsumexp.row<float>(i));

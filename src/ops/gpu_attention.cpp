@@ -1,0 +1,101 @@
+#include "ops/gpu_attention.h"
+
+#include <algorithm>
+
+#include "ops/table.h"
+
+namespace trimtab {
+namespace {
+
+/// Elements in the queries of a piece, unless one group of heads has more. Either library's
+/// backward then allocates about 300 MiB, and still has several blocks for each multiprocessor.
+constexpr int64_t kFlashElements = int64_t{24} * 1024 * 1024;
+constexpr int64_t kEfficientElements = int64_t{8} * 1024 * 1024;
+/// The backward of both works in blocks of at most this many queries.
+constexpr int64_t kQueryBlock = 128;
+/// Rows are a dimension of the libraries' grids.
+constexpr int64_t kGridLimit = 65535;
+
+}  // namespace
+
+bool flash_takes(const Op& op) {
+  const int64_t dim = std::get<AttentionAttrs>(op.attrs).head_dim;
+  return op.operands[0].dtype != DType::F32 && (dim <= 192 || dim == 256);
+}
+
+AttentionPieces::AttentionPieces(const Op& op, bool flash)
+    : op_(&op),
+      flash_(flash),
+      backward_(op.kind == OpKind::AttentionBackward),
+      tokens_(op.operands[0].rows.capacity),
+      longest_row_(std::get<AttentionAttrs>(op.attrs).longest_row) {
+  const auto [q, k, v, row_ends] = operands_of<4>(op);
+  const int64_t head_dim = std::get<AttentionAttrs>(op.attrs).head_dim;
+  dim = round_up(head_dim, kAlignment);
+  group = q.cols / k.cols;
+
+  const int64_t all = k.cols / head_dim;
+  const int64_t fitting = (flash ? kFlashElements : kEfficientElements) / (tokens_ * group * dim);
+  kv_heads = ceil_div(all, ceil_div(all, std::max<int64_t>(1, fitting)));
+
+  // Flash's backward pads each row by a block, and the other library pads it to the longest.
+  rows = kGridLimit;
+  if (flash && backward_) rows = std::max<int64_t>(8, tokens_ / (2 * kQueryBlock));
+  if (!flash) rows = std::max<int64_t>(1, 2 * tokens_ / round_up(longest_row_, kQueryBlock));
+  rows = std::min({rows, kGridLimit, row_ends.rows.capacity});
+}
+
+std::vector<ScratchPart> AttentionPieces::scratch() const {
+  const auto [q, k, v, row_ends, out, logsumexp, dout] = operands_of<7>(*op_);
+  const int64_t heads = kv_heads * group;
+  const int64_t head_dim = q.cols / logsumexp.cols;
+  const auto aligned = [&](const View& view) {
+    return dim == head_dim && view.offset % kAlignment == 0 && view.stride % kAlignment == 0;
+  };
+  const auto dense = [&](const View& view) { return aligned(view) && view.stride == heads * dim; };
+  const auto copy = [&](bool as_it_is, int64_t count) {
+    return as_it_is ? 0 : tokens_ * count * dim * size_of(q.dtype) / 4;
+  };
+  // Memory-efficient attention needs a key and value head for each query head.
+  const bool shared = flash_ || group == 1;
+  std::vector<ScratchPart> parts = {{"starts", row_ends.rows.capacity + 1},
+                                    {"q", copy(aligned(q), heads)},
+                                    {"k", copy(shared && aligned(k), shared ? kv_heads : heads)},
+                                    {"v", copy(shared && aligned(v), shared ? kv_heads : heads)}};
+  if (!backward_) return parts;
+  const int64_t places = flash_ ? tokens_ : rows * round_up(longest_row_, kLogsumexpUnit);
+  parts.insert(parts.end(), {{"out", copy(dense(out), heads)},
+                             {"dout", copy(dense(dout), heads)},
+                             {"logsumexp", heads * places}});
+  return parts;
+}
+
+std::vector<int64_t> AttentionPieces::tensors() const {
+  const int64_t size = size_of(op_->operands[0].dtype);
+  const int64_t heads = kv_heads * group;
+  const int64_t q = tokens_ * heads * dim;
+  const int64_t k = tokens_ * kv_heads * dim;
+  const int64_t statistics = 4 * tokens_ * heads;
+  const int64_t indices = 32 * tokens_;  // the few integers for each token that place it in a row
+  if (flash_ && !backward_) return {size * q, statistics, indices};
+  if (flash_) {
+    const int64_t padded = 4 * (tokens_ + kQueryBlock * rows) * heads;
+    const int64_t ungrouped = group == 1 ? 0 : size * q;
+    const int64_t accumulator = padded * round_up(dim, dim <= 128 ? 32 : 64);
+    return {size * q, size * k, size * k, padded, accumulator, ungrouped, ungrouped, indices};
+  }
+
+  const int64_t places = rows * round_up(longest_row_, kLogsumexpUnit);
+  const int64_t logsumexp = 4 * places * heads;
+  const int64_t widened = size == 4 ? 0 : 4 * q;
+  if (!backward_) return {size * q, widened, logsumexp, logsumexp, statistics, indices};
+  // Tiles of dq, with a lock for 64 by 64 elements; in a narrow dtype also of dk and dv, for each
+  // split of the keys.
+  const int64_t dq_tiles = rows * heads * round_up(longest_row_, kQueryBlock) * round_up(dim, 64);
+  const int64_t splits = size == 4 ? 0 : std::max<int64_t>(200, rows * heads);
+  const int64_t tiles = 4 * (dq_tiles + dq_tiles / 1024 + 2 * splits * 64 * round_up(dim, 128));
+  return {size * q,   size * q,   size * q, widened,   widened,     4 * q,
+          statistics, statistics, tiles,    logsumexp, 16 * places, indices};
+}
+
+}  // namespace trimtab
