@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every C++ file of the project, in parallel: tidy.py BUILD_FOLDER"""
+"""Runs clang-tidy in parallel, on all C++ files or those named: tidy.py BUILD_FOLDER [FILE...]"""
 
 import json
 import os
@@ -13,10 +13,15 @@ GCC_ONLY = ("-fno-fat-lto-objects", "-mtls-dialect=gnu2", "-Wno-maybe-uninitiali
 
 
 def commands(build: Path) -> list[dict[str, str]]:
-    """One command for each file: the kernels are built once per instruction set, and read once."""
+    """One command for each file: the kernels are built once per instruction set, and read once.
+
+    The CUDA kernels are read as the tests compile them for the host.
+    """
     by_file: dict[str, dict[str, str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
+        if "TRIMTAB_PLATFORM=card" in entry["command"]:
+            continue
         if path.is_relative_to(ROOT / "src") or path.is_relative_to(ROOT / "tests"):
             for flag in GCC_ONLY:
                 entry["command"] = entry["command"].replace(flag, "")
@@ -26,6 +31,8 @@ def commands(build: Path) -> list[dict[str, str]]:
 
 def main() -> int:
     entries = commands(Path(sys.argv[1]))
+    if named := {Path(name).resolve() for name in sys.argv[2:]}:
+        entries = [entry for entry in entries if Path(entry["file"]).resolve() in named]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "compile_commands.json").write_text(json.dumps(entries))
         # clang-tidy ships no omp.h. GCC's will do, without the one attribute that clang lacks.

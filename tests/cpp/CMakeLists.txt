@@ -17,7 +17,27 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(engine_tests
-  compile_test.cpp data_test.cpp kernels_test.cpp layout_test.cpp planner_test.cpp verifier_test.cpp)
+  compile_test.cpp data_test.cpp layout_test.cpp planner_test.cpp verifier_test.cpp)
+
+# The cuda set's own sources, as C++ on stand-ins for CUDA. It needs no nvcc.
+add_library(cuda_on_host OBJECT ${cuda_sources} emulation/fibers.cpp emulation_test.cpp)
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+target_include_directories(cuda_on_host PRIVATE emulation)
+target_compile_definitions(cuda_on_host PRIVATE TRIMTAB_PLATFORM=host)
+# A fortified longjmp refuses to go from one fiber's stack to another's.
+target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing -U_FORTIFY_SOURCE)
+target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
+
+add_test_program(kernel_tests kernels_test.cpp emulation/cuda_only_ops.cpp)
+target_link_libraries(kernel_tests PRIVATE cuda_on_host)
+target_compile_options(kernel_tests PRIVATE -O0)  # quicker to build, and its time goes to the kernels
+
+if(TARGET trimtab_cuda)
+  add_test(NAME spills_are_refused COMMAND ${CMAKE_CUDA_COMPILER} -arch=sm_80 -cubin ${refuse_spills}
+    ${CMAKE_CURRENT_SOURCE_DIR}/spilling_kernel.cu)
+  set_tests_properties(spills_are_refused PROPERTIES PASS_REGULAR_EXPRESSION "error *: Registers are spilled")
+endif()
+
 # A program of its own, because it replaces malloc.
 add_test_program(allocation_tests allocation_test.cpp)
 set_target_properties(allocation_tests PROPERTIES ENABLE_EXPORTS ON CXX_VISIBILITY_PRESET default)

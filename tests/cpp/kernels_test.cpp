@@ -1,4 +1,4 @@
-// The cpu set against the aten set, at sizes that leave tails and span several tiles. What the two
+// Each set against the aten set on the CPU, at sizes that leave tails and span several tiles. What
 // sets share, the tiling of matmul and of the head, is checked against plain fp64 formulas too.
 
 #include <ATen/Context.h>
@@ -8,6 +8,8 @@
 #include <numeric>
 
 #include "kernel_harness.h"
+#include "ops/gpu_attention.h"
+#include "trimtab/error.h"
 
 namespace trimtab::test {
 namespace {
@@ -22,7 +24,7 @@ TEST_CASE("ops on single tokens") {
   at::manual_seed(0);
   for (const DType dtype : {F32, BF16, F16}) {
     for (const auto& [rows, cols] :
-         {std::pair<int64_t, int64_t>{0, 8}, {1, 6}, {7, 38}, {301, 278}}) {
+         {std::pair<int64_t, int64_t>{0, 8}, {1, 6}, {7, 38}, {301, 278}, {35, 48}, {3, 2064}}) {
       INFO(std::string(name_of(dtype)), " ", rows, " by ", cols);
       const auto x = [&] { return tokens(rows, cols, dtype); };
       const Operand keys = integers(at::randint(INT32_MIN, INT32_MAX, {rows, 2}, at::kLong));
@@ -41,6 +43,7 @@ TEST_CASE("ops on single tokens") {
       check_sets_agree(OpKind::ColumnSum, {x(), fixed(1, cols)});
       check_sets_agree(OpKind::Dropout, {x(), keys, {}, x()}, DropoutAttrs{0.3F, 0xFFFFFFF0});
       check_sets_agree(OpKind::Dropout, {x(), keys, x(), x()}, DropoutAttrs{0.1F, 17});
+      check_sets_agree(OpKind::Dropout, {x(), keys, in_place(x()), x()}, DropoutAttrs{0.1F, 17});
       check_sets_agree(OpKind::RmsNorm, {x(), fixed(1, cols), x(), tokens(rows, 1)},
                        NormAttrs{0.01F});
       for (const auto& [bias, addend] :
@@ -70,9 +73,70 @@ TEST_CASE("ops on single tokens") {
   }
 }
 
+TEST_CASE("any one operand may start or stride off a vector's alignment") {
+  at::manual_seed(0);
+  const Operand x = tokens(5, 32, BF16);
+  const Operand gate_up = tokens(5, 64, BF16);
+  const Operand flat{fixed(1, 32).values.abs()};
+  const Operand rstd = tokens(5, 1);
+  const Operand three = integers(at::randint(3, {5, 1}));
+  const Operand ends = integers(at::tensor({2, 5}).unsqueeze(1), Symbol::Rows);
+  // In bf16 the rounding of `out` would swamp the gradients of such short rows.
+  const Operand q = tokens(5, 32, F16);
+  const Operand k = tokens(5, 32, F16);
+  const Operand v = tokens(5, 32, F16);
+  const Operand dout = tokens(5, 32, F16);
+  const AttentionAttrs two_heads{16, 3};
+  Operand out = q;
+  Operand logsumexp = tokens(5, 2);
+  const auto forward =
+      run_op(oracle_bench(), OpKind::Attention, {q, k, v, ends, out, logsumexp}, two_heads);
+  out.values = forward[4];
+  logsumexp.values = forward[5];
+  const std::tuple<OpKind, std::vector<Operand>, Attrs> ops[] = {
+      {OpKind::GatherRows, {fixed(3, 32), three, x, x}, TableAttrs{}},
+      {OpKind::ScatterAddRows, {fixed(3, 32), three, x}, TableAttrs{}},
+      {OpKind::ColumnSum, {x, flat}, {}},
+      {OpKind::Dropout, {x, integers(at::randint(99, {5, 2})), x, x}, DropoutAttrs{0.5F, 0}},
+      {OpKind::Residual, {x, flat, x}, {}},
+      {OpKind::ResidualNorm, {x, flat, x, flat, x, rstd}, NormAttrs{0.01F}},
+      {OpKind::RmsNormBackward, {tokens(5, 32, BF16), x, flat, rstd, x, x, flat}, {}},
+      {OpKind::Rope, {x, tokens(5, 16)}, RopeAttrs{}},
+      {OpKind::SwiGlu, {gate_up, x}, {}},
+      {OpKind::SwiGluBackward, {gate_up, x}, {}},
+      {OpKind::Attention, {q, k, v, ends, out, logsumexp}, two_heads},
+      {OpKind::AttentionBackward, {q, k, v, ends, out, logsumexp, dout, q, k, v}, two_heads},
+      {OpKind::Sum, {flat, fixed(1, 1, F64)}, SumAttrs{}},
+      {OpKind::AdamW, {flat, flat, flat, flat, fixed(1, 32, BF16)}, AdamSettings{}}};
+  for (const auto& [kind, aligned, attrs] : ops) {
+    for (std::size_t i = 0; i < aligned.size(); ++i) {
+      CAPTURE(i);
+      std::vector<Operand> operands = aligned;
+      operands[i].offset = 1;
+      check_sets_agree(kind, operands, attrs);
+      operands[i] = aligned[i];
+      if (operands[i].margin == 0) continue;
+      operands[i].margin = 1;
+      check_sets_agree(kind, operands, attrs);
+    }
+  }
+}
+
+TEST_CASE("more rows than a grid is high, and more frequencies than a launch carries") {
+  at::manual_seed(0);
+  check_sets_agree(OpKind::SwiGlu, {tokens(65536 + 9, 2), tokens(65536 + 9, 1)});
+  const Operand x = tokens(8192 + 9, 2);
+  check_sets_agree(OpKind::ColumnSum,
+                   {{x.values.round(), F32, Symbol::Tokens}, {x.values.new_zeros({1, 2})}});
+  std::vector<float> frequencies(130);
+  std::iota(frequencies.begin(), frequencies.end(), 0.5F);
+  check_sets_agree(OpKind::RopeTable, {indices(3, 100), tokens(3, 260)},
+                   RopeTableAttrs{frequencies});
+}
+
 TEST_CASE("ops on flat buffers") {
   at::manual_seed(0);
-  for (const int64_t size : {int64_t{1}, int64_t{77}, tile::kAtenElements + 13}) {
+  for (const int64_t size : {int64_t{1}, int64_t{77}, int64_t{2056}, tile::kAtenElements + 13}) {
     CAPTURE(size);
     const Operand positive{fixed(1, size).values.abs()};
     for (const bool squares : {false, true}) {
@@ -111,6 +175,8 @@ TEST_CASE("matmul, over several tiles in each direction") {
         check_close(check_sets_agree(OpKind::Matmul, {a, b, {}, {}, out}, attrs)[4], product);
         check_close(check_sets_agree(OpKind::Matmul, {a, b, bias, out, out}, attrs)[4],
                     product + wide(bias) + wide(out));
+        check_close(check_sets_agree(OpKind::Matmul, {a, b, {}, in_place(out), out}, attrs)[4],
+                    product + wide(out));
       }
     }
   }
@@ -118,55 +184,126 @@ TEST_CASE("matmul, over several tiles in each direction") {
 
 TEST_CASE("a weight's gradient over no tokens is its addend") {
   const Operand gradient = fixed(4, 6);
-  const auto results =
-      check_sets_agree(OpKind::Matmul, {tokens(0, 4), tokens(0, 6), {}, gradient, gradient},
-                       MatmulAttrs{.transpose_a = true});
-  CHECK(results[4].equal(gradient.values));
+  for (const DType dtype : {F32, BF16}) {
+    const auto with = [&](const Operand& addend) {
+      return check_sets_agree(OpKind::Matmul,
+                              {tokens(0, 4, dtype), tokens(0, 6, dtype), {}, addend, gradient},
+                              MatmulAttrs{.transpose_a = true})[4];
+    };
+    CHECK(with(gradient).equal(gradient.values));
+    CHECK(with(in_place(gradient)).equal(gradient.values));
+    CHECK(with({}).eq(0).all().item<bool>());
+    check_sets_agree(
+        OpKind::Matmul,
+        {tokens(0, 4, dtype), fixed(4, 6, dtype), fixed(1, 6), {}, tokens(0, 6, dtype)},
+        MatmulAttrs{});
+  }
+}
+
+using Heads = std::array<int64_t, 3>;
+
+/// Runs the forward and the backward, and returns the backward's operands.
+std::vector<Operand> check_attention(DType dtype, const std::vector<int>& lengths, Heads sizes,
+                                     int64_t capacity = 0,
+                                     const std::vector<Bench>& sets = benches()) {
+  const auto [heads, kv_heads, dim] = sizes;
+  INFO(std::string(name_of(dtype)), " ", lengths[0], " ", heads, " ", dim);
+  std::vector<int> ends(lengths.size());
+  std::partial_sum(lengths.begin(), lengths.end(), ends.begin());
+  const AttentionAttrs attrs{dim, std::ranges::max(lengths)};
+  const Operand q = tokens(ends.back(), heads * dim, dtype);
+  const Operand k = tokens(ends.back(), kv_heads * dim, dtype);
+  const Operand v = tokens(ends.back(), kv_heads * dim, dtype);
+  std::vector<Operand> operands = {q,
+                                   k,
+                                   v,
+                                   integers(at::tensor(ends).unsqueeze(1), Symbol::Rows),
+                                   tokens(ends.back(), heads * dim, dtype),
+                                   tokens(ends.back(), heads)};
+  operands[4].margin = 0;
+  for (Operand& operand : operands) operand.capacity = capacity;
+  const auto forward = check_sets_agree(OpKind::Attention, operands, attrs, sets);
+  operands.insert(operands.end(), {operands[4], operands[0], operands[1], operands[2]});
+  operands[4].values = forward[4];
+  operands[5].values = forward[5];
+  check_sets_agree(OpKind::AttentionBackward, operands, attrs, sets);
+  return operands;
 }
 
 TEST_CASE("attention over packed rows of ragged lengths") {
   at::manual_seed(0);
-  using Heads = std::array<int64_t, 3>;
   for (const DType dtype : {F32, BF16}) {
     for (const std::vector<int>& lengths :
          {std::vector{2}, {64, 1, 65, 7}, {tile::kGemmK + 70, 130}}) {
-      for (const auto& [heads, kv_heads, dim] : {Heads{2, 2, 10}, {6, 2, 64}, {3, 1, 20}}) {
-        INFO(std::string(name_of(dtype)), " ", lengths[0], " ", heads);
-        std::vector<int> ends(lengths.size());
-        std::partial_sum(lengths.begin(), lengths.end(), ends.begin());
-        const AttentionAttrs attrs{dim, std::ranges::max(lengths)};
-        const Operand q = tokens(ends.back(), heads * dim, dtype);
-        const Operand k = tokens(ends.back(), kv_heads * dim, dtype);
-        const Operand v = tokens(ends.back(), kv_heads * dim, dtype);
-        std::vector<Operand> operands = {q,
-                                         k,
-                                         v,
-                                         integers(at::tensor(ends).unsqueeze(1), Symbol::Rows),
-                                         tokens(ends.back(), heads * dim, dtype),
-                                         tokens(ends.back(), heads)};
-        const auto forward = check_sets_agree(OpKind::Attention, operands, attrs);
-        operands.insert(operands.end(), {operands[4], q, k, v});
-        operands[4].values = forward[4];
-        operands[5].values = forward[5];
-        check_sets_agree(OpKind::AttentionBackward, operands, attrs);
-      }
+      for (const Heads& heads : {Heads{2, 2, 10}, {6, 2, 64}, {3, 1, 20}})
+        check_attention(dtype, lengths, heads);
     }
   }
 }
 
+/// The backward of Qwen2.5-32B's attention, as the decoder emits it.
+Op large_attention(int64_t capacity, DType dtype) {
+  const auto view = [&](int64_t cols, int64_t stride, DType type) {
+    return View{0, type, 0, {capacity, Symbol::Tokens}, cols, stride};
+  };
+  const View q = view(5120, 7168, dtype);
+  const View k = view(1024, 7168, dtype);
+  const View out = view(5120, 5120, dtype);
+  return {OpKind::AttentionBackward,
+          {q, k, k, view(1, 1, I32), out, view(40, 40, F32), out, q, k, k},
+          AttentionAttrs{128, capacity}};
+}
+
+TEST_CASE("a GPU's attention in pieces of heads and of rows, and without flash") {
+  at::manual_seed(0);
+  std::vector<Bench> gpu = benches();
+  std::erase_if(gpu, [](const Bench& bench) { return bench.target.device == Device::Cpu; });
+  std::vector<int> many(19);
+  std::iota(many.begin(), many.end(), 1);
+  for (const DType dtype : {F32, BF16, F16}) {
+    check_attention(dtype, many, {4, 2, 16}, 0, gpu);
+    check_attention(dtype, {5, 9}, {2, 1, 200}, 0, gpu);
+  }
+  // So large a capacity leaves room for two of the three groups of heads.
+  check_attention(BF16, {5, 9}, {6, 3, 64}, 80000, gpu);
+  check_attention(F32, {5, 9}, {6, 3, 64}, 30000, gpu);
+
+  for (Bench& bench : gpu) bench.set = aten_gpu_kernels(/*flash=*/false);
+  for (const Heads& heads : {Heads{4, 2, 16}, {2, 2, 10}})
+    check_attention(F16, many, heads, 0, gpu);
+}
+
+TEST_CASE("what a GPU's attention declares is close to what it takes") {
+  at::manual_seed(0);
+  const std::vector<Operand> operands =
+      check_attention(BF16, std::vector(16, 128), {24, 4, 128}, 0, {});
+  const Trial trial = run_trial(emulated(Kernels::Aten), OpKind::AttentionBackward, operands,
+                                AttentionAttrs{128, 128});
+  CHECK(trial.allocated <= trial.declared);
+  CHECK(trial.allocated > trial.declared / 10 * 9);
+
+  const Op op = large_attention(16000, BF16);
+  CHECK(AttentionPieces(op, /*flash=*/true).kv_heads == 2);
+  CHECK(workspace_of(op, {Device::Cuda, Kernels::Cuda}).library_bytes / 1024 / 1024 == 320);
+}
+
 TEST_CASE("the head's loss and gradients, over several chunks") {
   at::manual_seed(0);
-  constexpr int64_t kVocabulary = tile::kGemmK + 51;
+  using Sizes = std::pair<int64_t, int64_t>;
+  constexpr int64_t kRagged = tile::kGemmK + 51;
   for (const DType dtype : {F32, BF16}) {
-    for (const int64_t rows : {int64_t{1}, tile::logit_rows(kVocabulary) + 9}) {
+    for (const auto& [rows, words] : {Sizes{1, kRagged},
+                                      {tile::logit_rows(kRagged) + 9, kRagged},
+                                      {3, 4104},
+                                      {tile::logit_rows(40, Device::Cuda) + 9, 40}}) {
       INFO(std::string(name_of(dtype)), " ", rows);
       const Operand x = tokens(rows, 5, dtype);
-      const Operand weight = fixed(kVocabulary, 5, BF16);
+      const Operand weight = fixed(words, 5, BF16);
       const Operand u = tokens(rows, 3, dtype);
-      const Operand b = fixed(kVocabulary, 3, dtype);
-      const Operand labels = indices(rows, kVocabulary);
-      const Operand dweight = fixed(kVocabulary, 5);
-      const Operand db = fixed(kVocabulary, 3);
+      const Operand b = fixed(words, 3, dtype);
+      const Operand labels = indices(rows, words);
+      const Operand dweight = fixed(words, 5);
+      const Operand db = fixed(words, 3);
       const auto results = check_sets_agree(
           OpKind::HeadLoss, {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
           HeadAttrs{0.25F});
@@ -234,16 +371,107 @@ TEST_CASE("a head in slices gives what the whole head gives") {
   check_close(du.values, whole[8]);
 }
 
+TEST_CASE("a narrow head in slices, and one that only evaluates") {
+  at::manual_seed(0);
+  for (const DType dtype : {BF16, F16}) {
+    for (const int64_t words : {37, 64}) {
+      const Operand x = tokens(9, 8, dtype);
+      const Operand weight = fixed(words, 8, dtype);
+      const Operand labels = indices(9, 2 * words);
+      const HeadAttrs slice{0, 5};
+      Operand logsumexp = tokens(9, 1);
+      logsumexp.values = check_sets_agree(OpKind::HeadStatistics,
+                                          {x, weight, {}, {}, labels, tokens(9, 2)}, slice)[5]
+                             .narrow(1, 0, 1);
+      check_sets_agree(
+          OpKind::HeadBackward,
+          {x, weight, {}, {}, labels, logsumexp, tokens(9, 8), fixed(words, 8), {}, {}}, slice);
+      check_sets_agree(OpKind::HeadLoss,
+                       {x, weight, {}, {}, indices(9, words), tokens(9, 1), {}, {}, {}, {}},
+                       HeadAttrs{});
+    }
+  }
+}
+
 TEST_CASE("one NaN among the logits reaches the loss") {
-  std::vector<KernelSet> sets = cpu_kernel_sets();
-  sets.push_back(aten_kernels());
-  for (const KernelSet& set : sets) {
+  std::vector<Bench> sets = benches();
+  sets.push_back(oracle_bench());
+  for (const Bench& set : sets) {
     const Operand weight = fixed(100, 4);
     weight.values[50].fill_(NAN);
     const auto results = run_op(
         set, OpKind::HeadLoss,
         {tokens(2, 4), weight, {}, {}, indices(2, 10), tokens(2, 1), {}, {}, {}, {}}, HeadAttrs{});
     CHECK(results[5].isnan().all().item<bool>());
+  }
+}
+
+std::vector<OpKind> failed(const std::vector<KernelCheck>& checks) {
+  std::vector<OpKind> kinds;
+  for (const KernelCheck& check : checks) {
+    if (!check.passed()) kinds.push_back(check.kind);
+  }
+  return kinds;
+}
+
+void require_all_pass(const Bench& bench, DType dtype, bool thorough) {
+  const std::vector<KernelCheck> checks = check_kernels(bench, dtype, thorough);
+  CHECK(std::ssize(checks) == std::ranges::count_if(bench.set.kernels, std::identity{}));
+  for (const KernelCheck& check : checks) {
+    INFO(label_of(bench), " ", std::string(spec_of(check.kind).name), " ", check.error, " ",
+         check.problem);
+    CHECK(check.passed());
+  }
+}
+
+TEST_CASE("the doctor's check covers every kernel, and passes each set") {
+  for (const Bench& bench : benches()) {
+    for (const DType dtype : {F32, BF16, F16})
+      require_all_pass(bench, dtype, /*thorough=*/bench.memory == Device::Cuda);
+  }
+  require_all_pass(benches().front(), BF16, /*thorough=*/true);
+}
+
+TEST_CASE("the doctor's check finds sabotaged kernels, and their twins take over") {
+  Bench bench = benches().front();
+  static const KernelSet sound = bench.set;
+  bench.set.fuse(OpKind::Residual, [](const Call&) { throw std::runtime_error("no launch\nat"); });
+  bench.set.fuse(OpKind::RmsNorm, [](const Call& call) {
+    sound[OpKind::RmsNorm](call);
+    *call.matrices[3].row<float>(1) *= 1.01F;
+  });
+  bench.set.fuse(OpKind::Rope, [](const Call& call) {
+    sound[OpKind::Rope](call);
+    call.matrices[0].row<float>(0)[call.matrices[0].cols] = 0;
+  });
+  bench.set.fuse(OpKind::SwiGlu, [](const Call&) {});
+  bench.set[OpKind::AdamW] = [](const Call& call) {
+    sound[OpKind::AdamW](call);
+    at::randn({4});
+  };
+
+  const auto checks = check_kernels(bench.set, bench.target, F32, /*thorough=*/false);
+  const auto of = [&](OpKind kind) { return *std::ranges::find(checks, kind, &KernelCheck::kind); };
+  CHECK(of(OpKind::Residual).problem == "it fails: no launch");
+  CHECK(of(OpKind::RmsNorm).error > of(OpKind::RmsNorm).tolerance);
+  CHECK(of(OpKind::Rope).problem == "it writes outside its operands");
+  CHECK(std::isinf(of(OpKind::SwiGlu).error));
+  CHECK(of(OpKind::AdamW).problem == "it allocates 16 bytes, but declares 0");
+  CHECK(failed(checks).size() == 5);
+
+  CHECK((replace_failed_kernels(bench.set, checks) ==
+         std::vector{OpKind::Residual, OpKind::RmsNorm, OpKind::Rope, OpKind::SwiGlu}));
+  CHECK((failed(check_kernels(bench, F32, /*thorough=*/false)) == std::vector{OpKind::AdamW}));
+}
+
+TEST_CASE("a set is refused on a device that it cannot run on") {
+  CHECK_THROWS_AS(kernels_for({Device::Cpu, Kernels::Cuda}), InputError);
+  CHECK_THROWS_AS(kernels_for({Device::Cuda, Kernels::Cpu}), InputError);
+  if (has_card()) {
+    const bool fused = has_cuda_kernels() && compute_capability() >= 80;
+    CHECK(kernels_for({Device::Cuda, Kernels::Cuda}).name == (fused ? "cuda" : "aten"));
+  } else {
+    CHECK_THROWS_WITH(kernels_for({Device::Cuda, Kernels::Cuda}), doctest::Contains("no usable"));
   }
 }
 

@@ -57,8 +57,8 @@ struct Piece {
     const auto first = reinterpret_cast<std::intptr_t>(matrix.data) / size_of(matrix.dtype);
     const bool aligned = sizes.dim == head_dim() && first % AttentionPieces::kAlignment == 0 &&
                          matrix.stride % AttentionPieces::kAlignment == 0;
-    const bool gaps = matrix.stride != source.size(1) * sizes.dim;
-    if (aligned && repeats == 1 && !(gaps && (part == Out || part == Dout))) return source;
+    const bool bad_gaps = (part == Out || part == Dout) && !source.is_contiguous();
+    if (aligned && repeats == 1 && !bad_gaps) return source;
 
     const int64_t cols = source.size(1) * repeats * sizes.dim;
     const at::Tensor copy = tensor(call.scratch[part].matrix(tokens(), cols, matrix.dtype))

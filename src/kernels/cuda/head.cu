@@ -2,7 +2,7 @@
 
 #include <cfloat>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/device.h"
 #include "kernels/head.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {

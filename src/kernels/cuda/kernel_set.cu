@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/device.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {

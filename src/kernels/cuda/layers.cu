@@ -1,7 +1,7 @@
 // The ops that work on each token by itself, each fused into one pass over the card's memory.
 
 #include "core/random.h"
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/device.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
