@@ -16,6 +16,10 @@ struct Target {
   Device device = Device::Cpu;
   Kernels kernels = Kernels::Cpu;
   int threads = 1;
+  /// Treats a CPU's device arena as a GPU's, which only copies reach: a rehearsal of its program.
+  bool apart = false;
+
+  [[nodiscard]] bool host_reaches_device() const { return device == Device::Cpu && !apart; }
 };
 
 struct LoraTarget {
@@ -131,8 +135,9 @@ struct RunSettings {
   Interval evaluate;
   Interval save;
   bool eval_on_start = false;
-  bool keep_best = false;  ///< Save whenever an evaluation is the best so far.
-  bool poison = false;     ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
+  bool keep_best = false;            ///< Save whenever an evaluation is the best so far.
+  std::vector<std::string> unfused;  ///< Ops whose fused kernel gives way to its aten twin.
+  bool poison = false;  ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
 };
 
 }  // namespace trimtab

@@ -15,6 +15,7 @@ class Device(Enum):
 class Kernels(Enum):
     aten = ...
     cpu = ...
+    cuda = ...
 
 class Schedule(Enum):
     linear = ...
@@ -78,6 +79,8 @@ class LossScaling:
     ) -> None: ...
 
 class Target:
+    kernels: Kernels
+    apart: bool
     def __init__(self, device: Device, kernels: Kernels, threads: int, /) -> None: ...
 
 class LoraTarget:
@@ -137,6 +140,7 @@ class RunSettings:
     save: Interval
     eval_on_start: bool
     keep_best: bool
+    unfused: Sequence[str]
     poison: bool
 
 class Model:
@@ -176,6 +180,22 @@ def fit_job(settings: JobSettings, device_bytes: int | None, node_bytes: int | N
 def warm_up(target: Target, /) -> None: ...
 def resident_bytes() -> int: ...
 def peak_resident_bytes() -> int: ...
+
+class CardUsage:
+    total: int
+    used: int
+
+def card_usage() -> CardUsage: ...
+
+class KernelCheck:
+    name: str
+    passed: bool
+    error: float
+    tolerance: float
+    problem: str
+
+def has_cuda_kernels() -> bool: ...
+def check_kernels(target: Target, dtype: DType, thorough: bool, /) -> list[KernelCheck]: ...
 
 class RowFile:
     def __init__(self, path: str, vocabulary: int, /) -> None: ...
@@ -227,13 +247,14 @@ class Communicator:
     def __init__(
         self, group_name: str, device: Device, timeout: float, native: bool, /
     ) -> None: ...
-    def warm_up(self) -> None: ...
+    def check(self, dtype: DType, part: int, /) -> list[str]: ...
 
 class ArenaFiles:
     def __init__(self, shared_host: str, disk: str, shared_disk: str, /) -> None: ...
 
 class Seat:
     def __init__(self, by_axis: Sequence[Communicator | None], files: ArenaFiles, /) -> None: ...
+    def shuffle_streams(self, seed: int, /) -> None: ...
 
 class StepTimes:
     forward_backward: float

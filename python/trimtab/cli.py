@@ -16,7 +16,7 @@ from trimtab.settings import subject
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.launcher import launched
 from trimtab.settings.reference import help_text
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.sources import DOCTOR_SETTINGS, load_config, load_doctors_config, split_flags
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,12 @@ COMMANDS = {
         "CHECKPOINT --output_dir FOLDER [--merge]",
         subject.for_export,
         subject.EXPORT_SETTINGS,
+    ),
+    "doctor": Command(
+        "Check the install, and every kernel and collective on the devices present.",
+        {},
+        "[--device DEVICE] [--nproc_per_node RANKS]",
+        settings=DOCTOR_SETTINGS,
     ),
 }
 
@@ -105,6 +111,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(_command_help(name))
     elif name in ("train", "eval"):
         launch.run(name, rest, lambda words: _parse(COMMANDS[name], words))
+    elif name == "doctor":
+        launch.run(name, rest, lambda words: (load_doctors_config(split_flags(words)), set()))
     elif name == "ray":
         importlib.import_module("trimtab.commands.ray").run(rest, COMMANDS[name].options)
     elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough

@@ -10,6 +10,9 @@ from trimtab.errors import TrimtabError
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
+# NCCL would otherwise take buffers when it first uses an algorithm, after the plan is made.
+os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+
 import torch
 
 
@@ -27,7 +30,7 @@ _check_torch()
 
 from trimtab import _engine as engine  # noqa: E402
 
-__all__ = ["DEFAULT_THREADS", "engine"]
+__all__ = ["DEFAULT_THREADS", "engine", "torch"]
 
 # Torch's choice, before the engine changes it: OMP_NUM_THREADS, or else the physical cores.
 DEFAULT_THREADS = int(torch.get_num_threads())

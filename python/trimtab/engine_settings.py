@@ -1,6 +1,7 @@
 """An SFTConfig in the engine's terms."""
 
 import math
+import os
 
 from trimtab.engine import engine
 from trimtab.errors import InputError
@@ -10,16 +11,29 @@ from trimtab.settings.config import SFTConfig
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
+def kernels(config: SFTConfig) -> engine.Kernels:
+    has_own = config.device == "cpu" or engine.has_cuda_kernels()
+    return engine.Kernels[config.device if config.kernels == "auto" and has_own else "aten"]
+
+
+def compute_dtype(config: SFTConfig) -> engine.DType:
+    return engine.DType["float16" if config.fp16 else "bfloat16" if config.bf16 else "float32"]
+
+
+def stream_order() -> int | None:
+    """For tests: the seed of the order in which a CPU rehearses a GPU's streams."""
+    word = os.environ.get("TRIMTAB_STREAM_ORDER", "")
+    return int(word) if word.isdigit() else None
+
+
 def job_settings(
     config: SFTConfig, model: SourceModel, longest_row: int, threads: int
 ) -> engine.JobSettings:
-    tuned = config.kernels == "auto" and config.device == "cpu"
     rounds_frozen = config.dtype == "bfloat16"
     settings = engine.JobSettings()
     settings.model = model.settings
-    settings.target = engine.Target(
-        engine.Device[config.device], engine.Kernels.cpu if tuned else engine.Kernels.aten, threads
-    )
+    settings.target = engine.Target(engine.Device[config.device], kernels(config), threads)
+    settings.target.apart = stream_order() is not None
     settings.distribution = _distribution(config)
     settings.adam = engine.AdamSettings(
         config.adam_beta1,
@@ -29,9 +43,7 @@ def job_settings(
         config.recipe.decoupled_decay,
         config.recipe.decay_all,
     )
-    settings.compute_dtype = engine.DType[
-        "float16" if config.fp16 else "bfloat16" if config.bf16 else "float32"
-    ]
+    settings.compute_dtype = compute_dtype(config)
     settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
     settings.longest_row = longest_row
     settings.step_tokens = (

@@ -10,8 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trimtab import mesh
+from trimtab import kernel_checks, mesh
 from trimtab.engine import engine
+from trimtab.engine_settings import stream_order
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
@@ -40,8 +41,11 @@ def load_session(
     resumed: engine.Checkpoint | None = None,
 ) -> engine.Session:
     """Every rank calls this. The session keeps its arenas' files open."""
+    settings.unfused = kernel_checks.unfused(config)
     with team.sharing_damage(), _arena_files(config, job, team) as files:
         seat = engine.Seat(mesh.communicators(config, job.model, team), files)
+        if config.device == "cpu" and (seed := stream_order()) is not None:
+            seat.shuffle_streams(seed)
         return engine.Session(job, weights, settings, seat, resumed)
 
 

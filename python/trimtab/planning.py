@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
-from trimtab import machine, mesh
+from trimtab import card, kernel_checks, machine, mesh, meter
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import job_settings
 from trimtab.model import SourceModel
@@ -16,6 +16,8 @@ from trimtab.settings.config import SFTConfig
 _MIB = 2**20
 # What `plan` assumes for a CUDA context with its libraries' buffers.
 _CUDA_RUNTIME = 1536 * _MIB
+# What a GPU still gains after it is measured: the code of kernels that is loaded when first run.
+_CUDA_ALLOWANCE = 96 * _MIB
 
 DEVICE_MEMORY = "device_memory"
 FREE_DISK = "free space of nvme_path"
@@ -37,6 +39,7 @@ class Plan:
     longest_row: int
     threads: int
     process_bytes: int  # what a rank holds of its node's memory outside the arenas
+    card_bytes: int | None  # the same of its GPU's memory
     limits: dict[str, int]  # of one device, or else of a node
 
     def _bytes(self, *arenas: engine.Arena) -> int:
@@ -52,7 +55,7 @@ class Plan:
 
     @property
     def runtime_bytes(self) -> int:
-        return _runtime(self.config, self.process_bytes)
+        return self.card_bytes or self.process_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -123,8 +126,10 @@ def make_plan(
     threads = min(team.gather(_threads(config, launching)))
     settings = job_settings(config, model, longest_row, threads)
     if launching:
-        engine.warm_up(settings.target)
+        kernel_checks.unfused(config)
         mesh.communicators(config, model.description, team)
+        engine.warm_up(settings.target)
+    on_card = _card_runtime(launching) if config.device == "cuda" else None
     resident = engine.resident_bytes()
     not_warmed = 0 if launching else (32 + 16 * threads + 16 * (config.ranks > 1)) * _MIB
     process = max(team.gather(resident)) + not_warmed + _allowance(threads)
@@ -132,13 +137,13 @@ def make_plan(
     for found in team.gather(_limits(config, launching is not None)):
         limits |= {name: min(limit, limits.get(name, limit)) for name, limit in found.items()}
 
-    job = _fit(config, settings, limits, process)
+    job = _fit(config, settings, limits, process, on_card)
     # The program takes memory too. Compiling again reuses what the first attempt took.
     process += max(0, *team.gather(engine.resident_bytes() - resident))
-    if not Plan(config, job, longest_row, threads, process, limits).fits:
+    if not Plan(config, job, longest_row, threads, process, on_card, limits).fits:
         del job
-        job = _fit(config, settings, limits, process)
-    return Plan(config, job, longest_row, threads, process, limits)
+        job = _fit(config, settings, limits, process, on_card)
+    return Plan(config, job, longest_row, threads, process, on_card, limits)
 
 
 def plan_for_launch(config: SFTConfig, model: SourceModel, longest_row: int, team: Team) -> Plan:
@@ -152,19 +157,25 @@ def plan_for_launch(config: SFTConfig, model: SourceModel, longest_row: int, tea
 
 
 def _fit(
-    config: SFTConfig, settings: engine.JobSettings, limits: dict[str, int], process: int
+    config: SFTConfig,
+    settings: engine.JobSettings,
+    limits: dict[str, int],
+    process: int,
+    on_card: int | None,
 ) -> engine.Job:
     device = limits.get(DEVICE_MEMORY)
     node = [limit for name, limit in limits.items() if name not in (DEVICE_MEMORY, FREE_DISK)]
     return engine.fit_job(
         settings,
-        None if device is None else device - _runtime(config, process),
+        None if device is None else device - (on_card or process),
         min(node) - config.nproc_per_node * process if node else None,
     )
 
 
-def _runtime(config: SFTConfig, process: int) -> int:
-    return process if config.device == "cpu" else _CUDA_RUNTIME
+def _card_runtime(launching: Team | None) -> int:
+    if launching is None:
+        return _CUDA_RUNTIME
+    return max(launching.gather(meter.now("cuda"))) + _CUDA_ALLOWANCE
 
 
 def _threads(config: SFTConfig, launching: Team | None) -> int:
@@ -190,8 +201,14 @@ def _allowance(threads: int) -> int:
 def _limits(config: SFTConfig, launching: bool) -> dict[str, int]:
     given = {DEVICE_MEMORY: config.device_memory, "host_memory": config.host_memory}
     limits = {name: limit for name, limit in given.items() if limit is not None}
-    if not launching and (config.device != "cpu" or config.nnodes > 1 or limits):
+    on_gpus = config.device == "cuda"
+    lacks_gpus = on_gpus and card.count() < config.nproc_per_node
+    if not launching and (lacks_gpus or config.nnodes > 1 or limits):
         return limits  # a plan for another machine
+    if on_gpus and config.device_memory is None:
+        limits[DEVICE_MEMORY] = (
+            meter.card_capacity() if launching else card.least_free(config.ranks)
+        )
     if config.host_memory is None:
         running = config.nproc_per_node if launching else 1
         limits["free memory"] = machine.free_memory() + running * engine.resident_bytes()

@@ -6,13 +6,17 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from trimtab import meter
 from trimtab.engine import engine
 from trimtab.terminal import out, plain, say, size_text
 
 
 class RunProgress:
-    def __init__(self, label: str, steps_before: int = 0, visible: bool = True) -> None:
+    def __init__(
+        self, label: str, device: str, steps_before: int = 0, visible: bool = True
+    ) -> None:
         self._label = plain(label)
+        self._device = device
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
@@ -44,7 +48,7 @@ class RunProgress:
         left = timedelta(seconds=round(per_step * (report.total_steps - report.step)))
         return (
             f"{report.step}/{report.total_steps}  loss {report.loss:.4f}  "
-            f"{report.tokens_per_second:,.0f} tokens/s  {size_text(engine.resident_bytes())}  "
+            f"{report.tokens_per_second:,.0f} tokens/s  {size_text(meter.now(self._device))}  "
             f"{left} left"
         )
 

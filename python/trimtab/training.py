@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from trimtab import signals
+from trimtab import meter, signals
 from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
 from trimtab.errors import (
@@ -42,7 +42,7 @@ class Training:
         self._folder = folder
         self._listeners = listeners if team.leads else ()
         self._stop = StopRequest(team)
-        self._bar = RunProgress(self._config.run_name or "train", self.step)
+        self._bar = RunProgress(self._config.run_name or "train", self._config.device, self.step)
         self._measured: list[dict[str, Any]] = []
 
     @property
@@ -200,11 +200,11 @@ class Training:
 
     def _memory(self) -> dict[str, Any]:
         """The arenas are held through all phases, so each is planned at the whole job's peak."""
-        plan = self._prepared.plan
+        plan, device = self._prepared.plan, self._config.device
         phases = {
             phase.name: {
                 "planned_bytes": plan.peak_bytes,
-                "measured_bytes": self._session.measured_bytes(phase),
+                "measured_bytes": meter.peak_in(device, self._session, phase),
                 "device_bytes": plan.job.phase_bytes(phase),
             }
             for phase in engine.Phase
@@ -212,7 +212,7 @@ class Training:
         return {
             "rank": self._team.seat.rank,
             "planned_bytes": plan.peak_bytes,
-            "measured_bytes": engine.peak_resident_bytes(),
+            "measured_bytes": meter.peak(device, self._session),
             "phases": phases,
         }
 

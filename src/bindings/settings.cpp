@@ -12,7 +12,10 @@ void bind_settings(nb::module_& module) {
       .value("bfloat16", DType::BF16)
       .value("float16", DType::F16);
   nb::enum_<Device>(module, "Device").value("cpu", Device::Cpu).value("cuda", Device::Cuda);
-  nb::enum_<Kernels>(module, "Kernels").value("aten", Kernels::Aten).value("cpu", Kernels::Cpu);
+  nb::enum_<Kernels>(module, "Kernels")
+      .value("aten", Kernels::Aten)
+      .value("cpu", Kernels::Cpu)
+      .value("cuda", Kernels::Cuda);
   nb::enum_<Schedule>(module, "Schedule")
       .value("linear", Schedule::Linear)
       .value("cosine", Schedule::Cosine)
@@ -29,7 +32,10 @@ void bind_settings(nb::module_& module) {
       .def(nb::init<Schedule, double, double, double, double, std::int64_t, bool>());
   nb::class_<LossScaling>(module, "LossScaling")
       .def(nb::init<double, bool, std::int64_t, std::int64_t, bool, double, bool>());
-  nb::class_<Target>(module, "Target").def(nb::init<Device, Kernels, int>());
+  nb::class_<Target>(module, "Target")
+      .def(nb::init<Device, Kernels, int>())
+      .def_ro("kernels", &Target::kernels)
+      .def_rw("apart", &Target::apart);
   nb::class_<LoraTarget>(module, "LoraTarget")
       .def(nb::init<std::string, std::int64_t, float>())
       .def_ro("module", &LoraTarget::module);
@@ -88,6 +94,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("save", &RunSettings::save)
       .def_rw("eval_on_start", &RunSettings::eval_on_start)
       .def_rw("keep_best", &RunSettings::keep_best)
+      .def_rw("unfused", &RunSettings::unfused)
       .def_rw("poison", &RunSettings::poison);
 }
 

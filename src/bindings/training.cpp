@@ -6,10 +6,6 @@ namespace trimtab {
 namespace nb = nanobind;
 
 void bind_training(nb::module_& module) {
-  module.def("warm_up", warm_up, kUnlocked);
-  module.def("resident_bytes", [] { return resident_memory().now; });
-  module.def("peak_resident_bytes", [] { return resident_memory().peak; });
-
   nb::class_<RowFile>(module, "RowFile").def(nb::init<const std::string&, int64_t>(), kUnlocked);
 
   nb::class_<Sampler>(module, "Sampler")
@@ -22,11 +18,16 @@ void bind_training(nb::module_& module) {
 
   nb::class_<Communicator>(module, "Communicator")
       .def(nb::init<const std::string&, Device, double, bool>())
-      .def("warm_up", &Communicator::warm_up, kUnlocked);
+      .def("check", &Communicator::check, kUnlocked);
   nb::class_<ArenaFiles>(module, "ArenaFiles")
       .def(nb::init<std::string, std::string, std::string>());
   nb::class_<Seat>(module, "Seat")
-      .def(nb::init<std::array<const Communicator*, kAxes>, ArenaFiles>(), nb::keep_alive<1, 2>());
+      .def(nb::init<std::array<const Communicator*, kAxes>, ArenaFiles>(), nb::keep_alive<1, 2>())
+      .def("shuffle_streams", [](Seat& seat, std::uint64_t seed) {
+        seat.make_streams = [seed](Streams::Runner runner) {
+          return adversarial_streams(seed, std::move(runner));
+        };
+      });
 
   nb::class_<StepTimes>(module, "StepTimes")
       .def_ro("forward_backward", &StepTimes::forward_backward)

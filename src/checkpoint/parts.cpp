@@ -37,7 +37,7 @@ std::vector<Run> runs_of(const Op& op, const Model& model, int rank) {
   if (op.kind == OpKind::Store && !first_holder) return {};
 
   const int64_t size = op.operands[0].cols;
-  const int64_t begin = mesh.data_index(rank) % attrs.parts * size;
+  const int64_t begin = mesh.data_index(rank) % attrs.parts * attrs.part_size + attrs.first;
   std::vector<Run> runs;
   int64_t start = 0;  // of the parameter in its group
   for (const ParameterId id : attrs.parameters) {
@@ -45,7 +45,7 @@ std::vector<Run> runs_of(const Op& op, const Model& model, int rank) {
     if (run.range.count > 0) runs.push_back(run);
     start += model.parameter(id).size();
   }
-  if (start > attrs.parts * size)
+  if (start > attrs.parts * attrs.part_size)
     throw InvalidProgram("a group's parts do not hold its parameters");
   return runs;
 }

@@ -8,6 +8,7 @@
 #include "compile/weight_schedule.h"
 #include "memory/overlap_checker.h"
 #include "memory/planner.h"
+#include "memory/race_checker.h"
 #include "model/decoder.h"
 #include "program/verifier.h"
 
@@ -50,6 +51,14 @@ class Compiler {
     return view;
   }
 
+  void hand_over(const View& sums, std::initializer_list<Result> results) {
+    const View near = stand_in(builder_, sums, builder_.program().doorstep());
+    copy(builder_, sums, near, Stream::Compute);
+    for (const Result result : results)
+      builder_.emit(OpKind::Fetch, {near.piece(static_cast<int64_t>(result), 1, 1)},
+                    FetchAttrs{result});
+  }
+
   Pass begin_pass(bool training) {
     return {builder_,
             weights_,
@@ -84,8 +93,7 @@ class Compiler {
     state_.reduce_partial_gradients();
     state_.sum_squares(squares);
     builder_.all_reduce(sums, Axis::World);
-    builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
-    builder_.emit(OpKind::Fetch, {squares}, FetchAttrs{Result::GradientSquares});
+    hand_over(sums, {Result::LossSum, Result::GradientSquares});
 
     job_.segments.update = builder_.begin_segment(Phase::Train, "update");
     state_.update();
@@ -145,7 +153,7 @@ class Compiler {
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
     builder_.all_reduce(loss_sum, Axis::World);
-    builder_.emit(OpKind::Fetch, {loss_sum}, FetchAttrs{Result::LossSum});
+    hand_over(loss_sum, {Result::LossSum});
   }
 
   Job& job_;
@@ -180,6 +188,7 @@ Job compile_job(const JobSettings& settings, const Choices& choices) {
   verify(job.program);
   job.plan = plan_memory(job.program);
   check_overlaps(job.program, job.plan);
+  check_races(job.program, job.plan);
   return job;
 }
 

@@ -31,38 +31,41 @@ void StateOps::barrier_if_shared(bool only_trainable) {
   if (std::ranges::any_of(store_.groups(), shared)) builder_.emit(OpKind::Barrier, {});
 }
 
-View StateOps::in_memory(const View& home) {
-  const bool on_disk = builder_.program().medium(home) == Arena::Disk;
-  return on_disk ? buffer_like(builder_, home, Arena::Device) : home;
+void StateOps::transfer(OpKind kind, const ParameterGroup& group, const Stored& stored, int parts,
+                        Role role) {
+  constexpr int64_t kPiece = int64_t{16} * 1024 * 1024;
+  const View own = stored.share(parts);
+  const Arena medium = builder_.program().medium(own);
+  const Arena site = medium == Arena::Host ? medium : builder_.program().doorstep();
+  for_pieces(own.cols, medium == site ? own.cols : kPiece, [&](const auto& piece) {
+    const View home = piece(own);
+    const View near = stand_in(builder_, home, site);
+    if (kind == OpKind::Store) copy(builder_, home, near, Stream::Compute);
+    builder_.emit(kind, {near},
+                  TransferAttrs{group.members, parts, role, own.cols, home.offset - own.offset});
+    if (kind == OpKind::Load) copy(builder_, near, home, Stream::Compute);
+  });
 }
 
 void StateOps::load() {
   barrier_if_shared(/*only_trainable=*/false);
   for (const ParameterGroup& group : store_.groups()) {
-    load(group, group.weights, Role::Weights);
-    if (group.master) load(group, group.master, Role::Weights);
-    if (!group.trainable) continue;
-    load(group, group.mean, Role::Mean);
-    load(group, group.variance, Role::Variance);
+    for (const auto& [stored, role] : {std::pair{group.weights, Role::Weights},
+                                       {group.master, Role::Weights},
+                                       {group.mean, Role::Mean},
+                                       {group.variance, Role::Variance}}) {
+      if (stored) transfer(OpKind::Load, group, stored, store_.writers(stored), role);
+    }
   }
   barrier_if_shared(/*only_trainable=*/false);
-}
-
-void StateOps::load(const ParameterGroup& group, const Stored& stored, Role role) {
-  const int parts = store_.writers(stored);
-  const View out = in_memory(stored.share(parts));
-  builder_.emit(OpKind::Load, {out}, TransferAttrs{group.members, parts, role});
-  copy(builder_, out, stored.share(parts), Stream::Compute);
 }
 
 void StateOps::save(Role role) {
   for (const ParameterGroup* group : trainable_) {
     const Stored stored = std::array{group->master ? group->master : group->weights, group->mean,
                                      group->variance}[index_of(role)];
-    const int parts = stored.home.parts == 1 ? ranks_ : stored.home.parts;
-    const View in = in_memory(stored.share(parts));
-    copy(builder_, stored.share(parts), in, Stream::Compute);
-    builder_.emit(OpKind::Store, {in}, TransferAttrs{group->members, parts, role});
+    transfer(OpKind::Store, *group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
+             role);
   }
 }
 

@@ -25,14 +25,14 @@ class StateOps {
   void update();
 
  private:
-  void load(const ParameterGroup& group, const Stored& stored, Role role);
   void clear(const Stored& stored);
   void update(const ParameterGroup& group);
   void step(const ParameterGroup& group, const View& weights);
   /// Keeps the ranks' writes to shared weights apart from their reads.
   void barrier_if_shared(bool only_trainable);
-  /// A view of state that an op on memory can use; what is on disk passes through the device.
-  View in_memory(const View& home);
+  /// Loads or stores the rank's own among `parts`. What the host cannot reach goes in pieces.
+  void transfer(OpKind kind, const ParameterGroup& group, const Stored& stored, int parts,
+                Role role);
 
   Builder& builder_;
   const ParameterStore& store_;

@@ -18,13 +18,33 @@ View stand_in(Builder& builder, const View& home, Arena medium) {
 
 View fetch(Builder& builder, const View& home, Arena medium) {
   const View view = stand_in(builder, home, medium);
-  if (view != home)
-    builder.prefetch({.kind = OpKind::Copy, .operands = {home, view}, .stream = Stream::Copy});
+  prefetch(builder, home, view, Stream::Copy);
   return view;
 }
 
+namespace {
+
+std::vector<Op> copies(Builder& builder, const View& from, const View& to, Stream stream) {
+  if (from == to) return {};
+  const auto hop = [&](const View& in, const View& out) {
+    return Op{.kind = OpKind::Copy, .operands = {in, out}, .stream = stream};
+  };
+  const Program& program = builder.program();
+  const auto media = std::minmax({program.medium(from), program.medium(to)});
+  if (program.target.host_reaches_device() || media != std::pair(Arena::Device, Arena::Disk))
+    return {hop(from, to)};
+  const View between = buffer_like(builder, from, Arena::Host);
+  return {hop(from, between), hop(between, to)};
+}
+
+}  // namespace
+
 void copy(Builder& builder, const View& from, const View& to, Stream stream) {
-  if (from != to) builder.emit({.kind = OpKind::Copy, .operands = {from, to}, .stream = stream});
+  for (Op& op : copies(builder, from, to, stream)) builder.emit(std::move(op));
+}
+
+void prefetch(Builder& builder, const View& from, const View& to, Stream stream) {
+  for (Op& op : copies(builder, from, to, stream)) builder.prefetch(std::move(op));
 }
 
 void all_gather(Builder& builder, const View& whole) {

@@ -15,8 +15,9 @@ View stand_in(Builder& builder, const View& home, Arena medium);
 /// As `stand_in`, with the values prefetched.
 View fetch(Builder& builder, const View& home, Arena medium);
 
-/// Copies, unless the two are the same.
+/// Copies, unless the two are the same. Between a GPU and a disk, both go by way of host memory.
 void copy(Builder& builder, const View& from, const View& to, Stream stream);
+void prefetch(Builder& builder, const View& from, const View& to, Stream stream);
 
 /// Along the data axis, and in place. Where it has one rank they emit nothing.
 void all_gather(Builder& builder, const View& whole);

@@ -60,7 +60,7 @@ View WeightSchedule::gather(const Stored& weights) {
   const View whole = whole_buffer(weights);
   const View own = whole.share(weights.home.parts);
   const Stream stream = stream_for(weights);
-  builder_.prefetch({.kind = OpKind::Copy, .operands = {weights.buffer, own}, .stream = stream});
+  prefetch(builder_, weights.buffer, own, stream);
   if (own != whole)
     builder_.prefetch({.kind = OpKind::AllGather, .operands = {own, whole}, .stream = stream});
   return whole;

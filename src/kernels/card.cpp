@@ -4,9 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <dlfcn.h>
 
-#include "core/text.h"
+#include "kernels/driver.h"
 #include "ops/workspace.h"
 #include "trimtab/error.h"
 
@@ -15,16 +14,6 @@ namespace {
 
 const c10::impl::DeviceGuardImplInterface& cards() {
   return *c10::impl::getDeviceGuardImpl(at::kCUDA);
-}
-
-/// Calls a function of the driver, which ATen has loaded and started.
-template <class... Arguments>
-void call_driver(const char* name, Arguments... arguments) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  void* function = driver == nullptr ? nullptr : dlsym(driver, name);
-  if (function == nullptr) throw Error(cat("found no NVIDIA driver with ", name));
-  const int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
-  if (status != 0) throw Error(cat(name, " failed with CUDA error ", status));
 }
 
 }  // namespace
@@ -46,9 +35,10 @@ int compute_capability() {
   int device = 0;
   int major = 0;
   int minor = 0;
-  call_driver("cuDeviceGet", &device, current_card());
-  call_driver("cuDeviceGetAttribute", &major, kMajor, device);
-  call_driver("cuDeviceGetAttribute", &minor, kMinor, device);
+  const driver::Function<int*, int, int> attribute("cuDeviceGetAttribute");
+  driver::Function<int*, int>("cuDeviceGet")(&device, current_card());
+  attribute(&major, kMajor, device);
+  attribute(&minor, kMinor, device);
   return 10 * major + minor;
 }
 

@@ -56,23 +56,31 @@ AttentionAttrs attention_of(const Pass& pass) {
 }  // namespace
 
 Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity) {
+  std::vector<Op> copies;
   const auto feed = [&](const char* name, Input input, Symbol symbol, int64_t cols = 1) {
     const View view = builder.activation(name, DType::I32, {capacity, symbol}, cols);
-    builder.emit(OpKind::Feed, {view}, FeedAttrs{input});
+    Buffer staged = builder.program().buffer(view.buffer);
+    staged.arena = builder.program().doorstep();
+    const View fed = staged.arena == Arena::Device ? view : builder.add_buffer(staged);
+    builder.emit(OpKind::Feed, {fed}, FeedAttrs{input});
+    if (fed != view) copies.push_back({OpKind::Copy, {fed, view}});
     return view;
   };
   const View positions = feed("positions", Input::Positions, Symbol::Tokens);
-  const View table =
-      builder.activation("rope_table", DType::F32, positions.rows, architecture.head_dim);
-  builder.emit(OpKind::RopeTable, {positions, table},
+  const Inputs inputs{
+      .ids = feed("ids", Input::Ids, Symbol::Tokens),
+      .row_ends = feed("row_ends", Input::RowEnds, Symbol::Rows),
+      .keys = feed("keys", Input::Keys, Symbol::Tokens, 2),
+      .rope_table =
+          builder.activation("rope_table", DType::F32, positions.rows, architecture.head_dim),
+      .supervised_index = feed("supervised_index", Input::SupervisedIndex, Symbol::Supervised),
+      .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, Symbol::Supervised, 2),
+      .labels = feed("labels", Input::Labels, Symbol::Supervised)};
+  // After all feeds: the host would have to wait for the device before each one that came later.
+  for (Op& copy : copies) builder.emit(std::move(copy));
+  builder.emit(OpKind::RopeTable, {positions, inputs.rope_table},
                RopeTableAttrs{architecture.rope_frequencies});
-  return {.ids = feed("ids", Input::Ids, Symbol::Tokens),
-          .row_ends = feed("row_ends", Input::RowEnds, Symbol::Rows),
-          .keys = feed("keys", Input::Keys, Symbol::Tokens, 2),
-          .rope_table = table,
-          .supervised_index = feed("supervised_index", Input::SupervisedIndex, Symbol::Supervised),
-          .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, Symbol::Supervised, 2),
-          .labels = feed("labels", Input::Labels, Symbol::Supervised)};
+  return inputs;
 }
 
 View embedding_forward(Pass& pass) {

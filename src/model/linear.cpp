@@ -55,12 +55,15 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
 }
 
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, const View& residual) {
+  // The cuda set adds the residual in the pass of the norm that follows.
+  const bool adds_later =
+      linear.partial || (residual && pass.builder.program().target.kernels == Kernels::Cuda);
   LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
   for (const Projection& projection : linear.projections) {
     const View weight = pass.weights.value(projection.weight);
     const View y = result.y.columns(projection.first_output, weight.rows.capacity);
-    const View bias = linear.partial ? View{} : pass.weights.value(projection.bias);
-    pass.builder.emit(OpKind::Matmul, {x, weight, bias, linear.partial ? View{} : residual, y},
+    const View bias = adds_later ? View{} : pass.weights.value(projection.bias);
+    pass.builder.emit(OpKind::Matmul, {x, weight, bias, adds_later ? View{} : residual, y},
                       MatmulAttrs{.transpose_b = true});
   }
   for (const Lora& lora : linear.loras) {
@@ -70,8 +73,8 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
                {.transpose_b = true, .alpha = lora.scale});
     result.reduced.push_back(reduced);
   }
-  if (linear.partial) {
-    result.y = sum_tokens(pass, result.y);
+  if (linear.partial) result.y = sum_tokens(pass, result.y);
+  if (adds_later) {
     const View bias = pass.weights.value(linear.projections.front().bias);
     pass.builder.emit(OpKind::Residual, {result.y, bias, residual});
   }

@@ -79,11 +79,14 @@ struct FeedAttrs {
 struct FetchAttrs {
   Result result;
 };
-/// The operand is the rank's own among `parts` of these parameters, laid end to end and padded.
+/// These parameters lie end to end, padded, and are cut into `parts` of `part_size`. The operand is
+/// the piece from element `first` of the rank's own part.
 struct TransferAttrs {
   std::vector<int> parameters;
   int parts = 1;
   Role role = Role::Weights;
+  int64_t part_size = 0;
+  int64_t first = 0;
 };
 struct TableAttrs {
   int64_t first_index =

@@ -64,14 +64,16 @@ void fuse_residuals(std::vector<Draft>& drafts) {
   });
 }
 
-void add_scratch(Builder& builder, const Target& target, Op& op) {
-  for (const ScratchPart& part : workspace_of(op, target).scratch) {
+void add_scratch(Builder& builder, Op& op) {
+  const Program& program = builder.program();
+  for (const ScratchPart& part : workspace_of(op, program.target_of(op)).scratch) {
     op.scratch.push_back(part.floats == 0 ? View{}
                                           : builder.add_buffer({
                                                 .name = cat(spec_of(op.kind).name, ".", part.name),
                                                 .width = part.floats,
                                                 .purpose = part.name == "logits" ? Purpose::Logits
                                                                                  : Purpose::Scratch,
+                                                .arena = program.medium(op.operands[0]),
                                             }));
   }
 }
@@ -153,7 +155,7 @@ Program Builder::finish() && {
   for (std::size_t i = 0; i < drafts_.size(); ++i) {
     drop_unused_ops(program_, drafts_[i]);
     fuse_residuals(drafts_[i]);
-    for (Draft& draft : drafts_[i]) add_scratch(*this, program_.target_of(draft.op), draft.op);
+    for (Draft& draft : drafts_[i]) add_scratch(*this, draft.op);
     program_.segments[i].ops = overlap(program_, std::move(drafts_[i]));
     add_releases(program_, program_.segments[i]);
   }

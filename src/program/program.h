@@ -1,11 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "ops/op.h"
+#include "ops/table.h"
 
 namespace trimtab {
 
@@ -93,10 +94,23 @@ struct Program {
     return medium_of(buffer(view.buffer).arena);
   }
 
-  /// An op on host memory is run by the cpu set, whatever computes on the device.
+  /// Where files are read to and written from, and the training loop's numbers lie. On a CPU that
+  /// is the device arena, whose space for activations they then share.
+  [[nodiscard]] Arena doorstep() const {
+    return target.host_reaches_device() ? Arena::Device : Arena::Host;
+  }
+
+  /// Whether it is the host that does an op's work, whatever the device is.
+  [[nodiscard]] bool runs_on_host(const Op& op) const {
+    return spec_of(op.kind).runner == Runner::Host ||
+           std::ranges::none_of(op.operands, [&](const View& view) {
+             return view && medium(view) == Arena::Device;
+           });
+  }
+
+  /// The cpu set does that work.
   [[nodiscard]] Target target_of(const Op& op) const {
-    const bool on_host = !op.operands.empty() && medium(op.operands[0]) == Arena::Host;
-    return on_host ? Target{Device::Cpu, Kernels::Cpu, target.threads} : target;
+    return runs_on_host(op) ? Target{Device::Cpu, Kernels::Cpu, target.threads} : target;
   }
 };
 

@@ -124,12 +124,16 @@ class Verifier {
   void check_media(const Op& op, const std::vector<Use>& uses) const {
     const Runner runner = spec_of(op.kind).runner;
     if (runner == Runner::Executor) return;
+    const auto on_disk = [&](const Use& use) { return program_.medium(use.view) == Arena::Disk; };
     for (const Use& use : uses) {
       const Arena medium = program_.medium(use.view);
       const bool like_first = medium == program_.medium(uses[0].view);
       if (medium == Arena::Disk &&
           (runner != Runner::Arenas || (like_first && &use != uses.data())))
         reject(use.view.buffer, "is on disk, where only a copy from or to memory can reach it");
+      if (!program_.target.host_reaches_device() && medium == Arena::Device &&
+          (runner == Runner::Host || std::ranges::any_of(uses, on_disk)))
+        reject(use.view.buffer, "is on the device, where the host cannot read or write it");
       if (runner == Runner::Kernel && !like_first)
         reject(use.view.buffer, "is in another arena than the op's first operand");
       if (runner == Runner::Ranks && medium != Arena::Device)

@@ -3,6 +3,9 @@
 #include <cstring>
 
 #include "core/text.h"
+#include "kernels/card.h"
+#include "runtime/arena.h"
+#include "runtime/card_memory.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -15,10 +18,16 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
     files_[index_of(arena)] = std::make_unique<File>(File::update(path));
     files_[index_of(arena)]->reserve(plan.arena_bytes(arena));
   }
+  const bool on_gpu = program.target.device == Device::Cuda;
   for (const Arena arena : {Arena::Device, Arena::Host, Arena::SharedHost}) {
-    memory_[index_of(arena)] =
-        std::make_unique<ArenaMemory>(plan.arena_bytes(arena), files_[index_of(arena)].get());
+    const int64_t bytes = plan.arena_bytes(arena);
+    const std::size_t i = index_of(arena);
+    if (bytes == 0) continue;
+    memory_[i] = on_gpu && arena == Arena::Device ? card::allocate(bytes)
+                                                  : map_memory(bytes, files_[i].get());
+    if (on_gpu && arena != Arena::Device) pins_[i] = card::pin(memory_[i].get(), bytes);
   }
+  if (on_gpu) reserve_library_memory(plan.phases.front().library_bytes);
 }
 
 int64_t Arenas::present(Extent extent, const Sizes& sizes) const {
@@ -45,25 +54,38 @@ int64_t Arenas::offset_of(const View& view) const {
 
 Matrix Arenas::bind(const View& view, const Sizes& sizes) const {
   if (!view) return {};
-  return {memory_[arena_of(view)]->data() + offset_of(view), view.dtype, present(view.rows, sizes),
-          view.cols, view.stride};
+  return {static_cast<std::byte*>(memory_[arena_of(view)].get()) + offset_of(view),
+          view.dtype,
+          present(view.rows, sizes),
+          view.cols,
+          view.stride,
+          program_.medium(view) == Arena::Device ? program_.target.device : Device::Cpu};
 }
 
-void Arenas::copy(const View& from, const View& to, const Sizes& sizes) const {
+void Arenas::copy(const View& from, const View& to, const Sizes& sizes, void* stream) const {
   const int64_t bytes = present(from.rows, sizes) * from.cols * size_of(from.dtype);
   if (program_.medium(from) == Arena::Disk) {
     files_[arena_of(from)]->read(offset_of(from), bind(to, sizes).data, bytes);
   } else if (program_.medium(to) == Arena::Disk) {
     files_[arena_of(to)]->write(offset_of(to), bind(from, sizes).data, bytes);
-  } else {
-    std::memcpy(bind(to, sizes).data, bind(from, sizes).data, static_cast<std::size_t>(bytes));
+  } else if (const Matrix in = bind(from, sizes), out = bind(to, sizes);
+             in.device == Device::Cpu && out.device == Device::Cpu) {
+    std::memcpy(out.data, in.data, static_cast<std::size_t>(bytes));
+  } else if (bytes > 0) {
+    card::copy(out.data, in.data, bytes, stream);
   }
 }
 
-void Arenas::poison(BufferId buffer) const {
+void Arenas::poison(BufferId buffer, void* stream) const {
   const View view = whole(program_, buffer);
   if (plan_.offsets[index_of(buffer)] == kUnplaced || program_.medium(view) == Arena::Disk) return;
-  std::memset(bind(view, {}).data, 0xFF, static_cast<std::size_t>(program_.buffer(buffer).bytes()));
+  const Matrix all = bind(view, {});
+  const int64_t bytes = program_.buffer(buffer).bytes();
+  if (all.device == Device::Cuda) {
+    card::fill(all.data, 0xFF, bytes, stream);
+  } else {
+    std::memset(all.data, 0xFF, static_cast<std::size_t>(bytes));
+  }
 }
 
 }  // namespace trimtab

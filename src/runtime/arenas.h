@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "core/file.h"
 #include "kernels/call.h"
 #include "memory/plan.h"
-#include "runtime/arena.h"
 
 namespace trimtab {
 
@@ -33,9 +33,10 @@ class Arenas {
 
   /// For a view in memory.
   [[nodiscard]] Matrix bind(const View& view, const Sizes& sizes) const;
-  void copy(const View& from, const View& to, const Sizes& sizes) const;
+  /// Where a GPU's memory is involved, this and the next only start on its `stream`.
+  void copy(const View& from, const View& to, const Sizes& sizes, void* stream) const;
   /// Fills a buffer in memory with 0xFF, a NaN in each float dtype.
-  void poison(BufferId buffer) const;
+  void poison(BufferId buffer, void* stream) const;
 
  private:
   [[nodiscard]] int64_t present(Extent extent, const Sizes& sizes) const;
@@ -46,7 +47,8 @@ class Arenas {
   const MemoryPlan& plan_;
   int rank_;
   std::array<std::unique_ptr<File>, kArenas> files_;
-  std::array<std::unique_ptr<ArenaMemory>, kArenas> memory_;
+  std::array<std::shared_ptr<void>, kArenas> memory_;
+  std::array<std::shared_ptr<void>, kArenas> pins_;
 };
 
 }  // namespace trimtab

@@ -1,5 +1,6 @@
 #include "runtime/communicator.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -24,6 +25,18 @@ void guarded(const char* name, const Body& body) {
     if (reason.starts_with('[')) reason.remove_prefix(reason.find("] ") + 2);
     throw CommunicationError(cat(name, " failed: ", reason));
   }
+}
+
+/// NCCL then runs a collective on ATen's current stream, and returns nothing to wait for.
+template <class Options>
+Options on_current_stream() {
+  Options options;
+  options.asyncOp = false;
+  return options;
+}
+
+void finish(const WorkPtr& work) {
+  if (work) work->wait();
 }
 
 void copy_unless_same(const at::Tensor& from, const at::Tensor& to) {
@@ -82,7 +95,8 @@ void Communicator::all_gather(const Matrix& part, const Matrix& whole) const {
     at::Tensor all = group_->flat(whole);
     at::Tensor own = group_->flat(part);
     if (group_->native) {
-      group_->backend->_allgather_base(all, own)->wait();
+      finish(
+          group_->backend->_allgather_base(all, own, on_current_stream<c10d::AllgatherOptions>()));
       return;
     }
     copy_unless_same(own, group_->part(all, 0));
@@ -98,7 +112,8 @@ void Communicator::reduce_scatter(const Matrix& whole, const Matrix& part,
     at::Tensor all = group_->flat(whole);
     at::Tensor own = group_->flat(part);
     if (group_->native) {
-      group_->backend->_reduce_scatter_base(own, all)->wait();
+      finish(group_->backend->_reduce_scatter_base(
+          own, all, on_current_stream<c10d::ReduceScatterOptions>()));
       return;
     }
     copy_unless_same(group_->part(all, 0), own);
@@ -117,13 +132,11 @@ void Communicator::all_reduce(const Matrix& sum) const {
   if (sum.rows == 0) return;
   guarded("summing over the ranks", [&] {
     std::vector<at::Tensor> tensors{group_->flat(sum)};
-    group_->backend->allreduce(tensors)->wait();
+    finish(group_->backend->allreduce(tensors, on_current_stream<c10d::AllreduceOptions>()));
   });
 }
 
-void Communicator::barrier() const {
-  guarded("waiting for the other ranks", [&] { group_->backend->barrier()->wait(); });
-}
+void Communicator::barrier() const { static_cast<void>(any(false)); }
 
 bool Communicator::any(bool holds) const {
   const at::Tensor count = at::zeros({1}, at::TensorOptions(group_->device)).add_(holds ? 1 : 0);
@@ -131,15 +144,42 @@ bool Communicator::any(bool holds) const {
   return count.item<float>() > 0;
 }
 
-void Communicator::warm_up() const {
-  constexpr int64_t kPart = 64;
-  const at::Tensor memory = at::zeros({ranks() + 1, kPart}, at::TensorOptions(group_->device));
-  const Matrix whole{memory.data_ptr(), DType::F32, 1, ranks() * kPart, ranks() * kPart};
-  const Matrix own = whole.block(0, 1, rank() * kPart, kPart);
-  reduce_scatter(whole, own, {memory[ranks()].data_ptr<float>(), kPart});
-  all_gather(own, whole);
-  all_reduce(whole);
-  barrier();
+std::vector<std::string> Communicator::check(DType dtype, int64_t part) const {
+  // Whole numbers of which any sum is exact in every dtype: two ranks' patterns, and else zeros.
+  const at::TensorOptions options(aten::scalar_type(dtype));
+  const at::Tensor place = at::arange(ranks() * part);
+  const auto term_of = [&](int rank) {
+    return place.add(rank).remainder(7 + rank % 5).to(options);
+  };
+  const bool adds = rank() == 0 || rank() == ranks() - 1;
+  const at::Tensor term = adds ? term_of(rank()) : at::zeros({ranks() * part}, options);
+  const at::Tensor sum = ranks() == 1 ? term : term_of(0).add(term_of(ranks() - 1));
+  const auto on_device = [&](const at::Tensor& values) {
+    return values.to(at::TensorOptions(group_->device).dtype(options.dtype()),
+                     /*non_blocking=*/false, /*copy=*/true);
+  };
+  const auto matrix = [&](const at::Tensor& values) {
+    return Matrix{values.data_ptr(), dtype, 1, values.numel(), values.numel()};
+  };
+  std::vector<std::string> wrong;
+  const auto expect = [&](const char* name, const at::Tensor& actual, const at::Tensor& expected) {
+    if (any(!actual.cpu().equal(expected))) wrong.emplace_back(name);
+  };
+
+  const at::Tensor received = at::zeros({part}, at::TensorOptions(group_->device));
+  for (const bool in_place : {true, false}) {
+    const at::Tensor whole = on_device(term);
+    const at::Tensor own = in_place ? group_->part(whole, 0) : on_device(group_->part(term, 0));
+    reduce_scatter(matrix(whole), matrix(own), {received.data_ptr<float>(), part});
+    expect(in_place ? "reduce_scatter" : "scatter_tokens", own, group_->part(sum, 0));
+    own.copy_(group_->part(sum, 0));
+    all_gather(matrix(own), matrix(whole));
+    expect(in_place ? "all_gather" : "gather_tokens", whole, sum);
+  }
+  const at::Tensor whole = on_device(term);
+  all_reduce(matrix(whole));
+  expect("all_reduce", whole, sum);
+  return wrong;
 }
 
 }  // namespace trimtab

@@ -2,13 +2,15 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/call.h"
 
 namespace trimtab {
 
 /// The collectives, over a c10d process group that the caller has started. Each works on
-/// contiguous matrices, returns when it is done, and throws CommunicationError if it cannot be.
+/// contiguous matrices, and throws CommunicationError if it cannot. On a CPU it returns when it is
+/// done, and on a GPU when it has started on ATen's current stream.
 class Communicator {
  public:
   /// `native` takes the library's own gather and scatter, which NCCL gets in any case. Gloo's
@@ -28,11 +30,13 @@ class Communicator {
   /// `part` becomes the rank's own part of the sum of the wholes.
   void reduce_scatter(const Matrix& whole, const Matrix& part, const Scratch& received) const;
   void all_reduce(const Matrix& sum) const;
+  /// These two wait in any case.
   void barrier() const;
   [[nodiscard]] bool any(bool holds) const;
 
-  /// Runs each collective once, so that the library has made its connections and buffers.
-  void warm_up() const;
+  /// Runs each collective on known values, with `part` elements a rank, and names those that were
+  /// wrong on any rank. After it the library has made its connections and buffers.
+  [[nodiscard]] std::vector<std::string> check(DType dtype, int64_t part) const;
 
  private:
   struct Group;  // c10d's headers are slow to compile

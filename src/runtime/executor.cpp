@@ -1,21 +1,17 @@
 #include "runtime/executor.h"
 
-#include <algorithm>
+#include <utility>
 
-#include "core/stopwatch.h"
 #include "core/text.h"
+#include "kernels/card.h"
 #include "runtime/own_cut.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
 
-std::size_t most_ops(const Program& program, Stream stream) {
-  std::ptrdiff_t most = 0;
-  for (const Segment& segment : program.segments)
-    most = std::max(most, std::ranges::count(segment.ops, stream, &Op::stream));
-  return static_cast<std::size_t>(most);
-}
+/// Tickets count from 1, and each names the event of its op's end.
+constexpr int kComputeSoFar = 0;
 
 Seat checked(Seat seat, const Program& program) {
   for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue}) {
@@ -36,82 +32,104 @@ Executor::Executor(const Program& program, const MemoryPlan& plan, const KernelS
       host_kernels_(cpu_kernel_sets().front()),
       poison_(poison),
       seat_(checked(seat, program)),
-      arenas_(program, plan, seat.rank(), seat.files),
-      communication_([this](const Op& op) { execute(op); },
-                     most_ops(program, Stream::Communication)),
-      copies_([this](const Op& op) { execute(op); }, most_ops(program, Stream::Copy)) {}
+      arenas_(program, plan, seat.rank(), seat.files) {
+  Streams::Runner runner = [this](const Op& op, void* stream) { execute(op, stream); };
+  if (seat.make_streams) {
+    streams_ = seat.make_streams(std::move(runner));
+  } else if (program.target.device == Device::Cuda) {
+    streams_ = cuda_streams(std::move(runner));
+  } else {
+    streams_ = thread_streams(program, std::move(runner));
+  }
+}
 
 void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars,
                    HostOps host) {
-  communication_.drain();
-  copies_.drain();
   sizes_ = sizes;
   scalars_ = scalars;
   const Phase phase = program_.segments[segment].phase;
   if (poison_ && (segment == 0 || program_.segments[segment - 1].phase != phase))
     poison_dead_buffers(phase);
-
   for (const Op& op : program_.segments[segment].ops) {
-    if (op.stream != Stream::Compute) {
-      (op.stream == Stream::Copy ? copies_ : communication_).issue(op);
-    } else if (op.kind == OpKind::Await || spec_of(op.kind).runner == Runner::Ranks) {
-      wait(op);
-    } else if (op.kind == OpKind::Release) {
-      if (poison_) arenas_.poison(op.operands[0].buffer);
-    } else if (spec_of(op.kind).runner == Runner::Host) {
-      host(bind(op));
-    } else {
-      execute(op);
-    }
+    if (op.kind != OpKind::Release || poison_) issue(op, host);
   }
+  synchronize();
 }
 
 /// When a phase starts, only the run's buffers hold values, and before the load not even they.
-void Executor::poison_dead_buffers(Phase phase) const {
+void Executor::poison_dead_buffers(Phase phase) {
+  void* stream = program_.target.device == Device::Cuda ? current_cuda_stream() : nullptr;
   for (BufferId id = 0; index_of(id) < program_.buffers.size(); ++id) {
-    if (phase == Phase::Load || program_.buffer(id).scope != Scope::Run) arenas_.poison(id);
+    if (phase == Phase::Load || program_.buffer(id).scope != Scope::Run) arenas_.poison(id, stream);
   }
+  idle_ = false;
 }
 
-void Executor::wait(const Op& op) {
-  const Stopwatch watch;
-  if (op.kind != OpKind::Await) {
-    communicate(bind(op));
+void Executor::issue(const Op& op, HostOps host) {
+  const bool on_host = program_.runs_on_host(op);
+  const Runner runner = spec_of(op.kind).runner;
+  if (op.stream != Stream::Compute) {
+    streams_->record(Stream::Compute, kComputeSoFar);
+    streams_->wait(op.stream, kComputeSoFar);
+    streams_->launch(op, on_host);
+    streams_->record(op.stream, op.ticket);
+    return;
+  }
+  // On this thread, unlike one of the driver's, work has all the cores and may talk to other ranks.
+  const bool here = on_host && runner != Runner::Executor;
+  const bool waits = op.kind == OpKind::Await || runner == Runner::Ranks;
+  if (here) synchronize();
+  if (waits) streams_->mark_waiting();
+  if (op.kind == OpKind::Await) {
+    streams_->wait(Stream::Compute, op.ticket);
+  } else if (runner == Runner::Host) {
+    host(bind(op));
+  } else if (here) {
+    execute(op, nullptr);
   } else {
-    communication_.await(op.ticket);
-    copies_.await(op.ticket);
+    streams_->launch(op, on_host);
   }
-  waiting_seconds_ += watch.seconds();
+  if (waits) streams_->mark_waiting();
+  if (waits || !here) idle_ = false;
 }
 
-Call Executor::bind(const Op& op) const {
-  Call call{op, scalars_, program_.target.threads};
+void Executor::synchronize() {
+  if (!std::exchange(idle_, true)) streams_->synchronize();
+}
+
+Call Executor::bind(const Op& op, void* stream) const {
+  Call call{.op = op, .scalars = scalars_, .threads = program_.target.threads, .stream = stream};
   for (std::size_t i = 0; i < op.operands.size(); ++i)
     call.matrices[i] = arenas_.bind(op.operands[i], sizes_);
-  for (std::size_t i = 0; i < op.scratch.size(); ++i)
-    call.scratch[i] = {arenas_.bind(op.scratch[i], sizes_).row<float>(0), op.scratch[i].span()};
+  for (std::size_t i = 0; i < op.scratch.size(); ++i) {
+    const Matrix part = arenas_.bind(op.scratch[i], sizes_);
+    call.scratch[i] = {part.row<float>(0), op.scratch[i].span(), part.device};
+  }
   return call;
 }
 
-void Executor::execute(const Op& op) const {
+void Executor::execute(const Op& op, void* stream) const {
   const Runner runner = spec_of(op.kind).runner;
-  if (runner == Runner::Arenas) {
-    arenas_.copy(op.operands[0], op.operands[1], sizes_);
+  if (op.kind == OpKind::Release) {
+    arenas_.poison(op.operands[0].buffer, stream);
+  } else if (runner == Runner::Arenas) {
+    arenas_.copy(op.operands[0], op.operands[1], sizes_, stream);
   } else if (runner == Runner::Ranks) {
-    communicate(bind(op));
+    communicate(bind(op, stream));
   } else {
-    compute(op);
+    compute(bind(op, stream));
   }
 }
 
-void Executor::compute(const Op& op) const {
+void Executor::compute(const Call& call) const {
+  const Op& op = call.op;
   const int index = program_.mesh.tensor_index(seat_.rank());
   if (index % op.copies != 0) return;
-  const KernelSet& set = program_.medium(op.operands[0]) == Arena::Host ? host_kernels_ : kernels_;
+  const Kernel kernel = (program_.runs_on_host(op) ? host_kernels_ : kernels_)[op.kind];
   if (op.cut == 0) {
-    set[op.kind](bind(op));
+    kernel(call);
   } else {
-    run_on_cut(set[op.kind], bind(op), Cut::of(op.cut, program_.mesh.tensor_ranks, index));
+    run_on_cut(kernel, call, Cut::of(op.cut, program_.mesh.tensor_ranks, index));
   }
 }
 

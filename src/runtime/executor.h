@@ -5,11 +5,12 @@
 #include "kernels/kernel_set.h"
 #include "runtime/arenas.h"
 #include "runtime/communicator.h"
-#include "runtime/side_stream.h"
+#include "runtime/streams.h"
 
 namespace trimtab {
 
-/// Runs the ops that cross between the arenas and the world: feed, fetch, load and store.
+/// Runs the ops that cross between the arenas and the world: feed, fetch, load and store. Their
+/// operands are in memory that the caller's thread can reach.
 using HostOps = c10::function_ref<void(const Call&)>;
 
 /// What a process brings to a program. One rank without offload to disk needs none of it.
@@ -17,6 +18,8 @@ struct Seat {
   /// By axis; none for one along which there is no other rank.
   std::array<const Communicator*, kAxes> communicators{};
   ArenaFiles files;
+  /// Replaces the device's own streams, for tests.
+  std::function<std::unique_ptr<Streams>(Streams::Runner)> make_streams;
 
   [[nodiscard]] const Communicator* along(Axis axis) const { return communicators[index_of(axis)]; }
   [[nodiscard]] int rank() const {
@@ -31,19 +34,23 @@ class Executor {
   Executor(const Program& program, const MemoryPlan& plan, const KernelSet& kernels, bool poison,
            const Seat& seat = {});
 
+  /// Returns when all of the segment has run. Until then it waits for the device only before an op
+  /// of the compute stream that runs on the host, of which a micro-batch has none after its feeds.
   void run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars, HostOps host);
 
-  [[nodiscard]] const KernelSet& kernels() const { return kernels_; }
+  /// For the memory that host ops work on.
+  [[nodiscard]] const KernelSet& host_kernels() const { return host_kernels_; }
   /// How long compute has stood still for the other streams and ranks, in all.
-  [[nodiscard]] double waiting_seconds() const { return waiting_seconds_; }
+  [[nodiscard]] double waiting_seconds() const { return streams_->waiting_seconds(); }
 
  private:
-  void poison_dead_buffers(Phase phase) const;
-  void wait(const Op& op);
-  [[nodiscard]] Call bind(const Op& op) const;
+  void poison_dead_buffers(Phase phase);
+  void issue(const Op& op, HostOps host);
+  void synchronize();
+  [[nodiscard]] Call bind(const Op& op, void* stream = nullptr) const;
   /// For an op of any stream that needs only the arenas and the other ranks.
-  void execute(const Op& op) const;
-  void compute(const Op& op) const;
+  void execute(const Op& op, void* stream) const;
+  void compute(const Call& call) const;
   void communicate(const Call& call) const;
 
   const Program& program_;
@@ -54,10 +61,8 @@ class Executor {
   Arenas arenas_;
   Sizes sizes_;
   StepScalars scalars_;
-  double waiting_seconds_ = 0;
-  // Last, so that their threads end before what they use.
-  SideStream communication_;
-  SideStream copies_;
+  bool idle_ = true;  ///< The compute stream has been given nothing since it was waited for.
+  std::unique_ptr<Streams> streams_;  ///< Last, so that they end before what they use.
 };
 
 }  // namespace trimtab

@@ -8,8 +8,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "kernels/card.h"
 #include "kernels/kernel_set.h"
 #include "runtime/arena.h"
+#include "runtime/card_memory.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -30,6 +32,11 @@ Resident resident_memory() {
 }
 
 void warm_up(const Target& target) {
+  if (target.device == Device::Cuda) {
+    prepare_card();
+    card::release_cache();
+    return;
+  }
 #ifdef __GLIBC__
   // Left alone, glibc raises this threshold as it goes, and then keeps what ATen has freed.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread is working yet
@@ -39,8 +46,8 @@ void warm_up(const Target& target) {
   using namespace tile;
   const KernelSet kernels = kernels_for(target);
   constexpr int64_t kInput = std::max(kGemmM, kGemmN) * kGemmK;
-  const ArenaMemory memory((kInput + kGemmM * kGemmN) * size_of(DType::F32));
-  const Scratch in{reinterpret_cast<float*>(memory.data()), kInput};
+  const auto memory = map_memory((kInput + kGemmM * kGemmN) * size_of(DType::F32));
+  const Scratch in{static_cast<float*>(memory.get()), kInput};
   const Matrix out = Scratch{in.data + kInput, kGemmM * kGemmN}.matrix(kGemmM, kGemmN);
   for (const MatmulAttrs attrs : {MatmulAttrs{}, {.transpose_a = true}, {.transpose_b = true}}) {
     const Matrix a = attrs.transpose_a ? in.matrix(kGemmK, kGemmM) : in.matrix(kGemmM, kGemmK);
@@ -51,8 +58,12 @@ void warm_up(const Target& target) {
 }
 
 void MemoryMeter::record(Phase phase) {
-  const Resident resident = resident_memory();
   int64_t& peak = peaks_[index_of(phase)];
+  if (device_ == Device::Cuda) {
+    peak = std::max(peak, card::usage().peak);
+    return;
+  }
+  const Resident resident = resident_memory();
   peak = std::max(peak, resident.peak > mark_ ? resident.peak : resident.now);
   mark_ = resident.peak;
 }

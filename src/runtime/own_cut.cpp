@@ -6,7 +6,7 @@ namespace trimtab {
 
 void run_on_cut(Kernel kernel, const Call& call, Cut cut) {
   Op op{call.op.kind, {}, call.op.attrs};
-  Call own{op, call.scalars, call.threads, call.matrices, call.scratch};
+  Call own{op, call.scalars, call.threads, call.matrices, call.scratch, call.stream};
   const auto narrow = [&](int64_t& first, std::initializer_list<std::size_t> tables) {
     for (const std::size_t table : tables)
       own.matrices[table].rows = std::min(own.matrices[table].rows, cut.count - first);

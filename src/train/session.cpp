@@ -5,6 +5,7 @@
 
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "kernels/check/check.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -23,6 +24,18 @@ bool meets_along_data_axis(const Segment& segment) {
   });
 }
 
+KernelSet kernels_of(const Job& job, const RunSettings& settings) {
+  KernelSet set = kernels_for(job.settings.target);
+  std::vector<KernelCheck> failed;
+  for (std::size_t i = 0; i < kOpKinds; ++i) {
+    const OpSpec& spec = spec_of(static_cast<OpKind>(i));
+    if (std::ranges::count(settings.unfused, spec.name) > 0)
+      failed.push_back({.kind = spec.kind, .problem = "it is named as unfused"});
+  }
+  replace_failed_kernels(set, failed);
+  return set;
+}
+
 }  // namespace
 
 Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
@@ -30,7 +43,8 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
     : job_(job),
       settings_(settings),
       seat_(seat),
-      executor_(job.program, job.plan, kernels_for(job.settings.target), settings.poison, seat),
+      meter_(job.settings.target.device),
+      executor_(job.program, job.plan, kernels_of(job, settings), settings.poison, seat),
       dealer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
               row_cost(job.model.architecture)},
       batch_(job.choices.micro_batch_tokens, job.model.partition.token_multiple()),

@@ -44,7 +44,7 @@ void Session::load_part(const Call& call, const WeightSource& weights,
                         const Checkpoint* checkpoint) const {
   const Role role = call.attrs<TransferAttrs>().role;
   const Scratch& staging = call.scratch[0];
-  Stager stager(call, executor_.kernels());
+  Stager stager(call, executor_.host_kernels());
   if (role == Role::Weights || checkpoint != nullptr) {
     for (const Run& run : runs_of(call.op, job_.model, seat_.rank())) {
       run.for_pieces(staging.floats, [&](const Run& piece) {
@@ -62,7 +62,7 @@ void Session::load_part(const Call& call, const WeightSource& weights,
 
 void Session::store(std::size_t segment, int64_t piece_size, DType dtype, const Sink& sink) {
   executor_.run(segment, {}, scalars_, [&](const Call& call) {
-    const Stager stager(call, executor_.kernels());
+    const Stager stager(call, executor_.host_kernels());
     for (const Run& run : runs_of(call.op, job_.model, seat_.rank()))
       run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece, dtype)); });
   });

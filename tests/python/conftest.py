@@ -7,6 +7,9 @@ import pytest
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 
+# These tests are of the CPU, also on a machine with a GPU; tests/gpu has the others.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -31,7 +31,7 @@ def parametrize_layouts(metafunc, options):
         metafunc.parametrize("layout", layouts, ids=lambda layout: "-".join(map(str, layout)))
 
 
-def against_one_rank(models, rows, rows_file, tmp_path_factory):
+def against_one_rank(models, rows, rows_file, tmp_path_factory, **changes):
     """A job's settings, and a check of an output folder against its run on one rank."""
 
     @functools.cache
@@ -50,6 +50,7 @@ def against_one_rank(models, rows, rows_file, tmp_path_factory):
             "gradient_accumulation_steps": 1,
             "per_device_train_batch_size": ROWS_A_STEP,
             "output_dir": folder / "out",
+            **changes,
         }
         assert cli.main(["train", *flags(settings)]) == 0
         saved = functools.partial(load, base) if adapter else load

@@ -54,7 +54,7 @@ class Workers:
     def __init__(self):
         self._teams = {}
 
-    def train(self, settings, ranks, local=None, native=False):
+    def train(self, settings, ranks, local=None, native=False, order=""):
         key = (ranks, local)
         if key not in self._teams:
             self.close()
@@ -62,7 +62,7 @@ class Workers:
             self._teams[key] = start_ranks(
                 [command] * ranks, local, stdin=subprocess.PIPE, stdout=subprocess.PIPE
             )
-        job = json.dumps({"flags": flags(settings), "native": native})
+        job = json.dumps({"flags": flags(settings), "native": native, "order": str(order)})
         for process in self._teams[key]:
             print(job, file=process.stdin, flush=True)
         answers = [process.stdout.readline() for process in self._teams[key]]

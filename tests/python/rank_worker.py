@@ -4,6 +4,7 @@ Each line of standard input is a job's flags as JSON, and is answered by a line 
 """
 
 import json
+import os
 import sys
 
 from trimtab import terminal
@@ -18,6 +19,7 @@ try:
     group.connect("cpu")
     for line in sys.stdin:
         job = json.loads(line)
+        os.environ["TRIMTAB_STREAM_ORDER"] = job["order"]
         group.native_collectives = job["native"]
         train.run(load_config(split_flags(job["flags"])), set(), group)
         print("done", flush=True)

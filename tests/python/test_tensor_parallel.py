@@ -59,7 +59,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_rank(models, rows, rows_file, tmp_path_factory):
-    return against_one_rank(models, rows, rows_file, tmp_path_factory)
+    return against_one_rank(models, rows, rows_file, tmp_path_factory, max_steps=4)
 
 
 def train_on(workers, mesh, settings, tmp_path, stage, offload="none", native=False, **changes):
@@ -95,7 +95,7 @@ def test_the_collectives_that_nccl_gets(
 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_fewer_tokens_than_ranks_and_an_idle_group(workers, job, models, tmp_path, stage):
-    trained = [{"input_ids": [5, 330], "labels": [5, 330]}]
+    trained = [{"input_ids": [5, 330, 7], "labels": [5, 330, 7]}]
     job |= SETTINGS | {"dataset_name": write_rows(tmp_path / "rows.jsonl", trained), "max_steps": 4}
     job |= {"sequence_parallel": True, "micro_batch_tokens": None}
     out = train_on(workers, "2x2" if stage else "1x4", job, tmp_path, stage)

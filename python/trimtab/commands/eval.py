@@ -47,7 +47,7 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 
     session = offload.load_session(config, plan.job, team, model.weights(), run_settings(config))
-    with RunProgress("eval", visible="json" not in options) as bar:
+    with RunProgress("eval", config.device, visible="json" not in options) as bar:
 
         def go_on(done: int) -> bool:
             bar.evaluating(done, summary.rows)

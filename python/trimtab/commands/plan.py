@@ -17,9 +17,6 @@ def run(config: SFTConfig, options: set[str]) -> None:
         with Dataset(config, model.repository.folder, model.description.vocabulary) as dataset:
             longest_row = dataset.longest
     assert longest_row is not None
-    if config.device == "cuda":
-        notice("this version plans for cuda, but trains on the CPU only")
-
     if config.resume_from_checkpoint:
         notice(
             "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"

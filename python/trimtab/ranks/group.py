@@ -50,6 +50,7 @@ class Group(Team):
                 f"{self._timeout:g} s; check the launcher's output, or raise ddp_timeout"
             )
         self._watch.all_started = True
+        super().connect(device)
         self._choose_interface()
         dist.init_process_group(
             "gloo" if device == "cpu" else "nccl",
@@ -74,7 +75,11 @@ class Group(Team):
             self._subgroups[key] = engine.Communicator(
                 group.group_name, self._device, self._timeout, self.native_collectives
             )
-            self._subgroups[key].warm_up()
+            if wrong := self._subgroups[key].check(engine.DType.float32, 64):
+                raise TrimtabError(
+                    f"{wrong[0]} gives wrong numbers among {size} ranks; check the network, and "
+                    "try another build of torch"
+                )
         return self._subgroups.get(key)
 
     def _choose_interface(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs `train` or `eval` alone, as one of a launcher's ranks, or as the launcher."""
+"""Runs `train`, `eval` or `doctor` alone, as one of a launcher's ranks, or as the launcher."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trimtab import signals, terminal
+from trimtab import card, signals, terminal
 from trimtab.child import end_with_parent
 from trimtab.errors import Failure, InputError, TrimtabError
 from trimtab.ranks import causes, spawn
@@ -34,7 +34,7 @@ def run(command: str, arguments: list[str], parse: Parse) -> None:
     terminal.mute(spawn.PARENT in os.environ)  # a parent has given the settings' notices
     config, options = parse(arguments)
     terminal.mute(False)
-    check(command, config)
+    _check_here(command, config)
     if config.nnodes > 1:
         raise InputError(
             f"nnodes is {config.nnodes}, but trimtab starts ranks on this node only; run "
@@ -46,7 +46,9 @@ def run(command: str, arguments: list[str], parse: Parse) -> None:
         return
     from trimtab.ranks.team import Team
 
-    importlib.import_module(f"trimtab.commands.{command}").run(config, options, Team())
+    team = Team()
+    team.connect(config.device)
+    importlib.import_module(f"trimtab.commands.{command}").run(config, options, team)
 
 
 def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
@@ -75,11 +77,15 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
 
 
 def check(command: str, config: SFTConfig) -> None:
-    if config.device != "cpu":
-        raise InputError("device is cuda, but this version runs on the CPU only; set it to cpu")
     has_rows = config.test_size is not None or config.eval_dataset_name is not None
     if command == "train" and evaluates(config) and not has_rows:
         raise InputError("evaluation is on, but has no rows; give test_size or eval_dataset_name")
+
+
+def _check_here(command: str, config: SFTConfig) -> None:
+    check(command, config)
+    if config.device == "cuda":
+        card.require(bool(config.bf16))
 
 
 def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, set[str]]]) -> None:
@@ -90,7 +96,7 @@ def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, 
     problem: InputError | None = None
     try:
         config, options = parse()
-        check(command, config)
+        _check_here(command, config)
     except InputError as error:
         problem = error
     terminal.mute(seat.rank > 0)

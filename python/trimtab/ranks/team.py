@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
+from trimtab import card
 from trimtab.engine import engine
-from trimtab.errors import DamagedCheckpointError, Failure, TrimtabError
+from trimtab.errors import DamagedCheckpointError, Failure, InputError, TrimtabError
 from trimtab.ranks.spawn import report
 from trimtab.settings.launcher import Seat
 
@@ -26,6 +27,17 @@ class Team:
     def leads(self) -> bool:
         """Whether this rank speaks for all, and keeps the output folder."""
         return self.seat.rank == 0
+
+    def connect(self, device: str) -> None:
+        """Takes the rank's GPU, if it is to have one."""
+        if device == "cuda":
+            uuids = self.on_node(card.take(self.seat.local_rank).uuid)
+            if (found := len(set(uuids))) < len(uuids):
+                with self.unanimous():
+                    raise InputError(
+                        f"a node has {len(uuids)} ranks, but they see only {found} GPU"
+                        f"{'s' * (found > 1)}; each needs its own, so lower nproc_per_node"
+                    )
 
     def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
         """Of the `size` ranks, `stride` apart, that this one is among; None if it is alone."""

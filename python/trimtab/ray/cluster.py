@@ -69,13 +69,17 @@ def _await_head(address: str, timeout: float) -> None:
         ) from None
 
 
-def even_share(nodes: int, local_ranks: int, timeout: float) -> int:
+def has_gpus() -> bool:
+    return bool(_cpus(gpus=1))
+
+
+def even_share(nodes: int, local_ranks: int, gpus: int, timeout: float) -> int:
     """The CPUs of a rank if the job takes the largest nodes whole. It waits for enough to join."""
     deadline = time.monotonic() + timeout
     told = False
-    while len(cpus := [count for count in _cpus() if count >= local_ranks]) < nodes:
+    while len(cpus := [count for count in _cpus(gpus) if count >= local_ranks]) < nodes:
         if time.monotonic() > deadline:
-            raise shortage(nodes, local_ranks, timeout)
+            raise shortage(nodes, local_ranks, gpus, timeout)
         if not told:
             notice(f"waiting for Ray's nodes: {len(cpus)} of {nodes} with {local_ranks} CPUs")
             told = True
@@ -83,17 +87,19 @@ def even_share(nodes: int, local_ranks: int, timeout: float) -> int:
     return cpus[nodes - 1] // local_ranks
 
 
-def shortage(nodes: int, cpus: int, timeout: float) -> TrimtabError:
+def shortage(nodes: int, cpus: int, gpus: int, timeout: float) -> TrimtabError:
+    wanted = f"{cpus} free CPUs" + (f" and {gpus} free GPUs" if gpus else "")
+    found = ", ".join(map(str, _cpus(gpus)[:16])) or "no"
     return TrimtabError(
-        f"Ray did not provide {nodes} nodes with {cpus} free CPUs each within {timeout:g} s; its "
-        f"nodes have {', '.join(map(str, _cpus()[:16]))} CPUs in all. Add or free nodes, lower "
-        "nnodes, nproc_per_node or cpus_per_rank, or raise ddp_timeout"
+        f"Ray did not provide {nodes} nodes with {wanted} each within {timeout:g} s; its "
+        f"nodes{' with that many GPUs' * (gpus > 0)} have {found} CPUs in all. Add or free "
+        "nodes, lower nnodes, nproc_per_node or cpus_per_rank, or raise ddp_timeout"
     )
 
 
-def _cpus() -> list[int]:
-    """Of each node, the largest first."""
+def _cpus(gpus: int) -> list[int]:
+    """Of each node with that many GPUs, the largest first."""
     import ray
 
-    alive = (node for node in ray.nodes() if node["Alive"])
-    return sorted((int(node["Resources"].get("CPU", 0)) for node in alive), reverse=True)
+    alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return sorted(int(own.get("CPU", 0)) for own in alive if own.get("GPU", 0) >= gpus)[::-1]

@@ -57,6 +57,9 @@ def train(
 
     with cluster.joined(address, config.ddp_timeout):
         nodes, local_ranks = config.nnodes, config.nproc_per_node
+        # The driver's own node may have no GPU.
+        on_gpus = config.device == "cuda" if "device" in config.given else cluster.has_gpus()
+        gpus = local_ranks * on_gpus
         job = Job(
             tuple(arguments),
             Path.cwd(),
@@ -64,7 +67,8 @@ def train(
             isinstance(resumed, str),
             nodes,
             local_ranks,
-            cpus_per_rank or cluster.even_share(nodes, local_ranks, config.ddp_timeout),
+            cpus_per_rank or cluster.even_share(nodes, local_ranks, gpus, config.ddp_timeout),
+            gpus,
         )
         with _lent_to_ray(folder):
             return _run(job, config, max_failures, callbacks)
@@ -118,7 +122,7 @@ def _run(
                     raise KeyboardInterrupt
                 if news.silence > config.ddp_timeout and not done:
                     cpus = job.local_ranks * job.cpus_per_rank
-                    raise cluster.shortage(job.nodes, cpus, config.ddp_timeout)
+                    raise cluster.shortage(job.nodes, cpus, job.gpus, config.ddp_timeout)
         if news.failure:
             raise news.failure.as_error()
         return ray.get(result)

@@ -33,7 +33,9 @@ def fit(job: Job, board: Any, max_failures: int, callbacks: Sequence[Any]) -> An
         lambda: _work(job, board),
         scaling_config=ray.train.ScalingConfig(
             num_workers=job.nodes,
-            resources_per_worker={"CPU": job.local_ranks * job.cpus_per_rank},
+            resources_per_worker={"CPU": job.local_ranks * job.cpus_per_rank}
+            | ({"GPU": job.gpus} if job.gpus else {}),
+            use_gpu=job.gpus > 0,
             placement_strategy="STRICT_SPREAD",
         ),
         run_config=ray.train.RunConfig(

@@ -124,15 +124,21 @@ class SFTConfig:
     bf16: bool | None = _setting(
         None,
         v.boolean,
-        "Compute in bf16, the default for cuda. Master weights and optimizer state stay fp32.",
+        "Compute in bf16, the default on a GPU that has it. The optimizer stays in fp32.",
     )
     fp16: bool = _setting(False, v.boolean, "Compute in fp16, with dynamic loss scaling.")
 
     device: str = _setting(
-        "cpu", v.choice("cpu", "cuda"), "cpu; plan also takes cuda.", "Memory and speed"
+        "cpu",
+        v.choice("cpu", "cuda"),
+        "cpu, or cuda, the default where there is a GPU. plan takes either.",
+        "Memory and speed",
     )
     device_memory: int | None = _setting(
-        None, v.size, "The budget of the device, such as 6GiB, with the runtime's share."
+        None,
+        v.size,
+        "The budget of the device, such as 6GiB, with the runtime's share. On a GPU, by default "
+        "what is free.",
     )
     host_memory: int | None = _setting(
         None, v.size, "The budget of the machine's memory. By default, what is free."
@@ -158,7 +164,11 @@ class SFTConfig:
     nproc_per_node: int = _setting(
         1, v.integer(1, MOST_RANKS), "Ranks on each node; under a launcher, its number.", "Ranks"
     )
-    nnodes: int = _setting(1, v.integer(1, MOST_RANKS), "Nodes; under a launcher, its number. `trimtab ray` asks for this many.")
+    nnodes: int = _setting(
+        1,
+        v.integer(1, MOST_RANKS),
+        "Nodes; under a launcher, its number. `trimtab ray` asks for this many.",
+    )
     tensor_parallel_size: int = _setting(
         1,
         v.integer(1, MOST_RANKS),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trimtab import card
 from trimtab.errors import InputError
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
@@ -51,9 +52,7 @@ def reconcile(config: SFTConfig) -> SFTConfig:
         if "zero_stage" in config.given
         else int(config.data_ranks > 1),
         use_peft=_uses_lora(config),
-        bf16=not config.fp16 and (config.dtype == "bfloat16" or config.device == "cuda")
-        if config.bf16 is None
-        else config.bf16,
+        bf16=_prefers_bf16(config) if config.bf16 is None else config.bf16,
         eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),
     )
     if config.eval_strategy == "steps" and config.eval_steps is None:
@@ -71,6 +70,12 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     if config.test_size is not None and not evaluates(config):
         notice("test_size holds rows out of training, though eval_strategy is no")
     return config
+
+
+def _prefers_bf16(config: SFTConfig) -> bool:
+    if config.fp16:
+        return False
+    return card.has_bf16() if config.device == "cuda" else config.dtype == "bfloat16"
 
 
 def _uses_lora(config: SFTConfig) -> bool:

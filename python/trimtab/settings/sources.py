@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from trimtab import card
 from trimtab.errors import InputError, suggestion
 from trimtab.files import read_json_object, read_text, unique_keys
 from trimtab.settings import accelerate, values
@@ -26,6 +27,9 @@ INPUT_PATHS = frozenset(
     if setting.metadata["parse"] in (values.location, values.location_or_boolean)
     and name != "output_dir"
 )
+
+
+DOCTOR_SETTINGS = ("device", "nproc_per_node", "nnodes", "ddp_timeout")
 
 
 @dataclass(frozen=True)
@@ -84,11 +88,29 @@ def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] 
     accelerate.add_settings(given)
     document = _deepspeed_document(given, entries.get("deepspeed"))
     recipe = meaning.apply(document, given) if document else Recipe()
+    if "device" not in given:
+        given.set_default("device", card.best_device())
     refuse_clashes(given)
     config = reconcile(given.config(recipe, document.content if document else None))
     if config.bf16 and "bf16" not in given and accelerate.may_mean_fp32():
         notice("bf16 is on, as Accelerate's mixed_precision no counts as left out; see --bf16")
     return config
+
+
+def load_doctors_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
+    """It has no job. Left to itself it takes every GPU, or two ranks of a CPU."""
+    entries = _by_name(_flag_entry(key, words) for key, words in flags)
+    if others := [entry for name, entry in entries.items() if name not in DOCTOR_SETTINGS]:
+        raise InputError(
+            f"doctor has no use for {others[0].place}; it takes {', '.join(DOCTOR_SETTINGS)}"
+        )
+    given = Given()
+    _add_entries(given, entries)
+    _add_ranks(given)
+    if "device" not in given:
+        given.set_default("device", card.best_device())
+    given.set_default("nproc_per_node", 2 if given["device"] == "cpu" else max(1, card.count()))
+    return given.config(Recipe(), None)
 
 
 def _add_entries(given: Given, entries: dict[str, Entry]) -> None:

@@ -1,0 +1,55 @@
+"""The peer of against_peft.py: peft_run.py FOLDER JOB_JSON
+
+A plain loop, without the Trainer's overhead: bf16, SDPA, fused AdamW, no checkpointing, no padding.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    device = torch.device(job["device"])
+    with device:
+        config = AutoConfig.from_pretrained(folder, use_cache=False)
+        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **job["lora"])).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
+    lines = (folder / "rows.jsonl").read_text().splitlines()
+    rows = torch.tensor([json.loads(line)["input_ids"] for line in lines], device=device)
+
+    seconds, losses = [], []
+    for step in rows.split(job["rows_a_step"]):
+        start = time.perf_counter()
+        total = torch.zeros((), device=device)
+        for ids in step.split(job["batch"]):
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = model(input_ids=ids, labels=ids).loss * len(ids) / len(step)
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(total.item())  # waits for the device
+        seconds.append(time.perf_counter() - start)
+
+    peak = 0
+    if device.type == "cuda":  # as trimtab counts: the allocator's most, and the context
+        free, size = torch.cuda.mem_get_info()
+        peak = size - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
+    return {"seconds": seconds, "loss": sum(losses) / len(losses), "peak_mib": peak / 2**20}
+
+
+if __name__ == "__main__":
+    try:
+        report = train(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    except torch.OutOfMemoryError:
+        report = {"seconds": [], "loss": 0, "peak_mib": 0}
+    Path(sys.argv[1], "steps.json").write_text(json.dumps(report))

@@ -1,0 +1,33 @@
+#pragma once
+
+// A GPU's memory, and host memory that it can reach. All of it is of the thread's current card.
+
+#include <cstdint>
+#include <memory>
+
+namespace trimtab::card {
+
+/// From ATen's allocator, so that its counts include it. Throws OutOfMemory.
+std::shared_ptr<void> allocate(std::int64_t bytes);
+
+/// Keeps host memory pinned while the result lives: only then are copies asynchronous.
+std::shared_ptr<void> pin(void* data, std::int64_t bytes);
+
+/// Both start on a stream, and return at once. One side of the copy may be pinned host memory.
+void copy(void* to, const void* from, std::int64_t bytes, void* stream);
+void fill(void* data, unsigned char value, std::int64_t bytes, void* stream);
+
+struct Usage {
+  std::int64_t total;
+  std::int64_t used;  ///< By all processes, as the driver counts.
+  /// The same when ATen's allocator held its most, since the last reading. The driver keeps no
+  /// peak.
+  std::int64_t peak;
+};
+
+Usage usage();
+
+/// Gives the driver back what ATen's allocator holds unused.
+void release_cache();
+
+}  // namespace trimtab::card

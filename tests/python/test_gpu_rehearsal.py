@@ -1,0 +1,119 @@
+"""What can be shown of the GPU back end without one. tests/gpu has the rest."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from layouts import spread
+from support import flags, make_model, read_json, weights_of
+from trimtab import card, kernel_checks
+from trimtab.engine import engine
+from trimtab.errors import TrimtabError
+from trimtab.settings.config import SFTConfig
+
+
+@pytest.mark.parametrize(
+    ("stage", "optimizer", "param", "changes"),
+    [
+        (0, "none", "none", {}),
+        (1, "cpu", "cpu", {"bf16": True}),
+        (2, "nvme", "none", {"use_peft": True}),
+        (3, "cpu", "nvme", {"tensor_parallel_size": 2, "sequence_parallel": True}),
+    ],
+)
+def test_no_order_of_a_gpus_streams_changes_a_bit(
+    workers, job, tmp_path, stage, optimizer, param, changes
+):
+    make_model("qwen2", num_attention_heads=4).save_pretrained(tmp_path / "model")
+    job |= {"model_name_or_path": tmp_path / "model", "activation_offloading": True, "max_steps": 2}
+    job = spread(job, tmp_path, 2, stage, optimizer, param, vocabulary_slices=2, **changes)
+    ranks = 2 * changes.get("tensor_parallel_size", 1)
+    expected = workers.train(job, ranks)
+    for order in range(3):
+        out = workers.train(job | {"output_dir": tmp_path / str(order)}, ranks, order=order)
+        assert weights_of(out) == weights_of(expected)
+    planned, rehearsed = (read_json(folder / "plan.json")["ranks"][0] for folder in (expected, out))
+    assert rehearsed["host_bytes"] > planned["host_bytes"], "it was a GPU's program that ran"
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Shows the product two cards of a capability."""
+
+    def install(capability):
+        facts = card.Card(0, "Test card", "GPU-0", capability, 2**34, 2**33)
+        monkeypatch.setattr(card, "obstacle", lambda: None)
+        monkeypatch.setattr(card, "count", lambda: 2)
+        monkeypatch.setattr(card, "describe", lambda _index: facts)
+        monkeypatch.setattr(card, "taken", lambda: facts)
+
+    return install
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_cuda_without_a_gpu(trimtab, job, command):
+    trimtab.refuses(command, job | {"device": "cuda"}, "device is cuda, but", "set device to cpu")
+    assert not job["output_dir"].exists()
+
+
+def test_bf16_on_a_card_without_it(trimtab, job, cards):
+    cards((7, 5))
+    trimtab.refuses("train", job | {"bf16": True}, "Test card (sm_75) has no bf16", "--fp16")
+
+
+@pytest.mark.parametrize(("capability", "bf16"), [((7, 5), False), ((8, 0), True)])
+def test_the_best_device_its_precision_and_its_free_memory(trimtab, job, cards, capability, bf16):
+    cards(capability)
+    model = job["model_name_or_path"]
+    settings = json.loads(trimtab.ok("plan", "--json", model_name_or_path=model).out)["settings"]
+    assert (settings["device"], settings["bf16"]) == ("cuda", bf16)
+    assert "Fits device_memory of 8.00 GiB" in trimtab.ok("plan", model_name_or_path=model).out
+
+
+@pytest.mark.parametrize("twin_fails", [False, True])
+def test_a_fused_kernel_that_disagrees_gives_way(cards, monkeypatch, capfd, twin_fails):
+    def check_kernels(target, _dtype, _thorough):
+        passed = target.kernels == engine.Kernels.aten and not twin_fails
+        common = {"problem": "", "tolerance": 1e-5}
+        return [
+            SimpleNamespace(name="rope", passed=passed, error=0.5, **common),
+            SimpleNamespace(name="sum", passed=True, error=0, **common),
+        ]
+
+    cards((9, 0))
+    monkeypatch.setattr(engine, "has_cuda_kernels", lambda: True)
+    monkeypatch.setattr(engine, "check_kernels", check_kernels)
+    kernel_checks._unfused.cache_clear()
+    if twin_fails:
+        with pytest.raises(TrimtabError, match="rope fails its check"):
+            kernel_checks.unfused(SFTConfig(device="cuda"))
+    else:
+        assert kernel_checks.unfused(SFTConfig(device="cuda")) == ["rope"]
+        assert "warning: the fused rope fails its check" in capfd.readouterr().err
+
+
+def test_doctor_on_two_ranks():
+    command = [sys.executable, "-m", "trimtab", "doctor", *flags({"nproc_per_node": 2})]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("\nok ") == 9
+    assert "over Gloo on 2 ranks" in result.stdout
+    assert "GPU     not checked" in result.stdout
+
+
+def test_doctor_names_what_fails(trimtab, monkeypatch):
+    from trimtab.commands import doctor
+
+    wrong = SimpleNamespace(name="rope", passed=False, error=0.5, tolerance=1e-5, problem="")
+    monkeypatch.setattr(engine, "check_kernels", lambda *_: [wrong])
+    monkeypatch.setattr(doctor, "_oracle_losses", lambda: [1.0] * 5)
+    monkeypatch.setattr(doctor, "_dtypes", lambda _: [engine.DType.float32])
+    outcome = trimtab.run("doctor", nproc_per_node=1)
+    assert outcome.status == 1
+    assert "rank 0: rope: it is off by 5.0e-01" in outcome.out
+    assert "rank 0: offloaded: a loss is off by" in outcome.out
+    assert "2 of the checks failed" in outcome.err
+    trimtab.refuses("doctor", {"seed": 1}, "doctor has no use for --seed")
