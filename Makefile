@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
-CXX_FILES := $(shell find include src tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
 
 .PHONY: install demo test cluster-tools lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
@@ -71,5 +71,6 @@ cluster-tools:
 build/tests: .venv/installed
 	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
-	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON -DTRIMTAB_WERROR=$(if $(CI),ON,OFF) --log-level=WARNING
+	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON --log-level=WARNING \
+	  -DTRIMTAB_WERROR=$(if $(CI),ON,OFF) -DTRIMTAB_CUDA=$(if $(CI),REQUIRED,ON)
 	$(BIN)/cmake --build build

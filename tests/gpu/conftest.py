@@ -37,7 +37,7 @@ def rows():
 
 @pytest.fixture
 def job(device, rows, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
     return {
         "device": device,
         "dataset_name": write_rows(tmp_path / "rows.jsonl", rows),

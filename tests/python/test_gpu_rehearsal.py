@@ -35,8 +35,9 @@ def test_no_order_of_a_gpus_streams_changes_a_bit(
     for order in range(3):
         out = workers.train(job | {"output_dir": tmp_path / str(order)}, ranks, order=order)
         assert weights_of(out) == weights_of(expected)
-    planned, rehearsed = (read_json(folder / "plan.json")["ranks"][0] for folder in (expected, out))
-    assert rehearsed["host_bytes"] > planned["host_bytes"], "it was a GPU's program that ran"
+    if stage == 0:  # only a GPU's program stages on the host, which offloaded state would hide
+        plain, rehearsed = (read_json(run / "plan.json")["ranks"][0] for run in (expected, out))
+        assert rehearsed["host_bytes"] > plain["host_bytes"]
 
 
 @pytest.fixture
