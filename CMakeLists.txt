@@ -29,7 +29,7 @@ target_compile_options(trimtab_options INTERFACE
 target_link_libraries(trimtab_options INTERFACE trimtab::torch)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX "/src/(bindings|kernels/cpu/isa)/[^/]*$")
+list(FILTER engine_sources EXCLUDE REGEX "/src/(api|bindings|kernels/cpu/isa)/[^/]*$")
 add_library(trimtab_portable OBJECT ${engine_sources})
 target_link_libraries(trimtab_portable PRIVATE trimtab_options nlohmann_json::nlohmann_json trimtab::openmp)
 
@@ -71,6 +71,8 @@ target_link_libraries(_engine PRIVATE trimtab)
 file(WRITE ${CMAKE_BINARY_DIR}/torch_version.txt ${TORCH_VERSION})
 install(TARGETS _engine LIBRARY DESTINATION trimtab)
 install(FILES ${CMAKE_BINARY_DIR}/torch_version.txt DESTINATION trimtab)
+
+include(cmake/Package.cmake)
 
 if(TRIMTAB_TESTS)
   enable_testing()
