@@ -5,6 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
+OPTIONS := TRIMTAB_WERROR=$(if $(CI),ON,OFF) TRIMTAB_CUDA=$(if $(CI),REQUIRED,ON)
 ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
@@ -59,7 +60,8 @@ clean:
 
 .venv/installed: .venv/build-tools $(ENGINE) $(PACKAGE)
 	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
-	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false -e '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false \
+	  $(addprefix -Ccmake.define.,$(OPTIONS)) -e '.[dev]'
 	touch $@
 
 # The tests of several nodes start their own Slurm, and skip without root or these programs.
@@ -71,6 +73,5 @@ cluster-tools:
 build/tests: .venv/installed
 	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
-	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON --log-level=WARNING \
-	  -DTRIMTAB_WERROR=$(if $(CI),ON,OFF) -DTRIMTAB_CUDA=$(if $(CI),REQUIRED,ON)
+	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON $(addprefix -D,$(OPTIONS)) --log-level=WARNING
 	$(BIN)/cmake --build build

@@ -24,9 +24,10 @@ def run(*command, **options):
     not os.environ.get("CI"), reason="builds the engine again; set CI=true to run it"
 )
 def test_a_wheel_built_from_the_git_url(job, tmp_path):
-    built = run(
-        sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+{ROOT.as_uri()}"
-    )
+    # As on a machine without nvcc, and unoptimised, which builds sooner.
+    options = ["-Ccmake.define.TRIMTAB_CUDA=OFF", "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"]
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path]
+    built = run(*pip, *options, f"git+{ROOT.as_uri()}")
     assert built.returncode == 0, built.stderr
     (wheel,) = tmp_path.glob("trimtab-*.whl")
 
