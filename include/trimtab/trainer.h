@@ -45,7 +45,7 @@ struct TrainedStep {
   double learning_rate = 0;
 };
 
-/// Fine-tunes a model on token ids, on one rank. All that it throws derives from Error.
+/// Fine-tunes a model on token ids, on one rank and from one thread. It fails by throwing Error.
 class __attribute__((visibility("default"))) Trainer {
  public:
   /// Copies the rows and plans the job, and throws OutOfMemory if that cannot fit. The weights are

@@ -1,17 +1,25 @@
 """What the promise is about: this process's resident memory, or its part of its GPU's."""
 
+import functools
+
 from trimtab import card
 from trimtab.engine import engine
 
 
+@functools.cache
+def _card_total() -> int:
+    """Asked once, so that a run's peaks can still be reported after its GPU has failed."""
+    return engine.card_usage().total
+
+
 def card_capacity() -> int:
     """What the GPU had free before this process used it."""
-    return min(card.taken().free_bytes or 2**62, engine.card_usage().total)
+    return min(card.taken().free_bytes or 2**62, _card_total())
 
 
 def _own(device: str, reading: int) -> int:
     """The driver counts all processes, so what others held at the start is taken off."""
-    others = 0 if device == "cpu" else engine.card_usage().total - card_capacity()
+    others = 0 if device == "cpu" else _card_total() - card_capacity()
     return max(0, reading - others)
 
 

@@ -18,6 +18,8 @@ _MIB = 2**20
 _CUDA_RUNTIME = 1536 * _MIB
 # What a GPU still gains after it is measured: the code of kernels that is loaded when first run.
 _CUDA_ALLOWANCE = 96 * _MIB
+# A GPU keeps 8 bytes of page table for each pinned page of 4 KiB.
+_PINNED_PER_TABLE_BYTE = 512
 
 DEVICE_MEMORY = "device_memory"
 FREE_DISK = "free space of nvme_path"
@@ -140,6 +142,9 @@ def make_plan(
     job = _fit(config, settings, limits, process, on_card)
     # The program takes memory too. Compiling again reuses what the first attempt took.
     process += max(0, *team.gather(engine.resident_bytes() - resident))
+    if on_card is not None:
+        pinned = job.arena_bytes(engine.Arena.host) + job.arena_bytes(engine.Arena.shared_host)
+        on_card += pinned // _PINNED_PER_TABLE_BYTE
     if not Plan(config, job, longest_row, threads, process, on_card, limits).fits:
         del job
         job = _fit(config, settings, limits, process, on_card)

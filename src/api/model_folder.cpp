@@ -50,8 +50,8 @@ std::vector<std::string> weight_files(const std::string& folder) {
 
 void write_config(const std::string& folder, const ModelSettings& settings, DType dtype) {
   nlohmann::json config = nlohmann::json::parse(settings.config);
-  const char* name = dtype == DType::F32 ? "float32" : dtype == DType::F16 ? "float16" : "bfloat16";
-  config["torch_dtype"] = config["dtype"] = name;
+  constexpr std::array kNames{"float32", "bfloat16", "float16"};
+  config["torch_dtype"] = config["dtype"] = kNames.at(index_of(dtype));
   if (settings.untie_head) config["tie_word_embeddings"] = false;
   write_json(folder + "/config.json", config);
 }

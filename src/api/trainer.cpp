@@ -1,16 +1,19 @@
 #include "trimtab/trainer.h"
 
+#include <c10/util/Exception.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <iostream>
 
 #include "api/model_folder.h"
 #include "compile/fit.h"
 #include "core/text.h"
 #include "kernels/card.h"
+#include "kernels/check/check.h"
 #include "train/loop.h"
 
 namespace trimtab {
@@ -18,6 +21,38 @@ namespace {
 
 void require(bool holds, const char* problem) {
   if (!holds) throw InputError(problem);
+}
+
+/// Lets the libraries' exceptions out as the engine's.
+template <class Body>
+decltype(auto) translated(const Body& body) {
+  try {
+    return body();
+  } catch (const c10::Error& error) {
+    throw Error(error.what_without_backtrace());
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw InputError(error.what());
+  }
+}
+
+std::vector<std::string> failing_kernels(const Target& target, DType dtype) {
+  std::vector<std::string> names;
+  for (const KernelCheck& check :
+       check_kernels(kernels_for(target), target, dtype, /*thorough=*/false)) {
+    if (!check.passed()) names.emplace_back(spec_of(check.kind).name);
+  }
+  return names;
+}
+
+/// The fused kernels that disagree with the oracle, and so give way to their aten twins.
+std::vector<std::string> unfused(const Target& target, DType dtype) {
+  std::vector<std::string> names = failing_kernels(target, dtype);
+  if (names.empty()) return names;
+  if (const auto twins = failing_kernels({target.device, Kernels::Aten}, dtype); !twins.empty())
+    throw Error(cat(twins.front(), " fails its check on this GPU; `trimtab doctor` tells more"));
+  for (const std::string& name : names)
+    std::cerr << "warning: the fused " << name << " fails its check, so its aten twin runs\n";
+  return names;
 }
 
 TrainerSettings checked(TrainerSettings settings) {
@@ -43,6 +78,13 @@ TrainerSettings checked(TrainerSettings settings) {
     // Loading it is what gives ATen its CUDA kernels.
     require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_card(),
             "target.device is Cuda, but torch finds no GPU; set it to Cpu");
+    prepare_card();
+    require(settings.compute_dtype != DType::BF16 || compute_capability() >= 80,
+            "compute_dtype is BF16, which this GPU lacks; use F16 or F32");
+    settings.run.unfused = unfused(settings.target, settings.compute_dtype);
+  } else {
+    require(settings.target.kernels != Kernels::Cuda,
+            "target.kernels is Cuda, but the device is Cpu");
   }
   return settings;
 }
@@ -147,6 +189,16 @@ struct Trainer::State {
     return session ? *session : session.emplace(job, weights, settings.run);
   }
 
+  void save_model(const std::string& folder) {
+    if (settings.lora) {
+      loaded().save_model(folder, {"adapter_model", DType::F32});
+      write_adapter_config(folder, settings, model);
+    } else {
+      loaded().save_model(folder, {"model", job.settings.source_dtype});
+      write_config(folder, model, job.settings.source_dtype);
+    }
+  }
+
   TrainerSettings settings;
   ModelSettings model;
   WeightSource weights;
@@ -160,7 +212,8 @@ struct Trainer::State {
 
 Trainer::Trainer(TrainerSettings settings, std::span<const TokenRow> train_rows,
                  std::span<const TokenRow> eval_rows)
-    : state_(std::make_unique<State>(std::move(settings), train_rows, eval_rows)) {}
+    : state_(translated(
+          [&] { return std::make_unique<State>(std::move(settings), train_rows, eval_rows); })) {}
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
@@ -178,12 +231,13 @@ void Trainer::train(const std::function<bool(const TrainedStep&)>& on_step) {
                       .on_log = [](const StepReport&) {},
                       .on_save = [](int64_t) {},
                       .should_stop = [&] { return !go_on; }};
-  trimtab::train(state_->loaded(), state_->sampler, nullptr, events);
+  translated([&] { trimtab::train(state_->loaded(), state_->sampler, nullptr, events); });
 }
 
 double Trainer::evaluate() {
   require(state_->eval_rows.size() > 0, "evaluate needs eval_rows; give them to the constructor");
-  return trimtab::evaluate(state_->loaded(), state_->eval_rows, [](int64_t) { return true; })
+  const auto go_on = [](int64_t) { return true; };
+  return translated([&] { return trimtab::evaluate(state_->loaded(), state_->eval_rows, go_on); })
       .value_or(0);
 }
 
@@ -193,14 +247,7 @@ void Trainer::save_model(const std::string& folder) {
   if (failure) throw InputError(cat("cannot create ", folder, ": ", failure.message()));
   if (!std::filesystem::is_empty(folder, failure))
     throw InputError(cat(folder, " is not empty; save into a new folder"));
-  if (state_->settings.lora) {
-    state_->loaded().save_model(folder, {"adapter_model", DType::F32});
-    write_adapter_config(folder, state_->settings, state_->model);
-  } else {
-    const DType dtype = state_->job.settings.source_dtype;
-    state_->loaded().save_model(folder, {"model", dtype});
-    write_config(folder, state_->model, dtype);
-  }
+  translated([&] { state_->save_model(folder); });
 }
 
 }  // namespace trimtab

@@ -46,9 +46,24 @@ void* current_cuda_stream() { return cards().getStream(cards().getDevice()).nati
 
 void reserve_library_memory(std::int64_t library_bytes) {
   const at::TensorOptions card = at::device(cards().getDevice());
-  const at::Tensor small = at::zeros({8, 8}, card.dtype(at::kFloat));
-  small.mm(small);
-  at::empty({std::max<int64_t>(0, library_bytes - kGpuLibraryReserve)}, card.dtype(at::kByte));
+  try {
+    const at::Tensor small = at::zeros({8, 8}, card.dtype(at::kFloat));
+    small.mm(small);
+    at::empty({std::max<int64_t>(0, library_bytes - kGpuLibraryReserve)}, card.dtype(at::kByte));
+  } catch (const c10::OutOfMemoryError&) {
+    throw OutOfMemory(
+        "the GPU refused the memory planned for its libraries; stop what else runs on it, or lower "
+        "device_memory");
+  }
+}
+
+bool card_works() {
+  try {
+    cards().getStream(cards().getDevice()).synchronize();
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
 }
 
 }  // namespace trimtab

@@ -25,4 +25,7 @@ void* current_cuda_stream();
 /// each. Otherwise the cache would keep a block for each new size of micro-batch.
 void reserve_library_memory(std::int64_t library_bytes);
 
+/// False once a kernel has faulted, after which the process cannot use the card again.
+bool card_works();
+
 }  // namespace trimtab

@@ -12,6 +12,7 @@
 #include "kernels/kernel_set.h"
 #include "runtime/arena.h"
 #include "runtime/card_memory.h"
+#include "runtime/streams.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -34,6 +35,7 @@ Resident resident_memory() {
 void warm_up(const Target& target) {
   if (target.device == Device::Cuda) {
     prepare_card();
+    cuda_streams({});  // the first of them makes torch create its whole pool
     card::release_cache();
     return;
   }

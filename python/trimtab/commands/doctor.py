@@ -82,7 +82,7 @@ def _dtypes(config: SFTConfig) -> list[engine.DType]:
 def _device_checks(config: SFTConfig) -> Iterator[Check]:
     threads = max(1, DEFAULT_THREADS // config.nproc_per_node)
     sets = [engine.Kernels.cpu] if config.device == "cpu" else [engine.Kernels.aten]
-    if config.device == "cuda" and engine.has_cuda_kernels():
+    if config.device == "cuda" and engine.has_cuda_kernels() and card.taken().capability >= (8, 0):
         sets.append(engine.Kernels.cuda)
     for kernels in sets:
         target = engine.Target(engine.Device[config.device], kernels, threads)

@@ -91,6 +91,7 @@ def _check_here(command: str, config: SFTConfig) -> None:
 def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, set[str]]]) -> None:
     for number in signals.STOP_SIGNALS:  # nothing needs tidying yet
         signal.signal(number, signal.SIG_DFL)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # c10d logs lost connections at length
     spawned = spawn.PARENT in os.environ
     terminal.mute(spawned or seat.rank > 0)  # a parent has given the settings' notices
     problem: InputError | None = None
@@ -101,7 +102,6 @@ def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, 
         problem = error
     terminal.mute(seat.rank > 0)
 
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # c10d logs lost connections at length
     from trimtab.ranks.group import Group
     from trimtab.ranks.meeting import UnreachableError
     from trimtab.ranks.watch import PATIENCE

@@ -24,6 +24,10 @@ REPORTS = "TRIMTAB_REPORTS_FD"
 PARENT = "TRIMTAB_PARENT_PID"
 
 _GRACE = 20  # seconds for the other ranks to tidy up after one has failed
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: "; if not by you, then for lack of memory",
+    signal.SIGABRT: "; on GPUs, NCCL does that when a collective outlasts ddp_timeout",
+}
 
 
 def report(failure: Failure) -> None:
@@ -114,7 +118,7 @@ class LocalRanks:
 
     def _cause(self, rank: int, status: int) -> Failure:
         if status < 0:
-            hint = "; if not by you, then for lack of memory" if status == -signal.SIGKILL else ""
+            hint = _HINTS.get(-status, "")
             return causes.Loss(
                 f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}){hint}", 1
             )

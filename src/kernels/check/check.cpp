@@ -10,7 +10,9 @@
 
 #include "core/text.h"
 #include "kernels/aten/tensors.h"
+#include "kernels/card.h"
 #include "kernels/check/trial.h"
+#include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
@@ -94,6 +96,10 @@ class Checker {
     } catch (const std::exception& error) {
       const std::string_view message = error.what();  // ATen's go on with a stack trace
       worst.problem = cat("it fails: ", message.substr(0, message.find('\n')));
+      if (bench_.target.device == Device::Cuda && !card_works()) {
+        throw Error(cat(spec_of(kind).name, " has faulted the GPU, as ", worst.problem,
+                        "; try --kernels aten"));
+      }
     }
     return expected;
   }
