@@ -34,6 +34,8 @@ def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[in
             f"the helper process for {function.__name__} ended with status {child.returncode}"
         )
     reply = json.loads(child.stdout)
+    if "os_error" in reply:
+        raise OSError(*reply["os_error"])
     if "error" in reply:
         raise (InputError if reply["bad_input"] else TrimtabError)(reply["error"])
     return reply["result"]
@@ -47,6 +49,11 @@ def end_with_parent(parent: int) -> None:
         sys.exit(1)
 
 
+def unhide_torch() -> None:
+    if sys.modules.get("torch") is None:
+        sys.modules.pop("torch", None)
+
+
 def _serve() -> None:
     end_with_parent(int(sys.argv[1]))
     # Transformers imports torch if it can, which costs seconds and which no child needs.
@@ -58,9 +65,11 @@ def _serve() -> None:
             reply = {"result": function(*request["arguments"])}
     except TrimtabError as error:
         reply = {"error": str(error), "bad_input": isinstance(error, InputError)}
+    except OSError as error:
+        reply = {"os_error": [error.errno, error.strerror or str(error), error.filename]}
     except Exception as error:
         reply = {"error": f"{request['name']}: {type(error).__name__}: {error}", "bad_input": False}
-    json.dump(reply, sys.stdout)
+    json.dump(reply, sys.stdout, default=str)
 
 
 if __name__ == "__main__":

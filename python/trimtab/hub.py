@@ -33,6 +33,10 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and not any((folder / n).exists() for n in WEIGHT_ENTRIES)
 
 
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
+
+
 def download(name: str, revision: str | None, patterns: list[str]) -> str:
     """Fetches the matching files into the hub's cache, and returns their folder."""
     from huggingface_hub import snapshot_download
@@ -107,7 +111,7 @@ def open_model(name: str, revision: str | None, tokenizer: bool) -> Repository:
 
 
 def open_adapter(name: str) -> Repository:
-    return Repository.open(name, None, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    return Repository.open(name, None, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES])
 
 
 def _shard_names(index: Path) -> list[str]:

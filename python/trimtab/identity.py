@@ -3,9 +3,7 @@
 Checkpoints store them, so a name or a value that changes here needs a migration of the format.
 """
 
-import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from trimtab.data.dataset import Dataset
@@ -38,9 +36,7 @@ def of_adapter(model: SourceModel) -> Facts:
 def of_rows(dataset: Dataset, split: str) -> Facts:
     if split not in dataset.splits:
         return {}
-    with Path(dataset.path(split)).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    summary = dataset.splits[split]
+    summary, digest = dataset.splits[split], dataset.digest(split)[:16]
     return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
 
 

@@ -1,14 +1,18 @@
 """What goes into a folder that Transformers or PEFT loads, besides the weights."""
 
+import json
+import os
 import shutil
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from trimtab import hub
+from trimtab.data.added_tokens import tokenizer_files
 from trimtab.engine import engine
 from trimtab.files import read_json_object, read_text, sync, write_json
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
+from trimtab.terminal import notice
 
 _GENERATION = "generation_config.json"
 
@@ -28,7 +32,7 @@ def with_dtype(config: dict[str, Any], dtype: engine.DType) -> dict[str, Any]:
     return config | dict.fromkeys(keys, dtype.name)
 
 
-def copy_into(path: Path, source: BinaryIO) -> None:
+def copy_into(path: Path, source: IO[bytes]) -> None:
     path.parent.mkdir(exist_ok=True)
     source.seek(0)
     with path.open("wb") as copy:
@@ -38,14 +42,20 @@ def copy_into(path: Path, source: BinaryIO) -> None:
 
 class Saver:
     def __init__(
-        self, config: SFTConfig, model: SourceModel, eos_token_id: int | None, merged: bool = False
+        self,
+        config: SFTConfig,
+        model: SourceModel,
+        eos_token_id: int | None,
+        merged: bool = False,
+        tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
     ) -> None:
         """Reads or opens all that a save needs now: the source may be gone by then."""
         self._model = model
-        self._source = model.tokenizer_folder if merged else model.repository.folder
-        paths = [path for pattern in hub.TOKENIZER_FILES for path in self._source.glob(pattern)]
-        self._copied = {path.relative_to(self._source): path.open("rb") for path in paths}
-        self._copied_bytes = sum(path.stat().st_size for path in paths)
+        self._source = tokenizer_folder or model.tokenizer_folder
+        self._copied = tokenizer_files(config, self._source)
+        self._copied_bytes = sum(file.seek(0, os.SEEK_END) for file in self._copied.values())
+        if config.additional_special_tokens and not self._copied:
+            notice("the model has no tokenizer files, so additional_special_tokens are not saved")
         self._template = (
             read_text(Path(config.chat_template_path)) if config.chat_template_path else None
         )
@@ -77,7 +87,8 @@ class Saver:
             "inference_mode": True,
         }
         documents = {hub.ADAPTER_CONFIG: self._model.lora.peft_config | origin}
-        if config.eos_token is not None:  # for a merge to find
+        inherited = self._source != repository.folder and (self._source / _GENERATION).is_file()
+        if config.eos_token is not None or inherited:  # for a merge to find
             documents[_GENERATION] = self._source_document(_GENERATION)
         return documents
 
@@ -99,7 +110,13 @@ class Saver:
             ]
             self.documents[name]["eos_token_id"] = [token_id, *others] if others else token_id
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            self.documents[name] = self._source_document(name) | {"eos_token": token}
+            self.documents[name] = self._tokenizer_document(name) | {"eos_token": token}
+
+    def _tokenizer_document(self, name: str) -> dict[str, Any]:
+        if name not in self._copied:
+            return {}
+        self._copied[name].seek(0)
+        return dict(json.load(self._copied[name]))
 
     def write_documents(self, folder: Path) -> None:
         """Returns once they are on disk."""

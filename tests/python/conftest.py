@@ -6,6 +6,7 @@ import pytest
 
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
+from trimtab import child
 
 # These tests are of the CPU, also on a machine with a GPU; tests/gpu has the others.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -18,6 +19,27 @@ def pytest_addoption(parser):
         help="test every combination of ranks, stage and offload",
     )
     parser.addoption("--kills", type=int, default=6, help="the SIGKILLs of the fault run")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIMTAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TRIMTAB_CACHE_SIZE", raising=False)
+        yield
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Runs in this process what would run in a child, and lists the functions' names."""
+    names = []
+
+    def call(function, *arguments, descriptors=()):
+        names.append(function.__name__)
+        return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
+
+    monkeypatch.setattr(child, "call", call)
+    return names
 
 
 @pytest.fixture(scope="module")

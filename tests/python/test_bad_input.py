@@ -154,12 +154,16 @@ def test_malformed_row(refused, tmp_path, line, expected):
         ([], "has no rows"),
         ([{"input_ids": [1, 2], "labels": [1, -100]}], "no supervised token"),
         ([{"question": "a"}], "(question) fit no form"),
-        ([{"instruction": "a", "output": "b"}], "--dataset_columns output=response"),
-        ([{"instruction": "a", "input": "b", "response": "c"}], "input=context"),
+        ([{"data": [{"text": "a"}]}], 'if "data" holds messages'),
+        ([{"instruction": "a", "input": "b", "context": "c", "output": "d"}], "has both"),
+        ([{"messages": [{"role": "user"}]}], 'message 1 of "messages" must have'),
+        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "must be text"),
+        ([{"conversations": []}], "has no message"),
         ([{"text": "half an emoji \ud83d"}], "line 1: the text has half of"),
         ([{"prompt": "a", "completion": 7}], '"completion" must be a string'),
     ],
 )
+@pytest.mark.usefixtures("children")
 def test_unusable_data(refused, tmp_path, content, expected):
     refused("rows.jsonl", expected, dataset_name=write_rows(tmp_path / "rows.jsonl", content))
 

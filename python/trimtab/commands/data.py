@@ -1,14 +1,16 @@
 """trimtab data"""
 
+import bisect
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from rich.text import Text
 
 from trimtab.data.dataset import Dataset
-from trimtab.data.row_file import NO_LABEL, Tokens, read_rows
+from trimtab.data.row_file import NO_LABEL, Tokens, read_lengths, read_rows
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
@@ -19,7 +21,7 @@ _ROWS_SHOWN = 3
 
 def run(config: SFTConfig, options: set[str]) -> None:
     model = SourceModel(config)
-    with Dataset(config, model.repository.folder, model.description.vocabulary) as dataset:
+    with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
         if "json" in options:
             for line in dataset.describe():
                 notice(" ".join(line.split()))
@@ -30,8 +32,9 @@ def run(config: SFTConfig, options: set[str]) -> None:
 
         for line in dataset.describe():
             say(line)
-        _print_lengths(sorted(len(row.ids) for row in _rows(dataset, "train")))
-        tokenizer = Tokenizer(model.repository.folder, config)
+        with Path(dataset.path("train")).open("rb") as file:
+            _print_lengths(Counter(read_lengths(file)))
+        tokenizer = Tokenizer(model.tokenizer_folder, config)
         for number, row in enumerate(itertools.islice(_rows(dataset, "train"), _ROWS_SHOWN), 1):
             say(
                 f"\nRow {number}: {len(row.ids):,} tokens, of which {row.supervised:,} «supervised»"
@@ -44,12 +47,17 @@ def _rows(dataset: Dataset, split: str) -> Iterator[Tokens]:
         yield from read_rows(file)
 
 
-def _print_lengths(lengths: list[int]) -> None:
+def _print_lengths(counts: Counter[int]) -> None:
+    """`counts` has the rows of each length."""
+    lengths, rows = sorted(counts), counts.total()
+    up_to = list(itertools.accumulate(counts[length] for length in lengths))
     marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     parts = [
-        f"{name} {lengths[round(mark * (len(lengths) - 1))]:,}" for name, mark in marks.items()
+        f"{name} {lengths[bisect.bisect(up_to, round(mark * (rows - 1)))]:,}"
+        for name, mark in marks.items()
     ]
-    say(f"Length {', '.join(parts)}; mean {sum(lengths) / len(lengths):,.1f}")
+    mean = sum(length * count for length, count in counts.items()) / rows
+    say(f"Length {', '.join(parts)}; mean {mean:,.1f}")
 
 
 def _highlighted(row: Tokens, tokenizer: Tokenizer) -> Text:

@@ -1,30 +1,64 @@
 """A job's tokenised rows, as the training process holds them."""
 
-import tempfile
+import contextlib
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from trimtab import child
-from trimtab.data.prepare import Summary, prepare
+from trimtab.data import cache
+from trimtab.data.added_tokens import added_tokens
+from trimtab.data.memory_rows import Rows, SpooledRows
+from trimtab.data.prepare import SETTINGS_USED, prepare
+from trimtab.data.sources import Source, Sources
+from trimtab.data.summary import Summary, summary_lines
+from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
+from trimtab.files import read_text
 from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.values import PROMPT_FORMATS
+
+__all__ = ["Dataset", "summary_lines"]
 
 
 class Dataset:
-    """The rows lie in temporary files without names, which even a kill cannot leave behind."""
+    """The row files of the splits `train` and, if there are rows for it, `eval`."""
 
-    def __init__(self, config: SFTConfig, tokenizer_folder: Path, vocabulary: int) -> None:
-        if config.dataset_name is None:
-            raise InputError("no data is named; give --dataset_name a JSON Lines file")
-        self._files = {name: tempfile.TemporaryFile() for name in ("train", "eval")}  # noqa: SIM115
-        result = child.call(
-            prepare,
-            {name: getattr(config, name) for name in SETTINGS},
-            str(tokenizer_folder),
-            vocabulary,
-            [self.path(name) for name in self._files],
-            descriptors=[file.fileno() for file in self._files.values()],
-        )
+    def __init__(
+        self,
+        config: SFTConfig,
+        tokenizer_folder: Path,
+        vocabulary: int,
+        *,
+        train_rows: Rows | SpooledRows | None = None,
+        eval_rows: Rows | SpooledRows | None = None,
+        evaluating: bool = False,
+    ) -> None:
+        """Rows in memory stand for dataset_name and eval_dataset_name.
+
+        With `evaluating`, only the rows to evaluate on are read. They are the split `train`, or
+        `eval` if test_size takes them.
+        """
+        self.vocabulary = vocabulary  # that all ids are below, with any added tokens
+        if config.additional_special_tokens and (added := added_tokens(config, tokenizer_folder)):
+            self.vocabulary = max(vocabulary, added.size)
+        _refuse_clashes(config, train_rows is not None, eval_rows is not None)
+        with contextlib.ExitStack() as own:
+
+            def spool(rows: Rows | SpooledRows, label: str) -> SpooledRows:
+                if isinstance(rows, SpooledRows):
+                    return rows
+                return own.enter_context(SpooledRows.of(rows, label, config.max_samples))
+
+            given = {"train": train_rows, "eval": eval_rows}
+            spooled = {
+                name: spool(rows, f"{name}_dataset")
+                for name, rows in given.items()
+                if rows is not None
+            }
+            sources = _sources(config, spooled, evaluating)
+            descriptors = [rows.file.fileno() for rows in spooled.values()]
+            self._entry = _tokenise(config, tokenizer_folder, self.vocabulary, sources, descriptors)
+        result = self._entry.result
         self.splits = {name: Summary(**summary) for name, summary in result["splits"].items()}
         self.eos_token_id: int | None = result["eos_token_id"]
 
@@ -32,11 +66,14 @@ class Dataset:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        for file in self._files.values():
-            file.close()
+        self._entry.close()
 
     def path(self, split: str) -> str:
-        return f"/proc/self/fd/{self._files[split].fileno()}"
+        return cache.path_of(self._entry.files[split])
+
+    def digest(self, split: str) -> str:
+        """The SHA-256 of the row file."""
+        return self._entry.digests[split]
 
     @property
     def longest(self) -> int:
@@ -47,13 +84,56 @@ class Dataset:
         return [line for name, split in splits for line in summary_lines(name.capitalize(), split)]
 
 
-def summary_lines(label: str, summary: Summary) -> list[str]:
-    parts = [f"{summary.rows:,} rows, {summary.tokens:,} tokens, {summary.supervised:,} supervised"]
-    if summary.truncated:
-        parts.append(f"{summary.truncated:,} truncated")
-    parts += [f"{count:,} dropped, {why}" for why, count in summary.dropped.items()]
-    lines = [f"{label:<7}{'; '.join(parts)}"]
-    if summary.form:
-        unused = ", ".join(summary.unused_columns)
-        lines.append(f"       {summary.form}" + (unused and f"; columns not used: {unused}"))
-    return lines
+def _refuse_clashes(config: SFTConfig, has_train_rows: bool, has_eval_rows: bool) -> None:
+    named = ("dataset_name", "dataset_config", "dataset_train_split")
+    clashes = {
+        "train_dataset": named if has_train_rows else (),
+        "eval_dataset": ("eval_dataset_name", "test_size") if has_eval_rows else (),
+    }
+    for rows, names in clashes.items():
+        for name in names:
+            if getattr(config, name) != SETTINGS[name].default:
+                raise InputError(f"{rows} and {name} both choose the rows; keep one")
+
+
+def _sources(
+    config: SFTConfig, spooled: dict[str, SpooledRows], evaluating: bool
+) -> dict[str, Source]:
+    named = Sources(config)
+    given = {name: Source.of_memory(rows) for name, rows in spooled.items()}
+    if evaluating:
+        in_memory = given.get("eval") or (None if config.eval_dataset_name else given.get("train"))
+        return {"train": in_memory or named.evaluation_alone()}
+    sources = {"train": given.get("train") or named.training()}
+    if evaluation := given.get("eval") or named.evaluation():
+        sources["eval"] = evaluation
+    return sources
+
+
+def _tokenise(
+    config: SFTConfig, folder: Path, vocabulary: int, sources: dict[str, Source], spooled: list[int]
+) -> cache.Entry:
+    settings = {name: getattr(config, name) for name in SETTINGS_USED}
+    if config.test_size is None:
+        del settings["seed"]
+
+    def inputs() -> Any:
+        files = {
+            name: [(Path(file).suffix, cache.fingerprint(Path(file))) for file in source.files]
+            for name, source in sources.items()
+        }
+        template = config.prompt_format in PROMPT_FORMATS or read_text(Path(config.prompt_format))
+        return [settings, vocabulary, files, template, Tokenizer(folder, config).fingerprint()]
+
+    def build(files: cache.Files) -> Any:
+        return child.call(
+            prepare,
+            settings | {"model_name_or_path": config.model_name_or_path},  # for messages
+            str(folder),
+            vocabulary,
+            sources,
+            {name: cache.path_of(file) for name, file in files.items()},
+            descriptors=[*spooled, *(file.fileno() for file in files.values())],
+        )
+
+    return cache.fetch(inputs, ["train", "eval"], build)

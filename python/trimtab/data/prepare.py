@@ -1,46 +1,44 @@
-"""Tokenises a job's files into row files, and counts what happened to each row."""
+"""Tokenises a job's rows into row files, and counts what happened to each row."""
 
 import itertools
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from trimtab.data import jsonl
-from trimtab.data.forms import Form, Forms, Row
-from trimtab.data.jsonl import RowError
+from trimtab.data.drafts import Draft, Dropped, tokenise
+from trimtab.data.forms import Form, Forms
 from trimtab.data.row_file import NO_LABEL, Tokens, write_row
+from trimtab.data.rows import Placed, Row, RowError
+from trimtab.data.sources import Source
+from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
+# The child is given only these, so no other can change the tokens behind the cache's back.
+SETTINGS_USED = (
+    *("dataset_text_field", "dataset_columns", "prompt_format", "response_template"),
+    *("completion_only_loss", "assistant_only_loss", "max_length", "overlong", "max_samples"),
+    *("test_size", "seed", "chat_template_path", "eos_token", "additional_special_tokens"),
+)
 
-@dataclass
-class Summary:
-    """What became of the rows of one split."""
-
-    form: str = ""
-    unused_columns: list[str] = field(default_factory=list)
-    rows: int = 0
-    tokens: int = 0
-    supervised: int = 0
-    longest: int = 0
-    truncated: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)  # by reason
+_BATCH_ROWS = 1024
+_BATCH_CHARACTERS = 2**18
 
 
 class _Split:
     def __init__(self, config: SFTConfig, file: BinaryIO) -> None:
         self._config = config
         self._file = file
-        self.summary = Summary(dropped=Counter())
+        self.summary = Summary()
 
     def add(self, row: Tokens) -> None:
         summary, limit = self.summary, self._config.max_length
         overlong = limit is not None and len(row.ids) > limit
-        kept = Tokens(row.ids[:limit], row.labels[:limit])
+        kept = Tokens(row.ids[:limit], row.labels[:limit]) if overlong else row
         if overlong and self._config.overlong == "drop":
             summary.dropped[f"longer than max_length {limit}"] += 1
         elif (supervised := kept.supervised) == 0:
@@ -55,98 +53,149 @@ class _Split:
             summary.truncated += overlong
 
 
+class _Waiting(NamedTuple):
+    draft: Draft
+    place: str
+    split: _Split
+
+
 class _Preparer:
     def __init__(self, config: SFTConfig, folder: Path, vocabulary: int) -> None:
         self._config = config
         self._vocabulary = vocabulary
         self._renamed = {
-            old.lower(): new.lower() for old, new in (config.dataset_columns or {}).items()
+            old.strip().lower(): new.strip().lower()
+            for old, new in (config.dataset_columns or {}).items()
         }
         self.tokenizer = Tokenizer(folder, config)
         self._forms = Forms(config, self.tokenizer)
+        self._batch: list[_Waiting] = []
+        self._batch_characters = 0
 
-    def held_out(self, path: Path) -> set[int]:
-        """The line numbers of the rows that test_size takes."""
+    def _rows(self, source: Source, notes: Counter[str]) -> Iterator[Placed]:
+        known = self._forms.columns | self._renamed.keys()
+        return itertools.islice(source.rows(known, notes), self._config.max_samples)
+
+    def held_out(self, source: Source) -> Callable[[int], bool]:
+        """Whether test_size takes the row of an index."""
         size = self._config.test_size
         if size is None:
-            return set()
-        numbers = [
-            number for number, _ in itertools.islice(jsonl.lines(path), self._config.max_samples)
-        ]
-        count = math.ceil(size * len(numbers)) if size < 1 else int(size)
-        if count >= len(numbers):
+            return lambda _: False
+        taken = bytearray(sum(1 for _ in self._rows(source, Counter())))
+        count = math.ceil(size * len(taken)) if size < 1 else int(size)
+        if count >= len(taken):
             raise InputError(
-                f"test_size takes {count} rows, but {path} gives only {len(numbers)}; lower it"
+                f"test_size takes {count} rows, but {source.label} gives only {len(taken)}; "
+                "lower it"
             )
-        return set(random.Random(self._config.seed).sample(numbers, count))
+        for index in random.Random(self._config.seed).sample(range(len(taken)), count):
+            taken[index] = True
+        return lambda index: index < len(taken) and bool(taken[index])
 
-    def read(self, path: Path, split: _Split, held_split: _Split, held_out: set[int]) -> None:
+    def read(self, source: Source, summary: Summary, split_of: Callable[[int], _Split]) -> None:
         form: Form | None = None
         columns: dict[str, None] = {}
-        for number, line in itertools.islice(jsonl.lines(path), self._config.max_samples):
+        skipped: Counter[str] = Counter()
+        for index, (place, original) in enumerate(self._rows(source, skipped)):
             try:
-                original = jsonl.parse_row(line)
                 row = self._rename(original)
                 form = form or self._forms.choose(row)
-                tokens = form.encode(row)
-                self._check_vocabulary(tokens)
+                self._take(form.convert(row), place, split_of(index))
             except RowError as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+                raise InputError(f"{place}: {error}") from None
             columns |= dict.fromkeys(original)
-            (held_split if number in held_out else split).add(tokens)
+        self._tokenise_batch()
         if form is None:
-            raise InputError(f"{path} has no rows")
+            raise InputError(f"{source.label} has no rows")
         if missing := [old for old in self._renamed if old not in columns]:
-            raise InputError(f"dataset_columns renames {missing[0]}, but {path} has no such column")
-        split.summary.form = form.description
-        split.summary.unused_columns = [
+            raise InputError(
+                f"dataset_columns renames {missing[0]}, but {source.label} has no such column"
+            )
+        summary.form = form.description
+        summary.notes |= skipped
+        summary.unused_columns = [
             name for name in columns if self._renamed.get(name, name) not in form.columns
         ]
 
     def _rename(self, row: Row) -> Row:
+        if not self._renamed:
+            return row
         kept = {name: value for name, value in row.items() if name not in self._renamed}
         return kept | {new: row[old] for old, new in self._renamed.items() if old in row}
 
-    def _check_vocabulary(self, tokens: Tokens) -> None:
-        for token in itertools.chain(
-            tokens.ids, (label for label in tokens.labels if label != NO_LABEL)
-        ):
+    def _take(self, row: Tokens | Draft | Dropped, place: str, split: _Split) -> None:
+        if isinstance(row, Dropped):
+            split.summary.dropped[row.reason] += 1
+        elif isinstance(row, Tokens):
+            self._add(row, place, split)
+        else:
+            if row.note:
+                split.summary.notes[row.note] += 1
+            self._batch.append(_Waiting(row, place, split))
+            self._batch_characters += len(row.text)
+            if len(self._batch) == _BATCH_ROWS or self._batch_characters > _BATCH_CHARACTERS:
+                self._tokenise_batch()
+
+    def _tokenise_batch(self) -> None:
+        rows = tokenise([waiting.draft for waiting in self._batch], self.tokenizer)
+        for row, (_, place, split) in zip(rows, self._batch, strict=True):
+            self._add(row, place, split)
+        self._batch, self._batch_characters = [], 0
+
+    def _add(self, row: Tokens, place: str, split: _Split) -> None:
+        used = set(row.labels) - {NO_LABEL} | set(row.ids)
+        for token in (min(used, default=0), max(used, default=0)):
             if not 0 <= token < self._vocabulary:
-                raise RowError(
-                    f"token id {token} is outside the model's vocabulary, 0 to "
+                raise InputError(
+                    f"{place}: token id {token} is outside the model's vocabulary, 0 to "
                     f"{self._vocabulary - 1}; use the tokenizer that belongs to this model"
                 )
+        split.add(row)
 
 
 def prepare(
-    settings: dict[str, Any], folder: str, vocabulary: int, outputs: list[str]
+    settings: dict[str, Any],
+    folder: str,
+    vocabulary: int,
+    given: dict[str, list[Any]],
+    outputs: dict[str, str],
 ) -> dict[str, Any]:
-    """Writes the training and evaluation rows to the two `outputs`. Runs in a child process."""
+    """Writes the sources `given` to the train and eval `outputs`. Runs in a child process."""
     config = SFTConfig(**settings)
-    assert config.dataset_name is not None
+    sources = {name: Source(*source) for name, source in given.items()}
     preparer = _Preparer(config, Path(folder), vocabulary)
-    path = Path(config.dataset_name)
-    with Path(outputs[0]).open("wb") as train_file, Path(outputs[1]).open("wb") as eval_file:
-        splits = {"train": _Split(config, train_file), "eval": _Split(config, eval_file)}
-        preparer.read(path, splits["train"], splits["eval"], preparer.held_out(path))
-        if config.eval_dataset_name is not None:
-            preparer.read(Path(config.eval_dataset_name), splits["eval"], splits["eval"], set())
-        elif config.test_size is None:
-            del splits["eval"]
+    with Path(outputs["train"]).open("wb") as first, Path(outputs["eval"]).open("wb") as second:
+        train, held = _Split(config, first), _Split(config, second)
+        is_held = preparer.held_out(sources["train"])
+        preparer.read(sources["train"], train.summary, lambda i: held if is_held(i) else train)
+        if "eval" in sources:
+            preparer.read(sources["eval"], held.summary, lambda _: held)
 
-    for name, split in splits.items():
-        if split.summary.rows == 0:
-            source = (
-                config.eval_dataset_name if name == "eval" and config.eval_dataset_name else path
-            )
-            reasons = ", ".join(f"{count} {why}" for why, count in split.summary.dropped.items())
-            advice = "raise max_length" if "max_length" in reasons else "check its labels"
-            raise InputError(
-                f"{source} leaves no supervised token to {name} on "
-                f"(dropped rows: {reasons}); {advice}"
-            )
+    summaries = {"train": train.summary}
+    if "eval" in sources or config.test_size is not None:
+        summaries["eval"] = held.summary
+    for name, summary in summaries.items():
+        if summary.rows == 0:
+            raise _nothing_left(config, sources.get(name, sources["train"]), name, summary)
     overridden = config.eos_token is not None or config.chat_template_path is not None
     return {
-        "splits": {name: vars(split.summary) for name, split in splits.items()},
+        "splits": {name: vars(summary) for name, summary in summaries.items()},
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,
     }
+
+
+def _nothing_left(config: SFTConfig, source: Source, split: str, summary: Summary) -> InputError:
+    reasons = ", ".join(f"{count} {why}" for why, count in summary.dropped.items())
+    advice = "check its labels"
+    if "max_length" in reasons:
+        advice = "raise max_length"
+    elif "response_template" in reasons:
+        advice = f"write it exactly as the rows do: it is {config.response_template!r}"
+        if "\\n" in str(config.response_template):
+            advice += ", with a backslash and an n for a line break; in a shell, write $'...\\n'"
+    elif "assistant" in reasons:
+        advice = "check its roles"
+    return InputError(
+        f"{source.label} leaves no supervised token to {split} on "
+        f"(dropped rows: {reasons}); {advice}"
+    )

@@ -3,14 +3,23 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trimtab.data.jsonl import RowError
+from trimtab import hub
+from trimtab.data import cache
+from trimtab.data.rows import Row, RowError, reason_of
 from trimtab.errors import InputError
 from trimtab.files import read_text
 from trimtab.settings.config import SFTConfig
 
+Span = tuple[int, int]  # of characters, without its end
+
 _MARGIN_TOKENS = 512
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    offsets: list[Span]  # (0, 0) for a token that the tokenizer put around the text
 
 
 class Tokenizer:
@@ -25,6 +34,17 @@ class Tokenizer:
         names = ("tokenizer.json", "tokenizer.model", "vocab.json")
         return any((self._folder / name).is_file() for name in names)
 
+    def fingerprint(self) -> list[Any]:
+        """All that decides its tokens, found without loading it. config.json picks its class."""
+        paths = hub.tokenizer_files(self._folder) + list(self._folder.glob("config.json"))
+        template = self._config.chat_template_path
+        return [
+            {str(path.relative_to(self._folder)): cache.fingerprint(path) for path in paths},
+            template and read_text(Path(template)),
+            self._config.eos_token,
+            self._config.additional_special_tokens,
+        ]
+
     @cached_property
     def backend(self) -> Any:
         if not self.exists:
@@ -38,14 +58,18 @@ class Tokenizer:
         try:
             backend = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            reason = " ".join(str(error).split())[:300]
             raise InputError(
-                f"the tokenizer in {self._folder} cannot be loaded ({reason}); "
+                f"the tokenizer in {self._folder} cannot be loaded ({reason_of(error)}); "
                 "download or copy its files again"
             ) from None
+        if tokens := self._config.additional_special_tokens:
+            backend.add_special_tokens({"additional_special_tokens": tokens}, False)  # keeps others
         if token := self._config.eos_token:
             if token not in backend.get_vocab():
-                raise InputError(f"eos_token is {token!r}, which is not a token of the vocabulary")
+                raise InputError(
+                    f"eos_token is {token!r}, which is not a token of the vocabulary; "
+                    "additional_special_tokens adds one"
+                )
             backend.eos_token = token
         if path := self._config.chat_template_path:
             backend.chat_template = read_text(Path(path))
@@ -55,7 +79,7 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.backend.chat_template)
 
-    @property
+    @cached_property
     def end_token(self) -> str:
         if self.backend.eos_token is None:
             raise InputError("the tokenizer has no end token; name one with eos_token")
@@ -64,33 +88,61 @@ class Tokenizer:
     def ended(self, text: str) -> str:
         return text if text.endswith(self.end_token) else text + self.end_token
 
-    def encode(self, text: str, from_template: bool = False) -> Any:
-        """Ids and their characters' offsets. A chat template writes any begin token itself."""
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise RowError(f"the text has half of a \\u surrogate pair ({error})") from None
+    def encode(self, texts: list[str], from_template: bool) -> list[Encoded]:
+        """A chat template writes any begin token itself."""
         # Tokenizing takes over 100 bytes a character, so of a long text only a start is read: one
         # that reaches far enough past max_length for the cut not to change the tokens kept.
         limit = self._config.max_length
-        enough = len(text) if limit is None else limit + _MARGIN_TOKENS
+        enough = max(map(len, texts), default=0) if limit is None else limit + _MARGIN_TOKENS
         characters = 8 * enough
-        while True:
-            encoded = self.backend(
-                text[:characters], add_special_tokens=not from_template, return_offsets_mapping=True
+        done: dict[int, Encoded] = {}
+        while waiting := [i for i in range(len(texts)) if i not in done]:
+            batch = self.backend(
+                [texts[i][:characters] for i in waiting],
+                add_special_tokens=not from_template,
+                return_offsets_mapping=True,
+                return_attention_mask=False,
             )
-            if characters >= len(text) or len(encoded.input_ids) > enough:
-                return encoded
+            for i, ids, offsets in zip(waiting, batch.input_ids, batch.offset_mapping, strict=True):
+                if characters >= len(texts[i]) or len(ids) > enough:
+                    done[i] = self._begun_once(ids, offsets)
             characters *= 2
+        return [done[i] for i in range(len(texts))]
 
-    def render(self, messages: list[dict[str, Any]], for_reply: bool, **variables: Any) -> str:
+    def _begun_once(self, ids: list[int], offsets: list[Span]) -> Encoded:
+        """A text that starts with the begin token does not get another."""
+        repeats = len(ids) > 1 and ids[0] == ids[1] and offsets[0] == (0, 0)
+        if repeats and ids[0] == self.backend.bos_token_id:
+            return Encoded(ids[1:], offsets[1:])
+        return Encoded(ids, offsets)
+
+    def chat_template(self, variables: Row) -> str:
         if not self.has_chat_template:
             raise InputError("the tokenizer has no chat template; give one as chat_template_path")
         try:
+            chosen = (variables.get("chat_template"), variables.get("tools"))
+            return str(self.backend.get_chat_template(*chosen))
+        except ValueError as error:
+            raise InputError(f"{reason_of(error)}; give one as chat_template_path") from None
+
+    def render(self, turns: list[Row], for_reply: bool, variables: Row) -> str:
+        template = self.chat_template(variables)
+        try:
+            options = {"chat_template": template, "add_generation_prompt": for_reply}
             return str(
-                self.backend.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=for_reply, **variables
-                )
+                self.backend.apply_chat_template(turns, tokenize=False, **variables | options)
             )
         except Exception as error:  # a template can raise anything
-            raise RowError(f"the chat template fails on this row: {error}") from None
+            raise RowError(f"the chat template fails on this row: {reason_of(error)}") from None
+
+    def generation_spans(self, turns: list[Row], variables: Row) -> list[Span]:
+        """What the template's {% generation %} markers enclose in the text of `render`."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {"chat_template": self.chat_template(variables), "add_generation_prompt": False}
+        _, (spans,) = render_jinja_template(
+            [turns],
+            return_assistant_tokens_mask=True,
+            **self.backend.special_tokens_map | variables | options,
+        )
+        return list(spans)

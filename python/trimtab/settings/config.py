@@ -35,9 +35,23 @@ class SFTConfig:
         False, v.boolean, "Rehearse the job from config.json alone, with random weights."
     )
 
-    dataset_name: str | None = _setting(None, v.location, "A JSON Lines file.", "Data")
+    dataset_name: str | None = _setting(
+        None,
+        v.location,
+        "A JSON Lines, JSON, CSV, TSV or Parquet file, a folder, or a hub name.",
+        "Data",
+    )
+    dataset_config: str | None = _setting(
+        None, v.text, "The configuration of a hub dataset, or a subfolder of a folder."
+    )
+    dataset_train_split: str = _setting(
+        "train", v.text, "The split of a folder or hub dataset to train on."
+    )
+    dataset_test_split: str = _setting(
+        "test", v.text, "The split to evaluate on. Naming another than test turns evaluation on."
+    )
     eval_dataset_name: str | None = _setting(
-        None, v.location, "A JSON Lines file of evaluation rows."
+        None, v.location, "A file, folder or hub name of evaluation rows."
     )
     test_size: float | None = _setting(
         None,
@@ -45,7 +59,7 @@ class SFTConfig:
         "Hold this many rows, or this fraction, out for evaluation, chosen by seed.",
     )
     max_samples: int | None = _setting(
-        None, v.integer(), "Read only the first rows of each file; applied before test_size."
+        None, v.integer(), "Read only the first rows of each split; applied before test_size."
     )
     dataset_text_field: str = _setting("text", v.text, "The column of text rows.")
     dataset_columns: dict[str, str] | None = _setting(
@@ -53,16 +67,27 @@ class SFTConfig:
     )
     prompt_format: str = _setting(
         "auto",
-        v.choice("auto", "chat", "dolly"),
-        "How Dolly rows become text: chat, dolly, or auto, which is chat if the tokenizer has a "
-        "chat template.",
+        v.prompt_format,
+        "How Alpaca and Dolly rows become text: chat, alpaca, dolly, a template file, or auto, "
+        "which is chat if the tokenizer has a chat template.",
     )
     chat_template_path: str | None = _setting(
         None, v.location, "A Jinja file that replaces the tokenizer's chat template."
     )
     eos_token: str | None = _setting(None, v.text, "The end token, if not the tokenizer's.")
+    additional_special_tokens: list[str] | None = _setting(
+        None,
+        v.tokens,
+        "Tokens to add to the tokenizer; their embedding rows are trained and saved.",
+    )
     completion_only_loss: bool | None = _setting(
         None, v.boolean, "Whether only the response is supervised. On for rows that have a prompt."
+    )
+    assistant_only_loss: bool = _setting(
+        False, v.boolean, "In rows of messages, supervise only the assistant's turns."
+    )
+    response_template: str | None = _setting(
+        None, v.exact_text, "In text rows, the text after which the loss starts."
     )
     max_length: int | None = _setting(
         1024, v.integer(2, 2**24), "The most tokens in a row. In a file, null means no limit."

@@ -47,17 +47,12 @@ SPEED_ONLY = frozenset(
 )
 
 PARALLELISM = "ranks divide a job by zero_stage, tensor_parallel_size and sequence_parallel only"
-_JSON_LINES = "this version reads JSON Lines files; name one as dataset_name or eval_dataset_name"
 _PLAIN_LORA = "this version trains only the LoRA factors"
 _NO_QUANTISATION = "this version does not quantise"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
-_USE_COMPLETIONS = "use rows with a prompt and a completion instead"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
 FIXED: dict[str, tuple[str, str]] = {
-    "dataset_config": ("none", _JSON_LINES),
-    "dataset_train_split": ("train", _JSON_LINES),
-    "dataset_test_split": ("test", _JSON_LINES),
     "save_only_model": (
         "false",
         "a checkpoint can always be resumed; export one to keep its weights alone",
@@ -76,9 +71,6 @@ FIXED: dict[str, tuple[str, str]] = {
     "load_in_8bit": ("false", _NO_QUANTISATION),
     "bnb_4bit_quant_type": ("nf4", _NO_QUANTISATION),
     "use_bnb_nested_quant": ("false", _NO_QUANTISATION),
-    "assistant_only_loss": ("false", _USE_COMPLETIONS),
-    "response_template": ("none", _USE_COMPLETIONS),
-    "additional_special_tokens": ("none", "this version does not add tokens"),
     "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
     "report_to": ("none", "this version logs to metrics.jsonl only"),
     "push_to_hub": ("false", "upload the output folder with `hf upload`"),

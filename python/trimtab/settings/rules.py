@@ -1,6 +1,7 @@
 """What settings mean for each other: defaults that follow from others, and clashes."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from trimtab import card
 from trimtab.errors import InputError
@@ -21,6 +22,16 @@ def refuse_clashes(given: Given) -> None:
             f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
             "inputs of recomputed layers are offloaded, so drop one"
         )
+    if given["response_template"] and given["completion_only_loss"] is False:
+        raise InputError(
+            f"{said['response_template']}, but {said['completion_only_loss']}; keep one"
+        )
+    if given["prompt_format"] != "auto":
+        for name in ("response_template", "dataset_text_field"):
+            if given[name] != SETTINGS[name].default:
+                raise InputError(
+                    f"{said['prompt_format']}, but {said[name]}, which is for text rows; keep one"
+                )
     for name in ("offload_optimizer", "offload_param"):
         if given[name] == "nvme" and "nvme_path" not in given:
             raise InputError(f"{said[name]}, but no folder is named; give --nvme_path one")
@@ -114,8 +125,11 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         unused["eval_steps"] = f"eval_strategy is {config.eval_strategy}"
     if not evaluates(config):
         unused |= dict.fromkeys(
-            ("eval_dataset_name", "per_device_eval_batch_size"), "nothing is evaluated"
+            ("eval_dataset_name", "dataset_test_split", "per_device_eval_batch_size"),
+            "nothing is evaluated",
         )
+    if config.test_size is not None:
+        unused["dataset_test_split"] = "test_size chooses the evaluation rows"
     if config.save_strategy != "steps":
         unused["save_steps"] = f"save_strategy is {config.save_strategy}"
     if config.save_strategy == "no" and not config.load_best_model_at_end:
@@ -130,4 +144,13 @@ def checkpoint_limit(config: SFTConfig) -> int | None:
 def evaluates(config: SFTConfig) -> bool:
     if config.eval_on_start or config.eval_strategy in ("steps", "epoch"):
         return True
-    return config.eval_strategy is None and bool(config.test_size or config.eval_dataset_name)
+    names_split = config.dataset_test_split != SETTINGS["dataset_test_split"].default
+    return config.eval_strategy is None and bool(
+        config.test_size or config.eval_dataset_name or names_split
+    )
+
+
+def may_have_evaluation_rows(config: SFTConfig) -> bool:
+    """Whether a folder or a hub dataset has its dataset_test_split shows when it is read."""
+    has_splits = config.dataset_name is not None and not Path(config.dataset_name).is_file()
+    return has_splits or config.test_size is not None or config.eval_dataset_name is not None

@@ -198,6 +198,9 @@ def _parse(entry: Entry) -> Any:
     if entry.spelling == "warmup_ratio":
         parse = values.number(0, 1)
     value = parsed(parse, entry.value, f"{entry.place} is {shown(entry.value)}")
+    if entry.name == "prompt_format" and value not in values.PROMPT_FORMATS:
+        beside = entry.file.parent / value if entry.file else Path(value)
+        return str((beside if beside.exists() else Path(value)).absolute())
     is_path = entry.name in (*INPUT_PATHS, "deepspeed") and isinstance(value, str)
     if entry.file and is_path and (entry.file.parent / value).exists():
         return str(entry.file.parent / value)

@@ -48,7 +48,8 @@ def for_eval(subject: str | None, flags: Flags) -> Settings:
     names = _names(flags)
     superseded = [*ONLY_FOR_TRAINING]
     if {"dataset_name", "eval_dataset_name"} & set(names):
-        superseded += ["eval_dataset_name", "test_size", "max_samples"]
+        superseded += ["eval_dataset_name", "test_size", "max_samples", "dataset_config"]
+        superseded += ["dataset_train_split", "dataset_test_split"]
     if subject is None and "model_name_or_path" in names:
         position = names.index("model_name_or_path")
         if len(words := flags[position][1]) == 1 and _is_adapter(words[0]):

@@ -12,6 +12,8 @@ from trimtab.files import unique_keys
 
 Parser = Callable[[Any], Any]
 
+PROMPT_FORMATS = ("auto", "chat", "alpaca", "dolly")
+
 _LARGEST = 2**31 - 1
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -143,4 +145,29 @@ def renaming(value: Any) -> dict[str, str]:
     return dict(pairs)
 
 
-LIST_PARSERS = (modules, renaming)
+def tokens(value: Any) -> list[str]:
+    """Each is taken whole, with its spaces, commas and line breaks."""
+    words = [exact_text(word) for word in (value if isinstance(value, list) else [value])]
+    if len(set(words)) < len(words):
+        raise ValueError("a token is given twice; keep one")
+    return words
+
+
+def exact_text(value: Any) -> str:
+    """Text that is looked for in rows."""
+    if not isinstance(value, str) or not value or re.search("[\ud800-\udfff]", value):
+        raise ValueError('expected text; in a YAML file, put it in "quotes"')
+    return value
+
+
+def prompt_format(value: Any) -> str:
+    """One of PROMPT_FORMATS, or a file."""
+    name = location(value)
+    if name.strip().lower() in PROMPT_FORMATS or not (
+        set(name) & set("./") or Path(name).is_file()
+    ):
+        return choice(*PROMPT_FORMATS)(name)
+    return name
+
+
+LIST_PARSERS = (modules, renaming, tokens)

@@ -1,0 +1,127 @@
+"""Where a job's rows come from, and the reader for each of its files."""
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from trimtab.data import arrow_rows, json_rows, splits, table_rows
+from trimtab.data.memory_rows import SpooledRows
+from trimtab.data.rows import Placed
+from trimtab.errors import InputError
+from trimtab.files import open_text
+from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.rules import evaluates
+
+_TRAIN, _TEST = "dataset_train_split", "dataset_test_split"
+
+
+class Source(NamedTuple):
+    """The rows of one split. It travels to the child as JSON."""
+
+    label: str
+    files: list[str]
+    kind: str = "files"  # or "hub" or "memory", whose files mean nothing to the user
+
+    @staticmethod
+    def of_memory(rows: SpooledRows) -> "Source":
+        return Source(rows.label, [f"/proc/self/fd/{rows.file.fileno()}"], "memory")
+
+    def rows(self, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
+        """`known` are the column names that matter. Lines that are skipped go into `notes`."""
+        count = 0
+        for path in map(Path, self.files):
+            if self.kind == "memory":
+                with open_text(path) as file:
+                    yield from json_rows.read_lines(file, self.label, "row")
+            elif self.kind == "hub":
+                for placed in arrow_rows.read(path, self.label, count):
+                    count += 1
+                    yield placed
+            else:
+                yield from _read_file(path, known, notes)
+
+
+def _read_file(path: Path, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
+    suffix = path.suffix.lower()
+    if suffix in splits.PACKED_SUFFIXES:
+        raise InputError(f"{path} is an archive or a workbook; unpack it, or save it as CSV")
+    if suffix in splits.TABLE_SUFFIXES:
+        return table_rows.read(path, known, notes)
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet or suffix in splits.ARROW_SUFFIXES:
+        return arrow_rows.read(path, str(path))
+    return json_rows.read(path)
+
+
+class Sources:
+    """Finds the rows that the settings name."""
+
+    def __init__(self, config: SFTConfig) -> None:
+        self._config = config
+        wanted = (config.dataset_train_split, config.dataset_test_split)
+        self._splits = functools.cache(functools.partial(splits.find, wanted=wanted))
+
+    def training(self) -> Source:
+        return self._find(self._config.dataset_name, _TRAIN)
+
+    def evaluation(self) -> Source | None:
+        """The rows to evaluate on while training, unless test_size takes them."""
+        config = self._config
+        if config.eval_dataset_name is not None:
+            return self._find(config.eval_dataset_name, _TEST)
+        if config.test_size is not None or not evaluates(config) or config.dataset_name is None:
+            return None
+        if Path(config.dataset_name).is_file():
+            self._refuse_for_a_file(config.dataset_name, _TEST)
+            return None
+        return self._find(config.dataset_name, _TEST, whole=False)
+
+    def evaluation_alone(self) -> Source:
+        """The rows to evaluate on when nothing is trained, or those that test_size takes from."""
+        config = self._config
+        if config.test_size is not None:
+            return self.training()
+        return self._find(config.eval_dataset_name or config.dataset_name, _TEST)
+
+    def _find(self, name: str | None, setting: str, whole: bool = True) -> Source:
+        """With `whole`, a folder with no splits stands for the split of the default name."""
+        if name is None:
+            raise InputError("no data is named; give --dataset_name a file, a folder or a hub name")
+        path, split = Path(name), getattr(self._config, setting)
+        takes_config = self._config.dataset_name in (name, None)
+        if path.is_file():
+            self._refuse_for_a_file(name, setting, *["dataset_config"] * takes_config)
+            return Source(name, [name])
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{name} is not a regular file; save its rows in one")
+        if not path.exists() and not _may_be_on_hub(name):
+            raise InputError(f"{name} does not exist; name a file, a folder or a hub dataset")
+
+        found = self._splits(name, self._config.dataset_config if takes_config else None)
+        if splits.UNSPLIT in found and whole and split == SETTINGS[setting].default:
+            return Source(name, [str(file) for file in found[splits.UNSPLIT]])
+        if split not in found:
+            advice = "name one" if setting == _TRAIN else "name one, or give test_size"
+            raise InputError(
+                f"{setting} is {split}, but the splits of {name} are: "
+                f"{', '.join(found) or 'none'}; {advice}"
+            )
+        own = all(file.is_relative_to(path) for file in found[split])
+        files = [str(file) for file in found[split]]
+        return Source(f"{name}, split {split}", files, "files" if own else "hub")
+
+    def _refuse_for_a_file(self, name: str, *settings: str) -> None:
+        for setting in settings:
+            if getattr(self._config, setting) != SETTINGS[setting].default:
+                raise InputError(
+                    f"{setting} is for a folder or a hub dataset, but {name} is a file; "
+                    "leave it out"
+                )
+
+
+def _may_be_on_hub(name: str) -> bool:
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith("/")
+    return not is_path and Path(name).suffix.lower() not in (*splits.SUFFIXES, ".txt")
