@@ -158,6 +158,7 @@ def test_malformed_row(refused, tmp_path, line, expected):
         ([{"instruction": "a", "input": "b", "context": "c", "output": "d"}], "has both"),
         ([{"messages": [{"role": "user"}]}], 'message 1 of "messages" must have'),
         ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "must be text"),
+        ([{"conversations": [{"from": "human.", "value": "a"}]}], 'is from "human."'),
         ([{"conversations": []}], "has no message"),
         ([{"text": "half an emoji \ud83d"}], "line 1: the text has half of"),
         ([{"prompt": "a", "completion": 7}], '"completion" must be a string'),

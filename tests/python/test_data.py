@@ -234,7 +234,8 @@ def test_assistant_only_loss_in_a_template_that_trl_does_not_know(trimtab, prepa
 def test_a_template_that_moves_the_system_turn_supervises_no_request(prepare, tmp_path):
     (tmp_path / "t.jinja").write_text(
         "{% for m in messages[1:] %}{% if m.role == 'user' %}["
-        "{{ messages[0].content if loop.last }}{{ m.content }}]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+        "{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
     )
     settings = {"assistant_only_loss": True, "chat_template_path": tmp_path / "t.jinja"}
     (row,) = prepare([{"messages": CHAT}], **settings)

@@ -82,6 +82,13 @@ def test_files_as_people_save_them(children, read, clean, tmp_path, name):
     assert ("above the header" in read.summary) == (name in ("titled.tsv", "semicolons.CSV"))
 
 
+def test_what_looks_unintended_is_counted(children, read):
+    read(given={"train_rows": [ROWS[0] | {"output": ""}, ROWS[0] | {"instruction": ""}]})
+    assert "1 with an empty output; 1 with an empty instruction" in read.summary
+    read(given={"train_rows": [{"messages": [{"role": "usr", "content": "a"}]}]})
+    assert "1 with a role other than" in read.summary
+
+
 def test_a_table_of_one_column_has_no_delimiter(children, read, clean, tmp_path):
     (tmp_path / "rows.csv").write_text('text\na, b; c\n"d,\ne"\n')
     assert read(tmp_path / "rows.csv")["train"] == clean([{"text": "a, b; c"}, {"text": "d,\ne"}])
@@ -209,6 +216,7 @@ def test_a_dataset_of_the_hub(read, clean, tmp_path, monkeypatch):
             read("owner/rows")
 
         marker = tmp_path / "ran"
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "another"))
         files.clear()
         files["rows.py"] = f"open({str(marker)!r}, 'w')".encode()
         with pytest.raises(InputError, match="scripts are no longer supported"):
@@ -238,6 +246,7 @@ def test_spooled_rows_reach_a_real_child(read):
         ({"train_rows": [*ROWS, {"text": "a"}]}, {}, '^train_dataset, row 4: "output" is missing'),
         ({"train_rows": ROWS, "eval_rows": ["a"]}, {}, "^eval_dataset, row 1: expected a dict"),
         ({"train_rows": {"train": ROWS}}, {}, "one split"),
+        ({"train_rows": ROWS}, {"eval_strategy": "epoch"}, "give eval_dataset or test_size"),
         ({"train_rows": []}, {}, "train_dataset has no rows"),
         ({"train_rows": ROWS, "eval_rows": ROWS}, {"test_size": 1}, "keep one"),
         ({"train_rows": ROWS}, {"dataset_train_split": "all"}, "keep one"),

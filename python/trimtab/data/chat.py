@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from trimtab.data.drafts import Draft, Dropped
-from trimtab.data.replies import find_replies
+from trimtab.data.replies import Render, find_replies
 from trimtab.data.rows import Row, RowError, column, excerpt, tidied, unpacked
 from trimtab.data.tokenizer import Tokenizer
 
@@ -44,7 +44,10 @@ def _turn(given: Any, place: str) -> Row:
             raise RowError(f'{place} must spell a call as JSON with a "name" and "arguments"')
         tool_calls = [{"type": "function", "function": call} for call in calls]
         return {"role": "assistant", "content": "", "tool_calls": tool_calls}
-    return turn | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+    role = _SHAREGPT_ROLES.get(role, role)
+    if role not in (*_USUAL_ROLES, "tool"):
+        raise RowError(f"{place} is from {excerpt(role)}; expected human, gpt or system")
+    return turn | {"role": role, "content": content}
 
 
 def _text(content: Any, place: str) -> str:
@@ -83,18 +86,20 @@ def draft(
                 "rename the role, or give another chat_template_path"
             )
     prompt = render(turns[:prompt_turns], True) if prompt_turns else None
+    unusual = any(turn["role"] not in (*_USUAL_ROLES, "tool") for turn in turns)
+    note = "with a role other than system, user, assistant or tool" if unusual else None
     if not assistant_only:
-        return Draft(text, from_template=True, prompt=prompt)
+        return Draft(text, from_template=True, prompt=prompt, note=note)
     if all(turn["role"] != "assistant" for turn in turns):
         return Dropped("with no assistant turn")
     if _GENERATION_MARKER.search(tokenizer.chat_template(variables)):
-        return Draft(text, True, tokenizer.generation_spans(turns, variables), prompt)
+        return Draft(text, True, tokenizer.generation_spans(turns, variables), prompt, note)
     text, spans = find_replies(render, turns, text, prompt_turns)
-    return Draft(text, from_template=True, spans=spans)
+    return Draft(text, from_template=True, spans=spans, note=note)
 
 
-def _is_rendered(turn: Row, turns: list[Row], text: str, render: Any) -> bool:
+def _is_rendered(turn: Row, turns: list[Row], text: str, render: Render) -> bool:
     if turn["content"].strip() in text:
         return True
     emptied = [other | {"content": ""} if other is turn else other for other in turns]
-    return bool(render(emptied, False) != text)
+    return render(emptied, False) != text

@@ -15,6 +15,7 @@ from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 from trimtab.files import read_text
 from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.rules import evaluates
 from trimtab.settings.values import PROMPT_FORMATS
 
 __all__ = ["Dataset", "summary_lines"]
@@ -86,9 +87,10 @@ class Dataset:
 
 def _refuse_clashes(config: SFTConfig, has_train_rows: bool, has_eval_rows: bool) -> None:
     named = ("dataset_name", "dataset_config", "dataset_train_split")
+    held = ("eval_dataset_name", "dataset_test_split", "test_size")
     clashes = {
         "train_dataset": named if has_train_rows else (),
-        "eval_dataset": ("eval_dataset_name", "test_size") if has_eval_rows else (),
+        "eval_dataset": held if has_eval_rows else (),
     }
     for rows, names in clashes.items():
         for name in names:
@@ -107,6 +109,8 @@ def _sources(
     sources = {"train": given.get("train") or named.training()}
     if evaluation := given.get("eval") or named.evaluation():
         sources["eval"] = evaluation
+    elif "train" in given and evaluates(config) and config.test_size is None:
+        raise InputError("evaluation is on, but has no rows; give eval_dataset or test_size")
     return sources
 
 

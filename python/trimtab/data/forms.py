@@ -26,6 +26,11 @@ class Form:
     convert: Callable[[Row], Tokens | Draft | Dropped]
 
 
+def _if_empty(row: Row, *names: str) -> str | None:
+    """In a table, an empty text may be a missing one."""
+    return next((f"with an empty {name}" for name in names if row.get(name) == ""), None)
+
+
 class Forms:
     def __init__(self, config: SFTConfig, tokenizer: Tokenizer) -> None:
         self._config = config
@@ -99,7 +104,8 @@ class Forms:
         def convert(row: Row) -> Draft:
             text, start = write(row, string(row, response))
             text = text if name == "chat" else self._tokenizer.ended(text)
-            return Draft(text, name == "chat", [(start, len(text))] if self._masks_prompt else None)
+            spans = [(start, len(text))] if self._masks_prompt else None
+            return Draft(text, name == "chat", spans, note=_if_empty(row, "instruction", response))
 
         return Form(f"{description}, with loss on {self._loss}", (*columns, response), convert)
 
@@ -121,7 +127,8 @@ class Forms:
             return chat.draft(self._tokenizer, row, turns, masked, assistant_only)
         text = string(row, "prompt")
         whole = text + self._tokenizer.ended(string(row, "completion"))
-        return Draft(whole, prompt=text if self._masks_prompt else None)
+        prompt_text = text if self._masks_prompt else None
+        return Draft(whole, prompt=prompt_text, note=_if_empty(row, "completion"))
 
     def _conversation_form(self, name: str) -> Form:
         assistant_only = self._config.assistant_only_loss

@@ -17,6 +17,8 @@ DEEPEST_ROW = 64  # levels of lists and objects
 TOO_LONG = f"longer than the limit of {LONGEST_ROW:,} characters a row"
 TOO_DEEP = f"nested too deeply; the limit is {DEEPEST_ROW} levels of lists and objects"
 
+_LONGEST_PYTHON = 2**20  # its parser takes hundreds of bytes a character
+
 
 class RowError(Exception):
     """What is wrong with a row. Whoever knows its place adds that."""
@@ -62,7 +64,7 @@ def unpacked(value: Any) -> Any:
     """The list or object that a text spells in JSON, or in Python as pandas writes it in a cell."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval) if len(value) <= _LONGEST_PYTHON else (json.loads,):
         try:
             with warnings.catch_warnings(action="ignore"):
                 parsed = parse(value.strip())

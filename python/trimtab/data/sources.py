@@ -13,6 +13,7 @@ from trimtab.errors import InputError
 from trimtab.files import open_text
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates
+from trimtab.terminal import notice
 
 _TRAIN, _TEST = "dataset_train_split", "dataset_test_split"
 
@@ -84,6 +85,8 @@ class Sources:
         config = self._config
         if config.test_size is not None:
             return self.training()
+        if config.dataset_train_split != SETTINGS[_TRAIN].default:
+            notice(f"{_TRAIN} has no effect, as {_TEST} names the split to evaluate on")
         return self._find(config.eval_dataset_name or config.dataset_name, _TEST)
 
     def _find(self, name: str | None, setting: str, whole: bool = True) -> Source:

@@ -90,6 +90,8 @@ def download(name: str, config: str | None) -> dict[str, list[str]]:
         raise InputError(f"reading {name} needs datasets 4 or later; run `pip install -U datasets`")
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    # This one says when the hub is out of reach and an earlier download is used.
+    datasets.logging.get_logger("datasets.load").setLevel(datasets.logging.WARNING)
     try:
         splits = datasets.load_dataset(name, config, keep_in_memory=False)
     except Exception as error:  # its errors have no common base
