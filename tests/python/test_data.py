@@ -435,3 +435,11 @@ def test_public_datasets_give_the_tokens_of_trl(
         expected = {key: [row[:-1] for row in expected[key]] for key in ("input_ids", "labels")}
     actual = trimtab.rows(model_name_or_path=real_tokenizer, dataset_name=path, **ours | both)
     assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "row", [{"input_ids": [4, 5]}, {"text": "a"}, {"prompt": "a", "completion": "b"}, ALPACA]
+)
+def test_assistant_only_loss_is_refused_where_there_are_no_turns(trimtab, job, tmp_path, row):
+    job["dataset_name"] = write_rows(tmp_path / "rows.jsonl", [row])
+    trimtab.refuses("data", job | {"assistant_only_loss": True}, "assistant_only_loss needs")

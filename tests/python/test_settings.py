@@ -113,7 +113,6 @@ def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
         ({"prompt_format": "dolly", "response_template": "A:"}, "which is for text rows"),
         ({"response_template": "A:", "completion_only_loss": False}, "keep one"),
         ({"response_template": "A:"}, "response_template is for text rows"),
-        ({"assistant_only_loss": True}, "needs labels or assistant_masks"),
         ({"additional_special_tokens": ["a", "a"]}, "given twice"),
         ({"dataset_config": "en"}, "dataset_config is for a folder or a hub dataset"),
         ({"dataset_train_split": "all"}, "dataset_train_split is for a folder"),
