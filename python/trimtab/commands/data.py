@@ -1,8 +1,10 @@
 """trimtab data"""
 
 import bisect
+import io
 import itertools
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +22,8 @@ _ROWS_SHOWN = 3
 
 
 def run(config: SFTConfig, options: set[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a row
+        sys.stdout.reconfigure(errors="backslashreplace")
     model = SourceModel(config)
     with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
         if "json" in options:
