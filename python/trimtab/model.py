@@ -18,7 +18,9 @@ class SourceModel:
         """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
         self._random = config.random_weights
-        tokenizer |= config.dataset_name is not None
+        tokenizer |= any(
+            (config.dataset_name, config.eval_dataset_name, config.additional_special_tokens)
+        )
         self.repository = hub.open_model(
             config.model_name_or_path, config.model_revision, tokenizer
         )

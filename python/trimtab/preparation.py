@@ -52,7 +52,7 @@ class Preparation:
         offload.disk_folder(config)  # refused now, not after tokenising
         self._model = SourceModel(config)
         vocabulary = self._model.description.vocabulary
-        with Dataset(config, self._model.repository.folder, vocabulary) as dataset:
+        with Dataset(config, self._model.tokenizer_folder, vocabulary) as dataset:
             self._data = identity.of_rows(dataset, "train")
             self._eval_data = identity.of_rows(dataset, "eval")
             agreement.same_rows(team, self._data | self._eval_data)

@@ -7,6 +7,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from rich.text import Text
@@ -24,7 +25,7 @@ _ROWS_SHOWN = 3
 def run(config: SFTConfig, options: set[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a row
         sys.stdout.reconfigure(errors="backslashreplace")
-    model = SourceModel(config)
+    model = SourceModel(replace(config, tensor_parallel_size=1))  # the rows do not depend on it
     with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
         if "json" in options:
             for line in dataset.describe():

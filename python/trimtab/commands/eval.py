@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 from trimtab import identity, offload
 from trimtab.checkpoint import require_its_base
@@ -26,13 +25,11 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
     given = [name for name in ONLY_FOR_TRAINING if name in config.given]
     if unused := [name for name in given if getattr(config, name) != SETTINGS[name].default]:
         notice(f"not used by eval: {', '.join(unused)}")
-    if config.eval_dataset_name is not None:
-        config = replace(config, dataset_name=config.eval_dataset_name, eval_dataset_name=None)
     split = "train" if config.test_size is None else "eval"
 
     model = SourceModel(config, frozen=True)
     vocabulary = model.description.vocabulary
-    with Dataset(config, model.tokenizer_folder, vocabulary) as dataset:
+    with Dataset(config, model.tokenizer_folder, vocabulary, evaluating=True) as dataset:
         agreement.same_rows(team, identity.of_rows(dataset, split))
         rows = engine.RowFile(dataset.path(split), vocabulary)
     summary = dataset.splits[split]

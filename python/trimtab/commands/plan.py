@@ -14,7 +14,7 @@ def run(config: SFTConfig, options: set[str]) -> None:
     model = SourceModel(config)
     longest_row = config.max_length
     if config.dataset_name is not None:
-        with Dataset(config, model.repository.folder, model.description.vocabulary) as dataset:
+        with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
             longest_row = dataset.longest
     assert longest_row is not None
     if config.resume_from_checkpoint:

@@ -14,7 +14,7 @@ from trimtab.ranks import causes, spawn
 from trimtab.settings import slurm
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.launcher import Seat, launched, meeting_address, srun_task
-from trimtab.settings.rules import evaluates
+from trimtab.settings.rules import evaluates, may_have_evaluation_rows
 
 Parse = Callable[[list[str]], tuple[SFTConfig, set[str]]]
 
@@ -77,8 +77,7 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
 
 
 def check(command: str, config: SFTConfig) -> None:
-    has_rows = config.test_size is not None or config.eval_dataset_name is not None
-    if command == "train" and evaluates(config) and not has_rows:
+    if command == "train" and evaluates(config) and not may_have_evaluation_rows(config):
         raise InputError("evaluation is on, but has no rows; give test_size or eval_dataset_name")
 
 
