@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "ops/nf4.h"
 #include "ops/view.h"
 
 namespace trimtab {
@@ -25,6 +26,7 @@ enum class OpKind : std::uint8_t {
   Store,
   Zero,
   Convert,
+  Dequantize,
   Add,
   GatherRows,
   ScatterAddRows,
@@ -35,12 +37,19 @@ enum class OpKind : std::uint8_t {
   RmsNorm,
   ResidualNorm,
   RmsNormBackward,
+  HeadNorm,
+  HeadNormBackward,
+  LayerNorm,
+  LayerNormBackward,
+  TransposeHeads,
   RopeTable,
   Rope,
   Attention,
   AttentionBackward,
   SwiGlu,
   SwiGluBackward,
+  Gelu,
+  GeluBackward,
   HeadLoss,
   HeadStatistics,
   HeadCombine,
@@ -107,13 +116,23 @@ struct NormAttrs {
 };
 struct RopeTableAttrs {
   std::vector<float> frequencies;
+  float scale = 1;
 };
 struct RopeAttrs {
   bool inverse = false;
+  int64_t head_dim = 0;  ///< 0 for the table's width. Channels beyond that width stay as they are.
 };
 struct AttentionAttrs {
   int64_t head_dim;
   int64_t longest_row;
+  int64_t window = 0;  ///< If positive, a query sees only this many keys, its own included.
+};
+struct TransposeHeadsAttrs {
+  int64_t outer;
+  int64_t head_dim;
+};
+struct GeluAttrs {
+  bool by_tanh = false;
 };
 struct HeadAttrs {
   float lora_scale = 0;
@@ -123,9 +142,10 @@ struct SumAttrs {
   bool squares = false;
 };
 
-using Attrs = std::variant<std::monostate, ReduceAttrs, FeedAttrs, FetchAttrs, TransferAttrs,
-                           TableAttrs, MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs,
-                           RopeAttrs, AttentionAttrs, HeadAttrs, SumAttrs, AdamSettings>;
+using Attrs =
+    std::variant<std::monostate, ReduceAttrs, FeedAttrs, FetchAttrs, TransferAttrs, TableAttrs,
+                 MatmulAttrs, DropoutAttrs, NormAttrs, RopeTableAttrs, RopeAttrs, AttentionAttrs,
+                 HeadAttrs, SumAttrs, AdamSettings, Nf4Layout, TransposeHeadsAttrs, GeluAttrs>;
 
 /// Part `index` of `total` things that are cut into `parts`, which differ by one at most.
 struct Cut {

@@ -70,6 +70,13 @@ void token_share(const View& share, const View& whole) {
   require(share.stride == share.cols && whole.stride == whole.cols, "both must be contiguous");
 }
 
+void normed_heads(const View& x, const View& weight, const View& rstd) {
+  expect_real("x", x);
+  expect("weight", weight, DType::F32, kOne, weight.cols);
+  require(weight.cols > 0 && x.cols % weight.cols == 0, "x must hold whole heads");
+  expect("rstd", rstd, DType::F32, x.rows, x.cols / weight.cols);
+}
+
 void head_inputs(const Op& op) {
   attrs_of<HeadAttrs>(op);
   const auto [x, weight, u, b, labels] = operands_of<5>(op);
@@ -127,13 +134,22 @@ void fetch(const Op& op) {
 
 void transfer(const Op& op) {
   attrs_of<TransferAttrs>(op);
-  expect_real("parameters", op.operands[0], kOne, op.operands[0].cols);
+  const View& flat = op.operands[0];
+  if (flat.dtype != DType::I32) expect_real("parameters", flat, kOne, flat.cols);
 }
 
 void convert(const Op& op) {
   const auto [in, out] = operands_of<2>(op);
   expect_real("in", in);
   expect_real("out", out, in.rows, in.cols);
+}
+
+void dequantize(const Op& op) {
+  const auto& layout = attrs_of<Nf4Layout>(op);
+  const auto [packed, out] = operands_of<2>(op);
+  expect("packed", packed, DType::I32, kOne, layout.words());
+  expect_real("out", out);
+  require(out.rows.fixed() && out.span() == layout.elements, "out must hold the packed elements");
 }
 
 void add(const Op& op) {
@@ -215,6 +231,35 @@ void rms_norm_backward(const Op& op) {
   expect_like("dweight", dweight, weight);
 }
 
+void head_norm(const Op& op) {
+  attrs_of<NormAttrs>(op);
+  const auto [x, weight, y, rstd] = operands_of<4>(op);
+  normed_heads(x, weight, rstd);
+  expect_like("y", y, x);
+}
+
+void head_norm_backward(const Op& op) {
+  const auto [dy, x, weight, rstd, dx, dweight] = operands_of<6>(op);
+  normed_heads(x, weight, rstd);
+  expect_like("dy", dy, x);
+  expect_like("dx", dx, x);
+  expect_like("dweight", dweight, weight);
+}
+
+void layer_norm(const Op& op) {
+  rms_norm(op);
+  expect_like("bias", op.operands[4], op.operands[1]);
+}
+
+void transpose_heads(const Op& op) {
+  const auto [outer, head_dim] = attrs_of<TransposeHeadsAttrs>(op);
+  const auto [in, out] = operands_of<2>(op);
+  expect_real("in", in);
+  expect_like("out", out, in);
+  require(outer > 0 && head_dim > 0 && in.cols % (outer * head_dim) == 0,
+          "in must hold whole groups of heads");
+}
+
 void rope_table(const Op& op) {
   const auto [positions, table] = operands_of<2>(op);
   expect("positions", positions, DType::I32, table.rows, 1);
@@ -223,12 +268,12 @@ void rope_table(const Op& op) {
 }
 
 void rope(const Op& op) {
-  attrs_of<RopeAttrs>(op);
   const auto [x, table] = operands_of<2>(op);
+  const int64_t head_dim = std::max(attrs_of<RopeAttrs>(op).head_dim, table.cols);
   expect_real("x", x);
   expect("table", table, DType::F32, x.rows, table.cols);
-  require(table.cols > 0 && table.cols % 2 == 0 && x.cols % table.cols == 0,
-          "x must hold whole heads of the table's even width");
+  require(table.cols > 0 && table.cols % 2 == 0 && x.cols % head_dim == 0,
+          "x must hold whole heads, of at least the table's even width");
 }
 
 void attention(const Op& op) {
@@ -259,6 +304,12 @@ void swiglu(const Op& op) {
   const auto [gate_up, out] = operands_of<2>(op);
   expect_real("out", out);
   expect("gate_up", gate_up, out.dtype, out.rows, 2 * out.cols);
+}
+
+void gelu(const Op& op) {
+  attrs_of<GeluAttrs>(op);
+  expect_real("in", op.operands[0]);
+  expect_like("out", op.operands[1], op.operands[0]);
 }
 
 void head_loss(const Op& op) {

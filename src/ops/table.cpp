@@ -44,6 +44,9 @@ std::vector<OpSpec> make_table() {
 
       {OpKind::Zero, "zero", Kernel, {{"out", Write}}, shapes::any},
       {OpKind::Convert, "convert", Kernel, {{"in", Read}, {"out", Write}}, shapes::convert},
+      // The format is in nf4.h.
+      {OpKind::Dequantize, "dequantize", Kernel, {{"packed", Read}, {"out", Write}},
+       shapes::dequantize},
       {OpKind::Add, "add", Kernel, {{"in", Read}, {"total", Update}}, shapes::add},
       // out[i] = table[index[i]] + addend[i]
       {OpKind::GatherRows, "gather_rows", Kernel,
@@ -77,10 +80,27 @@ std::vector<OpSpec> make_table() {
       {OpKind::RmsNormBackward, "rms_norm_backward", Kernel,
        {{"dy", Read}, {"x", Read}, {"weight", Read}, {"rstd", Read}, {"addend", Read, kOptional},
         {"dx", Write}, {"dweight", Update, kOptional}}, shapes::rms_norm_backward},
-      // table[i] = the cosines, then the sines, of positions[i] times each frequency
+      // The same for each head of a token by itself. The weight is as wide as a head.
+      {OpKind::HeadNorm, "head_norm", Kernel,
+       {{"x", Read}, {"weight", Read}, {"y", Write}, {"rstd", Write}}, shapes::head_norm},
+      {OpKind::HeadNormBackward, "head_norm_backward", Kernel,
+       {{"dy", Read}, {"x", Read}, {"weight", Read}, {"rstd", Read}, {"dx", Write},
+        {"dweight", Update, kOptional}}, shapes::head_norm_backward},
+      // As rms_norm of x - mean(x), plus the bias. The bias's gradient is a column_sum of dy.
+      {OpKind::LayerNorm, "layer_norm", Kernel,
+       {{"x", Read}, {"weight", Read}, {"y", Write}, {"rstd", Write}, {"bias", Read}},
+       shapes::layer_norm},
+      {OpKind::LayerNormBackward, "layer_norm_backward", Kernel,
+       {{"dy", Read}, {"x", Read}, {"weight", Read}, {"rstd", Read}, {"addend", Read, kOptional},
+        {"dx", Write}, {"dweight", Update, kOptional}}, shapes::rms_norm_backward},
+      // A token's channels [outer][inner][head_dim] become [inner][outer][head_dim].
+      {OpKind::TransposeHeads, "transpose_heads", Kernel, {{"in", Read}, {"out", Write}},
+       shapes::transpose_heads},
+      // table[i] = scale times the cosines, then the sines, of positions[i] times each frequency
       {OpKind::RopeTable, "rope_table", Kernel, {{"positions", Read}, {"table", Write}},
        shapes::rope_table},
-      // Rotates channel i of each head with channel i + head_dim / 2; the inverse is the backward.
+      // Rotates channel i of each head with that half the table's width further on. The inverse is
+      // the backward.
       {OpKind::Rope, "rope", Kernel, {{"x", Update}, {"table", Read}}, shapes::rope},
       // Causal attention within each packed row. Heads share keys and values in groups.
       {OpKind::Attention, "attention", Kernel,
@@ -95,6 +115,10 @@ std::vector<OpSpec> make_table() {
       // Replaces gate_up by its gradient.
       {OpKind::SwiGluBackward, "swiglu_backward", Kernel, {{"gate_up", Update}, {"dout", Read}},
        shapes::swiglu},
+      {OpKind::Gelu, "gelu", Kernel, {{"in", Read}, {"out", Write}}, shapes::gelu},
+      // Replaces in by its gradient.
+      {OpKind::GeluBackward, "gelu_backward", Kernel, {{"in", Update}, {"dout", Read}},
+       shapes::gelu},
       // Cross-entropy of x weight' + lora_scale u b' for each row, a chunk of rows at a time, and
       // the gradients of the losses' sum times the step's loss scale.
       {OpKind::HeadLoss, "head_loss", Kernel,
