@@ -8,12 +8,17 @@ namespace nb = nanobind;
 void bind_files(nb::module_& module) {
   using Paths = std::vector<std::string>;
 
+  nb::class_<BaseWeights>(module, "BaseWeights")
+      .def_prop_ro("matrix_dtype", &BaseWeights::matrix_dtype)
+      .def_prop_ro("unties_head", &BaseWeights::unties_head)
+      .def_prop_ro("unused", &BaseWeights::unused)
+      .def("fingerprint", &BaseWeights::fingerprint, kUnlocked);
   nb::class_<WeightSource>(module, "WeightSource")
       .def(nb::init<const ModelSettings&, const Paths&, const Paths&>(), kUnlocked)
-      .def_prop_ro("matrix_dtype", &WeightSource::matrix_dtype)
-      .def_prop_ro("unties_head", &WeightSource::unties_head)
-      .def_prop_ro("unused", &WeightSource::unused)
-      .def("fingerprint", &WeightSource::fingerprint, kUnlocked);
+      .def_prop_ro("base", &WeightSource::base);
+  module.def("stored_shape", [](const Paths& paths, const std::string& tensor) {
+    return TensorFiles(paths).shape_of(tensor);
+  });
 
   nb::class_<Progress>(module, "Progress")
       .def_ro("step", &Progress::step)

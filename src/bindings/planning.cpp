@@ -11,7 +11,8 @@ namespace nb = nanobind;
 int64_t count_parameters(const Model& model, bool only_trainable) {
   int64_t count = 0;
   for (const Parameter* tensor : model.tensors()) {
-    if (tensor->trainable || !only_trainable) count += tensor->rows.total * tensor->cols.total;
+    if (tensor->trainable || !only_trainable)
+      count += tensor->shape.front() * (tensor->is_matrix() ? tensor->shape.back() : 1);
   }
   return count;
 }
@@ -55,6 +56,11 @@ void bind_planning(nb::module_& module) {
                    [](const Model& model) { return model.architecture.default_lora_targets; })
       .def_prop_ro("embedding_module",
                    [](const Model& model) { return model.architecture.names.embedding; })
+      .def_prop_ro("tied_head", [](const Model& model) { return model.architecture.tied_head; })
+      .def_prop_ro("transposed", [](const Model& model) { return model.architecture.transposed; })
+      .def_prop_ro("dropouts", [](const Model& model) { return model.architecture.dropouts; })
+      .def_ro("quantisation", &Model::quantisation)
+      .def_ro("modules", &Model::modules)
       .def_ro("linear_modules", &Model::linear_modules)
       .def_prop_ro("parameters", [](const Model& model) { return count_parameters(model, false); })
       .def_prop_ro("trainable_parameters",
@@ -71,7 +77,8 @@ void bind_planning(nb::module_& module) {
       .def_prop_ro("recomputed_layers",
                    [](const Job& job) { return job.choices.recomputed_layers; })
       .def_prop_ro("device_bytes", [](const Job& job) { return job.plan.device_bytes(); })
-      .def_prop_ro("vocabulary_slices", [](const Job& job) { return job.model.embedding.size(); })
+      .def_prop_ro("vocabulary_slices",
+                   [](const Job& job) { return job.model.embedding.slices.size(); })
       .def_prop_ro("node_bytes", &Job::node_bytes)
       .def("arena_bytes", [](const Job& job, Arena arena) { return job.plan.arena_bytes(arena); })
       .def("phase_bytes",

@@ -27,6 +27,15 @@ void bind_settings(nb::module_& module) {
       .value("cpu", Offload::Host)
       .value("nvme", Offload::Disk);
 
+  nb::enum_<Quantisation>(module, "Quantisation")
+      .value("none", Quantisation::None)
+      .value("nf4", Quantisation::Nf4)
+      .value("nested_nf4", Quantisation::NestedNf4);
+  nb::enum_<LoraBias>(module, "LoraBias")
+      .value("none", LoraBias::None)
+      .value("all", LoraBias::All)
+      .value("lora_only", LoraBias::OfAdapted);
+
   nb::class_<Mesh>(module, "Mesh").def(nb::init<int, int, int>());
   nb::class_<WarmupSchedule>(module, "WarmupSchedule")
       .def(nb::init<Schedule, double, double, double, double, std::int64_t, bool>());
@@ -49,7 +58,13 @@ void bind_settings(nb::module_& module) {
       .def_rw("lora", &ModelSettings::lora)
       .def_rw("lora_dropout", &ModelSettings::lora_dropout)
       .def_rw("untie_head", &ModelSettings::untie_head)
-      .def_rw("frozen", &ModelSettings::frozen);
+      .def_rw("frozen", &ModelSettings::frozen)
+      .def_rw("vocabulary", &ModelSettings::vocabulary)
+      .def_rw("quantisation", &ModelSettings::quantisation)
+      .def_rw("lora_bias", &ModelSettings::lora_bias)
+      .def_rw("saved_modules", &ModelSettings::saved_modules)
+      .def_rw("trained_tokens", &ModelSettings::trained_tokens)
+      .def_rw("token_modules", &ModelSettings::token_modules);
 
   nb::class_<Distribution>(module, "Distribution")
       .def(nb::init<>())

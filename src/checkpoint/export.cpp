@@ -22,26 +22,32 @@ struct Merged {
   std::string name;
   const Parameter* base;
   const Lora* lora = nullptr;
+  bool transposed = false;
 };
 
 std::vector<Merged> merged_tensors(const Model& model) {
+  const Architecture& a = model.architecture;
   std::map<std::string, const Lora*> adapters;
-  const auto add = [&](const Linear& linear) {
-    for (const Lora& lora : linear.loras) adapters[lora.module + ".weight"] = &lora;
-  };
-  const std::string head = model.architecture.names.head + ".weight";
-  if (model.head_lora) adapters[head] = &*model.head_lora;
   for (const DecoderLayer& layer : model.layers) {
-    for (const Linear* linear : {&layer.qkv, &layer.attention_out, &layer.gate_up, &layer.down})
-      add(*linear);
+    for (const Linear* linear : {&layer.qkv, &layer.attention_out, &layer.mlp_in, &layer.down}) {
+      for (const Lora& lora : linear->loras) adapters[lora.module + ".weight"] = &lora;
+    }
   }
-  std::vector<Merged> tensors;
+  const auto of_words = [&](const WordTable& table, const std::string& module) {
+    return Merged{module + ".weight", &model.parameter(table.slices.front()),
+                  table.lora ? &*table.lora : nullptr};
+  };
+  const Merged embedding = of_words(model.embedding, a.names.embedding);
+  const Merged head = of_words(model.head, a.names.head_in_files);
+  std::vector<Merged> tensors{embedding};
   for (const Parameter& parameter : model.parameters) {
-    if (!parameter.adapter)
-      tensors.push_back({parameter.name, &parameter, adapters[parameter.name]});
+    if (parameter.content == Content::Base && &parameter != embedding.base &&
+        &parameter != head.base)
+      tensors.push_back(
+          {parameter.base_name, &parameter, adapters[parameter.base_name], a.transposed});
   }
-  if (model.architecture.tied_head && model.head_lora)
-    tensors.push_back({head, &model.parameter(model.embedding.front()), adapters[head]});
+  const bool has_own_term = head.lora != nullptr && head.lora->module == a.names.head;
+  if (!a.tied_head || has_own_term) tensors.push_back(head);
   return tensors;
 }
 
@@ -94,19 +100,28 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
   Floats of_a;
   Floats of_b;
   Floats of_base;
-  for (const auto& [name, base, lora] : tensors) {
+  for (const auto& [name, base, lora, transposed] : tensors) {
     Matrix a;
-    if (lora != nullptr)
-      a = rows_of(model.parameter(lora->a), 0, model.parameter(lora->a).rows.size, of_a);
+    Matrix b;
+    if (lora != nullptr) {
+      const Parameter& first = model.parameter(lora->a);
+      const Parameter& second = model.parameter(lora->b.front());
+      a = rows_of(first, 0, first.rows.size, of_a);
+      if (transposed) b = rows_of(second, 0, second.rows.size, of_b);
+    }
     const int64_t step = std::max<int64_t>(1, tile::kStaging / base->cols.size);
     for (int64_t first = 0; first < base->rows.size; first += step) {
       const Matrix sum = rows_of(*base, first, std::min(step, base->rows.size - first), of_base);
       if (lora != nullptr) {
-        const Matrix b = rows_of(model.parameter(lora->b), first, sum.rows, of_b);
-        kernels[OpKind::Matmul]({Op{OpKind::Matmul, {}, MatmulAttrs{.alpha = lora->scale}},
-                                 {},
-                                 threads,
-                                 {b, a, {}, sum, sum}});
+        // These rows of B A, or of its transpose.
+        const Matrix left = transposed
+                                ? a.block(0, a.rows, first, sum.rows)
+                                : rows_of(model.parameter(lora->b.front()), first, sum.rows, of_b);
+        kernels[OpKind::Matmul](
+            {Op{OpKind::Matmul, {}, MatmulAttrs{transposed, transposed, lora->scale}},
+             {},
+             threads,
+             {left, transposed ? b : a, {}, sum, sum}});
       }
       const int64_t count = sum.rows * sum.cols;
       const Matrix stored = staging(count).matrix(1, count, format.dtype);
@@ -115,7 +130,7 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
     }
   }
   writer.finish();
-  return tensors.back().name != tensors.back().base->name;
+  return tensors.back().name == model.architecture.names.head_in_files + ".weight";
 }
 
 }  // namespace trimtab

@@ -12,8 +12,8 @@ namespace trimtab {
 void export_checkpoint(const Checkpoint& checkpoint, const std::string& folder,
                        const ModelFormat& format, int threads);
 
-/// The base model with each adapter's scale B A added to its weight, in fp32. Returns true if an
-/// adapter on a tied head made it necessary to store the head by itself.
+/// The base model with all that the adapter trains, and with each scale B A added to its weight in
+/// fp32. Returns whether the head is stored by itself: a tied one is, if only it was adapted.
 bool export_merged(const ModelSettings& settings, const WeightSource& weights,
                    const std::string& folder, const ModelFormat& format, int threads);
 

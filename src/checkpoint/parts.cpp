@@ -9,6 +9,11 @@ namespace {
 
 /// What the operand's `size` elements hold of the rank's box of a parameter.
 Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int64_t size) {
+  if (parameter.packed) {
+    const int64_t first = std::clamp<int64_t>(-box_offset, 0, parameter.size());
+    const Range words{first, std::clamp<int64_t>(size - box_offset, 0, parameter.size()) - first};
+    return {&parameter, words, words, box_offset};
+  }
   const Cut rows = parameter.rows.of(tensor_index / parameter.copies);
   const Cut cols = parameter.cols.of(tensor_index / parameter.copies);
   const int64_t room = parameter.cols.size;

@@ -9,7 +9,7 @@
 
 namespace trimtab {
 
-/// A range of one tensor that a rank holds.
+/// A range of one tensor that a rank holds, or of the words that its box is packed into.
 struct Run {
   const Parameter* parameter;
   Range range;

@@ -81,7 +81,11 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : file_(open_regul
         !entry.contains("dtype") || !entry["dtype"].is_string()) {
       reject(file_, cat("is damaged: the entry of ", name, " is malformed"));
     }
-    TensorEntry tensor{entry["dtype"].get<std::string>(), {}, *shape, data_start_ + range->front()};
+    TensorEntry tensor{entry["dtype"].get<std::string>(),
+                       {},
+                       *shape,
+                       data_start_ + range->front(),
+                       range->back() - range->front()};
     for (const DType dtype : {DType::F32, DType::BF16, DType::F16}) {
       if (tensor.dtype_name == name_of(dtype)) tensor.dtype = dtype;
     }

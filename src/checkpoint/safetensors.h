@@ -17,6 +17,7 @@ struct TensorEntry {
   std::optional<DType> dtype;  ///< Empty unless it is one that weights can have.
   std::vector<int64_t> shape;
   int64_t offset = 0;  ///< Of its first byte in the file.
+  int64_t bytes = 0;
 };
 
 class SafetensorsReader {

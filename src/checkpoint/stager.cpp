@@ -6,8 +6,13 @@ void Stager::put(const Run& run, const Matrix& values) {
   const int64_t room = run.parameter->cols.size;
   run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
     zero_up_to(run.box_offset + first);
-    kernels_.convert(values.block(0, 1, done, count),
-                     call_.matrices[0].block(0, 1, filled_, count));
+    const Matrix in = values.block(0, 1, done, count);
+    const Matrix out = call_.matrices[0].block(0, 1, filled_, count);
+    if (in.dtype == DType::I32) {
+      std::copy_n(in.row<std::int32_t>(0), count, out.row<std::int32_t>(0));
+    } else {
+      kernels_.convert(in, out);
+    }
     filled_ += count;
   });
 }

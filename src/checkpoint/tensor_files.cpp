@@ -81,6 +81,32 @@ std::vector<std::string> TensorFiles::names() const {
   return names;
 }
 
+const SafetensorsReader& TensorFiles::owner_of(const std::string& name) const {
+  const auto owner = owners_.find(name);
+  if (owner != owners_.end() && owner->second != nullptr) return *owner->second;
+  throw InputError(cat(name, " is missing from ",
+                       checkpoint_ ? checkpoint_->folder() : readers_.front().file().path(),
+                       readers_.size() > 1 ? " and the other shards" : "",
+                       "; the weights are incomplete, or belong to another config"));
+}
+
+RawTensor TensorFiles::raw(const std::string& name, std::optional<int64_t> bytes) const {
+  const File& file = owner_of(name).file();
+  const TensorEntry& entry = owner_of(name).tensors().at(name);
+  if (bytes && entry.bytes != *bytes) {
+    throw InputError(cat(file.path(), ": ", name, " has ", entry.bytes,
+                         " bytes, but the config implies ", *bytes,
+                         "; the two belong to different models"));
+  }
+  return {&file, entry.offset, entry.bytes};
+}
+
+std::vector<int64_t> TensorFiles::shape_of(const std::string& name) const {
+  if (!contains(name)) return {};
+  return checkpoint_ ? checkpoint_->manifest().tensors.at(name)
+                     : owner_of(name).tensors().at(name).shape;
+}
+
 StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) const {
   int64_t size = 1;
   for (const int64_t extent : shape) size *= extent;
@@ -88,14 +114,8 @@ StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t
     checkpoint_->require(name, shape);
     return {nullptr, DType::F32, 0, size, shape.back(), checkpoint_.get(), name};
   }
-  const auto owner = owners_.find(name);
-  if (owner == owners_.end()) {
-    throw InputError(cat(name, " is missing from ", readers_.front().file().path(),
-                         readers_.size() > 1 ? " and the other shards" : "",
-                         "; the weights are incomplete, or belong to another config"));
-  }
-  const File& file = owner->second->file();
-  const TensorEntry& entry = owner->second->tensors().at(name);
+  const File& file = owner_of(name).file();
+  const TensorEntry& entry = owner_of(name).tensors().at(name);
   if (entry.shape != shape) {
     throw InputError(cat(file.path(), ": ", name, " has the shape ", shape_list(entry.shape),
                          ", but the config implies ", shape_list(shape),

@@ -24,6 +24,17 @@ struct StoredTensor {
   [[nodiscard]] std::vector<float> floats(int64_t first, int64_t count) const;
 };
 
+/// A tensor of any dtype in a file.
+struct RawTensor {
+  const File* file = nullptr;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+
+  void read(int64_t first, int64_t count, void* data) const {
+    file->read(offset + first, data, count);
+  }
+};
+
 /// Whether two tensors hold the same numbers, whatever their dtypes.
 bool same_values(const StoredTensor& a, const StoredTensor& b);
 
@@ -40,8 +51,14 @@ class TensorFiles {
   [[nodiscard]] std::vector<std::string> names() const;
   /// Throws an InputError unless the tensor is there, with this shape and a weight's dtype.
   [[nodiscard]] StoredTensor get(const std::string& name, const std::vector<int64_t>& shape) const;
+  /// The same, of one in a file, which has that many bytes if they are given.
+  [[nodiscard]] RawTensor raw(const std::string& name, std::optional<int64_t> bytes = {}) const;
+  /// Empty if it is not there.
+  [[nodiscard]] std::vector<int64_t> shape_of(const std::string& name) const;
 
  private:
+  [[nodiscard]] const SafetensorsReader& owner_of(const std::string& name) const;
+
   std::list<SafetensorsReader> readers_;
   std::unique_ptr<Checkpoint> checkpoint_;
   std::map<std::string, const SafetensorsReader*> owners_;  ///< None for those of the checkpoint.

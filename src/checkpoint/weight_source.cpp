@@ -1,8 +1,10 @@
 #include "checkpoint/weight_source.h"
 
-#include <algorithm>
+#include <c10/util/BFloat16.h>
 
-#include "core/checksum.h"
+#include <algorithm>
+#include <set>
+
 #include "core/random.h"
 #include "core/text.h"
 #include "kernels/cpu/parallel.h"
@@ -11,18 +13,17 @@
 namespace trimtab {
 namespace {
 
-/// Each element follows from the seed, the parameter's name and its own index.
-void initialise(const Parameter& parameter, std::uint64_t seed, int64_t first,
-                const Matrix& piece) {
+/// Each element follows from the seed, the tensor's name and its own index.
+void initialise(const std::string& name, Initialiser initialiser, std::uint64_t seed, int64_t first,
+                int64_t count, float* out) {
   using Kind = Initialiser::Kind;
-  const RandomKey key = RandomKey(seed, RandomUse::Initialise).with(parameter.name);
-  const auto [kind, scale] = parameter.initialiser;
-  cpu::parallel_ranges(piece.cols, 1, [&](int64_t begin, int64_t end) {
+  const RandomKey key = RandomKey(seed, RandomUse::Initialise).with(name);
+  cpu::parallel_ranges(count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       float value = 1;
-      if (kind == Kind::Uniform) value = key.with(first + i).uniform();
-      if (kind == Kind::Normal) value = key.with(first + i).normal();
-      piece.row<float>(0)[i] = scale * value;
+      if (initialiser.kind == Kind::Uniform) value = key.with(first + i).uniform();
+      if (initialiser.kind == Kind::Normal) value = key.with(first + i).normal();
+      out[i] = initialiser.scale * value;
     }
   });
 }
@@ -32,92 +33,155 @@ void initialise(const Parameter& parameter, std::uint64_t seed, int64_t first,
 WeightSource::WeightSource(const ModelSettings& settings,
                            const std::vector<std::string>& model_files,
                            const std::vector<std::string>& adapter_files)
-    : model_files_(model_files), adapter_files_(adapter_files) {
-  const Model model = build_model(settings);
-  matrix_dtype_ = model.architecture.dtype;
-  if (!model_files_.empty()) resolve_model(model);
+    : base_(settings.config, model_files), adapter_files_(adapter_files) {
+  ModelSettings resolved = settings;
+  resolved.untie_head |= base_.unties_head();
+  const Model model = build_model(resolved);
+  for (const WordTable* table : {&model.embedding, &model.head})
+    word_tables_.push_back(model.parameter(table->slices.front()).base_name);
+  stored_words_ = model.stored_vocabulary;
+  trained_tokens_ = model.trained_tokens;
   if (!adapter_files_.empty()) resolve_adapter(model);
 }
 
-void WeightSource::resolve_model(const Model& model) {
-  const Parameter& embedding = model.parameter(model.embedding.front());
-  const std::string head = model.architecture.names.head + ".weight";
-  if (model.architecture.tied_head && model_files_.contains(head)) {
-    const StoredTensor stored =
-        stored_.emplace(head, model_files_.get(head, embedding.shape)).first->second;
-    if (model_files_.contains(embedding.name)) {
-      unties_head_ = !same_values(stored, model_files_.get(embedding.name, embedding.shape));
-    } else {
-      stored_.emplace(embedding.name, stored);
+void WeightSource::resolve_adapter(const Model& model) {
+  std::set<std::string> used;
+  const auto take = [&](const Parameter& parameter, const std::string& name) {
+    const StoredTensor tensor = adapter_files_.get(*used.insert(name).first, parameter.shape);
+    in_adapter_.emplace(parameter.name, tensor);
+  };
+  for (const Parameter* parameter : model.tensors()) {
+    if (parameter->adapter) take(*parameter, parameter->name);
+  }
+  // PEFT also saves a frozen embedding or head that is adapted or resized, and loads it over the
+  // model's own.
+  const ModuleNames& names = model.architecture.names;
+  for (const auto& [module, table] :
+       {std::pair{names.embedding, &model.embedding}, {names.head, &model.head}}) {
+    for (const char* wrapper : {"", ".base_layer", ".token_adapter.base_layer"}) {
+      const std::string name = cat("base_model.model.", module, wrapper, ".weight");
+      if (adapter_files_.contains(name)) take(model.parameter(table->slices.front()), name);
     }
   }
-  std::optional<DType> common;
-  for (const Parameter& parameter : model.parameters) {
-    if (parameter.adapter) continue;
-    if (!stored_.contains(parameter.name))
-      stored_.emplace(parameter.name, model_files_.get(parameter.name, parameter.shape));
-    const DType dtype = stored_.at(parameter.name).dtype;
-    if (parameter.is_matrix()) common = common.value_or(dtype) == dtype ? dtype : DType::F32;
-  }
-  matrix_dtype_ =
-      unties_head_ && stored_.at(head).dtype != common ? DType::F32 : common.value_or(DType::F32);
-  for (const std::string& name : model_files_.names()) {
-    // Old checkpoints store RoPE's frequencies, which follow from the config.
-    if (!stored_.contains(name) && !name.ends_with("rotary_emb.inv_freq")) unused_.push_back(name);
-  }
-}
-
-void WeightSource::resolve_adapter(const Model& model) {
-  for (const Parameter& parameter : model.parameters) {
-    if (parameter.adapter)
-      stored_.emplace(parameter.name, adapter_files_.get(parameter.name, parameter.shape));
-  }
-  // When the head is adapted, PEFT saves its frozen weight too, and may save the embedding's.
-  const auto repeats = [&](const std::string& name, const std::string& module, ParameterId id) {
-    const Parameter& parameter = model.parameter(id);
-    const std::string prefix = "base_model.model." + module;
-    return (name == prefix + ".weight" || name == prefix + ".base_layer.weight") &&
-           stored_.contains(parameter.name) &&
-           same_values(adapter_files_.get(name, parameter.shape), stored_.at(parameter.name));
-  };
-  const ModuleNames& names = model.architecture.names;
   for (const std::string& name : adapter_files_.names()) {
-    if (stored_.contains(name) || repeats(name, names.embedding, model.embedding.front()) ||
-        repeats(name, names.head, model.head.front()))
-      continue;
+    if (used.contains(name)) continue;
     throw InputError(
         cat("the adapter holds ", name,
-            ", which is not a LoRA factor of the modules that its config "
-            "targets in this model; only plain LoRA on linear layers can be continued"));
+            ", which is not a LoRA factor, nor anything else that its config trains in "
+            "this model; only LoRA on linear layers can be continued"));
   }
 }
 
-std::map<std::string, std::string> WeightSource::fingerprint() const {
-  constexpr int64_t kRun = 4096;
-  std::map<std::string, std::string> sums;
-  for (const auto& [name, tensor] : stored_) {
-    if (adapter_files_.contains(name)) continue;
-    const int64_t count = std::min(kRun, tensor.size);
-    std::uint64_t sum = 0;
-    for (const int64_t first : {int64_t{0}, (tensor.size - count) / 2, tensor.size - count})
-      sum = checksum(tensor.floats(first, count).data(), count * size_of(DType::F32), sum);
-    sums[name] = hex(sum);
+void WeightSource::read_base(const Parameter& parameter, int64_t first, int64_t count, float* out,
+                             std::uint64_t seed) const {
+  const std::string& name = parameter.base_name;
+  if (const StoredTensor* stored = base_.plain(name)) {
+    std::ranges::copy(stored->floats(first, count), out);
+    return;
   }
-  return sums;
+  if (quantised_.first != name) quantised_ = {name, base_.quantised(name)};
+  if (quantised_.second) {
+    quantised_.second->dequantise(first, count, out);
+  } else {
+    initialise(base_.canonical(name), parameter.initialiser, seed, first, count, out);
+  }
+}
+
+const std::vector<float>& WeightSource::mean_word(const Parameter& parameter,
+                                                  std::uint64_t seed) const {
+  std::vector<float>& mean = mean_words_[base_.canonical(parameter.base_name)];
+  if (!mean.empty()) return mean;
+  const int64_t width = parameter.shape.back();
+  std::vector<float> row(static_cast<std::size_t>(width));
+  std::vector<double> sums(row.size());
+  for (int64_t word = 0; word < stored_words_; ++word) {
+    read_base(parameter, word * width, width, row.data(), seed);
+    std::ranges::transform(sums, row, sums.begin(), std::plus{});
+  }
+  for (const double sum : sums)
+    mean.push_back(static_cast<float>(sum / static_cast<double>(stored_words_)));
+  return mean;
+}
+
+void WeightSource::read_words(const Parameter& parameter, int64_t first, int64_t count, float* out,
+                              std::uint64_t seed) const {
+  const int64_t width = parameter.shape.back();
+  const int64_t stored = std::clamp<int64_t>(stored_words_ * width - first, 0, count);
+  if (stored > 0) read_base(parameter, first, stored, out, seed);
+  if (stored == count) return;
+  const std::vector<float>& mean = mean_word(parameter, seed);
+  for (int64_t i = stored; i < count; ++i)
+    out[i] = mean[static_cast<std::size_t>((first + i) % width)];
+}
+
+void WeightSource::compose(const Parameter& parameter, int64_t first, int64_t count, float* out,
+                           std::uint64_t seed) const {
+  const int64_t width = parameter.shape.back();
+  const auto own = in_adapter_.find(parameter.name);
+  const auto for_rows = [&](const auto& body) { Range{first, count}.for_rows(width, body); };
+  if (own != in_adapter_.end()) {
+    std::ranges::copy(own->second.floats(first, count), out);
+  } else if (parameter.content == Content::LoraFactor) {
+    initialise(parameter.name, parameter.initialiser, seed, first, count, out);
+  } else if (parameter.content == Content::TokenPlaces) {
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = static_cast<float>(trained_tokens_[static_cast<std::size_t>((first + i) % width)] ==
+                                  (first + i) / width);
+    }
+  } else if (parameter.content == Content::TokenRows) {
+    for_rows([&](int64_t row, int64_t col, int64_t done, int64_t taken) {
+      const int64_t word = trained_tokens_[static_cast<std::size_t>(row)];
+      read_words(parameter, word * width + col, taken, out + done, seed);
+    });
+  } else if (std::ranges::count(word_tables_, parameter.base_name) > 0) {
+    read_words(parameter, first, count, out, seed);
+  } else {
+    read_base(parameter, first, count, out, seed);
+  }
+  if (parameter.content != Content::OtherWords) return;
+  for_rows([&](int64_t row, int64_t /*col*/, int64_t done, int64_t taken) {
+    if (std::ranges::count(trained_tokens_, row) > 0) std::fill_n(out + done, taken, 0.0F);
+  });
 }
 
 Matrix WeightSource::read(const Parameter& parameter, const Range& range, const Scratch& staging,
                           std::uint64_t seed) const {
-  const auto stored = stored_.find(parameter.name);
-  const Matrix piece =
-      staging.matrix(1, range.count, stored == stored_.end() ? DType::F32 : stored->second.dtype);
-  if (stored == stored_.end()) {
-    range.for_stretches(parameter.shape.back(), [&](int64_t first, int64_t done, int64_t count) {
-      initialise(parameter, seed, first, piece.block(0, 1, done, count));
-    });
-  } else {
-    stored->second.read(range, piece.data);
+  const auto own = in_adapter_.find(parameter.name);
+  const StoredTensor* stored = own != in_adapter_.end() ? &own->second : nullptr;
+  if (stored == nullptr && parameter.content == Content::Base)
+    stored = base_.plain(parameter.base_name);
+  if (stored != nullptr && parameter.content != Content::OtherWords &&
+      range.first + range.count <= stored->size) {
+    const Matrix piece = staging.matrix(1, range.count, stored->dtype);
+    stored->read(range, piece.data);
+    return piece;
   }
+  const Matrix piece = staging.matrix(1, range.count);
+  range.for_stretches(parameter.shape.back(), [&](int64_t first, int64_t done, int64_t count) {
+    compose(parameter, first, count, piece.row<float>(0) + done, seed);
+  });
+  return piece;
+}
+
+Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, const Range& words,
+                                 const Scratch& staging, std::uint64_t seed, bool as_bf16) const {
+  const std::string& name = parameter.base_name;
+  if (packed_.first != name) {
+    packed_ = {name, base_.quantised(name)};
+    const auto values = [this, parameter, seed, as_bf16](int64_t first, int64_t count, float* out) {
+      read_base(parameter, first, count, out, seed);
+      if (as_bf16)
+        std::transform(out, out + count, out, [](float x) { return float{c10::BFloat16(x)}; });
+    };
+    if (!packed_.second) {
+      packed_.second =
+          std::make_unique<Nf4Tensor>(values, parameter.shape.front() * parameter.shape.back(),
+                                      parameter.packed.value_or(Nf4Layout{}).nested_block > 0);
+    }
+  }
+  const Matrix piece = staging.matrix(1, words.count, DType::I32);
+  packed_.second->pack(parameter, tensor_index / parameter.copies, words.first, words.count,
+                       piece.data);
   return piece;
 }
 

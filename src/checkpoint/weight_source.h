@@ -1,17 +1,15 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "checkpoint/tensor_files.h"
-#include "kernels/kernel_set.h"
-#include "model/model.h"
+#include "checkpoint/base_weights.h"
+#include "kernels/call.h"
 
 namespace trimtab {
 
-/// Where each parameter's first value comes from: a model's files, an adapter's, or its
-/// initialiser.
+/// Where each parameter's first value comes from: an adapter's files, a model's, or its
+/// initialiser. It is for one thread.
 class WeightSource {
  public:
   /// Checks every tensor's name, shape and dtype against the model. With no `model_files` the
@@ -19,31 +17,41 @@ class WeightSource {
   WeightSource(const ModelSettings& settings, const std::vector<std::string>& model_files,
                const std::vector<std::string>& adapter_files);
 
-  /// The narrowest dtype that holds all the model's matrices exactly.
-  [[nodiscard]] DType matrix_dtype() const { return matrix_dtype_; }
-  /// The config ties the head, but the files hold one that differs. Transformers then keeps both.
-  [[nodiscard]] bool unties_head() const { return unties_head_; }
-  /// Tensors in the model's files that the config has no place for.
-  [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+  [[nodiscard]] const BaseWeights& base() const { return base_; }
 
-  /// A checksum of a sample of each of the model's own tensors, by name; none if they are random.
-  /// It tells models apart without reading them, however their files are cut.
-  [[nodiscard]] std::map<std::string, std::string> fingerprint() const;
-
-  /// Puts elements of the parameter's tensor into `staging`.
+  /// Puts elements of the parameter's tensor into `staging`. What the files hold quantised is
+  /// dequantised, and nothing else is changed.
   [[nodiscard]] Matrix read(const Parameter& parameter, const Range& range, const Scratch& staging,
                             std::uint64_t seed) const;
 
- private:
-  void resolve_model(const Model& model);
-  void resolve_adapter(const Model& model);
+  /// The same for words of a rank's box of a packed parameter. With `as_bf16`, values are rounded
+  /// to that before they are quantised.
+  [[nodiscard]] Matrix read_packed(const Parameter& parameter, int tensor_index, const Range& words,
+                                   const Scratch& staging, std::uint64_t seed, bool as_bf16) const;
 
-  TensorFiles model_files_;
+ private:
+  void resolve_adapter(const Model& model);
+  /// Elements of the base tensor that the parameter starts from, in fp32.
+  void read_base(const Parameter& parameter, int64_t first, int64_t count, float* out,
+                 std::uint64_t seed) const;
+  /// The same for one with a row for each word. An added word starts as the mean of the others.
+  void read_words(const Parameter& parameter, int64_t first, int64_t count, float* out,
+                  std::uint64_t seed) const;
+  void compose(const Parameter& parameter, int64_t first, int64_t count, float* out,
+               std::uint64_t seed) const;
+  [[nodiscard]] const std::vector<float>& mean_word(const Parameter& parameter,
+                                                    std::uint64_t seed) const;
+
+  BaseWeights base_;
   TensorFiles adapter_files_;
-  std::map<std::string, StoredTensor> stored_;  ///< By parameter name.
-  DType matrix_dtype_ = DType::F32;
-  bool unties_head_ = false;
-  std::vector<std::string> unused_;
+  std::map<std::string, StoredTensor> in_adapter_;  ///< By parameter name.
+  std::vector<std::string> word_tables_;            ///< By base name.
+  int64_t stored_words_ = 0;
+  std::vector<int64_t> trained_tokens_;
+  mutable std::map<std::string, std::vector<float>> mean_words_;
+  /// The last that was dequantised and the last that was packed, by base name.
+  mutable std::pair<std::string, std::unique_ptr<Nf4Tensor>> quantised_;
+  mutable std::pair<std::string, std::unique_ptr<Nf4Tensor>> packed_;
 };
 
 }  // namespace trimtab

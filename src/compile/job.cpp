@@ -6,11 +6,14 @@
 #include "compile/state_ops.h"
 #include "compile/transfers.h"
 #include "compile/weight_schedule.h"
+#include "core/text.h"
 #include "memory/overlap_checker.h"
 #include "memory/planner.h"
 #include "memory/race_checker.h"
 #include "model/decoder.h"
+#include "model/embedding.h"
 #include "program/verifier.h"
+#include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
@@ -24,7 +27,7 @@ class Compiler {
                  job.model.architecture.kv_copies(job.model.partition.tensor_ranks)),
         store_(builder_, job.model, job.settings),
         state_(builder_, store_, job.settings.adam),
-        weights_(builder_, job.model, store_) {}
+        weights_(builder_, job.model, store_, job.settings.compute_dtype) {}
 
   Program compile() && {
     job_.segments.load = builder_.begin_segment(Phase::Load, "weights");
@@ -124,8 +127,7 @@ class Compiler {
 
     View dx = head_loss(pass, x, loss_sum);
     for (std::size_t i = layers.size(); i-- > 0;) {
-      if (reducing)
-        state_.reduce_resident_gradients(job_.model.parameter(layers[i].mlp_norm).block + 1);
+      if (reducing) state_.reduce_resident_gradients(layers[i].block + 1);
       weights_.end_layer();
       if (recomputed(i))
         saved[i] = layer_forward(pass, layers[i], fetch(builder_, saved[i].x, Arena::Device));
@@ -169,7 +171,8 @@ int64_t vocabulary_slices(const JobSettings& settings) {
   constexpr int64_t kSmallSlice = 32 * 1024 * 1024;
   if (settings.distribution.vocabulary_slices) return *settings.distribution.vocabulary_slices;
   const Layout layout = layout_of(settings.distribution);
-  const bool head_trains = settings.model.lora.empty() && !settings.model.frozen;
+  const bool head_trains = (settings.model.lora.empty() || !settings.model.saved_modules.empty()) &&
+                           !settings.model.frozen;
   if (layout.weights.resident() && (layout.gradients.resident() || !head_trains)) return 1;
   const Architecture a = read_architecture(settings.model.config);
   const int64_t ranks = settings.distribution.mesh.tensor_ranks;
@@ -184,6 +187,11 @@ Job compile_job(const JobSettings& settings, const Choices& choices) {
   const Partition partition{distribution.mesh.tensor_ranks, distribution.sequence_parallel,
                             vocabulary_slices(settings)};
   Job job{settings, choices, build_model(settings.model, partition), {}, {}, {}};
+  if (const int64_t most = job.model.architecture.positions;
+      0 < most && most < settings.longest_row) {
+    throw InputError(cat("a row has ", settings.longest_row, " tokens, but the model has learned ",
+                         most, " positions; set max_length to that or less"));
+  }
   job.program = Compiler(job).compile();
   verify(job.program);
   job.plan = plan_memory(job.program);

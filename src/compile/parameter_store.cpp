@@ -18,6 +18,7 @@ constexpr int64_t kMostPieces = 512;
 
 /// Frozen matrices stay in the dtype of their file where that is narrower than the compute dtype.
 DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
+  if (group.packed) return DType::I32;
   if (!group.matrices) return DType::F32;
   const bool narrower = size_of(settings.source_dtype) < size_of(settings.compute_dtype);
   return !group.trainable && !group.adapters && narrower ? settings.source_dtype
@@ -35,9 +36,10 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
             {prefix + role, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
         home};
   };
+  const char* frozen = group.packed ? "packed" : "frozen";
   const DType dtype = weights_dtype(group, settings);
   group.weights =
-      add(group.trainable ? "weights" : "frozen", dtype, Purpose::Weights, layout.weights);
+      add(group.trainable ? "weights" : frozen, dtype, Purpose::Weights, layout.weights);
   if (!group.trainable) return;
   if (dtype != DType::F32)
     group.master = add("master", DType::F32, Purpose::Optimizer, layout.optimizer);
@@ -50,19 +52,19 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
 
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings)
     : model_(model), mesh_(settings.distribution.mesh), places_(model.parameters.size()) {
-  std::map<std::tuple<int, bool, bool, bool, int, bool>, std::vector<ParameterId>> members;
+  std::map<std::tuple<int, bool, bool, bool, int, bool, bool>, std::vector<ParameterId>> members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
     const bool matrix = parameter.is_matrix();
     members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix,
-             parameter.copies, parameter.partial}]
+             parameter.copies, parameter.partial, parameter.packed.has_value()}]
         .push_back(id);
   }
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
     std::tie(group.block, group.trainable, group.adapters, group.matrices, group.copies,
-             group.partial) = key;
+             group.partial, group.packed) = key;
     group.members = ids;
     for (const ParameterId id : ids) {
       places_[index_of(id)] = {groups_.size() - 1, group.size};
@@ -94,7 +96,7 @@ View ParameterStore::within(const Fused& parameters, const View& flat) const {
     size += model_.parameter(id).size();
   }
   const Parameter& parameter = model_.parameter(parameters.front());
-  const int64_t cols = parameter.is_matrix() ? parameter.cols.size : size;
+  const int64_t cols = parameter.is_matrix() && !parameter.packed ? parameter.cols.size : size;
   return flat.piece(first.offset, size / cols, cols);
 }
 

@@ -29,7 +29,28 @@ View WeightSchedule::value(const Fused& parameters) {
   const Stored& stored = store_.groups()[store_.group_of(parameters.front())].weights;
   View& whole = present(parameters.front()).weights;
   if (!whole) whole = stored.home.resident() ? stored.buffer : gather(stored);
-  return store_.within(parameters, whole);
+  return whole.dtype == DType::I32 ? dequantize(parameters, whole)
+                                   : store_.within(parameters, whole);
+}
+
+View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
+  const Parameter& first = model_.parameter(parameters.front());
+  const int64_t cols = first.cols.size;
+  int64_t rows = 0;
+  for (const ParameterId id : parameters) rows += model_.parameter(id).rows.size;
+  const View all = builder_.add_buffer({.name = first.name + ".dequantised",
+                                        .dtype = dtype_,
+                                        .width = rows * cols,
+                                        .purpose = Purpose::Weights});
+  int64_t done = 0;
+  for (const ParameterId id : parameters) {
+    const Parameter& parameter = model_.parameter(id);
+    const View out = all.piece(done, parameter.rows.size, cols);
+    builder_.emit(OpKind::Dequantize, {store_.within({id}, words), out},
+                  parameter.packed.value_or(Nf4Layout{}));
+    done += out.span();
+  }
+  return all.piece(0, rows, cols);
 }
 
 View WeightSchedule::gradient(const Fused& parameters) {

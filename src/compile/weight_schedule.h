@@ -11,10 +11,12 @@ namespace trimtab {
 ///
 /// Resident state is used where it lies. Other weights are prefetched and gathered into a buffer
 /// of the segment; other gradients collect in one, and leave it while the next layer computes.
+/// Packed weights are dequantised each time that they are named, so only one matmul's exist at
+/// once.
 class WeightSchedule : public Weights {
  public:
-  WeightSchedule(Builder& builder, const Model& model, const ParameterStore& store)
-      : builder_(builder), model_(model), store_(store) {}
+  WeightSchedule(Builder& builder, const Model& model, const ParameterStore& store, DType dtype)
+      : builder_(builder), model_(model), store_(store), dtype_(dtype) {}
 
   View value(const Fused& parameters) override;
   View gradient(const Fused& parameters) override;
@@ -31,6 +33,7 @@ class WeightSchedule : public Weights {
 
   Present& present(ParameterId parameter);
   View whole_buffer(const Stored& stored);
+  View dequantize(const Fused& parameters, const View& words);
   View gather(const Stored& weights);
   void let_go(std::size_t group);
   void send_home(const View& whole, const Stored& gradient);
@@ -38,6 +41,7 @@ class WeightSchedule : public Weights {
   Builder& builder_;
   const Model& model_;
   const ParameterStore& store_;
+  DType dtype_;                             ///< That packed weights are computed in.
   std::map<std::size_t, Present> present_;  ///< By group.
   std::optional<std::size_t> slice_;        ///< The group of the slice that is present.
 };

@@ -15,6 +15,10 @@ struct Family {
 constexpr Family kFamilies[] = {
     {"llama", "LlamaForCausalLM", describe_llama},
     {"qwen2", "Qwen2ForCausalLM", describe_qwen2},
+    {"qwen3", "Qwen3ForCausalLM", describe_qwen3},
+    {"mistral", "MistralForCausalLM", describe_mistral},
+    {"gpt_neox", "GPTNeoXForCausalLM", describe_gpt_neox},
+    {"gpt2", "GPT2LMHeadModel", describe_gpt2},
 };
 
 const Family& family_of(const ConfigReader& config) {
@@ -23,8 +27,9 @@ const Family& family_of(const ConfigReader& config) {
     if (config.text("model_type", "") == family.model_type) return family;
     known += cat(known.empty() ? "" : ", ", family.model_type);
   }
-  config.reject("model_type",
-                cat("this architecture is not supported; use a model of type ", known));
+  config.reject("model_type", cat("this architecture is not supported, as no mixture-of-experts or "
+                                  "vision model is; use a model of type ",
+                                  known));
 }
 
 DType stored_dtype(const ConfigReader& config) {
@@ -36,6 +41,19 @@ DType stored_dtype(const ConfigReader& config) {
   return DType::F32;
 }
 
+void read_quantisation(const ConfigReader& config, Architecture& architecture) {
+  const ConfigReader method = config.object("quantization_config");
+  if (method.text("quant_method", "") != "bitsandbytes" ||
+      !method.flag("load_in_4bit", method.flag("_load_in_4bit", false)) ||
+      method.text("bnb_4bit_quant_type", "fp4") != "nf4") {
+    config.reject("quantization_config",
+                  "of quantised models only bitsandbytes' NF4 is read; use the original weights");
+  }
+  architecture.quantisation =
+      method.flag("bnb_4bit_use_double_quant", false) ? Quantisation::NestedNf4 : Quantisation::Nf4;
+  architecture.unquantised = method.texts("llm_int8_skip_modules");
+}
+
 }  // namespace
 
 Architecture read_architecture(const std::string& config_text) {
@@ -43,15 +61,12 @@ Architecture read_architecture(const std::string& config_text) {
   const Family& family = family_of(config);
   for (const std::string& name : config.texts("architectures")) {
     // Early Llama configs spell the class "LLaMAForCausalLM".
-    if (!name.ends_with("ForCausalLM")) {
+    if (!name.ends_with("ForCausalLM") && name != family.transformers_class) {
       config.reject("architectures", cat("only ", family.transformers_class, " can be fine-tuned"));
     }
   }
-  if (config.has("quantization_config")) {
-    config.reject("quantization_config",
-                  "quantised models are not supported; use the original weights");
-  }
   Architecture architecture = family.describe(config);
+  if (config.has("quantization_config")) read_quantisation(config, architecture);
   architecture.family = family.model_type;
   architecture.dtype = stored_dtype(config);
   architecture.initializer_range = static_cast<float>(config.number("initializer_range", 0.02));

@@ -1,56 +1,40 @@
 #include "model/decoder.h"
 
 #include "model/head.h"
+#include "model/norm.h"
 #include "model/tensor_group.h"
 
 namespace trimtab {
 namespace {
 
-struct Normed {
-  View y;
-  View rstd;
-};
-
-Normed norm_forward(Pass& pass, ParameterId weight, const View& x) {
-  const std::string& name = pass.model.parameter(weight).name;
-  const Normed normed{pass.builder.activation_like(name + ".normed", x),
-                      pass.builder.activation(name + ".rstd", DType::F32, x.rows, 1)};
-  pass.builder.emit(OpKind::RmsNorm, {x, pass.weights.value({weight}), normed.y, normed.rstd},
-                    NormAttrs{pass.model.architecture.norm_epsilon});
-  return normed;
+GeluAttrs gelu_of(const Pass& pass) {
+  return {pass.model.architecture.activation == Activation::GeluByTanh};
 }
 
-View norm_backward(Pass& pass, ParameterId weight, const View& x, const View& rstd, const View& dy,
-                   const View& dresidual) {
-  const View dx = pass.builder.activation_like(pass.model.parameter(weight).name + ".dx", x);
-  pass.builder.emit(OpKind::RmsNormBackward, {dy, x, pass.weights.value({weight}), rstd, dresidual,
-                                              dx, pass.weights.gradient({weight})});
-  return dx;
-}
+bool is_gated(const Pass& pass) { return pass.model.architecture.activation == Activation::SwiGlu; }
 
-View swiglu(Pass& pass, const DecoderLayer& layer, const View& gate_up) {
-  const View out =
-      pass.builder.activation(layer.name + "swiglu", pass.dtype, gate_up.rows, gate_up.cols / 2);
-  pass.builder.emit(OpKind::SwiGlu, {gate_up, out});
+View activate(Pass& pass, const DecoderLayer& layer, const View& in) {
+  const View out = pass.builder.activation(layer.name + (is_gated(pass) ? "swiglu" : "gelu"),
+                                           pass.dtype, in.rows, in.cols / (is_gated(pass) ? 2 : 1));
+  if (is_gated(pass)) {
+    pass.builder.emit(OpKind::SwiGlu, {in, out});
+  } else {
+    pass.builder.emit(OpKind::Gelu, {in, out}, gelu_of(pass));
+  }
   return out;
 }
 
-/// The parts of a fused projection, or of its gradient.
-struct Heads {
-  View q;
-  View k;
-  View v;
-  View rotated;  ///< q and k together.
-};
-
-Heads split_heads(const Model& model, const View& qkv) {
-  const int64_t q = model.heads() * model.architecture.head_dim;
-  const int64_t kv = model.kv_heads() * model.architecture.head_dim;
-  return {qkv.columns(0, q), qkv.columns(q, kv), qkv.columns(q + kv, kv), qkv.columns(0, q + kv)};
+/// Replaces `in` by its gradient.
+void activate_backward(Pass& pass, const View& in, const View& dout) {
+  if (is_gated(pass)) {
+    pass.builder.emit(OpKind::SwiGluBackward, {in, dout});
+  } else {
+    pass.builder.emit(OpKind::GeluBackward, {in, dout}, gelu_of(pass));
+  }
 }
 
-AttentionAttrs attention_of(const Pass& pass) {
-  return {pass.model.architecture.head_dim, pass.longest_row};
+View mlp_input(const Pass& pass, const LayerActivations& saved) {
+  return pass.model.architecture.parallel_residual ? saved.x : saved.middle.y;
 }
 
 }  // namespace
@@ -66,104 +50,63 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
     if (fed != view) copies.push_back({OpKind::Copy, {fed, view}});
     return view;
   };
-  const View positions = feed("positions", Input::Positions, Symbol::Tokens);
-  const Inputs inputs{
+  Inputs inputs{
       .ids = feed("ids", Input::Ids, Symbol::Tokens),
+      .positions = feed("positions", Input::Positions, Symbol::Tokens),
       .row_ends = feed("row_ends", Input::RowEnds, Symbol::Rows),
       .keys = feed("keys", Input::Keys, Symbol::Tokens, 2),
-      .rope_table =
-          builder.activation("rope_table", DType::F32, positions.rows, architecture.head_dim),
       .supervised_index = feed("supervised_index", Input::SupervisedIndex, Symbol::Supervised),
       .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, Symbol::Supervised, 2),
       .labels = feed("labels", Input::Labels, Symbol::Supervised)};
   // After all feeds: the host would have to wait for the device before each one that came later.
   for (Op& copy : copies) builder.emit(std::move(copy));
-  builder.emit(OpKind::RopeTable, {positions, inputs.rope_table},
-               RopeTableAttrs{architecture.rope_frequencies});
+  if (const auto& [frequencies, scale] = architecture.rope; !frequencies.empty()) {
+    inputs.rope_table =
+        builder.activation("rope_table", DType::F32, inputs.ids.rows, 2 * std::ssize(frequencies));
+    builder.emit(OpKind::RopeTable, {inputs.positions, inputs.rope_table},
+                 RopeTableAttrs{frequencies, scale});
+  }
   return inputs;
 }
 
-View embedding_forward(Pass& pass) {
-  const View x = pass.builder.activation("embedded", pass.dtype, pass.inputs.ids.rows,
-                                         pass.model.architecture.hidden);
-  for (const ParameterId slice : pass.model.embedding) {
-    const Span& words = pass.model.parameter(slice).rows;
-    const View addend = words.skipped == 0 ? View{} : x;
-    pass.builder.emit({.kind = OpKind::GatherRows,
-                       .operands = {pass.weights.value({slice}), pass.inputs.ids, x, addend},
-                       .attrs = TableAttrs{words.skipped},
-                       .cut = words.cut()});
-  }
-  return sum_tokens(pass, x);
-}
-
-void embedding_backward(Pass& pass, const View& dy) {
-  const View dembedded = gather_tokens(pass, dy);
-  for (const ParameterId slice : pass.model.embedding) {
-    if (const View dtable = pass.weights.gradient({slice})) {
-      const Span& words = pass.model.parameter(slice).rows;
-      pass.builder.emit({.kind = OpKind::ScatterAddRows,
-                         .operands = {dtable, pass.inputs.ids, dembedded},
-                         .attrs = TableAttrs{words.skipped, pass.model.architecture.padding_id},
-                         .cut = words.cut()});
-    }
-  }
-}
-
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x) {
-  Builder& builder = pass.builder;
-  LayerActivations saved;
-  saved.x = x;
-
+  LayerActivations saved{x};
   const Normed attention_in = norm_forward(pass, layer.attention_norm, x);
   saved.attention_rstd = attention_in.rstd;
   saved.qkv = linear_forward(pass, layer.qkv, gather_tokens(pass, attention_in.y));
-  const Heads heads = split_heads(pass.model, saved.qkv.y);
-  builder.emit(OpKind::Rope, {heads.rotated, pass.inputs.rope_table}, RopeAttrs{});
-  saved.attended = builder.activation_like(layer.name + "attended", heads.q);
-  saved.logsumexp =
-      builder.activation(layer.name + "logsumexp", DType::F32, heads.q.rows, pass.model.heads());
-  builder.emit(OpKind::Attention,
-               {heads.q, heads.k, heads.v, pass.inputs.row_ends, saved.attended, saved.logsumexp},
-               attention_of(pass));
-  saved.middle = linear_forward(pass, layer.attention_out, saved.attended, x);
+  saved.attended = attention_forward(pass, layer, saved.qkv.y);
+  saved.middle = linear_forward(pass, layer.attention_out, saved.attended.out, x);
 
-  const Normed mlp_in = norm_forward(pass, layer.mlp_norm, saved.middle.y);
+  const Normed mlp_in = norm_forward(pass, layer.mlp_norm, mlp_input(pass, saved));
   saved.mlp_rstd = mlp_in.rstd;
-  saved.gate_up = linear_forward(pass, layer.gate_up, gather_tokens(pass, mlp_in.y));
+  saved.mlp_in = linear_forward(pass, layer.mlp_in, gather_tokens(pass, mlp_in.y));
   saved.out =
-      linear_forward(pass, layer.down, swiglu(pass, layer, saved.gate_up.y), saved.middle.y);
+      linear_forward(pass, layer.down, activate(pass, layer, saved.mlp_in.y), saved.middle.y);
   return saved;
 }
 
 View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivations& saved,
                     const View& dy) {
-  Builder& builder = pass.builder;
-  const View& gate_up = saved.gate_up.y;
-  const View dswiglu =
-      linear_backward(pass, layer.down, swiglu(pass, layer, gate_up), saved.out.reduced, dy);
-  builder.emit(OpKind::SwiGluBackward, {gate_up, dswiglu});
-  const View mlp_in = gather_tokens(pass, norm_forward(pass, layer.mlp_norm, saved.middle.y).y);
-  const View dmlp_in = linear_backward(pass, layer.gate_up, mlp_in, saved.gate_up.reduced, gate_up);
-  const View dmiddle =
-      norm_backward(pass, layer.mlp_norm, saved.middle.y, saved.mlp_rstd, dmlp_in, dy);
+  const auto normed_again = [&](const Norm& norm, const View& x) {
+    return gather_tokens(pass, norm_forward(pass, norm, x).y);
+  };
+  const View& wide = saved.mlp_in.y;
+  activate_backward(
+      pass, wide,
+      linear_backward(pass, layer.down, activate(pass, layer, wide), saved.out.reduced, dy));
+  const View mlp_x = mlp_input(pass, saved);
+  const View dmlp_in = linear_backward(pass, layer.mlp_in, normed_again(layer.mlp_norm, mlp_x),
+                                       saved.mlp_in.reduced, wide);
+  const View dresidual = norm_backward(pass, layer.mlp_norm, mlp_x, saved.mlp_rstd, dmlp_in, dy);
 
   const View dattended =
-      linear_backward(pass, layer.attention_out, saved.attended, saved.middle.reduced, dmiddle);
-  const View dqkv = builder.activation_like(layer.name + "dqkv", saved.qkv.y);
-  const Heads heads = split_heads(pass.model, saved.qkv.y);
-  const Heads dheads = split_heads(pass.model, dqkv);
-  builder.emit(OpKind::AttentionBackward,
-               {heads.q, heads.k, heads.v, pass.inputs.row_ends, saved.attended, saved.logsumexp,
-                dattended, dheads.q, dheads.k, dheads.v},
-               attention_of(pass));
-  builder.emit(OpKind::Rope, {dheads.rotated, pass.inputs.rope_table}, RopeAttrs{.inverse = true});
-  const View attention_in =
-      gather_tokens(pass, norm_forward(pass, layer.attention_norm, saved.x).y);
-  const View dattention_in =
-      linear_backward(pass, layer.qkv, attention_in, saved.qkv.reduced, dqkv);
+      linear_backward(pass, layer.attention_out, saved.attended.out, saved.middle.reduced,
+                      pass.model.architecture.parallel_residual ? dy : dresidual);
+  const View dqkv = attention_backward(pass, layer, saved.attended, dattended);
+  const View dattention_in = linear_backward(
+      pass, layer.qkv, normed_again(layer.attention_norm, saved.x), saved.qkv.reduced, dqkv);
   return norm_backward(pass, layer.attention_norm, saved.x, saved.attention_rstd, dattention_in,
-                       dmiddle);
+                       dresidual);
 }
 
 View head_loss(Pass& pass, const View& stream, const View& loss_sum) {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "model/attention.h"
 #include "model/linear.h"
 
 namespace trimtab {
@@ -11,20 +12,16 @@ namespace trimtab {
 /// Emits the feeds of a micro-batch of up to `capacity` tokens.
 Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity);
 
-View embedding_forward(Pass& pass);
-void embedding_backward(Pass& pass, const View& dy);
-
-/// What a layer's forward leaves for its backward. Norms and SwiGLU are cheap, so their outputs
-/// are not among it: the backward computes them again where a weight's gradient needs them.
+/// What a layer's forward leaves for its backward. Norms and the MLP's activation are cheap, so
+/// their outputs are not among it: the backward computes them again where a gradient needs them.
 struct LayerActivations {
   View x;
   View attention_rstd;
   LinearResult qkv;
-  View attended;
-  View logsumexp;
+  Attended attended;
   LinearResult middle;  ///< The residual stream after attention.
   View mlp_rstd;
-  LinearResult gate_up;
+  LinearResult mlp_in;
   LinearResult out;
 };
 

@@ -16,8 +16,8 @@ class Head {
  public:
   Head(Pass& pass, const View& x)
       : pass_(pass),
-        slices_(pass.model.head),
-        lora_(pass.model.head_lora ? &*pass.model.head_lora : nullptr),
+        slices_(pass.model.head.slices),
+        lora_(pass.model.head.lora ? &*pass.model.head.lora : nullptr),
         ranks_(pass.model.partition.tensor_ranks),
         x_(x),
         reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, keys()) : View{}),
@@ -44,7 +44,7 @@ class Head {
   /// Emits one of the head's ops for a slice.
   void apply(OpKind kind, ParameterId id, const View& for_tokens, const Gradients* gradients) {
     const Parameter& slice = pass_.model.parameter(id);
-    const Fused b = lora_ != nullptr ? Fused{lora_->b} : Fused{};
+    const Fused b = lora_ != nullptr ? lora_->b : Fused{};
     const auto words_of = [&](const View& matrix) {
       return matrix ? matrix.piece(slice.rows.skipped * matrix.cols, slice.rows.size, matrix.cols)
                     : matrix;

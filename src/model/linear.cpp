@@ -5,20 +5,20 @@
 namespace trimtab {
 namespace {
 
-bool drops(const Pass& pass) { return pass.training && pass.model.lora_dropout > 0; }
+bool drops(const Pass& pass, const Lora& lora) { return pass.training && lora.dropout > 0; }
 
 /// out = mask in + addend
 void drop(Pass& pass, const Lora& lora, const View& in, const View& keys, const View& addend,
           const View& out) {
   pass.builder.emit({.kind = OpKind::Dropout,
                      .operands = {in, keys, addend, out},
-                     .attrs = DropoutAttrs{pass.model.lora_dropout, lora.first_dropout_channel},
+                     .attrs = DropoutAttrs{lora.dropout, lora.first_dropout_channel},
                      .cut = pass.model.parameter(lora.a).cols.cut()});
 }
 
 /// The mask follows from the keys, so the backward draws it again instead of keeping a copy of x.
 View dropped(Pass& pass, const Lora& lora, const View& x, const View& keys) {
-  if (!drops(pass)) return x;
+  if (!drops(pass, lora)) return x;
   const View out = pass.builder.activation_like(lora.module + ".dropped", x);
   drop(pass, lora, x, keys, {}, out);
   return out;
@@ -45,7 +45,7 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
   accumulate(pass, dreduced, dropped(pass, lora, x, keys), pass.weights.gradient({lora.a}),
              {.transpose_a = true});
   const View a = pass.weights.value({lora.a});
-  if (!drops(pass)) {
+  if (!drops(pass, lora)) {
     accumulate(pass, dreduced, a, dx, {});
     return;
   }
@@ -61,14 +61,14 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
   LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
   for (const Projection& projection : linear.projections) {
     const View weight = pass.weights.value(projection.weight);
-    const View y = result.y.columns(projection.first_output, weight.rows.capacity);
+    const View y = result.y.columns(projection.first_output, projection.outputs);
     const View bias = adds_later ? View{} : pass.weights.value(projection.bias);
     pass.builder.emit(OpKind::Matmul, {x, weight, bias, adds_later ? View{} : residual, y},
-                      MatmulAttrs{.transpose_b = true});
+                      MatmulAttrs{.transpose_b = !pass.model.architecture.transposed});
   }
   for (const Lora& lora : linear.loras) {
     const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
-    const View b = pass.weights.value({lora.b});
+    const View b = pass.weights.value(lora.b);
     accumulate(pass, reduced, b, result.y.columns(lora.first_output, b.rows.capacity),
                {.transpose_b = true, .alpha = lora.scale});
     result.reduced.push_back(reduced);
@@ -86,21 +86,24 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
   const View dy = linear.partial ? gather_tokens(pass, doutput) : doutput;
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
   for (const Projection& projection : linear.projections) {
+    const bool transposed = pass.model.architecture.transposed;
     const View weight = pass.weights.value(projection.weight);
-    const View dpart = dy.columns(projection.first_output, weight.rows.capacity);
+    const View dpart = dy.columns(projection.first_output, projection.outputs);
     if (const View dweight = pass.weights.gradient(projection.weight))
-      accumulate(pass, dpart, x, dweight, {.transpose_a = true});
+      accumulate(pass, transposed ? x : dpart, transposed ? dpart : x, dweight,
+                 {.transpose_a = true});
     if (const View dbias = pass.weights.gradient(projection.bias))
       pass.builder.emit(OpKind::ColumnSum, {dpart, dbias});
     const View addend = projection.first_output == 0 ? View{} : dx;
-    pass.builder.emit(OpKind::Matmul, {dpart, weight, {}, addend, dx}, MatmulAttrs{});
+    pass.builder.emit(OpKind::Matmul, {dpart, weight, {}, addend, dx},
+                      MatmulAttrs{.transpose_b = transposed});
   }
 
   for (std::size_t i = 0; i < linear.loras.size(); ++i) {
     const Lora& lora = linear.loras[i];
-    const View b = pass.weights.value({lora.b});
+    const View b = pass.weights.value(lora.b);
     const View dpart = dy.columns(lora.first_output, b.rows.capacity);
-    accumulate(pass, dpart, reduced[i], pass.weights.gradient({lora.b}),
+    accumulate(pass, dpart, reduced[i], pass.weights.gradient(lora.b),
                {.transpose_a = true, .alpha = lora.scale});
     const View dreduced = pass.builder.activation_like(lora.module + ".dreduced", reduced[i]);
     pass.builder.emit(OpKind::Matmul, {dpart, b, {}, {}, dreduced},

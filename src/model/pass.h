@@ -20,9 +20,10 @@ class Weights {
 /// The micro-batch, as the layers see it.
 struct Inputs {
   View ids;
+  View positions;
   View row_ends;
   View keys;
-  View rope_table;
+  View rope_table;  ///< None without RoPE.
   View supervised_index;
   View supervised_keys;
   View labels;

@@ -4,56 +4,114 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/text.h"
+
 namespace trimtab {
 namespace {
 
-/// Slows the frequencies whose wavelength exceeds the original context, with a smooth transition.
-void scale_llama3(const ConfigReader& config, const ConfigReader& rope,
-                  std::vector<float>& frequencies) {
-  const double factor = rope.number("factor");
-  const double low = rope.number("low_freq_factor");
-  const double high = rope.number("high_freq_factor");
-  const auto context = static_cast<double>(rope.has("original_max_position_embeddings")
-                                               ? rope.size("original_max_position_embeddings")
-                                               : config.size("max_position_embeddings"));
-  if (factor <= 0) rope.reject("factor", "expected a positive number");
-  if (high <= low) rope.reject("high_freq_factor", "it must exceed low_freq_factor");
-  for (float& frequency : frequencies) {
-    const double turns = context * frequency / (2 * std::numbers::pi);
-    const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
-    frequency = static_cast<float>(frequency * (kept + (1 - kept) / factor));
+double positive(const ConfigReader& place, const std::string& key,
+                std::optional<double> fallback = {}) {
+  const double value = place.number(key, fallback);
+  if (value <= 0) place.reject(key, "expected a positive number");
+  return value;
+}
+
+/// Slows each frequency by `factor`, but for the share of it that `kept` gives for its index.
+template <class Kept>
+void slow_down(Rope& rope, double factor, const Kept& kept) {
+  for (std::size_t i = 0; i < rope.frequencies.size(); ++i) {
+    const double share = std::clamp(kept(i), 0.0, 1.0);
+    rope.frequencies[i] = static_cast<float>(rope.frequencies[i] * (share + (1 - share) / factor));
   }
+}
+
+double original_context(const ConfigReader& config, const ConfigReader& scaling) {
+  const std::string key = "original_max_position_embeddings";
+  if (config.has(key)) return static_cast<double>(config.size(key));
+  return static_cast<double>(scaling.has(key) ? scaling.size(key)
+                                              : config.size("max_position_embeddings"));
+}
+
+/// Slows the frequencies whose wavelength exceeds the original context, with a smooth transition.
+void scale_llama3(const ConfigReader& config, const ConfigReader& scaling, Rope& rope) {
+  const double factor = positive(scaling, "factor");
+  const double low = scaling.number("low_freq_factor");
+  const double high = scaling.number("high_freq_factor");
+  const double context = original_context(config, scaling);
+  if (high <= low) scaling.reject("high_freq_factor", "it must exceed low_freq_factor");
+  slow_down(rope, factor, [&](std::size_t i) {
+    return (context * rope.frequencies[i] / (2 * std::numbers::pi) - low) / (high - low);
+  });
+}
+
+/// The same with a transition that is linear in the channel, and with sharper attention.
+void scale_yarn(const ConfigReader& config, const ConfigReader& scaling, double theta, Rope& rope) {
+  const double context = original_context(config, scaling);
+  const double factor = scaling.has("factor")
+                            ? positive(scaling, "factor")
+                            : static_cast<double>(config.size("max_position_embeddings")) / context;
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto pair_that_turns = [&](const char* key, double fallback) {
+    const double turns = scaling.number(key, 0) > 0 ? scaling.number(key) : fallback;
+    return pairs * std::log(context / (turns * 2 * std::numbers::pi)) / std::log(theta);
+  };
+  double low = pair_that_turns("beta_fast", 32);
+  double high = pair_that_turns("beta_slow", 1);
+  if (scaling.flag("truncate", true))
+    std::tie(low, high) = std::pair(std::floor(low), std::ceil(high));
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * pairs - 1);
+  const double width = high == low ? 0.001 : high - low;
+  slow_down(rope, factor,
+            [&](std::size_t i) { return 1 - (static_cast<double>(i) - low) / width; });
+
+  const auto sharpening = [&](double weight) {
+    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
+  };
+  const double own = scaling.number("mscale", 0);
+  const double of_all = scaling.number("mscale_all_dim", 0);
+  rope.scale = static_cast<float>(
+      scaling.number("attention_factor",
+                     own > 0 && of_all > 0 ? sharpening(own) / sharpening(of_all) : sharpening(1)));
 }
 
 }  // namespace
 
-std::vector<float> rope_frequencies(const ConfigReader& config, std::int64_t head_dim) {
-  // Transformers 4 has rope_scaling and a top-level rope_theta; 5 merges them into rope_parameters.
-  const ConfigReader rope =
+Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults& defaults) {
+  // Transformers 4 has rope_scaling and top-level keys; 5 merges them into rope_parameters.
+  const ConfigReader scaling =
       config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  for (const ConfigReader* place : {&config, &rope}) {
-    if (place->number("partial_rotary_factor", 1) != 1) {
-      place->reject("partial_rotary_factor", "partial rotation is not supported");
-    }
+  const auto place_of = [&](const char* key) { return scaling.has(key) ? scaling : config; };
+  const double theta = positive(place_of("rope_theta"), "rope_theta", defaults.theta);
+  const char* share_key = "partial_rotary_factor";
+  const double share = place_of(share_key).number(share_key, defaults.share.value_or(1));
+  if (share != 1 && !defaults.share)
+    place_of(share_key).reject(share_key, "this family has no partial rotation");
+  const auto turning = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
+  if (turning % 2 != 0 || turning == 0 || turning > head_dim) {
+    place_of(share_key).reject(
+        share == 1 ? "head_dim" : share_key,
+        cat("RoPE needs an even number of a head's ", head_dim, " channels, not ", turning));
   }
-  const ConfigReader& theta_place = rope.has("rope_theta") ? rope : config;
-  const auto theta = static_cast<float>(theta_place.number("rope_theta", 10000));
-  if (theta <= 0) theta_place.reject("rope_theta", "expected a positive number");
 
   // In fp32, as Transformers does: far positions magnify the last bit of a frequency.
-  std::vector<float> frequencies;
-  for (std::int64_t i = 0; i < head_dim; i += 2) {
-    frequencies.push_back(1 /
-                          std::pow(theta, static_cast<float>(i) / static_cast<float>(head_dim)));
+  Rope rope;
+  for (int64_t i = 0; i < turning; i += 2) {
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta),
+                                            static_cast<float>(i) / static_cast<float>(turning)));
   }
-  const std::string key = rope.has("rope_type") ? "rope_type" : "type";
-  const std::string type = rope.text(key, "default");
-  if (type == "llama3") {
-    scale_llama3(config, rope, frequencies);
+  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
+  const std::string type = scaling.text(key, "default");
+  if (type == "linear") {
+    slow_down(rope, positive(scaling, "factor"), [](std::size_t) { return 0.0; });
+  } else if (type == "llama3") {
+    scale_llama3(config, scaling, rope);
+  } else if (type == "yarn") {
+    scale_yarn(config, scaling, theta, rope);
   } else if (type != "default") {
-    rope.reject(key, R"(only "default" and "llama3" RoPE are supported)");
+    scaling.reject(key, "only default, linear, llama3 and yarn RoPE are supported");
   }
-  return frequencies;
+  return rope;
 }
 
 }  // namespace trimtab

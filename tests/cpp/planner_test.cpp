@@ -126,7 +126,7 @@ TEST_CASE("the overlap checker rejects a real plan with one thing broken") {
   std::string expected = "overlaps";
 
   SUBCASE("two saved activations share a place") { saved = offset_of("model.layers.2.qkv"); }
-  SUBCASE("one starts inside another") { saved = offset_of("model.layers.2.gate_up") + kAlignment; }
+  SUBCASE("one starts inside another") { saved = offset_of("model.layers.2.mlp_in") + kAlignment; }
   SUBCASE("an activation lies on a weight") { saved = offset_of("block0.weights"); }
   SUBCASE("an activation lies on a gradient") { saved = offset_of("block1.gradient"); }
   SUBCASE("saving's staging lies on the optimizer") {

@@ -5,9 +5,9 @@
 namespace trimtab {
 
 Architecture describe_llama(const ConfigReader& config) {
-  constexpr int64_t kMostLayers = 1024;
   Architecture a;
-  a.names = {.embedding = "model.embed_tokens",
+  a.names = {.base = "model.",
+             .embedding = "model.embed_tokens",
              .layers = "model.layers",
              .attention_norm = "input_layernorm",
              .query = "self_attn.q_proj",
@@ -18,14 +18,13 @@ Architecture describe_llama(const ConfigReader& config) {
              .gate = "mlp.gate_proj",
              .up = "mlp.up_proj",
              .down = "mlp.down_proj",
-             .final_norm = "model.norm",
-             .head = "lm_head"};
+             .final_norm = "model.norm"};
   a.default_lora_targets = {"q_proj", "v_proj"};
 
   a.vocabulary = config.size("vocab_size");
   a.hidden = config.size("hidden_size");
   a.intermediate = config.size("intermediate_size");
-  a.layers = config.size("num_hidden_layers");
+  a.layers = read_layers(config, "num_hidden_layers");
   a.heads = config.size("num_attention_heads");
   a.kv_heads = config.size("num_key_value_heads", a.heads);
   a.head_dim = config.size("head_dim", a.hidden / a.heads);
@@ -34,12 +33,9 @@ Architecture describe_llama(const ConfigReader& config) {
   a.tied_head = config.flag("tie_word_embeddings", false);
   a.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
 
-  if (a.layers > kMostLayers) config.reject("num_hidden_layers", cat("the limit is ", kMostLayers));
   if (a.heads % a.kv_heads != 0) {
     config.reject("num_key_value_heads", cat("it must divide the ", a.heads, " attention heads"));
   }
-  if (a.head_dim % 2 != 0)
-    config.reject("head_dim", cat("RoPE needs an even size, not ", a.head_dim));
   if (const std::string activation = config.text("hidden_act", "silu");
       activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "only \"silu\" is supported");
@@ -52,7 +48,7 @@ Architecture describe_llama(const ConfigReader& config) {
     const int64_t id = config.integer("pad_token_id", 0);
     a.padding_id = id < 0 ? id + a.vocabulary : id;
   }
-  a.rope_frequencies = rope_frequencies(config, a.head_dim);
+  a.rope = read_rope(config, a.head_dim);
   return a;
 }
 

@@ -7,16 +7,17 @@ Architecture describe_qwen2(const ConfigReader& config) {
   a.qkv_bias = true;
   a.attention_out_bias = a.mlp_bias = false;
 
-  for (const std::string& type : config.texts("layer_types")) {
-    if (type != "full_attention")
-      config.reject("layer_types", "only \"full_attention\" is supported");
+  const int64_t window = config.flag("use_sliding_window", false) ? read_window(config) : 0;
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (config.has("layer_types") && std::ssize(types) != a.layers)
+    config.reject("layer_types", "expected an entry for each layer");
+  for (const std::string& type : types) {
+    if (type != "full_attention" && (type != "sliding_attention" || window == 0))
+      config.reject("layer_types", "expected full_attention, or with a window sliding_attention");
+    a.windows.push_back(type == "full_attention" ? 0 : window);
   }
-  const bool has_window = !config.mentions("sliding_window") || config.has("sliding_window");
-  if (!config.has("layer_types") && config.flag("use_sliding_window", false) && has_window &&
-      config.integer("max_window_layers", 28) < a.layers) {
-    config.reject("use_sliding_window",
-                  "sliding-window attention is not supported; set it to false");
-  }
+  for (int64_t i = std::ssize(types); i < a.layers; ++i)
+    a.windows.push_back(i < config.integer("max_window_layers", 28) ? 0 : window);
   return a;
 }
 

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/nf4_tensor.h"
+#include "checkpoint/tensor_files.h"
+#include "model/model.h"
+
+namespace trimtab {
+
+/// The tensors of a whole model, by the names that Transformers saves them under, however the files
+/// spell those. With no files, there are none.
+class BaseWeights {
+ public:
+  /// Checks every tensor's name, shape and dtype against the config.
+  BaseWeights(const std::string& config, const std::vector<std::string>& paths);
+
+  /// The narrowest dtype that holds all the matrices exactly, quantised ones aside.
+  [[nodiscard]] DType matrix_dtype() const { return matrix_dtype_; }
+  /// The config ties the head, but the files hold one that differs. Transformers then keeps both.
+  [[nodiscard]] bool unties_head() const { return unties_head_; }
+  /// Tensors in the files that the config has no place for.
+  [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+  /// A checksum of a sample of each tensor, by name. It tells models apart without reading them,
+  /// however their files are cut.
+  [[nodiscard]] std::map<std::string, std::string> fingerprint() const;
+
+  /// A tied head is the embedding.
+  [[nodiscard]] std::string canonical(const std::string& name) const;
+  /// None if the tensor is quantised, or there are no files.
+  [[nodiscard]] const StoredTensor* plain(const std::string& name) const;
+  /// None unless it is quantised.
+  [[nodiscard]] std::unique_ptr<Nf4Tensor> quantised(const std::string& name) const;
+
+ private:
+  struct Quantised {
+    std::string spelling;
+    std::vector<int64_t> shape;
+  };
+
+  void resolve(const Model& model);
+  [[nodiscard]] std::string spelling_of(const std::string& name) const;
+
+  TensorFiles files_;
+  ModuleNames names_;
+  std::string embedding_;
+  std::string head_;
+  bool tied_ = false;
+  std::map<std::string, StoredTensor> plain_;
+  std::map<std::string, Quantised> quantised_;
+  DType matrix_dtype_ = DType::F32;
+  bool unties_head_ = false;
+  std::vector<std::string> unused_;
+};
+
+}  // namespace trimtab

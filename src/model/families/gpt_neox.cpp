@@ -1,0 +1,41 @@
+#include "model/families/families.h"
+#include "model/rope.h"
+
+namespace trimtab {
+
+Architecture describe_gpt_neox(const ConfigReader& config) {
+  Architecture a;
+  a.names = {.base = "gpt_neox.",
+             .embedding = "gpt_neox.embed_in",
+             .layers = "gpt_neox.layers",
+             .attention_norm = "input_layernorm",
+             .query = "attention.query_key_value",
+             .attention_out = "attention.dense",
+             .mlp_norm = "post_attention_layernorm",
+             .up = "mlp.dense_h_to_4h",
+             .down = "mlp.dense_4h_to_h",
+             .final_norm = "gpt_neox.final_layer_norm",
+             .head_in_files = "embed_out"};
+  a.default_lora_targets = {"query_key_value"};
+
+  a.vocabulary = config.size("vocab_size");
+  a.hidden = config.size("hidden_size");
+  a.intermediate = config.size("intermediate_size");
+  a.layers = read_layers(config, "num_hidden_layers");
+  a.heads = a.kv_heads = config.size("num_attention_heads");
+  a.head_dim = read_even_heads(config, "hidden_size", a);
+
+  a.layer_norm = a.mlp_bias = true;
+  a.norm_epsilon = static_cast<float>(config.number("layer_norm_eps", 1e-5));
+  a.activation = read_gelu(config, "hidden_act", "gelu");
+  a.parallel_residual = config.flag("use_parallel_residual", true);
+  a.qkv_form = QkvForm::ByHead;
+  a.qkv_bias = a.attention_out_bias = config.flag("attention_bias", true);
+  a.tied_head = config.flag("tie_word_embeddings", false);
+  a.rope = read_rope(config, a.head_dim,
+                     {config.number("rotary_emb_base", 10000), config.number("rotary_pct", 0.25)});
+  a.dropouts = read_dropouts(config, {"attention_dropout", "hidden_dropout"}, 0);
+  return a;
+}
+
+}  // namespace trimtab

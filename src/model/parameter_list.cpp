@@ -1,0 +1,90 @@
+#include "model/parameter_list.h"
+
+#include <numeric>
+
+#include "trimtab/error.h"
+
+namespace trimtab {
+namespace {
+
+constexpr const char* kPeftPrefix = "base_model.model.";
+
+/// The longest runs of a rank's elements, up to `block`, that each lie in one block of the tensor.
+int64_t run_within(int64_t block, const Span& rows, const Span& cols) {
+  if (cols.parts > 1) return cols.total % cols.parts == 0 ? std::gcd(block, cols.size) : 1;
+  if (rows.parts == 1) return block;
+  return std::gcd(block, cols.total * (rows.total % rows.parts == 0 ? rows.size : 1));
+}
+
+}  // namespace
+
+bool ParameterList::saves(const std::string& module) const {
+  return std::ranges::count(settings_.saved_modules, module) > 0;
+}
+
+bool ParameterList::adapts(const std::string& module) const {
+  return std::ranges::count(settings_.lora, module, &LoraTarget::module) > 0;
+}
+
+bool ParameterList::quantises(const std::string& module) const {
+  const auto names = [&](const std::string& name) {
+    return module == name || module.starts_with(name + ".") || module.ends_with("." + name);
+  };
+  const bool trains = !settings_.frozen && settings_.lora.empty();
+  return model_.quantisation != Quantisation::None && !trains && !saves(module) &&
+         std::ranges::none_of(model_.architecture.unquantised, names);
+}
+
+ParameterId ParameterList::weight(const std::string& module, const std::string& files,
+                                  Parameter parameter) {
+  if (model_.modules.empty() || model_.modules.back() != module) model_.modules.push_back(module);
+  parameter.base_name = files + ".weight";
+  parameter.adapter = saves(module);
+  parameter.name = parameter.adapter ? kPeftPrefix + module + ".weight" : parameter.base_name;
+  const bool trains = parameter.adapter || settings_.lora.empty();
+  return add(std::move(parameter), trains);
+}
+
+ParameterId ParameterList::linear_weight(const std::string& module, Parameter parameter) {
+  if (quantises(module)) {
+    if (model_.architecture.transposed)
+      throw InputError("this family's Conv1D layers cannot be quantised; drop load_in_4bit");
+    const bool nested = model_.quantisation == Quantisation::NestedNf4;
+    parameter.packed = {parameter.size(), run_within(64, parameter.rows, parameter.cols),
+                        nested ? run_within(64 * 256, parameter.rows, parameter.cols) : 0};
+  }
+  return weight(module, module, std::move(parameter));
+}
+
+ParameterId ParameterList::bias(const std::string& module, Parameter parameter) {
+  const LoraBias which = settings_.lora_bias;
+  parameter.base_name = module + ".bias";
+  parameter.adapter =
+      saves(module) || which == LoraBias::All || (which == LoraBias::OfAdapted && adapts(module));
+  parameter.name = parameter.adapter
+                       ? kPeftPrefix + module + (adapts(module) ? ".base_layer.bias" : ".bias")
+                       : parameter.base_name;
+  const bool trains = parameter.adapter || settings_.lora.empty();
+  return add(std::move(parameter), trains);
+}
+
+ParameterId ParameterList::of_adapter(const std::string& name, Parameter parameter) {
+  parameter.name = kPeftPrefix + name;
+  parameter.adapter = true;
+  return add(std::move(parameter), /*trains=*/true);
+}
+
+ParameterId ParameterList::constant(Parameter parameter) {
+  return add(std::move(parameter), /*trains=*/false);
+}
+
+ParameterId ParameterList::add(Parameter parameter, bool trains) {
+  parameter.block = block_;
+  parameter.trainable = trains && !settings_.frozen;
+  parameter.copies = model_.partition.tensor_ranks / (parameter.rows.parts * parameter.cols.parts);
+  parameter.partial &= parameter.copies > 1;
+  model_.parameters.push_back(std::move(parameter));
+  return static_cast<ParameterId>(model_.parameters.size() - 1);
+}
+
+}  // namespace trimtab

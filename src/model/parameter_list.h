@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/model.h"
+
+namespace trimtab {
+
+/// Adds a model's parameters, and decides of each whether it trains, in which form it is held, and
+/// under which name it is saved.
+class ParameterList {
+ public:
+  ParameterList(Model& model, const ModelSettings& settings) : model_(model), settings_(settings) {}
+
+  /// What is added from now on belongs to the next block.
+  void end_block() { ++block_; }
+
+  /// Whether the module is saved whole in the adapter.
+  [[nodiscard]] bool saves(const std::string& module) const;
+
+  // Each takes a parameter with its shape, spans and initialiser, and `partial` set if copies of it
+  // would get terms of its gradient.
+
+  /// The weight of a module. `files` is that module's name in the files.
+  ParameterId weight(const std::string& module, const std::string& files, Parameter parameter);
+  /// The same for a linear module of a layer, which may be quantised.
+  ParameterId linear_weight(const std::string& module, Parameter parameter);
+  ParameterId bias(const std::string& module, Parameter parameter);
+  /// What only an adapter has; `name` is without PEFT's prefix.
+  ParameterId of_adapter(const std::string& name, Parameter parameter);
+  ParameterId constant(Parameter parameter);
+
+ private:
+  [[nodiscard]] bool adapts(const std::string& module) const;
+  [[nodiscard]] bool quantises(const std::string& module) const;
+  ParameterId add(Parameter parameter, bool trains);
+
+  Model& model_;
+  const ModelSettings& settings_;
+  int block_ = 0;
+};
+
+}  // namespace trimtab
