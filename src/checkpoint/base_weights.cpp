@@ -75,7 +75,7 @@ void BaseWeights::resolve(const Model& model) {
 }
 
 std::map<std::string, std::string> BaseWeights::fingerprint() const {
-  constexpr int64_t kRun = 4096;
+  static constexpr int64_t kRun = 4096;
   const auto sample = [](int64_t size, const auto& floats) {
     const int64_t count = std::min(kRun, size);
     std::uint64_t sum = 0;

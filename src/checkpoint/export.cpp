@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/kernel_set.h"
+
 namespace trimtab {
 namespace {
 
