@@ -147,9 +147,15 @@ void convert(const Op& op) {
 void dequantize(const Op& op) {
   const auto& layout = attrs_of<Nf4Layout>(op);
   const auto [packed, out] = operands_of<2>(op);
+  const auto power_of_two = [](int64_t size) { return size > 0 && (size & (size - 1)) == 0; };
+  require(power_of_two(layout.block) &&
+              (layout.nested_block == 0 ||
+               (power_of_two(layout.nested_block) && layout.nested_block >= layout.block)),
+          "blocks must be powers of two, and a nested block must hold whole ones");
   expect("packed", packed, DType::I32, kOne, layout.words());
   expect_real("out", out);
-  require(out.rows.fixed() && out.span() == layout.elements, "out must hold the packed elements");
+  require(out.rows.fixed() && out.stride == out.cols && out.span() == layout.elements,
+          "out must hold the packed elements, without gaps");
 }
 
 void add(const Op& op) {

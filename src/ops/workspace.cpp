@@ -69,6 +69,11 @@ std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
   return parts;
 }
 
+/// The most keys that so many neighbouring queries see between them.
+int64_t keys_seen(const AttentionAttrs& attrs, int64_t queries) {
+  return attrs.window > 0 ? min(attrs.longest_row, attrs.window + queries - 1) : attrs.longest_row;
+}
+
 std::vector<ScratchPart> cpu_attention_scratch(const Op& op, int64_t threads) {
   const auto& attrs = std::get<AttentionAttrs>(op.attrs);
   const View& q = op.operands[0];
@@ -78,7 +83,7 @@ std::vector<ScratchPart> cpu_attention_scratch(const Op& op, int64_t threads) {
   const int64_t queries = min(tile::kQueries, attrs.longest_row);
   const int64_t row = shares(widened * attrs.longest_row);
   const int64_t block = shares(widened * queries);
-  const int64_t scores = shares(queries * attrs.longest_row);
+  const int64_t scores = shares(queries * keys_seen(attrs, queries));
   std::vector<ScratchPart> parts = {
       {"keys", row}, {"values", row}, {"queries", block}, {"result", block}, {"scores", scores}};
   if (op.kind == OpKind::AttentionBackward) {
@@ -99,11 +104,19 @@ Workspace aten_attention(const Op& op, int64_t threads) {
   const int64_t block = min<int64_t>(attrs.longest_row, 256) *
                         (min<int64_t>(attrs.longest_row, 512) + attrs.head_dim);
   const int64_t statistics = q / attrs.head_dim;
+  const int64_t queries = min(attrs.longest_row, tile::kAtenRows);
+  const ScratchPart mask{"mask", attrs.window > 0 ? queries * keys_seen(attrs, queries) : 0};
   if (op.kind == OpKind::Attention) {
-    return {{{"q", q}, {"k", k}, {"v", k}}, 4 * (q + statistics + threads * block)};
+    return {{mask, {"q", q}, {"k", k}, {"v", k}}, 4 * (q + statistics + threads * block)};
   }
-  return {{{"q", q}, {"k", k}, {"v", k}, {"out", q}, {"dout", q}},
+  const int64_t sums = attrs.window > 0 ? k : 0;
+  return {{mask, {"q", q}, {"k", k}, {"v", k}, {"out", q}, {"dout", q}, {"dk", sums}, {"dv", sums}},
           4 * (q + 2 * k + statistics + 2 * threads * block)};
+}
+
+/// The mean of each token, which a LayerNorm's fused backward keeps for the weight's gradient.
+ScratchPart token_means(const Op& op) {
+  return {"means", op.operands[6] ? op.operands[0].rows.capacity : 0};
 }
 
 int64_t block_rows(int64_t cols, Device device) {
@@ -140,9 +153,32 @@ Workspace aten_workspace(const Op& op, const Target& target) {
         min(like.rows.capacity, block_rows(like.cols, target.device)) * like.cols;
     return std::vector<ScratchPart>(count, {"block", floats});
   };
-  const ScratchPart flat{"block", min(first.rows.capacity * first.cols,
-                                      on_cpu ? tile::kAtenElements : tile::kGpuElements)};
+  const int64_t most_elements = on_cpu ? tile::kAtenElements : tile::kGpuElements;
+  const ScratchPart flat{"block", min(first.rows.capacity * first.cols, most_elements)};
+  // A number for each head of a block.
+  const auto per_head = [&](const View& rstd) {
+    const int64_t bytes =
+        4 * min(first.rows.capacity, block_rows(first.cols, target.device)) * rstd.cols;
+    return on_cpu ? bytes : gpu_block_bytes(bytes);
+  };
   switch (op.kind) {
+    case OpKind::Dequantize: {
+      const auto& layout = std::get<Nf4Layout>(op.attrs);
+      const int64_t piece = min(round_up(layout.elements, 2), most_elements);
+      const int64_t scales = layout.nested_block > 0 ? ceil_div(piece, layout.block) : 0;
+      return {{{"codes", piece}, {"block", piece}, {"scales", scales}}};
+    }
+    case OpKind::HeadNorm:
+      return {blocks(1, first), per_head(op.operands[3])};
+    case OpKind::HeadNormBackward:
+      return {blocks(2, first), per_head(op.operands[3])};
+    case OpKind::LayerNormBackward: {
+      Workspace workspace{blocks(2, first)};
+      workspace.scratch.push_back(token_means(op));
+      return workspace;
+    }
+    case OpKind::GeluBackward:
+      return {blocks(3, first)};
     case OpKind::GatherRows:
       return {blocks(2, op.operands[2])};
     case OpKind::ScatterAddRows:
@@ -151,12 +187,14 @@ Workspace aten_workspace(const Op& op, const Target& target) {
       return {blocks(2, first), 4 * first.cols};
     case OpKind::ColumnSum:
     case OpKind::RmsNorm:
+    case OpKind::LayerNorm:
     case OpKind::HeadCombine:
       return {blocks(1, first)};
     case OpKind::Residual:
     case OpKind::ResidualNorm:
     case OpKind::RmsNormBackward:
     case OpKind::Rope:
+    case OpKind::Gelu:
       return {blocks(2, first)};
     case OpKind::Attention:
     case OpKind::AttentionBackward:
@@ -199,6 +237,8 @@ Workspace workspace_of(const Op& op, const Target& target) {
     workspace = aten_workspace(op, target);
   } else if (op.kind == OpKind::Attention || op.kind == OpKind::AttentionBackward) {
     workspace.scratch = cpu_attention_scratch(op, target.threads);
+  } else if (op.kind == OpKind::LayerNormBackward) {
+    workspace.scratch = {token_means(op)};
   }
   // ATen makes tensors of its own for scalars, and for one number per row of a block.
   if (on_gpu) {

@@ -42,6 +42,11 @@ inline Operand in_place(Operand addend) {
   return addend;
 }
 
+inline at::Tensor wide(const Operand& operand) { return operand.values.to(at::kDouble); }
+
+/// An fp64 copy that autograd gives a gradient.
+inline at::Tensor leaf(const Operand& operand) { return wide(operand).requires_grad_(); }
+
 /// A GPU's set on the CPU, with the stand-ins in emulation/ for what only a GPU has.
 inline Bench emulated(Kernels kernels, bool flash = true) {
   at::globalContext().setUserEnabledMkldnn(false);  // its narrow matmuls allocate; cuBLAS's do not

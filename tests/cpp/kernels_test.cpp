@@ -2,6 +2,8 @@
 // sets share, the tiling of matmul and of the head, is checked against plain fp64 formulas too.
 
 #include <ATen/Context.h>
+#include <ATen/ops/block_diag.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/tensor.h>
 
@@ -15,8 +17,6 @@ namespace trimtab::test {
 namespace {
 
 using enum DType;
-
-at::Tensor wide(const Operand& operand) { return operand.values.to(at::kDouble); }
 
 Operand indices(int64_t rows, int64_t below) { return integers(at::randint(below, {rows, 1})); }
 
@@ -79,6 +79,7 @@ TEST_CASE("any one operand may start or stride off a vector's alignment") {
   const Operand gate_up = tokens(5, 64, BF16);
   const Operand flat{fixed(1, 32).values.abs()};
   const Operand rstd = tokens(5, 1);
+  const Operand of_head = fixed(1, 16);
   const Operand three = integers(at::randint(3, {5, 1}));
   const Operand ends = integers(at::tensor({2, 5}).unsqueeze(1), Symbol::Rows);
   // In bf16 the rounding of `out` would swamp the gradients of such short rows.
@@ -101,6 +102,12 @@ TEST_CASE("any one operand may start or stride off a vector's alignment") {
       {OpKind::Residual, {x, flat, x}, {}},
       {OpKind::ResidualNorm, {x, flat, x, flat, x, rstd}, NormAttrs{0.01F}},
       {OpKind::RmsNormBackward, {tokens(5, 32, BF16), x, flat, rstd, x, x, flat}, {}},
+      {OpKind::HeadNorm, {x, of_head, x, tokens(5, 2)}, NormAttrs{0.01F}},
+      {OpKind::HeadNormBackward, {tokens(5, 32, BF16), x, of_head, tokens(5, 2), x, of_head}, {}},
+      {OpKind::LayerNorm, {x, flat, x, rstd, flat}, NormAttrs{0.01F}},
+      {OpKind::LayerNormBackward, {tokens(5, 32, BF16), x, flat, rstd, x, x, flat}, {}},
+      {OpKind::Gelu, {x, x}, GeluAttrs{}},
+      {OpKind::GeluBackward, {x, x}, GeluAttrs{}},
       {OpKind::Rope, {x, tokens(5, 16)}, RopeAttrs{}},
       {OpKind::SwiGlu, {gate_up, x}, {}},
       {OpKind::SwiGluBackward, {gate_up, x}, {}},
@@ -205,12 +212,13 @@ using Heads = std::array<int64_t, 3>;
 /// Runs the forward and the backward, and returns the backward's operands.
 std::vector<Operand> check_attention(DType dtype, const std::vector<int>& lengths, Heads sizes,
                                      int64_t capacity = 0,
-                                     const std::vector<Bench>& sets = benches()) {
+                                     const std::vector<Bench>& sets = benches(),
+                                     int64_t window = 0) {
   const auto [heads, kv_heads, dim] = sizes;
   INFO(std::string(name_of(dtype)), " ", lengths[0], " ", heads, " ", dim);
   std::vector<int> ends(lengths.size());
   std::partial_sum(lengths.begin(), lengths.end(), ends.begin());
-  const AttentionAttrs attrs{dim, std::ranges::max(lengths)};
+  const AttentionAttrs attrs{dim, std::ranges::max(lengths), window};
   const Operand q = tokens(ends.back(), heads * dim, dtype);
   const Operand k = tokens(ends.back(), kv_heads * dim, dtype);
   const Operand v = tokens(ends.back(), kv_heads * dim, dtype);
@@ -239,6 +247,53 @@ TEST_CASE("attention over packed rows of ragged lengths") {
         check_attention(dtype, lengths, heads);
     }
   }
+}
+
+TEST_CASE("attention in a sliding window") {
+  at::manual_seed(0);
+  // Rows shorter than a window, as long, one longer, and over several blocks of queries.
+  const std::vector<int> lengths{3, 64, 65, tile::kAtenRows + 70};
+  constexpr int64_t kDim = 10;
+  const std::vector<Bench> without_flash{emulated(Kernels::Aten, /*flash=*/false)};
+  for (const int64_t window : {2, 64, 101, 300}) {
+    CAPTURE(window);
+    check_attention(F16, lengths, {4, 2, 16}, 0, benches(), window);
+    check_attention(F16, lengths, {2, 1, kDim}, 0, without_flash, window);
+    const auto operands = check_attention(F32, lengths, {2, 1, kDim}, 0, benches(), window);
+    const auto results = run_op(oracle_bench(), OpKind::AttentionBackward, operands,
+                                AttentionAttrs{kDim, lengths.back(), window});
+
+    std::vector<at::Tensor> rows;
+    rows.reserve(lengths.size());
+    for (const int length : lengths) rows.push_back(at::ones({length, length}));
+    const at::Tensor masked = at::block_diag(rows).tril().triu(1 - window).eq(0);
+    const at::Tensor q = leaf(operands[0]);
+    const at::Tensor k = leaf(operands[1]);
+    const at::Tensor v = leaf(operands[2]);
+    const at::Tensor scores =
+        (q.view({-1, 2, kDim}).transpose(0, 1).matmul(k.t()) / std::sqrt(kDim))
+            .masked_fill(masked, -INFINITY);
+    const at::Tensor out = scores.softmax(2).matmul(v).transpose(0, 1).flatten(1);
+    out.mul(wide(operands[6])).sum().backward();
+    check_close(operands[4].values, out);
+    check_close(operands[5].values, scores.logsumexp(2).t());
+    check_close(results[7], q.grad());
+    check_close(results[8], k.grad());
+    check_close(results[9], v.grad());
+  }
+}
+
+TEST_CASE("a window over several tiles of keys, whose mask the oracle must not copy") {
+  at::manual_seed(0);
+  check_attention(F32, {tile::kGemmK + 600}, {1, 1, 8}, 0, {benches().front()}, tile::kGemmK + 9);
+}
+
+TEST_CASE("in a window of one key, a token attends to itself") {
+  const Operand v = tokens(70, 8, F16);
+  const Operand ends = integers(at::tensor({70}).unsqueeze(1), Symbol::Rows);
+  CHECK(check_sets_agree(OpKind::Attention, {tokens(70, 8, F16), v, v, ends, v, tokens(70, 1)},
+                         AttentionAttrs{8, 70, 1})[4]
+            .equal(v.values));
 }
 
 /// The backward of Qwen2.5-32B's attention, as the decoder emits it.

@@ -40,6 +40,11 @@ struct Piece {
   [[nodiscard]] int64_t longest() const {
     return std::min(call.attrs<AttentionAttrs>().longest_row, tokens());
   }
+  /// The keys that a query sees, its own included, if they are limited.
+  [[nodiscard]] std::optional<int64_t> window() const {
+    const int64_t keys = call.attrs<AttentionAttrs>().window;
+    return keys > 0 ? std::optional(keys) : std::nullopt;
+  }
   [[nodiscard]] at::Tensor count_to(int64_t end) const { return at::arange(end, starts.options()); }
 
   /// The piece's heads of an operand with `width` columns for each head.
@@ -102,17 +107,31 @@ void for_pieces(const Call& call, bool flash, const Body& body) {
 /// Told that no row has more than one token, flash attention takes its path for decoding.
 int64_t flash_longest(const Piece& piece) { return std::max<int64_t>(piece.longest(), 2); }
 
+/// Flash attention is either causal, or counts the keys on each side of a query's own.
+struct FlashMask {
+  bool causal;
+  std::optional<int64_t> left;
+  std::optional<int64_t> right;
+};
+
+FlashMask flash_mask(const Piece& piece) {
+  const std::optional<int64_t> window = piece.window();
+  return window ? FlashMask{false, *window - 1, 0} : FlashMask{true, {}, {}};
+}
+
 void flash_forward(const Piece& piece) {
+  const FlashMask mask = flash_mask(piece);
   const auto [q, k, v, row_ends, out, logsumexp] = piece.call.operands<6>();
   const auto results = at::_flash_attention_forward(
       piece.read(q, Queries), piece.read(k, Keys), piece.read(v, Values), piece.starts,
-      piece.starts, flash_longest(piece), flash_longest(piece), /*dropout_p=*/0, /*is_causal=*/true,
-      /*return_debug_mask=*/false, piece.scale());
+      piece.starts, flash_longest(piece), flash_longest(piece), /*dropout_p=*/0, mask.causal,
+      /*return_debug_mask=*/false, piece.scale(), mask.left, mask.right);
   piece.write(out, std::get<0>(results));
   piece.write(logsumexp, std::get<1>(results).t().unsqueeze(2));
 }
 
 void flash_backward(const Piece& piece) {
+  const FlashMask mask = flash_mask(piece);
   const auto [q, k, v, row_ends, out, logsumexp, dout, dq, dk, dv] = piece.call.operands<10>();
   const at::Tensor by_head = tensor(piece.call.scratch[Logsumexp].matrix(piece.heads(), q.rows))
                                  .copy_(piece.own(logsumexp, 1).squeeze(2).t());
@@ -120,7 +139,8 @@ void flash_backward(const Piece& piece) {
   const auto [dqueries, dkeys, dvalues] = at::_flash_attention_backward(
       piece.read(dout, Dout), piece.read(q, Queries), piece.read(k, Keys), piece.read(v, Values),
       piece.read(out, Out), by_head, piece.starts, piece.starts, flash_longest(piece),
-      flash_longest(piece), /*dropout_p=*/0, /*is_causal=*/true, no_seed, no_seed, piece.scale());
+      flash_longest(piece), /*dropout_p=*/0, mask.causal, no_seed, no_seed, piece.scale(),
+      mask.left, mask.right);
   piece.write(dq, dqueries);
   piece.write(dk, dkeys);
   piece.write(dv, dvalues);
@@ -159,7 +179,7 @@ void efficient_forward(const Piece& piece) {
       piece.read(q, Queries).unsqueeze(0), piece.read(k, Keys, group).unsqueeze(0),
       piece.read(v, Values, group).unsqueeze(0), /*bias=*/{}, piece.starts, piece.starts,
       piece.longest(), piece.longest(), /*dropout_p=*/0, kCausalFromTopLeft,
-      /*compute_log_sumexp=*/true, piece.scale());
+      /*compute_log_sumexp=*/true, piece.scale(), /*seqlen_k=*/{}, piece.window());
   piece.write(out, std::get<0>(results).squeeze(0));
   piece.write(logsumexp, logsumexp_by_token(piece, std::get<1>(results)));
 }
@@ -173,7 +193,8 @@ void efficient_backward(const Piece& piece) {
       piece.read(k, Keys, group).unsqueeze(0), piece.read(v, Values, group).unsqueeze(0),
       /*bias=*/{}, piece.read(out, Out).unsqueeze(0), piece.starts, piece.starts, piece.longest(),
       piece.longest(), logsumexp_by_row(piece, logsumexp), /*dropout_p=*/0, no_seed, no_seed,
-      kCausalFromTopLeft, /*bias_requires_grad=*/false, piece.scale());
+      kCausalFromTopLeft, /*bias_requires_grad=*/false, piece.scale(), /*num_splits_key=*/{},
+      piece.window());
   piece.write(dq, dqueries.squeeze(0));
   piece.write(dk, dkeys.squeeze(0).unflatten(1, {-1, group}).sum(2));
   piece.write(dv, dvalues.squeeze(0).unflatten(1, {-1, group}).sum(2));

@@ -98,6 +98,7 @@ KernelSet aten_kernels() {
   KernelSet set{"aten"};
   set[OpKind::Zero] = aten::zero;
   set[OpKind::Convert] = aten::convert;
+  set[OpKind::Dequantize] = aten::dequantize;
   set[OpKind::Add] = aten::add;
   set[OpKind::GatherRows] = aten::gather_rows;
   set[OpKind::ScatterAddRows] = aten::scatter_add_rows;

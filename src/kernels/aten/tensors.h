@@ -67,6 +67,8 @@ void for_row_blocks(const Call& call, const Matrix& like, const Body& body) {
   }
 }
 
+void dequantize(const Call& call);
+
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);

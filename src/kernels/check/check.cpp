@@ -38,9 +38,11 @@ class Checker {
   void check(const Shape& shape) {
     shape_ = shape;
     check_buffers();
+    check_norms();
     check_layers();
     check_matmuls();
-    check_attention();
+    check_attention(/*window=*/0);
+    check_attention(shape.tokens / 4);
     check_head();
   }
 
@@ -105,6 +107,10 @@ class Checker {
     const Operand positive{fixed(1, size).values.abs()};
     run(OpKind::Zero, {x});
     run(OpKind::Convert, {per_token(shape_.width), x});
+    for (const Nf4Layout& layout : {Nf4Layout{size, 64}, {size, 64, 512}, {size, 2, 2}}) {
+      run(OpKind::Dequantize,
+          {random_nf4(layout, random_), fixed(shape_.tokens, shape_.width, dtype_)}, layout);
+    }
     run(OpKind::Add, {flat, positive});
     run(OpKind::GatherRows, {fixed(7, shape_.width, dtype_), indices(11), x, in_place(x)},
         TableAttrs{2});
@@ -116,19 +122,37 @@ class Checker {
         AdamSettings{0.8, 0.95, 1e-3, 0.2});
   }
 
-  void check_layers() {
+  void check_norms() {
     const Operand x = tokens(shape_.width);
     const Operand y = tokens(shape_.width);
     const Operand weight = fixed(1, shape_.width);
     const Operand bias = fixed(1, shape_.width);
-    run(OpKind::Dropout, {x, indices(INT32_MAX, 2), in_place(y), y}, DropoutAttrs{0.3F, 17});
     run(OpKind::Residual, {x, bias, y});
     run(OpKind::RmsNorm, {x, weight, y, per_token()}, NormAttrs{0.01F});
     run(OpKind::ResidualNorm, {x, bias, y, weight, y, per_token()}, NormAttrs{0.01F});
-    run(OpKind::RmsNormBackward, {y, x, weight, per_token(), tokens(shape_.width), x, bias});
-    run(OpKind::RopeTable, {indices(100000), per_token(6)}, RopeTableAttrs{{1, 0.03F, 1e-4F}});
+    run(OpKind::LayerNorm, {x, weight, y, per_token(), bias}, NormAttrs{0.01F});
+    for (const OpKind kind : {OpKind::RmsNormBackward, OpKind::LayerNormBackward})
+      run(kind, {y, x, weight, per_token(), tokens(shape_.width), x, bias});
+    const Operand of_head = fixed(1, shape_.head_dim);
+    const Operand rstd = per_token(shape_.width / shape_.head_dim);
+    run(OpKind::HeadNorm, {x, of_head, y, rstd}, NormAttrs{0.01F});
+    run(OpKind::HeadNormBackward, {y, x, of_head, rstd, x, fixed(1, shape_.head_dim)});
+  }
+
+  void check_layers() {
+    const Operand x = tokens(shape_.width);
+    const Operand y = tokens(shape_.width);
+    run(OpKind::Dropout, {x, indices(INT32_MAX, 2), in_place(y), y}, DropoutAttrs{0.3F, 17});
+    run(OpKind::TransposeHeads, {x, y}, TransposeHeadsAttrs{2, shape_.head_dim / 2});
+    run(OpKind::RopeTable, {indices(100000), per_token(6)},
+        RopeTableAttrs{{1, 0.03F, 1e-4F}, 1.2F});
     for (const bool inverse : {false, true})
       run(OpKind::Rope, {x, per_token(shape_.head_dim)}, RopeAttrs{inverse});
+    run(OpKind::Rope, {x, per_token(shape_.head_dim / 4 * 2)}, RopeAttrs{false, shape_.head_dim});
+    for (const bool by_tanh : {false, true}) {
+      run(OpKind::Gelu, {x, y}, GeluAttrs{by_tanh});
+      run(OpKind::GeluBackward, {x, y}, GeluAttrs{by_tanh});
+    }
     const Operand gate_up = tokens(2 * shape_.width);
     run(OpKind::SwiGlu, {gate_up, y});
     run(OpKind::SwiGluBackward, {gate_up, y});
@@ -150,12 +174,12 @@ class Checker {
   }
 
   /// Nine short rows and a long one: more than one call of a GPU's library takes.
-  void check_attention() {
+  void check_attention(int64_t window) {
     constexpr int64_t kHeads = 6;
     const auto last = static_cast<int>(shape_.tokens);
     const Operand ends{at::tensor({1, 2, 3, 4, 5, 6, 7, 9, 12, last}).unsqueeze(1), DType::I32,
                        Symbol::Rows};
-    const AttentionAttrs attrs{shape_.head_dim, shape_.tokens - 12};
+    const AttentionAttrs attrs{shape_.head_dim, shape_.tokens - 12, window};
     const Operand q = tokens(kHeads * shape_.head_dim);
     const Operand k = tokens(2 * shape_.head_dim);
     const Operand v = tokens(2 * shape_.head_dim);

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/randn.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/ScopeExit.h>
@@ -161,6 +162,13 @@ Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& ope
   for (const at::Tensor& margin : scratch_margins)
     trial.margins_intact = trial.margins_intact && margin.cpu().eq(-1).all().item<bool>();
   return trial;
+}
+
+Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random) {
+  const at::Tensor words = at::randn({1, layout.words()}, random);
+  const int64_t bytes_end = layout.nested_block > 0 ? layout.nested_scales() : layout.scales();
+  words.slice(1, Nf4Layout::kCodes, bytes_end).view(at::kByte).random_(random);
+  return {words.view(at::kInt), DType::I32};
 }
 
 double relative_error(const at::Tensor& actual, const at::Tensor& expected) {

@@ -43,6 +43,9 @@ struct Trial {
 Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
                 const Attrs& attrs);
 
+/// A packed NF4 matrix whose codes, tables and scales are all random.
+Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random = {});
+
 /// The distance, relative to the size of `expected`.
 double relative_error(const at::Tensor& actual, const at::Tensor& expected);
 

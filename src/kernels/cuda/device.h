@@ -50,6 +50,9 @@ struct Floats {
   __device__ Floats operator-(const Floats& b) const {
     return of([&](int n) { return at[n] - b[n]; });
   }
+  __device__ Floats operator-(float b) const {
+    return of([&](int n) { return at[n] - b; });
+  }
   __device__ Floats operator*(const Floats& b) const {
     return of([&](int n) { return at[n] * b[n]; });
   }
@@ -188,10 +191,21 @@ void with_pack(int64_t cols, std::initializer_list<Matrix> matrices, const Body&
   with_type(matrices.begin()->dtype, [&]<class T>(T) { with_width<T>(cols, matrices, body); });
 }
 
-/// total += the sum over the rows of `in`, times `factor` and each row's `scale` if both are given.
-void add_column_sums(const Call& call, const Matrix& in, const Matrix& factor, const Matrix& scale,
-                     const Matrix& total);
+/// What a norm makes of its input before the weight: (x - mean) rstd, with an rstd for each head.
+/// The means are optional.
+struct Normed {
+  Matrix x;
+  Matrix rstd;
+  Matrix means;
+};
 
+/// total += the sum over the rows of `in`, times `factor` if it is given. If `total` is as wide as
+/// a head, the heads are summed too.
+void add_column_sums(const Call& call, const Matrix& in, const Normed& factor, const Matrix& total);
+
+void dequantize(const Call& call);
+
+void fuse_norm_kernels(KernelSet& set);
 void fuse_layer_kernels(KernelSet& set);
 void fuse_head_kernels(KernelSet& set);
 

@@ -63,30 +63,33 @@ void scatter_add_rows(const Call& call) {
 /// Row r of `out` gets, or with `adding` is increased by, the sum of every row that is r modulo the
 /// rows of `out`.
 template <class T, int N>
-__global__ void column_sums_kernel(Matrix in, Matrix factor, Matrix scale, Matrix out,
+__global__ void column_sums_kernel(Matrix in, Normed factor, int64_t head_dim, Matrix out,
                                    bool adding) {
   for_own_packs<N>(out.rows, out.cols, [&](int64_t run, int64_t j) {
+    const int64_t head = j / head_dim;
     Floats<N> sum{};
     for (int64_t i = run; i < in.rows; i += out.rows) {
       Floats<N> term = load<T, N>(in, i, j);
-      if (given(factor)) term = term * load<T, N>(factor, i, j) * element<float>(scale, i);
+      if (given(factor.x)) {
+        const float mean = given(factor.means) ? element<float>(factor.means, i) : 0;
+        term = term * (load<T, N>(factor.x, i, j) - mean) * element<float>(factor.rstd, i, head);
+      }
       sum = sum + term;
     }
     store<float>(out, run, j, adding ? sum + load<float, N>(out, run, j) : sum);
   });
 }
 
-void sum_columns(const Call& call, const Matrix& in, const Matrix& factor, const Matrix& scale,
-                 const Matrix& out, bool adding) {
-  with_pack(in.cols, {in, factor, out}, [&]<class T, int N>(Pack<T, N>) {
+void sum_columns(const Call& call, const Matrix& in, const Normed& factor, const Matrix& out,
+                 bool adding) {
+  const int64_t head_dim = factor.x ? in.cols / factor.rstd.cols : in.cols;
+  with_pack(head_dim, {in, factor.x, out}, [&]<class T, int N>(Pack<T, N>) {
     launch(column_sums_kernel<T, N>, thread_per_pack(out.rows, out.cols / N), call.stream, in,
-           factor, scale, out, adding);
+           factor, head_dim, out, adding);
   });
 }
 
-void column_sum(const Call& call) {
-  add_column_sums(call, call.matrices[0], {}, {}, call.matrices[1]);
-}
+void column_sum(const Call& call) { add_column_sums(call, call.matrices[0], {}, call.matrices[1]); }
 
 /// Each block sums its share of a flat buffer, packs in fp32 and those in doubles.
 template <int N>
@@ -180,24 +183,31 @@ void adamw(const Call& call) {
 
 }  // namespace
 
-void add_column_sums(const Call& call, const Matrix& in, const Matrix& factor, const Matrix& scale,
+void add_column_sums(const Call& call, const Matrix& in, const Normed& factor,
                      const Matrix& total) {
   if (in.rows == 0) return;
-  const Matrix partials =
+  Matrix partials =
       call.scratch[0].matrix(std::min(tile::kPartialSums, ceil_div(in.rows, 8)), in.cols);
-  sum_columns(call, in, factor, scale, partials, /*adding=*/false);
-  sum_columns(call, partials, {}, {}, total, /*adding=*/true);
+  sum_columns(call, in, factor, partials, /*adding=*/false);
+  if (total.cols < in.cols) {
+    sum_columns(call, partials, {}, call.scratch[1].matrix(1, in.cols), /*adding=*/false);
+    partials = call.scratch[1].matrix(in.cols / total.cols, total.cols);
+  }
+  sum_columns(call, partials, {}, total, /*adding=*/true);
 }
 
-/// Turns the aten set for a GPU into the cuda set. Zero, Convert and Add are one pass in ATen too.
+/// Turns the aten set for a GPU into the cuda set. Zero, Convert, Add and TransposeHeads are one
+/// pass in ATen too.
 // NOLINTNEXTLINE(misc-use-internal-linkage): declared for each platform by the caller
 void fuse_kernels(KernelSet& set) {
   set.name = "cuda";
+  set.fuse(OpKind::Dequantize, dequantize);
   set.fuse(OpKind::GatherRows, gather_rows);
   set.fuse(OpKind::ScatterAddRows, scatter_add_rows);
   set.fuse(OpKind::ColumnSum, column_sum);
   set.fuse(OpKind::Sum, sum);
   set.fuse(OpKind::AdamW, adamw);
+  fuse_norm_kernels(set);
   fuse_layer_kernels(set);
   fuse_head_kernels(set);
 }

@@ -50,6 +50,7 @@ struct Attention {
   Tensor starts;
   int64_t longest;
   double scale;
+  int64_t window;  ///< The keys that a query sees, its own included; 0 for all.
 
   [[nodiscard]] int64_t rows() const { return starts.size(0) - 1; }
   [[nodiscard]] int64_t start(int64_t row) const { return starts.const_data_ptr<int>()[row]; }
@@ -60,6 +61,11 @@ struct Attention {
   }
   [[nodiscard]] Tensor read(const Tensor& tokens, int64_t row) const {
     return of(tokens, row).to(at::kFloat).repeat_interleave(q.size(1) / tokens.size(1), 1);
+  }
+
+  [[nodiscard]] std::optional<Tensor> mask(int64_t row) const {
+    if (window == 0) return {};
+    return at::full({length(row), length(row)}, -INFINITY, at::kFloat).tril_(-window);
   }
 
   void validate(bool flash) const {
@@ -81,7 +87,7 @@ struct Attention {
     const Uncounted uncounted;
     for (int64_t row = 0; row < rows(); ++row) {
       const auto [attended, statistics] = at::_scaled_dot_product_flash_attention_for_cpu(
-          read(q, row), read(k, row), read(v, row), 0, true, {}, scale);
+          read(q, row), read(k, row), read(v, row), 0, true, mask(row), scale);
       of(out, row).copy_(attended);
       logsumexp(row).copy_(statistics[0]);
     }
@@ -102,7 +108,7 @@ struct Attention {
     for (int64_t row = 0; row < rows(); ++row) {
       const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
           read(dout, row), read(q, row), read(k, row), read(v, row), read(out, row),
-          logsumexp(row).unsqueeze(0), 0, true, {}, scale);
+          logsumexp(row).unsqueeze(0), 0, true, mask(row), scale);
       of(gradients[0], row).copy_(dq);
       of(gradients[1], row).copy_(dk);
       of(gradients[2], row).copy_(dv);
@@ -130,10 +136,16 @@ struct Arguments {
 };
 
 Attention flash_of(const Arguments& in) {
-  TORCH_CHECK(in["is_causal"].toBool() && in["dropout_p"].toDouble() == 0);
+  TORCH_CHECK(in["is_causal"].toBool() || in["window_size_right"].toOptional<int64_t>() == 0);
+  TORCH_CHECK(in["dropout_p"].toDouble() == 0);
   TORCH_CHECK(in.tensor("cum_seq_q").equal(in.tensor("cum_seq_k")) && in["max_q"] == in["max_k"]);
-  Attention attention{in.tensor("query"),     in.tensor("key"),    in.tensor("value"),
-                      in.tensor("cum_seq_q"), in["max_q"].toInt(), in["scale"].toDouble()};
+  Attention attention{in.tensor("query"),
+                      in.tensor("key"),
+                      in.tensor("value"),
+                      in.tensor("cum_seq_q"),
+                      in["max_q"].toInt(),
+                      in["scale"].toDouble(),
+                      in["window_size_left"].toOptional<int64_t>().value_or(-1) + 1};
   attention.validate(/*flash=*/true);
   return attention;
 }
@@ -172,9 +184,13 @@ Attention efficient_of(const Arguments& in) {
   TORCH_CHECK(in["custom_mask_type"].toInt() == 1 && in["dropout_p"].toDouble() == 0);
   TORCH_CHECK(in.tensor("cu_seqlens_q").equal(in.tensor("cu_seqlens_k")) &&
               in["max_seqlen_q"] == in["max_seqlen_k"]);
-  Attention attention{in.batch_of_one("query"),   in.batch_of_one("key"),
-                      in.batch_of_one("value"),   in.tensor("cu_seqlens_q"),
-                      in["max_seqlen_q"].toInt(), in["scale"].toDouble()};
+  Attention attention{in.batch_of_one("query"),
+                      in.batch_of_one("key"),
+                      in.batch_of_one("value"),
+                      in.tensor("cu_seqlens_q"),
+                      in["max_seqlen_q"].toInt(),
+                      in["scale"].toDouble(),
+                      in["window_size"].toOptional<int64_t>().value_or(0)};
   attention.validate(/*flash=*/false);
   return attention;
 }

@@ -78,6 +78,11 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
   return lanes;
 }
 
+inline float __fmul_rn(float a, float b) {
+  const volatile float product = a * b;
+  return product;
+}
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 // NOLINTEND(bugprone-reserved-identifier)

@@ -1,6 +1,6 @@
 // Each thread takes one head of one packed row at a time, and goes through its queries in blocks.
-// A block's scores reach only as far as its last query, so the masked half is mostly never
-// computed.
+// A block's scores reach from the first query's window to the last query, so what is masked is
+// mostly never computed.
 
 #include <cmath>
 
@@ -42,13 +42,11 @@ class Task {
     const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
     for (int64_t begin = 0; begin < length_; begin += tile::kQueries) {
       const int64_t end = std::min(begin + tile::kQueries, length_);
-      const Matrix p = scores(widened(mine(q, begin, end), kQueries), end);
+      const Matrix p = scores(widened(mine(q, begin, end), kQueries), seen(keys_, begin, end));
       for (int64_t i = begin; i < end; ++i) {
-        float* row = p.row<float>(i - begin);
-        logsumexp.row<float>(first_ + i)[head_] = softmax(row, i + 1, 1);
-        std::fill(row + i + 1, row + end, 0.0F);
+        logsumexp.row<float>(first_ + i)[head_] = softmax(keep_visible(p, begin, i), visible(i), 1);
       }
-      write_product(p, values_.row_block(0, end), mine(out, begin, end));
+      write_product(p, seen(values_, begin, end), mine(out, begin, end));
     }
   }
 
@@ -57,27 +55,29 @@ class Task {
     const auto [q, k, v, row_ends, out, logsumexp, dout, dq] = call_.operands<8>();
     const Matrix dkeys = per_head(call_, kDkeys, head_).row_block(first_, length_);
     const Matrix dvalues = per_head(call_, kDvalues, head_).row_block(first_, length_);
-    // The last block reaches every key, so going backwards it can overwrite instead of add.
-    for (int64_t begin = (length_ - 1) / tile::kQueries * tile::kQueries; begin >= 0;
-         begin -= tile::kQueries) {
+    // Going backwards, the last block overwrites the keys that it reaches: all, without a window.
+    const int64_t last = (length_ - 1) / tile::kQueries * tile::kQueries;
+    for (const Matrix& total : {dkeys, dvalues})
+      std::fill_n(total.row<float>(0), first_key(last) * dim_, 0.0F);
+    for (int64_t begin = last; begin >= 0; begin -= tile::kQueries) {
       const int64_t end = std::min(begin + tile::kQueries, length_);
       const auto add_product = [&](const Matrix& a, const Matrix& b, const Matrix& total) {
-        const Matrix reached = total.row_block(0, end);
+        const Matrix reached = seen(total, begin, end);
         multiply(call_,
                  {a, b, reached, {.transpose_a = true}, end == length_ ? Matrix{} : reached});
       };
       const Matrix queries = widened(mine(q, begin, end), kQueries);
       const Matrix d = widened(mine(dout, begin, end), kDout);
-      const Matrix p = scores(queries, end);
-      const Matrix ds = scratch(kDscores).matrix(end - begin, end);
-      multiply(call_, {d, values_.row_block(0, end), ds, {.transpose_b = true}});
+      const Matrix p = scores(queries, seen(keys_, begin, end));
+      const Matrix ds = scratch(kDscores).matrix(p.rows, p.cols);
+      multiply(call_, {d, seen(values_, begin, end), ds, {.transpose_b = true}});
       for (int64_t i = begin; i < end; ++i) {
-        softmax_backward(p.row<float>(i - begin), ds.row<float>(i - begin), i + 1, end,
+        softmax_backward(keep_visible(p, begin, i), keep_visible(ds, begin, i), visible(i),
                          logsumexp.row<float>(first_ + i)[head_]);
       }
       add_product(p, d, dvalues);
       add_product(ds, queries, dkeys);
-      write_product(ds, keys_.row_block(0, end), mine(dq, begin, end));
+      write_product(ds, seen(keys_, begin, end), mine(dq, begin, end));
     }
   }
 
@@ -105,10 +105,31 @@ class Task {
     return wide;
   }
 
-  [[nodiscard]] Matrix scores(const Matrix& queries, int64_t keys) const {
-    const Matrix result = scratch(kScores).matrix(queries.rows, keys);
-    multiply(call_,
-             {queries, keys_.row_block(0, keys), result, {.transpose_b = true, .alpha = scale_}});
+  /// How many keys a query sees.
+  [[nodiscard]] int64_t visible(int64_t query) const {
+    const int64_t window = call_.attrs<AttentionAttrs>().window;
+    return window > 0 ? std::min(window, query + 1) : query + 1;
+  }
+
+  [[nodiscard]] int64_t first_key(int64_t query) const { return query + 1 - visible(query); }
+
+  /// Of a matrix with a row for each key, those that a block of queries sees.
+  [[nodiscard]] Matrix seen(const Matrix& keys, int64_t begin, int64_t end) const {
+    return keys.row_block(first_key(begin), end - first_key(begin));
+  }
+
+  /// Zeroes a query's masked scores in the block from `begin`, and returns the others' start.
+  [[nodiscard]] float* keep_visible(const Matrix& block, int64_t begin, int64_t query) const {
+    float* row = block.row<float>(query - begin);
+    float* start = row + (first_key(query) - first_key(begin));
+    std::fill(row, start, 0.0F);
+    std::fill(start + visible(query), row + block.cols, 0.0F);
+    return start;
+  }
+
+  [[nodiscard]] Matrix scores(const Matrix& queries, const Matrix& keys) const {
+    const Matrix result = scratch(kScores).matrix(queries.rows, keys.rows);
+    multiply(call_, {queries, keys, result, {.transpose_b = true, .alpha = scale_}});
     return result;
   }
 
@@ -119,10 +140,9 @@ class Task {
   }
 
   /// Turns a query's scores into probabilities, and their gradient into that of its dot products.
-  void softmax_backward(float* p, float* ds, int64_t visible, int64_t width,
-                        float logsumexp) const {
+  void softmax_backward(float* p, float* ds, int64_t count, float logsumexp) const {
     Vec expected(0);
-    for_vectors(visible, [&](int64_t j, auto lanes) {
+    for_vectors(count, [&](int64_t j, auto lanes) {
       const Vec probability =
           Vec::set(Vec(0), exp_flushed(load(p + j, lanes) - Vec(logsumexp)), lanes);
       store(p + j, probability, lanes);
@@ -130,11 +150,9 @@ class Task {
     });
     const Vec mean(sum_lanes(expected));
     const Vec scale(scale_);
-    for_vectors(visible, [=](int64_t j, auto lanes) {
+    for_vectors(count, [=](int64_t j, auto lanes) {
       store(ds + j, load(p + j, lanes) * (load(ds + j, lanes) - mean) * scale, lanes);
     });
-    std::fill(p + visible, p + width, 0.0F);
-    std::fill(ds + visible, ds + width, 0.0F);
   }
 
   const Call& call_;

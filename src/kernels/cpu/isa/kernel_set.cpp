@@ -167,6 +167,7 @@ KernelSet kernel_set() {
   KernelSet set{"cpu (" C10_STRINGIZE(TRIMTAB_ISA) ")"};
   set[OpKind::Zero] = zero;
   set[OpKind::Convert] = [](const Call& call) { convert(call.matrices[0], call.matrices[1]); };
+  set[OpKind::Dequantize] = dequantize;
   set[OpKind::Add] = column_sum;  // of one row
   set[OpKind::GatherRows] = gather_rows;
   set[OpKind::ScatterAddRows] = scatter_add_rows;
@@ -176,6 +177,7 @@ KernelSet kernel_set() {
   add_matmul_kernels(set);
   add_attention_kernels(set);
   add_layer_kernels(set);
+  add_norm_kernels(set);
   return set;
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/random.h"
 #include "kernels/cpu/isa/vector.h"
+#include "kernels/gelu.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
@@ -34,77 +35,16 @@ void apply_dropout(const Call& call) {
   });
 }
 
-void residual(const Call& call) {
-  const auto [x, bias, addend] = call.operands<3>();
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    T* sum = x.row<T>(i);
-    const float* offsets = bias.row<float>(0);
-    const T* extra = addend ? addend.row<T>(i) : nullptr;
-    for_vectors(x.cols, [=](int64_t j, auto lanes) {
-      Vec value = load(sum + j, lanes);
-      if (offsets != nullptr) value = value + load(offsets + j, lanes);
-      store(sum + j, extra != nullptr ? value + load(extra + j, lanes) : value, lanes);
-    });
-  });
-}
-
-void rms_norm(const Call& call) {
-  const auto [x, weight, y, rstd] = call.operands<4>();
-  const float epsilon = call.attrs<NormAttrs>().epsilon;
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    const T* in = x.row<T>(i);
-    const float* w = weight.row<float>(0);
-    T* out = y.row<T>(i);
-    Vec squares(0);
-    for_vectors(x.cols, [&](int64_t j, auto lanes) {
-      const Vec value = load(in + j, lanes);
-      squares = squares + value * value;
-    });
-    const float r = 1 / std::sqrt(sum_lanes(squares) / static_cast<float>(x.cols) + epsilon);
-    *rstd.row<float>(i) = r;
-    for_vectors(x.cols, [=](int64_t j, auto lanes) {
-      store(out + j, load(in + j, lanes) * Vec(r) * load(w + j, lanes), lanes);
-    });
-  });
-}
-
-void residual_norm(const Call& call) {
-  const auto [x, bias, addend, weight, y, rstd] = call.operands<6>();
-  residual(call);
-  rms_norm(call.with({x, weight, y, rstd}));
-}
-
-void rms_norm_backward(const Call& call) {
-  const auto [dy, x, weight, rstd, addend, dx, dweight] = call.operands<7>();
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    const T* in = x.row<T>(i);
-    const T* d = dy.row<T>(i);
-    const T* extra = addend ? addend.row<T>(i) : nullptr;
-    const float* w = weight.row<float>(0);
-    T* out = dx.row<T>(i);
-    Vec dot(0);
-    for_vectors(x.cols, [&](int64_t j, auto lanes) {
-      dot = dot + load(d + j, lanes) * load(w + j, lanes) * load(in + j, lanes);
-    });
-    const float r = *rstd.row<float>(i);
-    const Vec along(sum_lanes(dot) * r * r / static_cast<float>(x.cols));
-    for_vectors(x.cols, [=](int64_t j, auto lanes) {
-      const Vec result =
-          (load(d + j, lanes) * load(w + j, lanes) - load(in + j, lanes) * along) * Vec(r);
-      store(out + j, extra != nullptr ? result + load(extra + j, lanes) : result, lanes);
-    });
-  });
-  if (!dweight) return;
-  for_column_ranges(x, [&]<class T>(T, int64_t first, int64_t count) {
-    float* total = dweight.row<float>(0) + first;
-    for (int64_t i = 0; i < x.rows; ++i) {
-      const T* in = x.row<T>(i) + first;
-      const T* d = dy.row<T>(i) + first;
-      const Vec r(*rstd.row<float>(i));
-      for_vectors(count, [=](int64_t j, auto lanes) {
-        store(total + j, load(total + j, lanes) + load(d + j, lanes) * load(in + j, lanes) * r,
-              lanes);
-      });
+void transpose_heads(const Call& call) {
+  const auto [in, out] = call.operands<2>();
+  const auto [outer, head_dim] = call.attrs<TransposeHeadsAttrs>();
+  const int64_t inner = in.cols / (outer * head_dim);
+  for_rows(in, [&]<class T>(T, int64_t i) {
+    for (int64_t a = 0; a < outer; ++a) {
+      for (int64_t b = 0; b < inner; ++b) {
+        std::copy_n(in.row<T>(i) + (a * inner + b) * head_dim, head_dim,
+                    out.row<T>(i) + (b * outer + a) * head_dim);
+      }
     }
   });
 }
@@ -112,13 +52,14 @@ void rms_norm_backward(const Call& call) {
 void rope_table(const Call& call) {
   const auto [positions, table] = call.operands<2>();
   const float* frequencies = call.attrs<RopeTableAttrs>().frequencies.data();
+  const float scale = call.attrs<RopeTableAttrs>().scale;
   const int64_t half = table.cols / 2;
   for_rows(table, [&](auto /*type*/, int64_t i) {
     const auto position = static_cast<float>(*positions.row<std::int32_t>(i));
     float* out = table.row<float>(i);
     for (int64_t j = 0; j < half; ++j) {
-      out[j] = std::cos(position * frequencies[j]);
-      out[half + j] = std::sin(position * frequencies[j]);
+      out[j] = scale * std::cos(position * frequencies[j]);
+      out[half + j] = scale * std::sin(position * frequencies[j]);
     }
   });
 }
@@ -126,10 +67,11 @@ void rope_table(const Call& call) {
 void rope(const Call& call) {
   const auto [x, table] = call.operands<2>();
   const int64_t half = table.cols / 2;
+  const int64_t head_dim = std::max(call.attrs<RopeAttrs>().head_dim, table.cols);
   const Vec sign(call.attrs<RopeAttrs>().inverse ? -1 : 1);
   for_rows(x, [&]<class T>(T, int64_t i) {
     const float* angles = table.row<float>(i);
-    for (int64_t first = 0; first < x.cols; first += table.cols) {
+    for (int64_t first = 0; first < x.cols; first += head_dim) {
       T* head = x.row<T>(i) + first;
       for_vectors(half, [=](int64_t j, auto lanes) {
         const Vec cos = load(angles + j, lanes);
@@ -177,18 +119,75 @@ void swiglu_backward(const Call& call) {
   });
 }
 
+/// The factor that GELU puts on x, and its derivative.
+struct TanhGate {
+  static C10_ALWAYS_INLINE Vec value(const Vec& x) {
+    return sigmoid(x * (Vec(gelu::kLinear) + Vec(gelu::kCubic) * x * x));
+  }
+  static C10_ALWAYS_INLINE Vec slope(const Vec& x, const Vec& gate) {
+    return gate * (Vec(1) - gate) * (Vec(gelu::kLinear) + Vec(3 * gelu::kCubic) * x * x);
+  }
+};
+
+struct ErfGate {
+  /// Beyond 6, erf is 1 in fp32, and would get there through denormals.
+  static C10_ALWAYS_INLINE Vec value(const Vec& x) {
+    return Vec(0.5F) * (Vec(1) + at::vec::clamp(x * Vec(gelu::kErfScale), Vec(-6), Vec(6)).erf());
+  }
+  static C10_ALWAYS_INLINE Vec slope(const Vec& x, const Vec& /*gate*/) {
+    return Vec(gelu::kPeakDensity) * exp_flushed(Vec(-0.5F) * x * x);
+  }
+};
+
+template <class Body>
+void with_gate(const Call& call, const Body& body) {
+  if (call.attrs<GeluAttrs>().by_tanh) {
+    body(TanhGate{});
+  } else {
+    body(ErfGate{});
+  }
+}
+
+void apply_gelu(const Call& call) {
+  const auto [in, out] = call.operands<2>();
+  with_gate(call, [&]<class Gate>(Gate) {
+    for_rows(in, [&]<class T>(T, int64_t i) {
+      const T* from = in.row<T>(i);
+      T* to = out.row<T>(i);
+      for_vectors(in.cols, [=](int64_t j, auto lanes) {
+        const Vec x = load(from + j, lanes);
+        store(to + j, x * Gate::value(x), lanes);
+      });
+    });
+  });
+}
+
+void gelu_backward(const Call& call) {
+  const auto [in, dout] = call.operands<2>();
+  with_gate(call, [&]<class Gate>(Gate) {
+    for_rows(in, [&]<class T>(T, int64_t i) {
+      T* row = in.row<T>(i);
+      const T* dy = dout.row<T>(i);
+      for_vectors(in.cols, [=](int64_t j, auto lanes) {
+        const Vec x = load(row + j, lanes);
+        const Vec gate = Gate::value(x);
+        store(row + j, load(dy + j, lanes) * (gate + x * Gate::slope(x, gate)), lanes);
+      });
+    });
+  });
+}
+
 }  // namespace
 
 void add_layer_kernels(KernelSet& set) {
   set[OpKind::Dropout] = apply_dropout;
-  set[OpKind::Residual] = residual;
-  set[OpKind::RmsNorm] = rms_norm;
-  set[OpKind::ResidualNorm] = residual_norm;
-  set[OpKind::RmsNormBackward] = rms_norm_backward;
+  set[OpKind::TransposeHeads] = transpose_heads;
   set[OpKind::RopeTable] = rope_table;
   set[OpKind::Rope] = rope;
   set[OpKind::SwiGlu] = swiglu;
   set[OpKind::SwiGluBackward] = swiglu_backward;
+  set[OpKind::Gelu] = apply_gelu;
+  set[OpKind::GeluBackward] = gelu_backward;
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA
