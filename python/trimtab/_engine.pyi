@@ -40,6 +40,16 @@ class Arena(Enum):
     disk = ...
     shared_disk = ...
 
+class Quantisation(Enum):
+    none = ...
+    nf4 = ...
+    nested_nf4 = ...
+
+class LoraBias(Enum):
+    none = ...
+    all = ...
+    lora_only = ...
+
 class Mesh:
     def __init__(self, ranks: int, ranks_per_node: int, tensor_ranks: int, /) -> None: ...
 
@@ -108,6 +118,12 @@ class ModelSettings:
     lora_dropout: float
     untie_head: bool
     frozen: bool
+    vocabulary: int
+    quantisation: Quantisation
+    lora_bias: LoraBias
+    saved_modules: Sequence[str]
+    trained_tokens: Sequence[int]
+    token_modules: Sequence[str]
 
 class JobSettings:
     model: ModelSettings
@@ -152,6 +168,11 @@ class Model:
     dtype: DType
     default_lora_targets: list[str]
     embedding_module: str
+    tied_head: bool
+    transposed: bool
+    dropouts: list[str]
+    quantisation: Quantisation
+    modules: list[str]
     linear_modules: list[str]
     parameters: int
     trainable_parameters: int
@@ -203,14 +224,19 @@ class RowFile:
 class Sampler:
     def __init__(self, rows: RowFile, settings: RunSettings, /) -> None: ...
 
-class WeightSource:
+class BaseWeights:
     matrix_dtype: DType
     unties_head: bool
     unused: list[str]
+    def fingerprint(self) -> dict[str, str]: ...
+
+class WeightSource:
+    base: BaseWeights
     def __init__(
         self, settings: ModelSettings, model: Sequence[str], adapter: Sequence[str], /
     ) -> None: ...
-    def fingerprint(self) -> dict[str, str]: ...
+
+def stored_shape(paths: Sequence[str], tensor: str, /) -> list[int]: ...
 
 class Progress:
     step: int

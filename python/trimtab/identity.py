@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from trimtab.data.dataset import Dataset
+from trimtab.engine import engine
 from trimtab.model import SourceModel
 
 Facts = dict[str, Any]
@@ -17,7 +18,7 @@ _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patter
 
 def of_model(model: SourceModel) -> Facts:
     config = {key: value for key, value in model.config.items() if key not in _INCIDENTAL}
-    sums = model.weights().fingerprint()
+    sums = model.weights().base.fingerprint()
     return (
         {f"config.json's {key}": value for key, value in config.items()}
         | {"random_weights": not sums}
@@ -26,11 +27,21 @@ def of_model(model: SourceModel) -> Facts:
 
 
 def of_adapter(model: SourceModel) -> Facts:
+    """What is at its default is left out, as it is in checkpoints from before it could be set."""
+    size = {"the vocabulary's size": model.description.vocabulary} if model.resized else {}
     if model.lora is None:
-        return {"use_peft": False}
+        return {"use_peft": False} | size
     facts = {f"LoRA's {key}": model.lora.peft_config.get(key) or None for key in _OF_AN_ADAPTER}
     adapted = {f"whether {target.module} is adapted": True for target in model.lora.targets}
-    return {"use_peft": True} | facts | adapted
+    extras = model.lora.extras
+    facts |= {f"whether {module} is saved": True for module in extras.saved_modules}
+    if extras.tokens:
+        facts["the list of trained tokens"] = extras.tokens
+    if model.settings.lora_bias != engine.LoraBias.none:
+        facts["lora_bias"] = model.settings.lora_bias.name
+    if model.settings.quantisation != engine.Quantisation.none:
+        facts["the quantisation"] = model.settings.quantisation.name
+    return {"use_peft": True} | facts | adapted | size
 
 
 def of_rows(dataset: Dataset, split: str) -> Facts:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab import hub
+from trimtab import hub, lora_extras
 from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
 from trimtab.files import read_json_object
@@ -20,18 +20,20 @@ _PEFT_KEYS: dict[str, tuple[str, Any]] = {
     "lora_dropout": ("lora_dropout", 0.0),
     "lora_target_modules": ("target_modules", None),
     "use_rslora": ("use_rslora", False),
+    "lora_bias": ("bias", "none"),
+    "lora_modules_to_save": ("modules_to_save", None),
 }
 # Keys that are honoured or change nothing. Any other has to be unset, as it may change the numbers.
 _UNDERSTOOD = {key for key, _ in _PEFT_KEYS.values()} | {
     *("exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
     *("megatron_core", "qalora_group_size", "eva_config"),
+    *("fan_in_fan_out", "trainable_token_indices"),
 }
 # Keys with the values that mean plain LoRA. Other initialisations also rewrite the base model.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 
@@ -42,6 +44,7 @@ class Lora:
 
     peft_config: dict[str, Any]
     targets: list[engine.LoraTarget]
+    extras: lora_extras.Extras
     folder: Path | None  # to start from; None for a new adapter
 
     @property
@@ -55,26 +58,51 @@ class Lora:
         return {name: self.peft_config[key] for name, (key, _) in _PEFT_KEYS.items()}
 
 
-def resolve_lora(config: SFTConfig, model: engine.Model) -> Lora:
-    if config.adapter_name_or_path is None:
-        peft_config = {key: getattr(config, name) for name, (key, _) in _PEFT_KEYS.items()}
-        peft_config["target_modules"] = _checked_targets(config, model)
-        peft_config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
-        return Lora(peft_config, _targets(peft_config, model), None)
+def resolve_lora(
+    config: SFTConfig,
+    model: engine.Model,
+    adapter: hub.Repository | None,
+    tokens: list[int],
+    tied: bool,
+) -> Lora:
+    """The rows of `tokens` have to train too."""
+    if adapter is None:
+        return _new_lora(config, model, tokens, tied)
 
-    adapter = hub.open_adapter(config.adapter_name_or_path)
     path = adapter.folder / hub.ADAPTER_CONFIG
     peft_config = dict(_PEFT_KEYS.values()) | read_json_object(path)
     try:
         _check_plain(peft_config)
         peft_config["target_modules"] = peft_config["target_modules"] or model.default_lora_targets
-        targets = _targets(peft_config, model)
+        extras = lora_extras.read_extras(peft_config, model, tied)
+        targets = _targets(peft_config, model, extras.saved_modules)
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise InputError(f"{path}: {error}") from None
     _apply_given(config, peft_config, model)
     if not (adapter.folder / hub.ADAPTER_WEIGHTS).is_file():
         raise InputError(f"{adapter.name} has no {hub.ADAPTER_WEIGHTS}; only safetensors are read")
-    return Lora(peft_config, targets, adapter.folder)
+    if not extras.trains_rows(model, tokens):
+        raise InputError(
+            f"additional_special_tokens has tokens that the adapter {adapter.name} does not train; "
+            "merge it with `trimtab export --merge`, and start a new one"
+        )
+    return Lora(peft_config, targets, extras, adapter.folder)
+
+
+def _new_lora(config: SFTConfig, model: engine.Model, tokens: list[int], tied: bool) -> Lora:
+    peft_config = {key: getattr(config, name) for name, (key, _) in _PEFT_KEYS.items()}
+    peft_config["target_modules"] = _checked_targets(config, model)
+    peft_config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    peft_config["fan_in_fan_out"] = model.transposed
+    lora_extras.check_saved(config.lora_modules_to_save or [], model)
+    peft_config |= lora_extras.for_tokens(tokens, config.lora_modules_to_save, model, tied)
+    extras = lora_extras.read_extras(peft_config, model, tied)
+    if set(_matching(peft_config["target_modules"], model)) <= set(extras.saved_modules):
+        raise InputError(
+            "lora_modules_to_save covers all of lora_target_modules, which leaves LoRA no layer; "
+            "name other modules in one of them"
+        )
+    return Lora(peft_config, _targets(peft_config, model, extras.saved_modules), extras, None)
 
 
 def _check_plain(peft_config: dict[str, Any]) -> None:
@@ -82,6 +110,8 @@ def _check_plain(peft_config: dict[str, Any]) -> None:
         if value and key not in _UNDERSTOOD and value not in _PLAIN.get(key, ()):
             raise ValueError(f"{key} is {value!r}; only plain LoRA adapters can be continued")
     values.number(0, 1)(peft_config["lora_dropout"])
+    if peft_config["bias"] not in engine.LoraBias.__members__:
+        raise ValueError(f"bias is {peft_config['bias']!r}; expected none, all or lora_only")
 
 
 def _apply_given(config: SFTConfig, peft_config: dict[str, Any], model: engine.Model) -> None:
@@ -92,7 +122,8 @@ def _apply_given(config: SFTConfig, peft_config: dict[str, Any], model: engine.M
         given, stored = getattr(config, name), peft_config[key]
         if name not in config.given or given == stored:
             continue
-        if key != "target_modules" or _matching(given, model) != _matching(stored, model):
+        named = {"target_modules": _matching, "modules_to_save": lora_extras.saved_by}.get(key)
+        if named is None or named(given, model) != named(stored, model):
             raise InputError(
                 f"{name} is {given}, but the adapter {config.adapter_name_or_path} has {stored}; "
                 f"leave {name} out"
@@ -132,7 +163,8 @@ def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
             ) from None
         if _matches(part, model.embedding_module):
             raise InputError(
-                f"lora_target_modules: {name} names the embedding; LoRA is for linear layers"
+                f"lora_target_modules: {name} names the embedding; LoRA is for linear layers, "
+                "and lora_modules_to_save trains a module whole"
             )
         if not found:
             advice = suggestion(name, [*known, "all-linear"], f"they are {', '.join(known)}")
@@ -140,7 +172,9 @@ def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
     return _matching(pattern, model) if isinstance(pattern, str) else pattern
 
 
-def _targets(peft_config: dict[str, Any], model: engine.Model) -> list[engine.LoraTarget]:
+def _targets(
+    peft_config: dict[str, Any], model: engine.Model, saved: list[str]
+) -> list[engine.LoraTarget]:
     def value_for(module: str, patterns: str, key: str) -> Any:
         for pattern, value in (peft_config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
@@ -151,7 +185,7 @@ def _targets(peft_config: dict[str, Any], model: engine.Model) -> list[engine.Lo
     layers = [layers] if isinstance(layers, int) else layers
     targets = []
     for module in _matching(peft_config["target_modules"], model):
-        if _matches(peft_config.get("exclude_modules") or [], module):
+        if module in saved or _matches(peft_config.get("exclude_modules") or [], module):
             continue
         named_in_full = module in peft_config["target_modules"]
         if layers and not named_in_full and not any(f".{layer}." in module for layer in layers):

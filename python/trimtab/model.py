@@ -4,20 +4,26 @@ import contextlib
 import json
 from pathlib import Path
 
-from trimtab import hub, mesh
+from trimtab import hub, mesh, vocabulary
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object
-from trimtab.lora import resolve_lora
+from trimtab.lora import Lora, resolve_lora
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
 
 class SourceModel:
-    def __init__(self, config: SFTConfig, frozen: bool = False, tokenizer: bool = False) -> None:
+    def __init__(
+        self,
+        config: SFTConfig,
+        frozen: bool = False,
+        tokenizer: bool = False,
+        tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
+    ) -> None:
         """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
-        self._random = config.random_weights
+        self._job = config
         tokenizer |= any(
             (config.dataset_name, config.eval_dataset_name, config.additional_special_tokens)
         )
@@ -30,16 +36,22 @@ class SourceModel:
         self.settings.config = json.dumps(self.config)
         self.settings.frozen = frozen
         try:
-            self.description = engine.Model(self.settings)
+            self._stored = engine.Model(self.settings)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
-        mesh.check(config, self.description)
+        mesh.check(config, self._stored)
+        if not frozen and (dropouts := self._stored.dropouts):
+            notice(f"the dropout that config.json asks for is not applied: {', '.join(dropouts)}")
 
-        self.lora = resolve_lora(config, self.description) if config.use_peft else None
-        if self.lora:
-            self.settings.lora = self.lora.targets
-            self.settings.lora_dropout = float(self.lora.peft_config["lora_dropout"])
+        name = config.adapter_name_or_path
+        self._adapter = hub.open_adapter(name) if name is not None else None
+        self.tokenizer_folder = tokenizer_folder or self._own_tokenizer_folder()
+        self._tokens = vocabulary.new_tokens(config, self.tokenizer_folder, self._stored.vocabulary)
+        self.lora: Lora | None = None
+        self._resolve_method()
+        self.settings.quantisation = _quantisation(config, self._stored, frozen)
+        self.description = engine.Model(self.settings)
 
         # Files that are here know their dtype better than the config does. If they are missing or
         # damaged the config has to do: the error comes when the weights are needed.
@@ -47,33 +59,84 @@ class SourceModel:
         with contextlib.suppress(InputError):
             self.weights(fetch=False)
 
+    def _own_tokenizer_folder(self) -> Path:
+        """Where the tokenizer is that the model, with its adapter, was trained with."""
+        if self._adapter and (self._adapter.folder / "tokenizer_config.json").is_file():
+            return self._adapter.folder
+        return self.repository.folder
+
+    def _resolve_method(self) -> None:
+        """Decides what trains, and for how many words."""
+        settings = self.settings
+        settings.vocabulary = self._tokens.size
+        if not self._job.use_peft:
+            return
+        tied = self._stored.tied_head and not settings.untie_head
+        to_train = [] if settings.frozen else self._tokens.ids
+        self.lora = lora = resolve_lora(self._job, self._stored, self._adapter, to_train, tied)
+        settings.lora = lora.targets
+        settings.lora_dropout = float(lora.peft_config["lora_dropout"])
+        settings.lora_bias = engine.LoraBias[lora.peft_config["bias"]]
+        settings.saved_modules = lora.extras.saved_modules
+        settings.trained_tokens = lora.extras.tokens
+        settings.token_modules = lora.extras.token_modules
+        settings.vocabulary = vocabulary.size_with(lora, self._stored, self._tokens)
+        if lora.folder and not settings.frozen:
+            vocabulary.require_kept(lora, self._stored, settings.vocabulary, tied)
+
     @property
     def has_weights(self) -> bool:
         return self._weights is not None
 
     @property
-    def tokenizer_folder(self) -> Path:
-        """Where the tokenizer is that the model, with its adapter, was trained with."""
-        adapter = self.lora.folder if self.lora else None
-        if adapter and (adapter / "tokenizer_config.json").is_file():
-            return adapter
-        return self.repository.folder
+    def dtype(self) -> engine.DType:
+        return self._weights.base.matrix_dtype if self._weights else self.description.dtype
 
     @property
-    def dtype(self) -> engine.DType:
-        return self._weights.matrix_dtype if self._weights else self.description.dtype
+    def resized(self) -> bool:
+        return self.description.vocabulary != self._stored.vocabulary
+
+    @property
+    def stored_tied(self) -> bool:
+        """Whether config.json ties the head to the embedding."""
+        return self._stored.tied_head
 
     def weights(self, fetch: bool = True) -> engine.WeightSource:
         """Opens the weights' files, and checks their headers against the config."""
         if self._weights is None:
-            files = [] if self._random else self.repository.weight_files(fetch)
+            files = [] if self._job.random_weights else self.repository.weight_files(fetch)
             adapter_files = self.lora.files if self.lora else []
-            self._weights = engine.WeightSource(self.settings, files, adapter_files)
-            self.settings.untie_head = self._weights.unties_head
-            if self._weights.unties_head:
+            weights = engine.WeightSource(self.settings, files, adapter_files)
+            if weights.base.unties_head:
                 notice("the config ties the head to the embedding, but they differ: both are kept")
-            if unused := self._weights.unused:
+                self.settings.untie_head = True
+                self._resolve_method()
+            if unused := weights.base.unused:
                 notice(
                     f"the config has no place for {len(unused)} stored tensors, such as {unused[0]}"
                 )
+            self._weights = weights
         return self._weights
+
+
+def _quantisation(config: SFTConfig, stored: engine.Model, frozen: bool) -> engine.Quantisation:
+    kinds = engine.Quantisation
+    wanted = kinds.nested_nf4 if config.use_bnb_nested_quant else kinds.nf4
+    in_files = stored.quantisation != kinds.none
+    if not (in_files or config.load_in_4bit):
+        return kinds.none
+    if not (config.use_peft or frozen):
+        cause = f"{config.model_name_or_path} is quantised" if in_files else "load_in_4bit is true"
+        other = "use the original weights" if in_files else "drop load_in_4bit"
+        raise InputError(
+            f"{cause}, and 4-bit weights cannot be trained; add --use_peft, or {other}"
+        )
+    if not in_files:
+        return wanted
+    if (
+        config.load_in_4bit
+        and "use_bnb_nested_quant" in config.given
+        and wanted != stored.quantisation
+    ):
+        notice("use_bnb_nested_quant has no effect, as the model's files are quantised already")
+    return stored.quantisation

@@ -34,7 +34,8 @@ def _layout(plan: Plan) -> str:
 
 def print_plan(plan: Plan) -> None:
     config, job, model = plan.config, plan.job, plan.job.model
-    method = "LoRA" if config.use_peft else "full fine-tuning"
+    lora = "LoRA" if model.quantisation == engine.Quantisation.none else "QLoRA"
+    method = lora if config.use_peft else "full fine-tuning"
     say(f"Model  {config.model_name_or_path}: {model.family}, {model.parameters:,} parameters")
     say(
         f"Job    {method} of {model.trainable_parameters:,} parameters, "
@@ -123,6 +124,9 @@ def _remedies(plan: Plan, budget: Budget) -> list[str]:
         "a smaller --micro_batch_tokens": job.micro_batch_tokens > plan.longest_row
         and counts_device,
         "--bf16": config.use_peft and not (config.bf16 or config.fp16),
+        "--load_in_4bit": config.use_peft
+        and job.model.quantisation == engine.Quantisation.none
+        and not job.model.transposed,
         "a smaller --max_length": counts_device or config.activation_offloading,
     }
     return [name for name, helps in remedies.items() if helps]

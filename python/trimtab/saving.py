@@ -12,7 +12,6 @@ from trimtab.engine import engine
 from trimtab.files import read_json_object, read_text, sync, write_json
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import notice
 
 _GENERATION = "generation_config.json"
 
@@ -47,15 +46,12 @@ class Saver:
         model: SourceModel,
         eos_token_id: int | None,
         merged: bool = False,
-        tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
     ) -> None:
         """Reads or opens all that a save needs now: the source may be gone by then."""
         self._model = model
-        self._source = tokenizer_folder or model.tokenizer_folder
+        self._source = model.tokenizer_folder
         self._copied = tokenizer_files(config, self._source)
         self._copied_bytes = sum(file.seek(0, os.SEEK_END) for file in self._copied.values())
-        if config.additional_special_tokens and not self._copied:
-            notice("the model has no tokenizer files, so additional_special_tokens are not saved")
         self._template = (
             read_text(Path(config.chat_template_path)) if config.chat_template_path else None
         )
@@ -94,6 +90,9 @@ class Saver:
 
     def _model_documents(self) -> dict[str, dict[str, Any]]:
         config = with_dtype(self._model.config, self.dtype)
+        config.pop("quantization_config", None)  # a merge writes what was quantised in full
+        if self._model.resized:
+            config["vocab_size"] = self._model.description.vocabulary
         if self._model.settings.untie_head:
             config["tie_word_embeddings"] = False
         documents = {"config.json": config}

@@ -64,7 +64,10 @@ void WeightSource::resolve_adapter(const Model& model) {
     }
   }
   for (const std::string& name : adapter_files_.names()) {
-    if (used.contains(name)) continue;
+    // Where all biases train, PEFT stores that of a saved module under two more names.
+    const bool repeats =
+        name.ends_with(".original_module.bias") || name.ends_with(".modules_to_save.bias");
+    if (used.contains(name) || repeats) continue;
     throw InputError(
         cat("the adapter holds ", name,
             ", which is not a LoRA factor, nor anything else that its config trains in "

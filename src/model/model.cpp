@@ -29,7 +29,7 @@ class ModelBuilder {
     for (const LoraTarget& target : settings.lora) unclaimed_.emplace(target.module, target);
     a_ = read_architecture(settings.config);
     model_.stored_vocabulary = a_.vocabulary;
-    a_.vocabulary = std::max(a_.vocabulary, settings.vocabulary);
+    if (settings.vocabulary > 0) a_.vocabulary = settings.vocabulary;
     // PEFT saves a copy of a module, which is no longer tied to the other.
     a_.tied_head &=
         !settings.untie_head && !list_.saves(a_.names.embedding) && !list_.saves(a_.names.head);

@@ -25,7 +25,7 @@ _ROWS_SHOWN = 3
 def run(config: SFTConfig, options: set[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a row
         sys.stdout.reconfigure(errors="backslashreplace")
-    model = SourceModel(replace(config, tensor_parallel_size=1))  # the rows do not depend on it
+    model = SourceModel(replace(config, tensor_parallel_size=1), frozen=True)  # rows need neither
     with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
         if "json" in options:
             for line in dataset.describe():

@@ -78,11 +78,13 @@ def _merger(config: SFTConfig) -> tuple[Writer, int]:
     saver = Saver(config, model, None, merged=True)
 
     def write(folder: Path) -> None:
-        if engine.export_merged(
+        own_head = engine.export_merged(
             model.settings, weights, str(folder), saver.format, DEFAULT_THREADS
-        ):
+        )
+        if own_head and model.stored_tied and not model.settings.untie_head:
             notice(
-                "the head has an adapter, so the merged model no longer ties it to the embedding"
+                "the adapter trains the head or the embedding by itself, so the merged model no "
+                "longer ties them"
             )
             saver.documents["config.json"]["tie_word_embeddings"] = False
         saver.write_documents(folder)

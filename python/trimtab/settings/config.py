@@ -22,7 +22,10 @@ class SFTConfig:
     """A job's settings. None means left out."""
 
     model_name_or_path: str | None = _setting(
-        None, v.location, "A folder or hub name of a Llama or Qwen2 model.", "Model"
+        None,
+        v.location,
+        "A folder or hub name of a Llama, Qwen2, Qwen3, Mistral, GPT-NeoX or GPT-2 model.",
+        "Model",
     )
     model_revision: str | None = _setting(None, v.text, "The hub branch, tag or commit.")
     dtype: str = _setting(
@@ -30,6 +33,12 @@ class SFTConfig:
         v.choice("auto", "float32", "bfloat16", **_DTYPES),
         "bfloat16 rounds frozen weights to it, and makes bf16 the default. With auto or float32 "
         "they keep their values.",
+    )
+    load_in_4bit: bool = _setting(
+        False, v.boolean, "Hold the layers' frozen matrices in NF4. With use_peft, this is QLoRA."
+    )
+    use_bnb_nested_quant: bool = _setting(
+        False, v.boolean, "Quantise NF4's scales too, which saves 0.37 bits a weight."
     )
     random_weights: bool = _setting(
         False, v.boolean, "Rehearse the job from config.json alone, with random weights."
@@ -107,9 +116,18 @@ class SFTConfig:
     lora_target_modules: list[str] | str | None = _setting(
         None,
         v.modules,
-        "Names of linear layers, a regular expression, or all-linear. By default q_proj v_proj.",
+        "Names of linear layers, a regular expression, or all-linear. By default PEFT's for the "
+        "family, such as q_proj v_proj.",
     )
     use_rslora: bool = _setting(False, v.boolean, "Scale by lora_alpha / sqrt(lora_r) instead.")
+    lora_bias: str = _setting(
+        "none",
+        v.choice("none", "all", "lora_only", no="none"),
+        "Which biases train too: none, all, or those of adapted layers (lora_only).",
+    )
+    lora_modules_to_save: list[str] | None = _setting(
+        None, v.module_names, "Modules that train whole and are saved in the adapter."
+    )
     adapter_name_or_path: str | None = _setting(
         None, v.location, "Start from this PEFT adapter, with its LoRA settings."
     )
@@ -300,4 +318,7 @@ class SFTConfig:
 
 
 SETTINGS = {name: f for name, f in SFTConfig.__dataclass_fields__.items() if f.metadata}
-LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora")
+LORA_SETTINGS = (
+    *("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"),
+    *("lora_bias", "lora_modules_to_save"),
+)

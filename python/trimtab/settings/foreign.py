@@ -15,6 +15,7 @@ SPEED_ONLY = frozenset(
     {
         "activation_checkpointing_kwargs",
         "attn_implementation",
+        "bnb_4bit_quant_storage",
         "dataloader_num_workers",
         "dataloader_persistent_workers",
         "dataloader_pin_memory",
@@ -47,8 +48,7 @@ SPEED_ONLY = frozenset(
 )
 
 PARALLELISM = "ranks divide a job by zero_stage, tensor_parallel_size and sequence_parallel only"
-_PLAIN_LORA = "this version trains only the LoRA factors"
-_NO_QUANTISATION = "this version does not quantise"
+_ONLY_NF4 = "weights are quantised to NF4 only, by load_in_4bit"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
@@ -63,14 +63,11 @@ FIXED: dict[str, tuple[str, str]] = {
         "false",
         "a resumed run goes on at its row, and skipping to it takes no time",
     ),
-    "lora_bias": ("none", _PLAIN_LORA),
-    "lora_modules_to_save": ("none", _PLAIN_LORA),
-    "use_dora": ("false", _PLAIN_LORA),
+    "use_dora": ("false", "adapters are plain LoRA"),
+    "lora_target_parameters": ("none", "LoRA is for the layers of lora_target_modules"),
     "lora_task_type": ("causal_lm", "trimtab trains causal language models"),
-    "load_in_4bit": ("false", _NO_QUANTISATION),
-    "load_in_8bit": ("false", _NO_QUANTISATION),
-    "bnb_4bit_quant_type": ("nf4", _NO_QUANTISATION),
-    "use_bnb_nested_quant": ("false", _NO_QUANTISATION),
+    "load_in_8bit": ("false", _ONLY_NF4),
+    "bnb_4bit_quant_type": ("nf4", _ONLY_NF4),
     "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
     "report_to": ("none", "this version logs to metrics.jsonl only"),
     "push_to_hub": ("false", "upload the output folder with `hf upload`"),

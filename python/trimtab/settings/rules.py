@@ -94,7 +94,9 @@ def _uses_lora(config: SFTConfig) -> bool:
         if "use_peft" in config.given and not config.use_peft:
             raise InputError("adapter_name_or_path is given, but use_peft is false; keep one")
         return True
-    lora = [name for name in LORA_SETTINGS if name in config.given]
+    asks_nothing = {"lora_bias": config.lora_bias == "none"}
+    asks_nothing["lora_modules_to_save"] = not config.lora_modules_to_save
+    lora = [name for name in LORA_SETTINGS if name in config.given and not asks_nothing.get(name)]
     if lora and "use_peft" not in config.given:
         raise InputError(f"{lora[0]} is given, but LoRA is off; add --use_peft")
     return config.use_peft
@@ -105,6 +107,8 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
     if not config.use_peft:
         unused |= dict.fromkeys(LORA_SETTINGS, "use_peft is false")
+    if not config.load_in_4bit:
+        unused["use_bnb_nested_quant"] = "load_in_4bit is false"
     if config.max_length is None:
         unused["overlong"] = "max_length is null"
     if config.max_steps > 0:

@@ -134,6 +134,13 @@ def modules(value: Any) -> list[str] | str:
     return names
 
 
+def module_names(value: Any) -> list[str]:
+    names = [] if value == [] else modules(value)
+    if isinstance(names, str):
+        raise ValueError("expected names of modules, not a pattern")
+    return names
+
+
 def renaming(value: Any) -> dict[str, str]:
     """A mapping, or `old=new` words."""
     if isinstance(value, dict):
@@ -170,4 +177,4 @@ def prompt_format(value: Any) -> str:
     return name
 
 
-LIST_PARSERS = (modules, renaming, tokens)
+LIST_PARSERS = (modules, module_names, renaming, tokens)

@@ -1,0 +1,47 @@
+"""One step that moves each weight by a multiple of its gradient, against autograd."""
+
+import pytest
+import torch
+
+from reference import row_loss, supervised
+from support import column
+
+_MULTIPLE = 1000
+# With an epsilon far above every gradient, AdamW's first step is -gradient * rate / epsilon.
+ONE_STEP = {
+    "per_device_train_batch_size": 6,
+    "max_steps": 1,
+    "adam_epsilon": 1e6,
+    "learning_rate": 1e6 * _MULTIPLE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "shuffle": False,
+    "logging_steps": 1,
+    "micro_batch_tokens": 170,
+    "save_dtype": "float32",
+    "save_strategy": "no",
+}
+
+
+class Gradients:
+    """Of a model of Transformers or PEFT, on the rows of that step."""
+
+    def __init__(self, model, rows):
+        batch = rows[: ONE_STEP["per_device_train_batch_size"]]
+        loss = sum(row_loss(model.eval(), row, supervised(batch)) for row in batch)
+        loss.backward()
+        self._loss = loss.item()
+        self._start = {name: p for name, p in model.named_parameters() if p.grad is not None}
+
+    def check(self, folder, saved_model):
+        """Holds each tensor by itself, so that a small one cannot hide behind the large."""
+        assert column(folder, "loss") == pytest.approx([self._loss], rel=1e-5)
+        norm = torch.stack([start.grad.norm() for start in self._start.values()]).norm().item()
+        assert column(folder, "grad_norm") == pytest.approx([norm], rel=1e-4)
+        ends, errors = dict(saved_model.named_parameters()), {}
+        for name, start in self._start.items():
+            gradient = (start - ends[name]).detach() / _MULTIPLE
+            errors[name] = ((gradient - start.grad).norm() / start.grad.norm()).item()
+        loss_error = abs(column(folder, "loss")[0] / self._loss - 1)
+        print(f"loss {loss_error:.1e}, worst gradient {max(errors.values()):.1e}")
+        assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
