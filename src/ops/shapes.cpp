@@ -1,6 +1,7 @@
 #include "ops/shapes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/text.h"
 #include "ops/table.h"
@@ -147,7 +148,9 @@ void convert(const Op& op) {
 void dequantize(const Op& op) {
   const auto& layout = attrs_of<Nf4Layout>(op);
   const auto [packed, out] = operands_of<2>(op);
-  const auto power_of_two = [](int64_t size) { return size > 0 && (size & (size - 1)) == 0; };
+  const auto power_of_two = [](int64_t size) {
+    return size > 0 && std::has_single_bit(static_cast<std::uint64_t>(size));
+  };
   require(power_of_two(layout.block) &&
               (layout.nested_block == 0 ||
                (power_of_two(layout.nested_block) && layout.nested_block >= layout.block)),

@@ -72,9 +72,10 @@ int64_t heap_rise(const Action& action) {
   return peak_bytes - before;
 }
 
+/// The list of a step's rows and OpenMP's record of a team.
+constexpr int64_t kBookkeeping = 8192;
+
 TEST_CASE("steady phases allocate nothing beside the plan but their list of rows") {
-  // The list of a step's rows and OpenMP's record of a team.
-  constexpr int64_t kBookkeeping = 8192;
   constexpr int64_t kActivation = 200 * 96 * 4;
   // The header of a safetensors file.
   constexpr int64_t kHeader = 65536;
@@ -122,6 +123,32 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
         // ATen's attention allocates its output, which shows that this test sees it.
         CHECK((kernels == Kernels::Cpu ? declared == 0 : training > kActivation));
       }
+    }
+  }
+}
+
+TEST_CASE("nor do NF4 weights, LayerNorm, GELU, normed heads and windows") {
+  const RowFile file = random_rows({200, 31, 90});
+  const RowList rows = {0, 1, 2};
+  for (const Kernels kernels : {Kernels::Cpu, Kernels::Aten}) {
+    for (const auto& [family, module] :
+         {std::pair{R"("gpt_neox")", "gpt_neox.layers.0.attention.query_key_value"},
+          {R"("qwen3", "head_dim": 16)", "model.layers.0.self_attn.k_proj"},
+          {R"("mistral", "sliding_window": 70)", "model.layers.0.self_attn.k_proj"}}) {
+      INFO("kernels ", index_of(kernels), ", ", std::string(family));
+      JobSettings settings = small_job({module});
+      settings.model.config =
+          cat(R"({"vocab_size": 100, "hidden_size": 96, "intermediate_size": 200,
+        "num_hidden_layers": 1, "num_attention_heads": 6, "num_key_value_heads": 2, "model_type": )",
+              family, "}");
+      settings.model.quantisation = Quantisation::NestedNf4;
+      settings.target.kernels = kernels;
+      const Job job = compile_job(settings, {256, 2});
+      Session session(job, WeightSource(settings.model, {}, {}), {}, {});
+      for (int64_t step = 1; step <= 3; ++step) session.train_step(file, rows, step, 1e-3);
+      const int64_t declared = job.plan.phases[index_of(Phase::Train)].library_bytes;
+      CHECK(heap_rise([&] { session.train_step(file, rows, 4, 1e-3); }) <= declared + kBookkeeping);
+      CHECK((declared == 0) == (kernels == Kernels::Cpu));
     }
   }
 }

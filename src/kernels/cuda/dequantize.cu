@@ -12,8 +12,8 @@ namespace {
 struct Places {
   int64_t scales;
   int64_t nested_scales;  ///< 0 without nesting.
-  int block_bits;
-  int nested_bits;
+  unsigned block_bits;
+  unsigned nested_bits;
 };
 
 __device__ unsigned byte_of(const Matrix& packed, int64_t word, int64_t index) {
@@ -22,11 +22,14 @@ __device__ unsigned byte_of(const Matrix& packed, int64_t word, int64_t index) {
 
 __device__ float scale_of(const Matrix& packed, const Places& places, int64_t j) {
   const auto number = [&](int64_t word) { return element<float>(packed, 0, word); };
-  const int64_t block = j >> places.block_bits;
+  const auto group = [&](unsigned bits) {
+    return static_cast<int64_t>(static_cast<std::uint64_t>(j) >> bits);
+  };
+  const int64_t block = group(places.block_bits);
   if (places.nested_scales == 0) return number(places.scales + block);
   // The intrinsic keeps the product from being fused into the sum, which would skip its rounding.
   return __fmul_rn(number(Nf4Layout::kNestedLevels + byte_of(packed, places.scales, block)),
-                   number(places.nested_scales + (j >> places.nested_bits))) +
+                   number(places.nested_scales + group(places.nested_bits))) +
          number(Nf4Layout::kOffset);
 }
 
@@ -48,7 +51,9 @@ __global__ void dequantize_kernel(Matrix packed, Matrix out, Places places) {
 void dequantize(const Call& call) {
   const auto& layout = call.attrs<Nf4Layout>();
   const Matrix out = call.matrices[1].block(0, 1, 0, layout.elements);
-  const auto bits = [](int64_t size) { return std::countr_zero(static_cast<std::uint64_t>(size)); };
+  const auto bits = [](int64_t size) {
+    return static_cast<unsigned>(std::countr_zero(static_cast<std::uint64_t>(size)));
+  };
   const Places places{layout.scales(), layout.nested_block > 0 ? layout.nested_scales() : 0,
                       bits(layout.block), bits(layout.nested_block)};
   with_pack(std::gcd(layout.elements, layout.block), {out}, [&]<class T, int N>(Pack<T, N>) {

@@ -73,13 +73,15 @@ void unpack(Nf4Layout layout, const float* words, int64_t begin, int64_t end, T*
   const auto* codes = reinterpret_cast<const std::uint8_t*>(words + Nf4Layout::kCodes);
   const float* scales = words + layout.scales();
   const float* nested_scales = words + layout.nested_scales();
-  const int nested_bits = std::countr_zero(static_cast<std::uint64_t>(layout.nested_block));
+  const auto nested_bits =
+      static_cast<unsigned>(std::countr_zero(static_cast<std::uint64_t>(layout.nested_block)));
   const auto scale_of = [&](int64_t block) {
     if (layout.nested_block == 0) return scales[block];
     const std::uint8_t code = reinterpret_cast<const std::uint8_t*>(scales)[block];
     // Volatile, or the compiler would fuse the product into the sum and skip its rounding.
-    const volatile float product = words[Nf4Layout::kNestedLevels + code] *
-                                   nested_scales[(block * layout.block) >> nested_bits];
+    const volatile float product =
+        words[Nf4Layout::kNestedLevels + code] *
+        nested_scales[static_cast<std::uint64_t>(block * layout.block) >> nested_bits];
     return product + words[Nf4Layout::kOffset];
   };
   for (int64_t block = begin; block < end; ++block) {
@@ -87,7 +89,7 @@ void unpack(Nf4Layout layout, const float* words, int64_t begin, int64_t end, T*
     int64_t i = block * layout.block;
     const int64_t stop = std::min(i + layout.block, layout.elements);
     for (; i + kLanes <= stop; i += kLanes)
-      store(out + i, levels(codes + (i >> 1)) * Vec(scale), kLanes);
+      store(out + i, levels(codes + static_cast<std::uint64_t>(i) / 2) * Vec(scale), kLanes);
     for (; i < stop; ++i) {
       const int code = i % 2 == 0 ? codes[i / 2] / 16 : codes[i / 2] % 16;
       out[i] = static_cast<T>(words[Nf4Layout::kLevels + code] * scale);
