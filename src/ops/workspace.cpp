@@ -51,7 +51,10 @@ std::vector<ScratchPart> matmul_scratch(const Op& op, const Target& target) {
 std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
   const auto [x, weight, u, b, labels, losses, dx, dweight, du, db] = operands_of<10>(op);
   const int64_t vocabulary = weight.rows.capacity;
-  const int64_t rows = min(x.rows.capacity, tile::logit_rows(vocabulary, target.device));
+  int64_t rows = min(x.rows.capacity, tile::logit_rows(vocabulary, target.device));
+  // Without an fp32 gradient of the head to read and write for each chunk, smaller ones keep a GPU
+  // busy. These logits would be the peak of a LoRA job.
+  if (!dweight && vocabulary > 65536) rows = min<int64_t>(rows, 512);
   // A GPU rounds the logits' gradient to x's dtype, for its tensor cores.
   const DType dlogits = target.device == Device::Cuda ? x.dtype : DType::F32;
   GemmTiles tiles(target);
