@@ -28,6 +28,14 @@ void initialise(const std::string& name, Initialiser initialiser, std::uint64_t 
   });
 }
 
+/// With biases and whole tables, PEFT also stores the insides of its wrappers.
+bool is_repeated(const std::string& name, const Model& model) {
+  const auto has = [&](const std::string& part) { return name.find(part) != std::string::npos; };
+  const Architecture& a = model.architecture;
+  return has(".original_module.") || has(".modules_to_save.") ||
+         (a.tied_head && model.embedding.lora && has(a.names.head + ".token_adapter."));
+}
+
 }  // namespace
 
 WeightSource::WeightSource(const ModelSettings& settings,
@@ -64,10 +72,7 @@ void WeightSource::resolve_adapter(const Model& model) {
     }
   }
   for (const std::string& name : adapter_files_.names()) {
-    // Where all biases train, PEFT stores that of a saved module under two more names.
-    const bool repeats =
-        name.ends_with(".original_module.bias") || name.ends_with(".modules_to_save.bias");
-    if (used.contains(name) || repeats) continue;
+    if (used.contains(name) || is_repeated(name, model)) continue;
     throw InputError(
         cat("the adapter holds ", name,
             ", which is not a LoRA factor, nor anything else that its config trains in "

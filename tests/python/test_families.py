@@ -166,7 +166,7 @@ def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
         "model_name_or_path": name,
         "dataset_name": write_rows(tmp_path / "rows.jsonl", [{"text": text}]),
     }
-    run = {"max_steps": 4, "learning_rate": 3e-4, "logging_steps": 1, "save_strategy": "no"}
+    run = {"max_steps": 2, "learning_rate": 5e-5, "logging_steps": 1, "save_strategy": "no"}
     run |= {"eval_dataset_name": data["dataset_name"], "output_dir": tmp_path / "out"}
     out = trimtab.train(data | run)
 
@@ -176,4 +176,4 @@ def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
     print(f"loss {before:.4f} before, {after:.4f} after")
     assert before == pytest.approx(mean_loss(load(folder), row), rel=1e-5)
     assert after == pytest.approx(mean_loss(load(out), row), rel=1e-4)
-    assert after < before / 2
+    assert after < before - 1

@@ -87,6 +87,7 @@ def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_dat
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
+        ("a-imbalance", {}),
         ("b-save", {}),
         ("c-offload", {}),
         ("c-offload", {"offload_param": "cpu", "device_memory": "8GiB"}),
@@ -96,7 +97,7 @@ def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_dat
 def test_the_reference_scenarios_fit(trimtab, public_data, name, changes):
     plan = plan_of(trimtab, config=public_data.parent / "scenarios" / f"{name}.yaml", **changes)
     assert plan["fits"]
-    assert plan["settings"]["zero_stage"] == (2 if name == "c-offload" else 3)
+    assert plan["settings"]["zero_stage"] == (2 if name in ("a-imbalance", "c-offload") else 3)
     assert all(rank["phases"]["save"] <= rank["phases"]["train"] for rank in plan["ranks"])
 
 
