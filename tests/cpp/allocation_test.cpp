@@ -138,7 +138,7 @@ TEST_CASE("nor do NF4 weights, LayerNorm, GELU, normed heads and windows") {
       INFO("kernels ", index_of(kernels), ", ", std::string(family));
       JobSettings settings = small_job({module});
       settings.model.config =
-          cat(R"({"vocab_size": 100, "hidden_size": 96, "intermediate_size": 200,
+          cat(R"({"vocab_size": 1000, "hidden_size": 96, "intermediate_size": 200,
         "num_hidden_layers": 1, "num_attention_heads": 6, "num_key_value_heads": 2, "model_type": )",
               family, "}");
       settings.model.quantisation = Quantisation::NestedNf4;

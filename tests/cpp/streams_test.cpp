@@ -37,7 +37,7 @@ Seat seat_with(const MakeStreams& make_streams) {
   return {.files = {.disk = cat("/proc/self/fd/", disk)}, .make_streams = make_streams};
 }
 
-/// The losses and norms of two steps, and an evaluation; nothing if one is not finite.
+/// The losses and norms of two steps, and an evaluation; nothing if a step fails.
 std::vector<double> results(const Job& job, const MakeStreams& make_streams) {
   const RowFile file = random_rows({20, 13, 7, 2});
   const RowList rows = {0, 1, 2, 3};
@@ -49,8 +49,7 @@ std::vector<double> results(const Job& job, const MakeStreams& make_streams) {
       const StepResult result = session.train_step(file, rows, step, 1e-2);
       numbers.insert(numbers.end(), {result.loss, result.grad_norm.value_or(0)});
     }
-  } catch (const Error& error) {
-    REQUIRE(std::string_view(error.what()).find("not finite") != std::string::npos);
+  } catch (const Error&) {  // a loss that is not finite, or a kernel that refuses damaged inputs
     return {};
   }
   numbers.push_back(session.loss_sum(file, rows));
@@ -126,8 +125,10 @@ TEST_CASE("with one await removed, a run fails exactly if the race checker has s
 TEST_CASE("a run fails if other streams do not wait for compute") {
   const Job job = rehearsed(kOffloaded);
   int count = 0;
-  CHECK(results(job, tampered(/*forks=*/true, count)) == results(job, {}));
-  CHECK(results(job, tampered(/*forks=*/false, count)) != results(job, {}));
+  const std::vector<double> expected = results(job, {});
+  REQUIRE(expected.size() == 5);
+  CHECK(results(job, tampered(/*forks=*/true, count)) == expected);
+  CHECK(results(job, tampered(/*forks=*/false, count)) != expected);
 }
 
 TEST_CASE("the host waits for the device only at the end of a micro-batch") {

@@ -30,12 +30,12 @@ RowFile random_rows(const std::vector<int>& lengths) {
   for (const int length : lengths) {
     words.push_back(length);
     const std::size_t first = words.size();
-    for (int i = 0; i < length; ++i) words.push_back(static_cast<std::int32_t>(random() % 100));
+    for (int i = 0; i < length; ++i) words.push_back(static_cast<std::int32_t>(random() % 1000));
     for (int i = 0; i < length; ++i) words.push_back(i < length / 2 ? kNoLabel : words[first + i]);
   }
   const int descriptor = memfd_create("rows", 0);
   REQUIRE(write(descriptor, words.data(), words.size() * 4) == std::ssize(words) * 4);
-  RowFile rows(cat("/proc/self/fd/", descriptor), 100);
+  RowFile rows(cat("/proc/self/fd/", descriptor), 1000);
   close(descriptor);
   return rows;
 }

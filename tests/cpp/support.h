@@ -12,7 +12,7 @@ namespace trimtab::test {
 /// A four-layer Qwen2 with grouped heads. With `lora_modules`, LoRA with dropout on those.
 JobSettings small_job(const std::vector<std::string>& lora_modules = {});
 
-/// Rows of these lengths, with random ids below 100, and loss on the second half of each.
+/// Rows of these lengths, with random ids below 1000, and loss on the second half of each.
 RowFile random_rows(const std::vector<int>& lengths);
 
 /// Checks that `action` throws an error of the engine's whose message has `words` in it.
