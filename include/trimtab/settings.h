@@ -40,7 +40,7 @@ struct ModelSettings {
   float lora_dropout = 0;
   bool untie_head = false;      ///< The files hold a head that differs from the tied embedding.
   bool frozen = false;          ///< Nothing trains: the job only loads and evaluates.
-  std::int64_t vocabulary = 0;  ///< If above the config's, words are added up to this.
+  std::int64_t vocabulary = 0;  ///< Unless 0, it replaces the config's; words may be added.
 
   // These need LoRA.
   Quantisation quantisation =
