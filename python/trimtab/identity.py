@@ -3,12 +3,11 @@
 Checkpoints store them, so a name or a value that changes here needs a migration of the format.
 """
 
-import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from trimtab.data.dataset import Dataset
+from trimtab.engine import engine
 from trimtab.model import SourceModel
 
 Facts = dict[str, Any]
@@ -19,7 +18,7 @@ _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patter
 
 def of_model(model: SourceModel) -> Facts:
     config = {key: value for key, value in model.config.items() if key not in _INCIDENTAL}
-    sums = model.weights().fingerprint()
+    sums = model.weights().base.fingerprint()
     return (
         {f"config.json's {key}": value for key, value in config.items()}
         | {"random_weights": not sums}
@@ -28,19 +27,27 @@ def of_model(model: SourceModel) -> Facts:
 
 
 def of_adapter(model: SourceModel) -> Facts:
+    """What is at its default is left out, as it is in checkpoints from before it could be set."""
+    size = {"the vocabulary's size": model.description.vocabulary} if model.resized else {}
     if model.lora is None:
-        return {"use_peft": False}
+        return {"use_peft": False} | size
     facts = {f"LoRA's {key}": model.lora.peft_config.get(key) or None for key in _OF_AN_ADAPTER}
     adapted = {f"whether {target.module} is adapted": True for target in model.lora.targets}
-    return {"use_peft": True} | facts | adapted
+    extras = model.lora.extras
+    facts |= {f"whether {module} is saved": True for module in extras.saved_modules}
+    if extras.tokens:
+        facts["the list of trained tokens"] = extras.tokens
+    if model.settings.lora_bias != engine.LoraBias.none:
+        facts["lora_bias"] = model.settings.lora_bias.name
+    if model.settings.quantisation != engine.Quantisation.none:
+        facts["the quantisation"] = model.settings.quantisation.name
+    return {"use_peft": True} | facts | adapted | size
 
 
 def of_rows(dataset: Dataset, split: str) -> Facts:
     if split not in dataset.splits:
         return {}
-    with Path(dataset.path(split)).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    summary = dataset.splits[split]
+    summary, digest = dataset.splits[split], dataset.digest(split)[:16]
     return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
 
 

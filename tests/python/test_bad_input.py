@@ -78,13 +78,14 @@ def test_damaged_weights(refused, model, header, expected):
     [
         ({"model_type": "mixtral"}, "use a model of type llama, qwen2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only LlamaForCausalLM"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, '"rope_parameters.rope_type" is "yarn"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.rope_type" is'),
+        ({"rope_parameters": {"rope_type": "linear"}}, '"rope_parameters.factor" is missing'),
         ({"rope_scaling": {"type": "dynamic"}}, '"rope_scaling.type" is "dynamic"'),
         ({"partial_rotary_factor": 0.5}, "partial rotation"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding"),
+        ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 3}, "layer_types"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"hidden_size": "72"}, "expected a whole number"),
         ({"vocab_size": None}, '"vocab_size" is missing'),
@@ -110,7 +111,6 @@ def test_damaged_tokenizer(refused, model, tmp_path):
     ("stored", "given", "expected"),
     [
         ({"use_dora": True}, {}, "use_dora is True"),
-        ({"bias": "all"}, {}, "bias is 'all'"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"r": 6}, {}, "has the shape [5, 72]"),
         ({"target_modules": ["q_proj"]}, {}, "is not a LoRA factor"),
@@ -154,12 +154,17 @@ def test_malformed_row(refused, tmp_path, line, expected):
         ([], "has no rows"),
         ([{"input_ids": [1, 2], "labels": [1, -100]}], "no supervised token"),
         ([{"question": "a"}], "(question) fit no form"),
-        ([{"instruction": "a", "output": "b"}], "--dataset_columns output=response"),
-        ([{"instruction": "a", "input": "b", "response": "c"}], "input=context"),
+        ([{"data": [{"text": "a"}]}], 'if "data" holds messages'),
+        ([{"instruction": "a", "input": "b", "context": "c", "output": "d"}], "has both"),
+        ([{"messages": [{"role": "user"}]}], 'message 1 of "messages" must have'),
+        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "must be text"),
+        ([{"conversations": [{"from": "human.", "value": "a"}]}], 'is from "human."'),
+        ([{"conversations": []}], "has no message"),
         ([{"text": "half an emoji \ud83d"}], "line 1: the text has half of"),
         ([{"prompt": "a", "completion": 7}], '"completion" must be a string'),
     ],
 )
+@pytest.mark.usefixtures("children")
 def test_unusable_data(refused, tmp_path, content, expected):
     refused("rows.jsonl", expected, dataset_name=write_rows(tmp_path / "rows.jsonl", content))
 

@@ -1,6 +1,7 @@
 """What settings mean for each other: defaults that follow from others, and clashes."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from trimtab import card
 from trimtab.errors import InputError
@@ -21,6 +22,16 @@ def refuse_clashes(given: Given) -> None:
             f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
             "inputs of recomputed layers are offloaded, so drop one"
         )
+    if given["response_template"] and given["completion_only_loss"] is False:
+        raise InputError(
+            f"{said['response_template']}, but {said['completion_only_loss']}; keep one"
+        )
+    if given["prompt_format"] != "auto":
+        for name in ("response_template", "dataset_text_field"):
+            if given[name] != SETTINGS[name].default:
+                raise InputError(
+                    f"{said['prompt_format']}, but {said[name]}, which is for text rows; keep one"
+                )
     for name in ("offload_optimizer", "offload_param"):
         if given[name] == "nvme" and "nvme_path" not in given:
             raise InputError(f"{said[name]}, but no folder is named; give --nvme_path one")
@@ -83,7 +94,9 @@ def _uses_lora(config: SFTConfig) -> bool:
         if "use_peft" in config.given and not config.use_peft:
             raise InputError("adapter_name_or_path is given, but use_peft is false; keep one")
         return True
-    lora = [name for name in LORA_SETTINGS if name in config.given]
+    asks_nothing = {"lora_bias": config.lora_bias == "none"}
+    asks_nothing["lora_modules_to_save"] = not config.lora_modules_to_save
+    lora = [name for name in LORA_SETTINGS if name in config.given and not asks_nothing.get(name)]
     if lora and "use_peft" not in config.given:
         raise InputError(f"{lora[0]} is given, but LoRA is off; add --use_peft")
     return config.use_peft
@@ -94,6 +107,8 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
     if not config.use_peft:
         unused |= dict.fromkeys(LORA_SETTINGS, "use_peft is false")
+    if not config.load_in_4bit:
+        unused["use_bnb_nested_quant"] = "load_in_4bit is false"
     if config.max_length is None:
         unused["overlong"] = "max_length is null"
     if config.max_steps > 0:
@@ -114,8 +129,11 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         unused["eval_steps"] = f"eval_strategy is {config.eval_strategy}"
     if not evaluates(config):
         unused |= dict.fromkeys(
-            ("eval_dataset_name", "per_device_eval_batch_size"), "nothing is evaluated"
+            ("eval_dataset_name", "dataset_test_split", "per_device_eval_batch_size"),
+            "nothing is evaluated",
         )
+    if config.test_size is not None:
+        unused["dataset_test_split"] = "test_size chooses the evaluation rows"
     if config.save_strategy != "steps":
         unused["save_steps"] = f"save_strategy is {config.save_strategy}"
     if config.save_strategy == "no" and not config.load_best_model_at_end:
@@ -130,4 +148,13 @@ def checkpoint_limit(config: SFTConfig) -> int | None:
 def evaluates(config: SFTConfig) -> bool:
     if config.eval_on_start or config.eval_strategy in ("steps", "epoch"):
         return True
-    return config.eval_strategy is None and bool(config.test_size or config.eval_dataset_name)
+    names_split = config.dataset_test_split != SETTINGS["dataset_test_split"].default
+    return config.eval_strategy is None and bool(
+        config.test_size or config.eval_dataset_name or names_split
+    )
+
+
+def may_have_evaluation_rows(config: SFTConfig) -> bool:
+    """Whether a folder or a hub dataset has its dataset_test_split shows when it is read."""
+    has_splits = config.dataset_name is not None and not Path(config.dataset_name).is_file()
+    return has_splits or config.test_size is not None or config.eval_dataset_name is not None
