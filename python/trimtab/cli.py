@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import metadata
 
+from trimtab.api import request
 from trimtab.errors import Failure, InputError, suggestion
 from trimtab.ranks import launch
 from trimtab.ranks.spawn import report
@@ -100,6 +101,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(_overview())
     elif name == "--version":
         print(f"trimtab {metadata.version('trimtab')}")
+    elif name == request.COMMAND:
+        request.serve()
     elif name not in COMMANDS:
         advice = suggestion(name, COMMANDS, f"start with one of {', '.join(COMMANDS)}")
         raise InputError(

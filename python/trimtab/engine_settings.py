@@ -29,7 +29,7 @@ def stream_order() -> int | None:
 def job_settings(
     config: SFTConfig, model: SourceModel, longest_row: int, threads: int
 ) -> engine.JobSettings:
-    rounds_frozen = config.dtype == "bfloat16"
+    rounds_frozen = config.dtype in ("bfloat16", "float16")
     settings = engine.JobSettings()
     settings.model = model.settings
     settings.target = engine.Target(engine.Device[config.device], kernels(config), threads)
@@ -44,7 +44,7 @@ def job_settings(
         config.recipe.decay_all,
     )
     settings.compute_dtype = compute_dtype(config)
-    settings.source_dtype = engine.DType.bfloat16 if rounds_frozen else model.dtype
+    settings.source_dtype = engine.DType[config.dtype] if rounds_frozen else model.dtype
     settings.longest_row = longest_row
     settings.step_tokens = (
         config.per_device_eval_batch_size * longest_row

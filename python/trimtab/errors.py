@@ -55,7 +55,8 @@ class Failure(NamedTuple):
         return Failure(f"{type(error).__name__}: {error} (TRIMTAB_TRACEBACK=1 shows where)", 1)
 
     def as_error(self) -> TrimtabError:
-        error = TrimtabError(self.message)
+        kinds = {kind.exit_status: kind for kind in (InputError, DoesNotFitError)}
+        error: TrimtabError = kinds.get(self.status, TrimtabError)(self.message)
         error.exit_status = self.status
         return error
 

@@ -14,8 +14,23 @@ class Listener:
     An exception stops the run as a signal does: it saves a checkpoint, and ends with that message.
     """
 
+    steers = False
+    """Whether it has `requests`, for which the ranks then meet after every step."""
+
+    def on_outline(self, settings: dict[str, Any], steps: int, steps_per_epoch: int) -> None:
+        """The run's resolved settings and its length. This comes first."""
+
     def on_start(self, step: int) -> None:
         """The weights are loaded. `step` is that of the checkpoint, or 0."""
+
+    def before_step(self, step: int) -> None:
+        """All that belongs to the step before is done. Called only in a steered run."""
+
+    def on_step(self, metrics: Metrics) -> None:
+        """A step has ended, logged or not. The values are those of that step alone."""
+
+    def after_epoch(self) -> None:
+        """All that belongs to an epoch's last step is done. Called only in a steered run."""
 
     def on_log(self, metrics: Metrics) -> None:
         """A step was logged."""
@@ -28,6 +43,10 @@ class Listener:
 
     def on_finish(self, step: int, model: Path) -> None:
         """The final model or adapter is saved."""
+
+    def requests(self) -> list[str]:
+        """What it has come to want since it was last asked: any of evaluate, save and finish."""
+        return []
 
 
 class EventWriter(Listener):

@@ -14,11 +14,14 @@ from trimtab.terminal import notice
 
 
 class SourceModel:
-    def __init__(self, config: SFTConfig, frozen: bool = False, tokenizer: bool = False) -> None:
+    def __init__(
+        self, config: SFTConfig, frozen: bool = False, tokenizer: bool | Path = False
+    ) -> None:
         """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
         self._random = config.random_weights
-        tokenizer |= any(
+        self._given_tokenizer = tokenizer if isinstance(tokenizer, Path) else None
+        tokenizer = bool(tokenizer) or any(
             (config.dataset_name, config.eval_dataset_name, config.additional_special_tokens)
         )
         self.repository = hub.open_model(
@@ -54,6 +57,8 @@ class SourceModel:
     @property
     def tokenizer_folder(self) -> Path:
         """Where the tokenizer is that the model, with its adapter, was trained with."""
+        if self._given_tokenizer:
+            return self._given_tokenizer
         adapter = self.lora.folder if self.lora else None
         if adapter and (adapter / "tokenizer_config.json").is_file():
             return adapter

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab import identity, offload
+from trimtab import hub, identity, offload
 from trimtab.checkpoint import Checkpoint
-from trimtab.data.dataset import Dataset
 from trimtab.disk_space import require_room
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
 from trimtab.errors import DamagedCheckpointError, InputError
+from trimtab.handover import Handover
 from trimtab.model import SourceModel
 from trimtab.plan_report import print_plan, require_fit
 from trimtab.planning import Plan, plan_for_launch
@@ -36,13 +36,22 @@ class Prepared:
     job: dict[str, Any]  # what a checkpoint records of it
     steps_left: int
 
+    @property
+    def steps_per_epoch(self) -> int:
+        one_epoch = run_settings(self.plan.config)
+        one_epoch.epochs, one_epoch.max_steps = 1, -1
+        return engine.Remainder(self.sampler, one_epoch, 0).steps
+
 
 class Preparation:
-    def __init__(self, config: SFTConfig, team: Team, folder: RunFolder) -> None:
+    def __init__(
+        self, config: SFTConfig, team: Team, folder: RunFolder, handover: Handover
+    ) -> None:
         """Finds the checkpoints and reads the data."""
         self._config = config
         self._team = team
         self._folder = folder
+        self._origin = handover.origin
         self.wrote_records = False
         agreement.same_settings(team, config)
         self._candidates = [Path(name) for name in team.from_leader(self._find_checkpoints)]
@@ -50,9 +59,9 @@ class Preparation:
         if isinstance(config.resume_from_checkpoint, str):
             visibility.require_shared_checkpoint(team, self._candidates[0])
         offload.disk_folder(config)  # refused now, not after tokenising
-        self._model = SourceModel(config)
+        self._model = SourceModel(config, tokenizer=handover.tokenizer)
         vocabulary = self._model.description.vocabulary
-        with Dataset(config, self._model.tokenizer_folder, vocabulary) as dataset:
+        with handover.dataset(config, self._model) as dataset:
             self._data = identity.of_rows(dataset, "train")
             self._eval_data = identity.of_rows(dataset, "eval")
             agreement.same_rows(team, self._data | self._eval_data)
@@ -131,13 +140,16 @@ class Preparation:
         say()
 
         saver = Saver(config, model, self._dataset.eos_token_id)
+        if saver.adapter and "model_name_or_path" in self._origin:
+            base = self._origin["model_name_or_path"]
+            saver.documents[hub.ADAPTER_CONFIG]["base_model_name_or_path"] = base
         job: dict[str, Any] = {
             "model": identity.of_model(model),
             "adapter": identity.of_adapter(model),
             "data": self._data,
             "eval_data": self._eval_data,
             "rows_per_step": config.rows_per_step,
-            "settings": _resolved_settings(plan, model, saver),
+            "settings": _resolved_settings(plan, model, saver) | self._origin,
             "earlier_folders": _earlier_folders(checkpoint),
         }
         agreement.same_model(team, job["model"] | job["adapter"])

@@ -9,8 +9,9 @@ from typing import IO, Any
 from trimtab import hub
 from trimtab.data.added_tokens import tokenizer_files
 from trimtab.engine import engine
-from trimtab.files import read_json_object, read_text, sync, write_json
+from trimtab.files import read_json_object, sync, write_json
 from trimtab.model import SourceModel
+from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
@@ -57,7 +58,7 @@ class Saver:
         if config.additional_special_tokens and not self._copied:
             notice("the model has no tokenizer files, so additional_special_tokens are not saved")
         self._template = (
-            read_text(Path(config.chat_template_path)) if config.chat_template_path else None
+            read_template(config.chat_template_path) if config.chat_template_path else None
         )
         self.adapter = model.lora is not None and not merged
         default = engine.DType.float32 if self.adapter else model.dtype

@@ -24,6 +24,8 @@ from trimtab.progress import RunProgress
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.settings.rules import checkpoint_limit
+from trimtab.slow_steps import SlowSteps
+from trimtab.steering import Steering
 from trimtab.stopping import StopRequest
 from trimtab.terminal import notice, say, size_text
 
@@ -40,7 +42,11 @@ class Training:
         self._session = prepared.session
         self._team = team
         self._folder = folder
-        self._listeners = listeners if team.leads else ()
+        self._listeners = listeners
+        self._steering = Steering(
+            prepared, team, listeners, self._tell, self._evaluated, self._save_checkpoint
+        )
+        self._slow_steps = SlowSteps(team)
         self._stop = StopRequest(team)
         self._bar = RunProgress(self._config.run_name or "train", self._config.device, self.step)
         self._measured: list[dict[str, Any]] = []
@@ -55,18 +61,20 @@ class Training:
 
         guard = self._stop.guard
         events = engine.Events()
-        events.on_step = guard(self._bar.step)
+        events.on_step = guard(self._stepped)
         events.on_log = guard(self._log)
         events.on_evaluating = guard(self._bar.evaluating)
         events.on_evaluated = guard(self._evaluated)
-        events.on_save = self._save_checkpoint
-        events.should_stop = lambda: self._stop.reason is not None
+        events.on_save = self._steering.on_save
+        events.should_stop = lambda: self._steering.ends_run(self._stop)
         with signals.listening(self._stop.on_signal):
+            self._tell(self._outline)
             self._tell(lambda listener: listener.on_start(self.step))
             with self._bar:
                 finished = self._session.train(
                     self._prepared.sampler, self._prepared.eval_rows, events
                 )
+            finished |= self._steering.finishing
             if finished:
                 self._save_final_model()
             self._measured = self._team.gather(self._memory())
@@ -105,6 +113,21 @@ class Training:
             "and --resume_from_checkpoint true goes on from there"
         )
 
+    def _outline(self, listener: Listener) -> None:
+        listener.on_outline(
+            dict(self._prepared.job["settings"]),
+            self.step + self._prepared.steps_left,
+            self._prepared.steps_per_epoch,
+        )
+
+    def _stepped(self, report: engine.StepReport) -> None:
+        seconds = report.seconds
+        total = seconds.forward_backward + seconds.reduce + seconds.update
+        self._slow_steps.note(report.step, report.tokens, total, seconds.waiting)
+        metrics = {name: getattr(report, name) for name in _METRICS}
+        self._tell(lambda listener: listener.on_step(dict(metrics)))
+        self._bar.step(report)
+
     def _log(self, report: engine.StepReport) -> None:
         metrics = {name: getattr(report, name) for name in _METRICS}
         if report.loss_scale is not None:
@@ -117,6 +140,7 @@ class Training:
         self._bar.log(report, metrics.get("seconds", {}))
 
     def _evaluated(self, step: int, loss: float) -> None:
+        self._steering.evaluated_step = step
         metrics = {"step": step} | evaluation_metrics(loss)
         if self._team.leads:
             self._folder.log(metrics)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import write_rows
+from support import column, make_model, make_tokenizer, write_rows
 from trimtab.settings import reference
 from trimtab.settings.sources import load_config, split_flags
 
@@ -160,3 +160,43 @@ def test_commands(trimtab, models, tmp_path):
 def test_the_reference_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "settings.md"
     assert page.read_text() == reference.markdown() + "\n", "run `make docs`"
+
+
+def test_trls_other_words_for_settings(trimtab, job):
+    config = parse("--train_sampling_strategy sequential --use_cpu --report_to wandb,tensorboard")
+    assert (config.shuffle, config.report_to) == (False, ["tensorboard", "wandb"])
+    assert "device" in config.given
+    trimtab.refuses("train", job | {"use_cpu": True, "device": "cuda"}, "--use_cpu", "keep one")
+    trimtab.refuses("train", job | {"report_to": "mlflow"}, "tensorboard, wandb")
+
+
+def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path):
+    job |= {"use_peft": True, "max_steps": 1}
+    rounded = trimtab.train(job, dtype="float16")
+    rounded_model = make_model("llama")
+    for parameter in rounded_model.parameters():
+        if parameter.dim() == 2:  # norms stay in fp32
+            parameter.data = parameter.data.half().float()
+    rounded_model.save_pretrained(tmp_path / "half")
+    same = trimtab.train(job, model_name_or_path=tmp_path / "half", output_dir=tmp_path / "same")
+    plain = trimtab.train(job, output_dir=tmp_path / "plain")
+    (loss,), (expected,), (other,) = (column(out, "loss") for out in (rounded, same, plain))
+    assert abs(loss - expected) < abs(loss - other) / 10
+
+
+def test_a_chat_template_borrowed_from_a_tokenizer(trimtab, models, tmp_path, children):
+    from trl import clone_chat_template
+
+    source = make_tokenizer()
+    source.add_special_tokens({"eos_token": "<end>"})
+    source.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    source.save_pretrained(tmp_path / "source", save_jinja_files=False)
+    _, theirs, _ = clone_chat_template(make_model("llama"), make_tokenizer(), tmp_path / "source")
+    turns = [{"role": "user", "content": "the sky"}, {"role": "assistant", "content": "is blue"}]
+    (row,) = trimtab.rows(
+        model_name_or_path=models["llama"],
+        dataset_name=write_rows(tmp_path / "rows.jsonl", [{"messages": turns}]),
+        chat_template_path=tmp_path / "source",
+    )
+    assert row["input_ids"] == theirs.apply_chat_template(turns)["input_ids"]
+    assert row["input_ids"][-1] == theirs.eos_token_id

@@ -2,12 +2,14 @@
 
 import json
 import math
+from typing import Any
 
 from trimtab import identity, offload
 from trimtab.checkpoint import require_its_base
-from trimtab.data.dataset import Dataset, summary_lines
+from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
+from trimtab.handover import Handover
 from trimtab.model import SourceModel
 from trimtab.plan_report import require_fit
 from trimtab.planning import plan_for_launch
@@ -21,15 +23,21 @@ from trimtab.training import evaluation_metrics
 
 
 def run(config: SFTConfig, options: set[str], team: Team) -> None:
+    metrics = evaluate(config, team, Handover(), shown="json" not in options)
+    if "json" in options:
+        say(json.dumps(metrics))
+
+
+def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> dict[str, Any]:
     agreement.same_settings(team, config)
     given = [name for name in ONLY_FOR_TRAINING if name in config.given]
     if unused := [name for name in given if getattr(config, name) != SETTINGS[name].default]:
         notice(f"not used by eval: {', '.join(unused)}")
     split = "train" if config.test_size is None else "eval"
 
-    model = SourceModel(config, frozen=True)
+    model = SourceModel(config, frozen=True, tokenizer=handover.tokenizer)
     vocabulary = model.description.vocabulary
-    with Dataset(config, model.tokenizer_folder, vocabulary, evaluating=True) as dataset:
+    with handover.dataset(config, model, evaluating=True) as dataset:
         agreement.same_rows(team, identity.of_rows(dataset, split))
         rows = engine.RowFile(dataset.path(split), vocabulary)
     summary = dataset.splits[split]
@@ -38,13 +46,13 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
         require_fit(plan)
         require_its_base(model)
     agreement.same_model(team, identity.of_model(model) | identity.of_adapter(model))
-    if "json" not in options:
+    if shown:
         for line in summary_lines("Rows", summary):
             say(line)
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 
     session = offload.load_session(config, plan.job, team, model.weights(), run_settings(config))
-    with RunProgress("eval", config.device, visible="json" not in options) as bar:
+    with RunProgress("eval", config.device, visible=shown) as bar:
 
         def go_on(done: int) -> bool:
             bar.evaluating(done, summary.rows)
@@ -53,7 +61,6 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
         loss = session.evaluate(rows, go_on)
     assert loss is not None
     metrics = evaluation_metrics(loss)
-    if "json" in options:
-        say(json.dumps(metrics | {"rows": summary.rows, "supervised_tokens": summary.supervised}))
-    else:
+    if shown:
         say(f"eval_loss {loss:.6f}  eval_perplexity {metrics['eval_perplexity'] or math.inf:.4f}")
+    return metrics | {"rows": summary.rows, "supervised_tokens": summary.supervised}

@@ -2,27 +2,30 @@
 
 import json
 
-from trimtab.data.dataset import Dataset
+from trimtab.handover import Handover
 from trimtab.model import SourceModel
 from trimtab.plan_report import print_plan, require_fit
-from trimtab.planning import make_plan
+from trimtab.planning import Plan, make_plan
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
 
-def run(config: SFTConfig, options: set[str]) -> None:
-    model = SourceModel(config)
+def plan_of(config: SFTConfig, handover: Handover) -> Plan:
+    model = SourceModel(config, tokenizer=handover.tokenizer)
     longest_row = config.max_length
-    if config.dataset_name is not None:
-        with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
+    if config.dataset_name is not None or handover.train_rows:
+        with handover.dataset(config, model) as dataset:
             longest_row = dataset.longest
     assert longest_row is not None
     if config.resume_from_checkpoint:
         notice(
             "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"
         )
+    return make_plan(config, model, longest_row, launching=None)
 
-    plan = make_plan(config, model, longest_row, launching=None)
+
+def run(config: SFTConfig, options: set[str]) -> None:
+    plan = plan_of(config, Handover())
     if "program" in options:
         print(plan.job.program_text(), end="")
     elif "json" in options:

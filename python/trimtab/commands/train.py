@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from trimtab import trackers
+from trimtab.handover import Handover
 from trimtab.listeners import EventWriter, Listener
 from trimtab.preparation import Preparation
 from trimtab.ranks.spawn import EVENTS
@@ -18,6 +20,12 @@ def run(
 ) -> None:
     if EVENTS in os.environ:
         listeners = [*listeners, EventWriter(int(os.environ[EVENTS]))]
+    with trackers.in_child(trackers.chosen(config) if team.leads else []) as reporting:
+        train(config, team, [*listeners, *reporting] if team.leads else [], Handover())
+
+
+def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover: Handover) -> None:
+    """The `listeners` are this rank's own."""
     folder = RunFolder(Path(config.output_dir))
     preparation: Preparation | None = None
     training: Training | None = None
@@ -33,7 +41,7 @@ def run(
 
     team.last_actions.append(tidy)
     try:
-        preparation = Preparation(config, team, folder)
+        preparation = Preparation(config, team, folder, handover)
         training = Training(preparation.load(), team, folder, listeners)
         training.run()
     finally:

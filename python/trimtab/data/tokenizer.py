@@ -9,7 +9,7 @@ from trimtab import hub
 from trimtab.data import cache
 from trimtab.data.rows import Row, RowError, reason_of
 from trimtab.errors import InputError
-from trimtab.files import read_text
+from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 
 Span = tuple[int, int]  # of characters, without its end
@@ -40,7 +40,7 @@ class Tokenizer:
         template = self._config.chat_template_path
         return [
             {str(path.relative_to(self._folder)): cache.fingerprint(path) for path in paths},
-            template and read_text(Path(template)),
+            template and read_template(template),
             self._config.eos_token,
             self._config.additional_special_tokens,
         ]
@@ -72,7 +72,7 @@ class Tokenizer:
                 )
             backend.eos_token = token
         if path := self._config.chat_template_path:
-            backend.chat_template = read_text(Path(path))
+            backend.chat_template = read_template(path)
         return backend
 
     @property

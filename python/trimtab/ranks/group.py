@@ -1,5 +1,6 @@
 """A team of processes that meet at torch.distributed's store."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -8,7 +9,7 @@ import socket
 import threading
 import time
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
@@ -119,6 +120,23 @@ class Group(Team):
         self._store.set(keys[self.seat.rank], json.dumps(value))
         self._count_in(name)
         return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def post(self, step: int, value: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # a store that is gone is the watch's to notice
+            self._store.set(f"posted/{self.seat.rank}", json.dumps([step, value]))
+
+    def posted(self, step: int) -> dict[int, Any]:
+        others = [rank for rank in range(self.seat.ranks) if rank != self.seat.rank]
+        keys = [f"posted/{rank}" for rank in others]
+        found: dict[int, Any] = {}
+        deadline = time.monotonic() + 2
+        with contextlib.suppress(RuntimeError):
+            while len(found) < len(others) and time.monotonic() < deadline:
+                time.sleep(0.01)
+                if self._store.check(keys):
+                    posts = zip(others, map(json.loads, self._store.multi_get(keys)), strict=True)
+                    found = {rank: value for rank, (of_step, value) in posts if of_step == step}
+        return found
 
     def suspect_loss(self) -> None:
         threading.Thread(target=self._watch.inquire, daemon=True).start()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trimtab import card, signals, terminal
+from trimtab import card, signals, terminal, trackers
 from trimtab.child import end_with_parent
 from trimtab.errors import Failure, InputError, TrimtabError
 from trimtab.ranks import causes, spawn
@@ -21,7 +21,8 @@ Parse = Callable[[list[str]], tuple[SFTConfig, set[str]]]
 
 def run(command: str, arguments: list[str], parse: Parse) -> None:
     """`parse` gives the settings and the options that arguments stand for."""
-    _forget_launchers_thread_count()
+    if has_launchers_thread_count():
+        del os.environ["OMP_NUM_THREADS"]
     if spawn.PARENT in os.environ:
         end_with_parent(int(os.environ[spawn.PARENT]))
     if node := _node_of_srun(arguments, parse):
@@ -79,6 +80,8 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
 def check(command: str, config: SFTConfig) -> None:
     if command == "train" and evaluates(config) and not may_have_evaluation_rows(config):
         raise InputError("evaluation is on, but has no rows; give test_size or eval_dataset_name")
+    if command == "train":
+        trackers.chosen(config)
 
 
 def _check_here(command: str, config: SFTConfig) -> None:
@@ -127,14 +130,13 @@ def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, 
             group.abort(error)
 
 
-def _forget_launchers_thread_count() -> None:
+def has_launchers_thread_count() -> bool:
     """torchrun and accelerate set OMP_NUM_THREADS to 1 where the user has left it unset."""
     by_launcher = {"TORCHELASTIC_RUN_ID", "ACCELERATE_MIXED_PRECISION"} & os.environ.keys()
     if not by_launcher or os.environ.get("OMP_NUM_THREADS") != "1":
-        return
+        return False
     try:
         started_with = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
     except OSError:
-        return
-    if b"OMP_NUM_THREADS=1" not in started_with:
-        del os.environ["OMP_NUM_THREADS"]
+        return False
+    return b"OMP_NUM_THREADS=1" not in started_with

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from trimtab import card
 from trimtab.engine import engine
@@ -56,6 +56,13 @@ class Team:
         """What rank 0 alone computes."""
         values: list[T] = self.gather(compute() if self.leads else None)  # type: ignore[arg-type]
         return values[0]
+
+    def post(self, step: int, value: Any) -> None:
+        """Leaves a step's value, which has to be JSON, in place of the last. It does not wait."""
+
+    def posted(self, step: int) -> dict[int, Any]:
+        """The values of that step from the other ranks, as far as they come within a moment."""
+        return {}
 
     @contextlib.contextmanager
     def unanimous(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from trimtab.errors import CommunicationError, Failure, InputError
 from trimtab.ranks import causes
-from trimtab.ranks.spawn import report
+from trimtab.ranks.spawn import REPORTS, report
 from trimtab.settings.launcher import Seat
 
 PATIENCE = 30  # seconds that a rank with bad settings waits for the others, to tell them
@@ -140,7 +140,7 @@ class Watch:
                 action()
         finally:
             with contextlib.suppress(OSError):
-                if tells:
+                if tells or REPORTS in os.environ:  # a parent passes on only one
                     report(cause)
                 sys.stdout.flush()
             if failure is None or not self._await_others(patience):

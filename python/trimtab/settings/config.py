@@ -27,9 +27,9 @@ class SFTConfig:
     model_revision: str | None = _setting(None, v.text, "The hub branch, tag or commit.")
     dtype: str = _setting(
         "float32",
-        v.choice("auto", "float32", "bfloat16", **_DTYPES),
-        "bfloat16 rounds frozen weights to it, and makes bf16 the default. With auto or float32 "
-        "they keep their values.",
+        v.choice("auto", "float32", "bfloat16", "float16", **_DTYPES),
+        "bfloat16 or float16 rounds frozen weights to it, and the former makes bf16 the default. "
+        "With auto or float32 they keep their values.",
     )
     random_weights: bool = _setting(
         False, v.boolean, "Rehearse the job from config.json alone, with random weights."
@@ -72,7 +72,10 @@ class SFTConfig:
         "which is chat if the tokenizer has a chat template.",
     )
     chat_template_path: str | None = _setting(
-        None, v.location, "A Jinja file that replaces the tokenizer's chat template."
+        None,
+        v.location,
+        "A Jinja file that replaces the tokenizer's chat template. Or another tokenizer, by folder "
+        "or hub name, which also gives its end token and its added tokens.",
     )
     eos_token: str | None = _setting(None, v.text, "The end token, if not the tokenizer's.")
     additional_special_tokens: list[str] | None = _setting(
@@ -231,7 +234,15 @@ class SFTConfig:
     )
 
     output_dir: str = _setting("trainer_output", v.location, "Where the run is written.", "Output")
-    run_name: str | None = _setting(None, v.text, "The label of the progress bar.")
+    run_name: str | None = _setting(
+        None, v.text, "The label of the progress bar and of the reports."
+    )
+    report_to: list[str] | str = _setting(
+        "none", v.trackers, "Where metrics go besides metrics.jsonl: wandb, tensorboard, or all."
+    )
+    logging_dir: str | None = _setting(
+        None, v.location, "TensorBoard's folder. By default runs, in output_dir."
+    )
     logging_strategy: str = _setting("steps", _STRATEGY, "When to log: no, steps or epoch.")
     logging_steps: float = _setting(10, v.count_or_fraction(), "Steps, or a fraction of them.")
     eval_strategy: str | None = _setting(
@@ -278,6 +289,9 @@ class SFTConfig:
 
     resumed_rows_per_step: int | None = None
     """A resumed run keeps its checkpoint's."""
+
+    rows_in_memory: frozenset[str] = frozenset()
+    """The splits, train and eval, whose rows a script has handed over."""
 
     @property
     def ranks(self) -> int:

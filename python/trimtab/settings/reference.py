@@ -7,15 +7,16 @@ from dataclasses import Field
 from typing import Any
 
 from trimtab.settings.config import SETTINGS
-from trimtab.settings.foreign import ALIASES, FIXED, SPEED_ONLY
+from trimtab.settings.foreign import ALIASES, FIXED, MODEL_INIT_KWARGS, SPEED_ONLY, TRANSLATED
 
 _INTRODUCTION = """\
 # Settings
 
 <!-- Written by `make docs` from python/trimtab/settings/. -->
 
-Every setting is a flag, and a key of the YAML or JSON file given as `--config`. Flags win over the
-file. Input paths in a file are tried beside the file first, and a `null` counts as left out,
+Every setting is a flag, a key of the YAML or JSON file given as `--config`, and a field of
+[`SFTConfig`](python.md). Flags win over the file.
+Input paths in a file are tried beside the file first, and a `null` counts as left out,
 except for `max_length`. Booleans are `--x`, `--x true` or `--x false`. `-` and `_` are alike in
 names. Sizes take `MiB`, `GiB`, `MB` and `GB`. Settings with TRL's names have TRL's meaning.
 A [DeepSpeed JSON or an Accelerate config](deepspeed.md) gives settings too."""
@@ -46,7 +47,9 @@ def markdown() -> str:
         default = _default(setting)
         lines.append(f"| `{name}` | {default and f'`{default}`'} | {setting.metadata['doc']} |")
 
-    aliases = ", ".join(f"`{old}` for `{new}`" for old, new in ALIASES.items())
+    others = ALIASES | {old: new for old, (new, _) in TRANSLATED.items()}
+    aliases = ", ".join(f"`{old}` for `{new}`" for old, new in others.items())
+    aliases += f". `model_init_kwargs` may hold `{'`, `'.join(MODEL_INIT_KWARGS)}`"
     speed_only = ", ".join(f"`{name}`" for name in sorted(SPEED_ONLY))
     lines += ["", "## Settings of other tools", ""]
     lines += [textwrap.fill(f"Other spellings work too: {aliases}.", 100), ""]

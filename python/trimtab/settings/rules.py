@@ -49,7 +49,8 @@ def reconcile(config: SFTConfig) -> SFTConfig:
         raise InputError(
             "test_size and eval_dataset_name both choose the evaluation rows; keep one"
         )
-    if config.max_length is None and (config.packing or config.dataset_name is None):
+    has_rows = config.dataset_name is not None or bool(config.rows_in_memory)
+    if config.max_length is None and (config.packing or not has_rows):
         raise InputError("max_length is null, but packing, or a plan without data, needs a number")
     if config.max_steps == 0:
         raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
@@ -128,6 +129,10 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
             ("eval_dataset_name", "dataset_test_split", "per_device_eval_batch_size"),
             "nothing is evaluated",
         )
+        if "eval" in config.rows_in_memory:  # the script can still ask for an evaluation
+            del unused["per_device_eval_batch_size"]
+    if config.report_to != "all" and "tensorboard" not in config.report_to:
+        unused["logging_dir"] = "report_to does not name tensorboard"
     if config.test_size is not None:
         unused["dataset_test_split"] = "test_size chooses the evaluation rows"
     if config.save_strategy != "steps":
@@ -153,4 +158,5 @@ def evaluates(config: SFTConfig) -> bool:
 def may_have_evaluation_rows(config: SFTConfig) -> bool:
     """Whether a folder or a hub dataset has its dataset_test_split shows when it is read."""
     has_splits = config.dataset_name is not None and not Path(config.dataset_name).is_file()
-    return has_splits or config.test_size is not None or config.eval_dataset_name is not None
+    named = config.test_size is not None or config.eval_dataset_name is not None
+    return has_splits or named or "eval" in config.rows_in_memory

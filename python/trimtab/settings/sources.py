@@ -1,7 +1,7 @@
 """Turns flags, a --config file and what they and the launcher point to into an SFTConfig."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,18 @@ from trimtab import card
 from trimtab.errors import InputError, suggestion
 from trimtab.files import read_json_object, read_text, unique_keys
 from trimtab.settings import accelerate, values
+from trimtab.settings.chat_template import with_borrowed_template
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.deepspeed import meaning
 from trimtab.settings.deepspeed.document import Document
-from trimtab.settings.foreign import ALIASES, FIXED, SPEED_ONLY, has_fixed_value
+from trimtab.settings.foreign import (
+    ALIASES,
+    FIXED,
+    MODEL_INIT_KWARGS,
+    SPEED_ONLY,
+    TRANSLATED,
+    has_fixed_value,
+)
 from trimtab.settings.given import Given, parsed, shown
 from trimtab.settings.launcher import launched
 from trimtab.settings.recipe import Recipe
@@ -25,7 +33,7 @@ INPUT_PATHS = frozenset(
     name
     for name, setting in SETTINGS.items()
     if setting.metadata["parse"] in (values.location, values.location_or_boolean)
-    and name != "output_dir"
+    and name not in ("output_dir", "logging_dir")
 )
 
 
@@ -39,6 +47,7 @@ class Entry:
     key: str
     value: Any
     file: Path | None = None
+    origin: str | None = None  # what to call it, if it is no flag or key of a file
 
     @property
     def spelling(self) -> str:
@@ -50,7 +59,7 @@ class Entry:
 
     @property
     def place(self) -> str:
-        return f"{self.file}: {self.key}" if self.file else f"--{self.key}"
+        return self.origin or (f"{self.file}: {self.key}" if self.file else f"--{self.key}")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place} {problem}")
@@ -78,12 +87,25 @@ def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] 
     files = [words for key, words in flags if key == "config"]
     if len(files) > 1 or any(len(words) != 1 for words in files):
         raise InputError("--config takes one YAML or JSON file")
-    entries = _by_name(_file_entries(Path(files[0][0]))) if files else {}
+    entries = by_name(_file_entries(Path(files[0][0]))) if files else {}
     entries = {name: entry for name, entry in entries.items() if name not in superseded}
-    entries |= _by_name(_flag_entry(key, words) for key, words in flags if key != "config")
+    entries |= by_name(_flag_entry(key, words) for key, words in flags if key != "config")
+    return config_of(entries.values())
 
+
+def checked(entries: Iterable[Entry]) -> dict[str, Any]:
+    """The value of each setting that the entries give. They are not yet held against each other."""
+    given = Given()
+    _add_entries(given, by_name(entries))
+    return {name: given[name] for name in given.statements}
+
+
+def config_of(written: Iterable[Entry], rows_in_memory: Collection[str] = ()) -> SFTConfig:
+    entries = by_name(written)
     given = Given()
     _add_entries(given, entries)
+    if unneeded := [name for name in entries if name in SPEED_ONLY]:
+        notice(f"not needed here, as they do not change TRL's results: {', '.join(unneeded)}")
     _add_ranks(given)
     accelerate.add_settings(given)
     document = _deepspeed_document(given, entries.get("deepspeed"))
@@ -91,7 +113,9 @@ def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] 
     if "device" not in given:
         given.set_default("device", card.best_device())
     refuse_clashes(given)
-    config = reconcile(given.config(recipe, document.content if document else None))
+    config = given.config(recipe, document.content if document else None)
+    config = reconcile(replace(config, rows_in_memory=frozenset(rows_in_memory)))
+    config = with_borrowed_template(config)
     if config.bf16 and "bf16" not in given and accelerate.may_mean_fp32():
         notice("bf16 is on, as Accelerate's mixed_precision no counts as left out; see --bf16")
     return config
@@ -99,7 +123,7 @@ def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] 
 
 def load_doctors_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
     """It has no job. Left to itself it takes every GPU, or two ranks of a CPU."""
-    entries = _by_name(_flag_entry(key, words) for key, words in flags)
+    entries = by_name(_flag_entry(key, words) for key, words in flags)
     if others := [entry for name, entry in entries.items() if name not in DOCTOR_SETTINGS]:
         raise InputError(
             f"doctor has no use for {others[0].place}; it takes {', '.join(DOCTOR_SETTINGS)}"
@@ -123,8 +147,6 @@ def _add_entries(given: Given, entries: dict[str, Entry]) -> None:
             given.add(name, value, f"{entry.place} is {shown(value)}")
         elif name in FIXED and not has_fixed_value(name, entry.value):
             raise entry.error(f"cannot be {shown(entry.value)}: {FIXED[name][1]}")
-    if unneeded := [name for name in entries if name in SPEED_ONLY]:
-        notice(f"not needed here, as they do not change TRL's results: {', '.join(unneeded)}")
 
 
 def _add_ranks(given: Given) -> None:
@@ -156,26 +178,55 @@ def _deepspeed_document(given: Given, entry: Entry | None) -> Document | None:
     return document
 
 
-def _by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
+def by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
     known = [*SETTINGS, *ALIASES, *FIXED, *sorted(SPEED_ONLY)]
-    for entry in entries:
+    for entry in (own for written in entries for own in _translated(written)):
         if entry.spelling not in known:
             advice = suggestion(entry.spelling, known, "`trimtab train --help` lists them")
             raise entry.error(f"is not a setting; {advice}")
         other = found.get(entry.name, entry)
-        if other.spelling != entry.spelling and other.value != entry.value:
+        respelled = (other.spelling, other.origin) != (entry.spelling, entry.origin)
+        if respelled and _comparable(other.value) != _comparable(entry.value):
             # Transformers 4 wrote both warm-ups out, with 0 for the one not in use.
             unset = ("None", "0", "0.0") if entry.name == "warmup_steps" else ("None",)
             if str(entry.value) in unset or str(other.value) in unset:
                 found[entry.name] = other if str(entry.value) in unset else entry
                 continue
             raise entry.error(
-                f"is {shown(entry.value)}, but {other.key}, the same setting, is "
+                f"is {shown(entry.value)}, but {other.origin or other.key}, the same setting, is "
                 f"{shown(other.value)}; keep one"
             )
         found[entry.name] = entry
     return found
+
+
+def _comparable(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _translated(entry: Entry) -> Iterator[Entry]:
+    """Where TRL has other words for a setting, the entry of that setting."""
+    if entry.spelling not in (*TRANSLATED, "model_init_kwargs"):
+        yield entry
+    elif entry.value is None:
+        return
+    elif entry.spelling in TRANSLATED:
+        name, meanings = TRANSLATED[entry.spelling]
+        word = parsed(values.choice(*meanings), str(entry.value), f"{entry.place} is {entry.value}")
+        if meanings[word] is not None:
+            yield Entry(name, meanings[word], origin=f"the {name} of {entry.place}")
+    else:
+        keys = parsed(values.location_or_object, entry.value, entry.place)
+        if not isinstance(keys, dict):
+            raise entry.error('has to be an object, such as {"dtype": "bfloat16"}')
+        for key, value in keys.items():
+            if key not in MODEL_INIT_KWARGS:
+                raise entry.error(
+                    f"cannot hold {key}, only {', '.join(MODEL_INIT_KWARGS)}; see the settings "
+                    "device and load_in_4bit"
+                )
+            yield Entry(MODEL_INIT_KWARGS[key], value, origin=f"{entry.place}'s {key}")
 
 
 def _flag_entry(key: str, words: list[str]) -> Entry:

@@ -27,7 +27,7 @@ ONLY_FOR_TRAINING = (
     *("offload_optimizer", "gradient_checkpointing", "activation_offloading", "output_dir"),
     *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "eval_on_start"),
     *("save_strategy", "save_steps", "save_total_limit", "save_dtype", "max_shard_size"),
-    *("load_best_model_at_end", "resume_from_checkpoint", "run_name"),
+    *("load_best_model_at_end", "resume_from_checkpoint", "run_name", "report_to", "logging_dir"),
 )
 
 

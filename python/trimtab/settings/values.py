@@ -13,6 +13,7 @@ from trimtab.files import unique_keys
 Parser = Callable[[Any], Any]
 
 PROMPT_FORMATS = ("auto", "chat", "alpaca", "dolly")
+TRACKERS = ("tensorboard", "wandb")
 
 _LARGEST = 2**31 - 1
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
@@ -170,4 +171,16 @@ def prompt_format(value: Any) -> str:
     return name
 
 
-LIST_PARSERS = (modules, renaming, tokens)
+def trackers(value: Any) -> list[str] | str:
+    """Some of TRACKERS, or as one string "none" or "all"."""
+    words = [text(word) for word in (value if isinstance(value, list) else [value])]
+    parse = choice("none", "all", *TRACKERS)
+    names = sorted({parse(name) for word in words for name in word.replace(",", " ").split()})
+    if not {"none", "all"} & set(names):
+        return names or "none"
+    if len(names) > 1:
+        raise ValueError("none and all stand alone")
+    return names[0]
+
+
+LIST_PARSERS = (modules, renaming, tokens, trackers)

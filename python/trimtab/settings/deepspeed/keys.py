@@ -181,7 +181,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     **_each("", "sparse_attention progressive_layer_drop", (_OFF, "the whole model always runs")),
     **_each("", "curriculum_learning data_efficiency", (_OFF, "rows are whole, in seed's order")),
     **_each("", "elasticity autotuning", (_OFF, "the batch and the ranks are as given")),
-    **_each("", "tensorboard wandb csv_monitor comet", (_OFF, FIXED["report_to"][1])),
+    **_each("", "tensorboard wandb csv_monitor comet", (_OFF, "the setting for this is report_to")),
     **_each("", "nebula datastates", (_OFF, "trimtab writes its own checkpoints")),
     "hybrid_engine": (_OFF, "trimtab does not generate text"),
 }

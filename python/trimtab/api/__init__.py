@@ -1,0 +1,1 @@
+"""SFTTrainer and SFTConfig. The ranks are child processes, which the script serves."""

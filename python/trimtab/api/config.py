@@ -1,0 +1,91 @@
+"""The settings as a script writes them."""
+
+import os
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from trimtab.errors import InputError
+from trimtab.settings import config
+from trimtab.settings.config import SETTINGS
+from trimtab.settings.foreign import ALIASES, TRANSLATED
+from trimtab.settings.sources import Entry, checked
+
+_DERIVED = config.SFTConfig.__dataclass_fields__.keys() - SETTINGS.keys()
+
+
+class SFTConfig(config.SFTConfig):
+    """Takes every setting, and TRL's other names as a --config file does. None means left out.
+
+    Each is checked when it is given, here or by assignment.
+    """
+
+    # Callbacks read these.
+    metric_for_best_model = "eval_loss"
+    greater_is_better = False
+
+    _written: dict[str, Any]
+
+    def __init__(self, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        if output_dir is not None:
+            settings["output_dir"] = output_dir
+        if "given" in settings:  # dataclasses.replace passes every field
+            settings = {
+                name: value
+                for name, value in settings.items()
+                if name not in _DERIVED
+                and (name in settings["given"] or _differs_from_default(name, value))
+            }
+        self._take({name: plain(value, name) for name, value in settings.items()})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        same = _setting_of(name)
+        others = {key: old for key, old in self._written.items() if _setting_of(key) != same}
+        self._take(others | {name: plain(value, name)})
+
+    def _take(self, written: dict[str, Any]) -> None:
+        values = checked(_entries(written))
+        fields = vars(config.SFTConfig(**values, given=frozenset(values)))
+        vars(self).clear()
+        vars(self).update(written | fields, _written=written)
+
+    def entries(self) -> list[Entry]:
+        return _entries(self._written)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
+
+
+def _differs_from_default(name: str, value: Any) -> bool:
+    return name not in SETTINGS or value != SETTINGS[name].default
+
+
+def _setting_of(key: str) -> str:
+    return TRANSLATED[key][0] if key in TRANSLATED else ALIASES.get(key, key)
+
+
+def _entries(written: dict[str, Any]) -> list[Entry]:
+    return [Entry(key, value, origin=f"SFTConfig's {key}") for key, value in written.items()]
+
+
+def plain(value: Any, name: str) -> Any:
+    """As a JSON file would hold it."""
+    if isinstance(value, Enum):
+        return plain(value.value, name)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, f"{name}'s {key}") for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(plain(item, name) for item in value)
+    if isinstance(value, list | tuple):
+        return [plain(item, name) for item in value]
+    if type(value).__name__ == "dtype":  # torch's
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist"):  # NumPy's numbers
+        return value.tolist()
+    if hasattr(value, "to_dict"):
+        return plain(value.to_dict(), name)
+    raise InputError(f"{name} is a {type(value).__name__}; give text, a number, a list or a dict")

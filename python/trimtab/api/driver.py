@@ -1,0 +1,85 @@
+"""Runs a request in a child process, and answers its events until it ends.
+
+So the script's libraries and objects are no part of a rank's planned memory, that memory is given
+back after each call, and a rank that has to end on the spot does not take the script with it.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trimtab import relay, signals
+from trimtab.api.request import COMMAND, EVENTS, FOLDER, REPLIES, REQUEST, RESULT, Request
+from trimtab.errors import Failure
+from trimtab.listeners import Listener
+from trimtab.ranks import causes, spawn
+from trimtab.ranks.launch import has_launchers_thread_count
+
+
+def run(request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
+    """A listener's exception is raised once the run has saved its checkpoint."""
+    with contextlib.ExitStack() as opened:
+        folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="trimtab-")))
+        (folder / REQUEST).write_text(json.dumps(vars(request)))
+        pipes = []
+        for name in (EVENTS, REPLIES):
+            os.mkfifo(folder / name)
+            pipes.append(os.open(folder / name, os.O_RDWR))  # which needs no other end yet
+            opened.callback(os.close, pipes[-1])
+        reports = opened.enter_context(tempfile.TemporaryFile("a+"))
+        child = _start(folder, reports.fileno())
+        opened.callback(child.wait)
+        opened.callback(child.kill)
+
+        error = _serve(child, relay.Line(*pipes), listeners)
+        reports.seek(0)
+        failure = _failure(child.returncode, reports.readline())
+        if error:
+            if failure:
+                error.add_note(f"trimtab: {failure.message}")
+            raise error
+        if failure:
+            raise failure.as_error()
+        return json.loads((folder / RESULT).read_text()) if (folder / RESULT).exists() else {}
+
+
+def _start(folder: Path, reports: int) -> "subprocess.Popen[bytes]":
+    own = {FOLDER: str(folder), spawn.REPORTS: str(reports), spawn.PARENT: str(os.getpid())}
+    environment = os.environ | own
+    if has_launchers_thread_count():
+        del environment["OMP_NUM_THREADS"]
+    sys.stdout.flush()
+    command = [sys.executable, "-P", "-m", "trimtab", COMMAND]
+    return subprocess.Popen(command, env=environment, pass_fds=[reports], stdin=subprocess.DEVNULL)
+
+
+def _serve(
+    child: "subprocess.Popen[bytes]", line: relay.Line, listeners: Sequence[Listener]
+) -> Exception | None:
+    error: Exception | None = None
+    events = select.poll()
+    events.register(line.incoming, select.POLLIN)
+    with signals.listening(child.send_signal):
+        while child.poll() is None:
+            if events.poll(50):
+                error = relay.answer(line, () if error else listeners) or error
+    return error
+
+
+def _failure(status: int, reported: str) -> Failure | None:
+    if status == 0:
+        return None
+    if reported:
+        return causes.decode(reported)
+    if status > 0:
+        return Failure(f"the rank's process ended with status {status}", 1)
+    hint = "; if not by you, then for lack of memory" if status == -signal.SIGKILL else ""
+    return Failure(f"the rank's process was ended by signal {-status}{hint}", 1)

@@ -1,0 +1,91 @@
+"""PEFT's LoraConfig and Transformers' BitsAndBytesConfig, as settings."""
+
+import dataclasses
+from typing import Any
+
+from trimtab.api.config import plain
+from trimtab.errors import InputError
+from trimtab.settings.sources import Entry
+from trimtab.terminal import notice
+
+_SETTINGS = {
+    "r": "lora_r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target_modules",
+    "use_rslora": "use_rslora",
+    "bias": "lora_bias",
+    "modules_to_save": "lora_modules_to_save",
+    "task_type": "lora_task_type",
+}
+# These describe the model or the file. PEFT itself corrects fan_in_fan_out.
+_INCIDENTAL = (
+    *("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("fan_in_fan_out", "runtime_config"),
+)
+_BY_ADAPTER = "give a model that get_peft_model has wrapped, or adapter_name_or_path"
+_ADVICE = {
+    **dict.fromkeys(
+        ("exclude_modules", "layers_to_transform", "layers_pattern"),
+        "name the layers in target_modules (lora_target_modules), which takes a regular expression",
+    ),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), _BY_ADAPTER),
+    "init_lora_weights": f"for gaussian or orthogonal factors, {_BY_ADAPTER}",
+    "trainable_token_indices": "the rows of additional_special_tokens are trained",
+    "lora_bias": "bias (the setting lora_bias) trains the model's own biases",
+    "loftq_config": "load_in_4bit quantises the model, and the factors start as usual",
+}
+_OTHERWISE = "leave it out: trimtab trains plain LoRA, or rsLoRA with use_rslora"
+
+_QUANTISATION = {
+    "load_in_4bit": "load_in_4bit",
+    "load_in_8bit": "load_in_8bit",
+    "bnb_4bit_quant_type": "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
+}
+
+
+def of_lora(peft_config: Any) -> list[Entry]:
+    if not any(kind.__name__ == "LoraConfig" for kind in type(peft_config).__mro__) or (
+        peft_config.peft_type != "LORA"
+    ):
+        raise InputError(
+            f"peft_config is a {type(peft_config).__name__}; give PEFT's LoraConfig, or the "
+            "settings use_peft and lora_r"
+        )
+    entries = [Entry("use_peft", True, origin="the use_peft that peft_config means")]
+    for field in dataclasses.fields(peft_config):
+        name, value = field.name, getattr(peft_config, field.name)
+        if name in _SETTINGS:
+            if value is not None:
+                origin = f"peft_config's {name}"
+                entries.append(Entry(_SETTINGS[name], plain(value, origin), origin=origin))
+        elif name not in _INCIDENTAL and (value or None) != (_default(field) or None):
+            raise InputError(
+                f"peft_config's {name} cannot be {value!r}; {_ADVICE.get(name, _OTHERWISE)}"
+            )
+    return entries
+
+
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return field.default
+
+
+def of_quantisation(quantization_config: Any) -> list[Entry]:
+    if not hasattr(quantization_config, "bnb_4bit_quant_type"):
+        raise InputError(
+            f"quantization_config is a {type(quantization_config).__name__}; give a "
+            "BitsAndBytesConfig, or the setting load_in_4bit"
+        )
+    if quantization_config.llm_int8_skip_modules:
+        raise InputError(
+            "quantization_config's llm_int8_skip_modules cannot be set: load_in_4bit quantises "
+            "every linear layer but the head"
+        )
+    notice("bnb_4bit_compute_dtype has no effect, as bf16 and fp16 set the precision")
+    return [
+        Entry(name, getattr(quantization_config, key), origin=f"quantization_config's {key}")
+        for key, name in _QUANTISATION.items()
+    ]

@@ -1,0 +1,54 @@
+"""One call of SFTTrainer's, as it reaches the child process that carries it out."""
+
+import importlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimtab import terminal
+from trimtab.child import end_with_parent
+from trimtab.ranks import launch, spawn
+from trimtab.settings.config import SFTConfig
+from trimtab.settings.sources import Entry, config_of
+
+COMMAND = "_trainer"
+FOLDER = "TRIMTAB_REQUEST"  # the variable that names a private folder with these files:
+REQUEST, RESULT, EVENTS, REPLIES = "request.json", "result.json", "events", "replies"
+
+
+@dataclass(frozen=True)
+class Request:
+    action: str  # plan, train or evaluate
+    settings: list[tuple[str, Any, str | None]]  # key, value and origin
+    rows: dict[str, str]  # by split, a path to the spooled rows
+    tokenizer: str | None
+    origin: dict[str, str | None]  # as in Handover
+    local_rank: int  # of the rank that answers to this script
+    speaks: bool
+    steers: bool
+
+    @staticmethod
+    def folder() -> Path:
+        return Path(os.environ[FOLDER])
+
+    @staticmethod
+    def read() -> "Request":
+        return Request(**json.loads((Request.folder() / REQUEST).read_text()))
+
+    def config(self) -> SFTConfig:
+        entries = (Entry(key, value, origin=origin) for key, value, origin in self.settings)
+        return config_of(entries, self.rows)
+
+
+def serve() -> None:
+    request = Request.read()
+    if request.action != "plan":
+        launch.run(COMMAND, [], lambda _: (request.config(), set()))
+        return
+    end_with_parent(int(os.environ[spawn.PARENT]))
+    terminal.mute(True)  # the script has given the settings' notices
+    config = request.config()
+    terminal.mute(not request.speaks)
+    importlib.import_module(f"trimtab.commands.{COMMAND}").plan(config)

@@ -1,0 +1,316 @@
+"""SFTTrainer, with TRL's arguments."""
+
+import copy
+import math
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from trimtab import hub, terminal, trackers
+from trimtab.api import driver, loaded_model, peft_settings, refusals
+from trimtab.api.callbacks import Callbacks, TrainerState
+from trimtab.api.config import SFTConfig, plain
+from trimtab.api.request import Request
+from trimtab.api.rows import Formatter, spool
+from trimtab.data.memory_rows import Rows, SpooledRows
+from trimtab.errors import InputError
+from trimtab.run_folder import RunFolder
+from trimtab.settings import config as resolved
+from trimtab.settings import subject
+from trimtab.settings.launcher import Seat, launched
+from trimtab.settings.rules import evaluates, may_have_evaluation_rows
+from trimtab.settings.sources import Entry, by_name, config_of
+from trimtab.trackers.tracker import Tracker
+
+_NO_EVALUATION_ROWS = "give eval_dataset, test_size or eval_dataset_name"
+_SAVED = (
+    *("config.json", "generation_config.json", hub.ADAPTER_CONFIG, "*.safetensors"),
+    *(hub.MODEL_INDEX, *hub.TOKENIZER_FILES),
+)
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: dict[str, float]
+
+
+class SFTTrainer:
+    """Under a launcher, every rank's script makes the same calls. See docs/python.md."""
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: SFTConfig | None = None,
+        data_collator: None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | None = None,
+        processing_class: Any = None,
+        *,
+        callbacks: Iterable[Any] | None = None,
+        peft_config: Any = None,
+        quantization_config: Any = None,
+        formatting_func: Formatter | None = None,
+        tokenizer: Any = None,
+        **refused: Any,
+    ) -> None:
+        """`model` is a hub name, a folder, or a loaded Transformers or PEFT model."""
+        refusals.refuse_arguments(data_collator=data_collator, **refused)
+        refusals.refuse_overrides(self)
+        if args is not None and not isinstance(args, SFTConfig):
+            kind = f"{type(args).__module__}.{type(args).__name__}"
+            raise InputError(f"args is a {kind}; give the same settings to trimtab.SFTConfig")
+        if tokenizer is not None and processing_class not in (None, tokenizer):
+            raise InputError("tokenizer and processing_class both name the tokenizer; keep one")
+        self.args = args or SFTConfig()
+        self.processing_class = self.tokenizer = (
+            tokenizer if processing_class is None else processing_class
+        )
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._formatter = formatting_func
+        self._seat = launched() or Seat(0, 1, 0, 1)
+        self._folder = Path(tempfile.mkdtemp(prefix="trimtab-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._model = None if isinstance(model, str | os.PathLike) else model
+        self._origin: dict[str, str | None] = {}
+        self._output: Path | None = None  # once it holds the trained model
+        self._trackers: list[Tracker] | None = None
+        self._noticed: list[Entry] | None = None
+
+        terminal.mute(self._seat.rank > 0)
+        self.state = TrainerState(
+            is_local_process_zero=self._seat.local_rank == 0,
+            is_world_process_zero=self._seat.rank == 0,
+        )
+        self._callbacks = Callbacks(self.state, self.processing_class)
+        for callback in callbacks or ():
+            self.add_callback(callback)
+        self._own = [] if peft_config is None else peft_settings.of_lora(peft_config)
+        if quantization_config is not None:
+            self._own += peft_settings.of_quantisation(quantization_config)
+        terminal.mute(False)
+        self._rows = self._spool({"train": train_dataset, "eval": eval_dataset})
+        self._own += self._model_entries(model, peft_config is not None)
+        self._tokenizer_folder = self._write_tokenizer()
+        self._resolve()
+        self._callbacks.call("on_init_end")
+
+    def plan(self) -> dict[str, Any]:
+        """Prints the plan, and returns what `trimtab plan --json` prints, fitting or not."""
+        self._resolve()
+        return driver.run(self._request("plan", self._entries(), self._rows))
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None
+    ) -> TrainOutput:
+        """Trains, and saves the model in output_dir."""
+        refusals.refuse_overrides(self)
+        config, entries = self._resolve(), self._entries()
+        if "train" not in self._rows and config.dataset_name is None:
+            raise InputError("there are no rows to train on; give train_dataset or dataset_name")
+        if evaluates(config) and not may_have_evaluation_rows(config):
+            raise InputError(f"evaluation is on, but has no rows; {_NO_EVALUATION_ROWS}")
+        if resume_from_checkpoint is not None:
+            name = "resume_from_checkpoint"
+            entries = [entry for entry in entries if entry.name != name]
+            entries.append(Entry(name, plain(resume_from_checkpoint, name), origin=name))
+        callbacks, reporting, started = self._callbacks, self._reporting(config), time.monotonic()
+        driver.run(self._request("train", entries, self._rows), [*reporting, callbacks])
+
+        self._output = Path(config.output_dir).absolute()
+        if self._model is not None and self._origin:
+            self._model = self._with_trained_weights(self._model)
+        else:
+            self._model = None
+        loss = fmean(callbacks.losses) if callbacks.losses else math.nan
+        metrics = {"train_runtime": time.monotonic() - started, "train_loss": loss}
+        callbacks.after_epoch()
+        callbacks.on_log(metrics)
+        callbacks.call("on_train_end")
+        return TrainOutput(self.state.global_step, loss, metrics | {"epoch": self.state.epoch})
+
+    def evaluate(
+        self, eval_dataset: Rows | None = None, *, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """The loss and perplexity of the model that `train` has saved, or else of the given one."""
+        config, rows = self._resolve(), self._rows
+        flags, superseded = subject.for_eval(str(self._output) if self._output else None, [])
+        if eval_dataset is not None:
+            rows = self._spool({"eval": eval_dataset})
+            superseded = [*superseded, "eval_dataset_name", "dataset_test_split", "test_size"]
+        elif not may_have_evaluation_rows(config):
+            raise InputError(f"there are no rows to evaluate on; {_NO_EVALUATION_ROWS}")
+        replaced = [name for name, _ in flags]
+        entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
+        entries += [Entry(name, words[0]) for name, words in flags]
+        reporting = self._reporting(config)
+        found = driver.run(self._request("evaluate", entries, rows, replaced))
+
+        metrics = {
+            f"{metric_key_prefix}_{name}": found[f"eval_{name}"] for name in ("loss", "perplexity")
+        }
+        for tracker in reporting:
+            tracker.on_evaluate(metrics | {"step": self.state.global_step})
+        self._callbacks.report_evaluation(metrics)
+        return metrics | {"epoch": self.state.epoch}
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Copies what `train` has saved, with the tokenizer. In output_dir it is there already."""
+        if self._output is None:
+            raise InputError(
+                "nothing is trained yet, so there is nothing to save; call train first"
+            )
+        folder = RunFolder(Path(output_dir or self.args.output_dir))
+        if self._seat.rank > 0 or folder.path.resolve() == self._output.resolve():
+            return
+        folder.check(training=False)
+        folder.claim()
+        try:
+            with folder.final_model() as destination:
+                for path in (path for pattern in _SAVED for path in self._output.glob(pattern)):
+                    copied = destination / path.relative_to(self._output)
+                    copied.parent.mkdir(exist_ok=True)
+                    shutil.copyfile(path, copied)
+        finally:
+            folder.release()
+
+    @property
+    def model(self) -> Any:
+        """The Transformers or PEFT model. One that was given by name is loaded when first used."""
+        if self._model is None:
+            config, output = self._resolve(), self._output
+            if output and not config.use_peft:
+                self._model = loaded_model.load(str(output), None)
+            elif output:
+                base = loaded_model.load(str(config.model_name_or_path), config.model_revision)
+                self._model = self._with_trained_weights(base)
+            else:
+                raise InputError(
+                    "a model that is given by name is loaded only by the ranks, so trainer.model "
+                    "exists only after train; trainer.plan() counts the parameters"
+                )
+        return self._model
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self._seat.rank == 0
+
+    def is_local_process_zero(self) -> bool:
+        return self._seat.local_rank == 0
+
+    def _with_trained_weights(self, model: Any) -> Any:
+        assert self._output is not None
+        added = bool(self.args.additional_special_tokens)
+        return loaded_model.with_trained_weights(model, self._output, added)
+
+    def _spool(self, datasets: dict[str, Rows | None]) -> dict[str, SpooledRows]:
+        args, formatter = self.args, self._formatter
+        if formatter and (args.dataset_name or args.eval_dataset_name):
+            raise InputError(
+                "formatting_func is for train_dataset and eval_dataset; for rows that are named, "
+                "give prompt_format a template file"
+            )
+        if formatter and args.completion_only_loss and not args.response_template:
+            raise InputError(
+                "formatting_func makes text rows, in which completion_only_loss finds no "
+                "completion; give response_template, or rows with prompt and completion"
+            )
+        return {
+            split: spool(rows, f"{split}_dataset", args, formatter)
+            for split, rows in datasets.items()
+            if rows is not None
+        }
+
+    def _model_entries(self, model: Any, has_peft_config: bool) -> list[Entry]:
+        if self._model is None:
+            name = plain(model, "model")
+            return [] if model is None else [Entry("model_name_or_path", name, origin="model")]
+        args = self.args
+        loaded_model.check(
+            model, has_peft_config or args.use_peft or bool(args.adapter_name_or_path)
+        )
+        if loaded_model.has_adapter(model) and (has_peft_config or args.adapter_name_or_path):
+            other = "peft_config" if has_peft_config else "adapter_name_or_path"
+            raise InputError(f"the model has an adapter, and {other} gives another; keep one")
+        for name in args.given & {"model_name_or_path", "model_revision", "random_weights"}:
+            raise InputError(f"{name} is given, but the model is loaded already; keep one")
+        written = loaded_model.write(model, self._folder)
+        self._origin = dict.fromkeys(written) | {"model_name_or_path": loaded_model.name_of(model)}
+        return [Entry(name, folder, origin="model") for name, folder in written.items()]
+
+    def _write_tokenizer(self) -> str | None:
+        """As in TRL, a loaded model has by default the tokenizer of the place that it came from."""
+        if self.processing_class is not None:
+            if not hasattr(self.processing_class, "get_vocab"):
+                raise InputError(
+                    f"processing_class is a {type(self.processing_class).__name__}; give a "
+                    "Transformers tokenizer"
+                )
+            self.processing_class.save_pretrained(self._folder / "tokenizer")
+            return str(self._folder / "tokenizer")
+        if name := self._origin.get("model_name_or_path"):
+            try:
+                return str(hub.open_model(name, None, tokenizer=True).folder)
+            except InputError as error:
+                raise InputError(f"give processing_class, as {error}") from None
+        return None
+
+    def _entries(self) -> list[Entry]:
+        return list(by_name([*self.args.entries(), *self._own]).values())
+
+    def _resolve(self) -> resolved.SFTConfig:
+        """Anew for each call, as the script may have changed `args`."""
+        entries = self._entries()
+        terminal.mute(self._seat.rank > 0 or entries == self._noticed)
+        try:
+            config = config_of(entries, self._rows)
+        finally:
+            terminal.mute(False)
+        self._noticed = entries
+        trackers.chosen(config)
+        self._callbacks.args = seen = copy.copy(self.args)
+        vars(seen).update(
+            vars(config) | self._origin,
+            eval_strategy=config.eval_strategy or "no",
+            process_index=self._seat.rank,
+            local_process_index=self._seat.local_rank,
+            world_size=config.ranks,
+        )
+        return config
+
+    def _reporting(self, config: resolved.SFTConfig) -> list[Tracker]:
+        """The clients run in the script and stay open, so that it can log to the same run."""
+        if self._trackers is None:
+            self._trackers = trackers.create(
+                trackers.chosen(config) if self._seat.rank == 0 else []
+            )
+            for tracker in self._trackers:
+                tracker.settings = self._callbacks.args.to_dict()
+        return self._trackers
+
+    def _request(
+        self,
+        action: str,
+        entries: list[Entry],
+        rows: dict[str, SpooledRows],
+        replaced: Collection[str] = (),
+    ) -> Request:
+        """`replaced` are the settings that name the trained model, which has its own tokenizer."""
+        return Request(
+            action,
+            [(entry.key, entry.value, entry.origin) for entry in entries],
+            {split: f"/proc/{os.getpid()}/fd/{own.file.fileno()}" for split, own in rows.items()},
+            None if replaced else self._tokenizer_folder,
+            {name: origin for name, origin in self._origin.items() if name not in replaced},
+            self._seat.local_rank,
+            self._seat.rank == 0,
+            bool(self._callbacks.all),
+        )

@@ -1,0 +1,28 @@
+"""What a script gives a job besides its settings. The command line gives nothing."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trimtab.data.dataset import Dataset
+from trimtab.data.memory_rows import SpooledRows
+from trimtab.model import SourceModel
+from trimtab.settings.config import SFTConfig
+
+
+@dataclass(frozen=True)
+class Handover:
+    train_rows: SpooledRows | None = None
+    eval_rows: SpooledRows | None = None
+    tokenizer: bool | Path = False  # whether the model's is needed, or the folder of another
+    # For the settings that name a temporary copy of a loaded model: what to record instead.
+    origin: dict[str, str | None] = field(default_factory=dict)
+
+    def dataset(self, config: SFTConfig, model: SourceModel, evaluating: bool = False) -> Dataset:
+        return Dataset(
+            config,
+            model.tokenizer_folder,
+            model.description.vocabulary,
+            train_rows=self.train_rows,
+            eval_rows=self.eval_rows,
+            evaluating=evaluating,
+        )

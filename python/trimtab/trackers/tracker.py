@@ -1,0 +1,33 @@
+"""What the clients of report_to have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from trimtab.listeners import Listener, Metrics
+
+
+class Tracker(Listener, ABC):
+    """Metrics get Transformers' names, such as train/loss and eval/loss."""
+
+    settings: dict[str, Any]
+
+    def on_outline(self, settings: dict[str, Any], steps: int, steps_per_epoch: int) -> None:
+        self.settings = settings
+
+    def on_log(self, metrics: Metrics) -> None:
+        parts = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}
+        scalars = {
+            f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": value
+            for name, value in (metrics | parts).items()
+            if name != "step" and isinstance(value, int | float)
+        }
+        self.write(metrics["step"], scalars)
+
+    def on_evaluate(self, metrics: Metrics) -> None:
+        self.on_log(metrics)
+
+    @abstractmethod
+    def write(self, step: int, scalars: dict[str, float]) -> None: ...
+
+    @abstractmethod
+    def close(self, failed: bool) -> None: ...

@@ -1,0 +1,105 @@
+"""report_to, with the real clients, offline."""
+
+import json
+import os
+import struct
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from support import column, metrics
+from trimtab import InputError, SFTConfig, SFTTrainer
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "TENSORBOARD_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+
+
+def board(folder, tag):
+    events = EventAccumulator(str(folder)).Reload()
+    return {event.step: event.value for event in events.Scalars(tag)}, len(events.Scalars(tag))
+
+
+def wandb_records(folder):
+    """The file is LevelDB's log: blocks of 32 KiB, whose pieces have 7-byte headers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    data, position, pieces, records = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (left := -position % 2**15) and left < 7:
+            position += left
+        _, size, kind = struct.unpack_from("<IHB", data, position)
+        pieces += data[position + 7 : position + 7 + size]
+        position += 7 + size
+        if kind in (1, 4):  # whole, or the last
+            records.append(Record.FromString(pieces))
+            pieces = b""
+    return records
+
+
+def history(records, key):
+    lines = [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+        for items in (record.history.item for record in records)
+    ]
+    return [(line["train/global_step"], line[key]) for line in lines if key in line]
+
+
+def test_the_command_line_reports_to_both(trimtab, job):
+    out = trimtab.train(job, report_to=["wandb", "tensorboard"], run_name="first", test_size=4)
+    records = wandb_records(out)
+    for key, tag in [("loss", "train/loss"), ("eval_perplexity", "eval/perplexity")]:
+        expected = [(line["step"], line[key]) for line in metrics(out, key)]
+        assert history(records, tag) == expected != []
+        assert board(out / "runs" / "first", tag)[0] == pytest.approx(dict(expected))
+    assert next(r.run.display_name for r in records if r.HasField("run")) == "first"
+    settings = {item.key: item.value_json for r in records for item in r.config.update}
+    assert settings["learning_rate"] == "0.001"
+    assert [r.exit.exit_code for r in records if r.HasField("exit")] == [0]
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(trimtab, job, tmp_path):
+    job |= {"report_to": "tensorboard", "logging_dir": tmp_path / "logs", "save_steps": 1}
+    out = trimtab.train(job)
+    trimtab.train(job, resume_from_checkpoint=out / "checkpoint-1", learning_rate=0.1)
+    expected = dict(enumerate(column(out, "loss"), 1))
+    assert board(tmp_path / "logs", "train/loss") == (pytest.approx(expected), 3)
+
+
+def test_a_script_reports_to_its_own_run(models, rows, tmp_path):
+    import wandb
+
+    out = tmp_path / "out"
+    args = SFTConfig(out, max_steps=2, logging_steps=1, report_to="all")
+    try:
+        with wandb.init(dir=tmp_path) as run:
+            SFTTrainer(models["llama"], args, train_dataset=rows).train()
+            run.log({"mine": 1, "train/global_step": 2})
+    finally:
+        wandb.teardown()
+    expected = list(enumerate(column(out, "loss"), 1))
+    assert history(wandb_records(tmp_path), "train/loss") == expected
+    assert history(wandb_records(tmp_path), "mine") == [(2, 1)]
+    assert board(out / "runs", "train/loss") == (pytest.approx(dict(expected)), 2)
+
+
+def test_a_client_that_fails_stops_the_run(trimtab, job):
+    job |= {"report_to": "tensorboard", "logging_dir": job["dataset_name"] / "logs"}
+    trimtab.refuses("train", job, "tensorboard failed", "before the first step", status=1)
+
+
+@pytest.mark.parametrize("client", ["wandb", "tensorboard"])
+def test_a_missing_client(trimtab, job, monkeypatch, client):
+    monkeypatch.setitem(sys.modules, client, None)
+    trimtab.refuses("train", job | {"report_to": client}, f"pip install {client}")
+    assert not job["output_dir"].exists()
+    with pytest.raises(InputError, match=f"pip install {client}"):
+        SFTTrainer(job["model_name_or_path"], SFTConfig(report_to=[client]))
