@@ -13,9 +13,13 @@ from trimtab.settings.config import SFTConfig
 class Handover:
     train_rows: SpooledRows | None = None
     eval_rows: SpooledRows | None = None
-    tokenizer: bool | Path = False  # whether the model's is needed, or the folder of another
+    tokenizer_folder: Path | None = None
     # For the settings that name a temporary copy of a loaded model: what to record instead.
     origin: dict[str, str | None] = field(default_factory=dict)
+
+    def model(self, config: SFTConfig, frozen: bool = False) -> SourceModel:
+        has_rows = self.train_rows is not None or self.eval_rows is not None
+        return SourceModel(config, frozen, has_rows, self.tokenizer_folder)
 
     def dataset(self, config: SFTConfig, model: SourceModel, evaluating: bool = False) -> Dataset:
         return Dataset(

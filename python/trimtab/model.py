@@ -15,13 +15,17 @@ from trimtab.terminal import notice
 
 class SourceModel:
     def __init__(
-        self, config: SFTConfig, frozen: bool = False, tokenizer: bool | Path = False
+        self,
+        config: SFTConfig,
+        frozen: bool = False,
+        tokenizer: bool = False,
+        tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
     ) -> None:
         """Reads config.json and local weights' headers; of tensors, only a doubly stored head."""
         assert config.model_name_or_path is not None
         self._random = config.random_weights
-        self._given_tokenizer = tokenizer if isinstance(tokenizer, Path) else None
-        tokenizer = bool(tokenizer) or any(
+        self._given_tokenizer = tokenizer_folder
+        tokenizer |= any(
             (config.dataset_name, config.eval_dataset_name, config.additional_special_tokens)
         )
         self.repository = hub.open_model(

@@ -59,7 +59,7 @@ class Preparation:
         if isinstance(config.resume_from_checkpoint, str):
             visibility.require_shared_checkpoint(team, self._candidates[0])
         offload.disk_folder(config)  # refused now, not after tokenising
-        self._model = SourceModel(config, tokenizer=handover.tokenizer)
+        self._model = handover.model(config)
         vocabulary = self._model.description.vocabulary
         with handover.dataset(config, self._model) as dataset:
             self._data = identity.of_rows(dataset, "train")

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
@@ -40,6 +41,17 @@ def children(monkeypatch):
 
     monkeypatch.setattr(child, "call", call)
     return names
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """For tiny models, where further threads would only spin."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("trimtab.planning.DEFAULT_THREADS", 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

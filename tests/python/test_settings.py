@@ -98,7 +98,7 @@ def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
         ({"max_length": 8, "max_seq_length": 9}, "the same setting"),
         ({"resume_from_checkpoint": "absent"}, "there is no checkpoint"),
         ({"load_best_model_at_end": True}, "needs evaluation"),
-        ({"device": "cuda"}, "CPU only"),
+        ({"device": "cuda"}, "set device to cpu"),
         ({"lora_r": 4}, "add --use_peft"),
         ({"use_peft": True, "lora_target_modules": ["q_proj", "k_prj"]}, "did you mean k_proj?"),
         ({"use_peft": True, "lora_target_modules": "embed_tokens"}, "linear layers"),
@@ -170,7 +170,7 @@ def test_trls_other_words_for_settings(trimtab, job):
     trimtab.refuses("train", job | {"report_to": "mlflow"}, "tensorboard, wandb")
 
 
-def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path):
+def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path, one_thread):
     job |= {"use_peft": True, "max_steps": 1}
     rounded = trimtab.train(job, dtype="float16")
     rounded_model = make_model("llama")

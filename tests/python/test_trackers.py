@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support import column, metrics
 from trimtab import InputError, SFTConfig, SFTTrainer
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch, tmp_path):

@@ -22,6 +22,8 @@ import trimtab
 from support import column, make_model, make_tokenizer, read_json, weights_of
 from trimtab import InputError, SFTConfig, SFTTrainer
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 # Model-written.
 FACTS = [
     {"question": f"is the {thing} {colour}?", "answer": f"it is {'not ' * (i % 3)}{colour}"}
@@ -79,6 +81,12 @@ def plain_script(library, model, tokenizer, output):
     numbers = [line[key] for key in ("loss", "eval_loss") for line in history if key in line]
     numbers += [result.training_loss, result.global_step, trainer.evaluate()["eval_loss"]]
     trainer.save_model(f"{output}-copy")
+    trainer.log_metrics("train", result.metrics)
+    trainer.save_metrics("train", result.metrics)
+    trainer.save_state()
+    assert read_json(f"{output}/train_results.json")["train_loss"] == result.training_loss
+    assert read_json(f"{output}/trainer_state.json")["global_step"] == 4
+    assert "<mark>" in trainer.processing_class.get_vocab()
     return numbers, recorder.heard, trainer.model
 
 
@@ -100,6 +108,9 @@ def test_a_trl_script_moves_over_by_its_import(models, tmp_path, lora):
     numbers, events, ours = plain_script(trimtab, model, tokenizer, str(tmp_path / "out"))
 
     assert len(numbers) == 9
+    print(
+        "largest relative gap:", max(abs(a / b - 1) for a, b in zip(numbers, expected, strict=True))
+    )
     assert numbers == pytest.approx(expected, rel=1e-5)
     assert events == their_events
     assert (ours is model) == lora

@@ -79,6 +79,12 @@ def load(name: str, revision: str | None) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, revision=revision)
 
 
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
 def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
     """Changes `model` in place, as TRL does. A new adapter also wraps it."""
     from safetensors.torch import load_file
@@ -90,10 +96,9 @@ def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
         return model
 
     from peft import PeftModel, set_peft_model_state_dict
-    from transformers import AutoTokenizer
 
     if added_tokens and hub.tokenizer_files(output):
-        _grow(model, len(AutoTokenizer.from_pretrained(output)))
+        _grow(model, len(load_tokenizer(output)))
     if not has_adapter(model):
         return PeftModel.from_pretrained(model, output, is_trainable=True)
     set_peft_model_state_dict(model, load_file(output / hub.ADAPTER_WEIGHTS), model.active_adapter)

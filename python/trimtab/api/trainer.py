@@ -20,6 +20,7 @@ from trimtab.api.request import Request
 from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError
+from trimtab.files import write_json
 from trimtab.run_folder import RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
@@ -69,9 +70,7 @@ class SFTTrainer:
         if tokenizer is not None and processing_class not in (None, tokenizer):
             raise InputError("tokenizer and processing_class both name the tokenizer; keep one")
         self.args = args or SFTConfig()
-        self.processing_class = self.tokenizer = (
-            tokenizer if processing_class is None else processing_class
-        )
+        self._tokenizer = tokenizer if processing_class is None else processing_class
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func
         self._seat = launched() or Seat(0, 1, 0, 1)
@@ -88,7 +87,7 @@ class SFTTrainer:
             is_local_process_zero=self._seat.local_rank == 0,
             is_world_process_zero=self._seat.rank == 0,
         )
-        self._callbacks = Callbacks(self.state, self.processing_class)
+        self._callbacks = Callbacks(self.state, self._tokenizer)
         for callback in callbacks or ():
             self.add_callback(callback)
         self._own = [] if peft_config is None else peft_settings.of_lora(peft_config)
@@ -197,6 +196,28 @@ class SFTTrainer:
                 )
         return self._model
 
+    @property
+    def processing_class(self) -> Any:
+        """After `train`, the tokenizer that was saved, with any added tokens."""
+        if self._output is not None and hub.tokenizer_files(self._output):
+            return loaded_model.load_tokenizer(self._output)
+        return self._tokenizer
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        if self.is_world_process_zero():
+            terminal.say(f"{split}  " + "  ".join(f"{key} {metrics[key]}" for key in metrics))
+
+    def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        self._record(f"{split}_results.json", metrics)
+
+    def save_state(self) -> None:
+        self._record("trainer_state.json", vars(self.state))
+
+    def _record(self, name: str, content: dict[str, Any]) -> None:
+        if self.is_world_process_zero():
+            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+            write_json(Path(self.args.output_dir, name), content)
+
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
 
@@ -208,7 +229,7 @@ class SFTTrainer:
 
     def _with_trained_weights(self, model: Any) -> Any:
         assert self._output is not None
-        added = bool(self.args.additional_special_tokens)
+        added = bool(self._callbacks.args.additional_special_tokens)
         return loaded_model.with_trained_weights(model, self._output, added)
 
     def _spool(self, datasets: dict[str, Rows | None]) -> dict[str, SpooledRows]:
@@ -240,6 +261,11 @@ class SFTTrainer:
         if loaded_model.has_adapter(model) and (has_peft_config or args.adapter_name_or_path):
             other = "peft_config" if has_peft_config else "adapter_name_or_path"
             raise InputError(f"the model has an adapter, and {other} gives another; keep one")
+        if loaded_model.has_adapter(model) and args.additional_special_tokens:
+            raise InputError(
+                "the model's adapter has no rows for additional_special_tokens; give the model "
+                "without it, and its LoraConfig as peft_config"
+            )
         for name in args.given & {"model_name_or_path", "model_revision", "random_weights"}:
             raise InputError(f"{name} is given, but the model is loaded already; keep one")
         written = loaded_model.write(model, self._folder)
@@ -248,13 +274,13 @@ class SFTTrainer:
 
     def _write_tokenizer(self) -> str | None:
         """As in TRL, a loaded model has by default the tokenizer of the place that it came from."""
-        if self.processing_class is not None:
-            if not hasattr(self.processing_class, "get_vocab"):
+        if self._tokenizer is not None:
+            if not hasattr(self._tokenizer, "get_vocab"):
                 raise InputError(
-                    f"processing_class is a {type(self.processing_class).__name__}; give a "
+                    f"processing_class is a {type(self._tokenizer).__name__}; give a "
                     "Transformers tokenizer"
                 )
-            self.processing_class.save_pretrained(self._folder / "tokenizer")
+            self._tokenizer.save_pretrained(self._folder / "tokenizer")
             return str(self._folder / "tokenizer")
         if name := self._origin.get("model_name_or_path"):
             try:

@@ -67,7 +67,7 @@ def _handover(request: Request, evaluating: bool) -> Handover:
     return Handover(
         rows.get("train"),
         rows.get("eval") if evaluating else None,
-        Path(request.tokenizer) if request.tokenizer else True,
+        Path(request.tokenizer) if request.tokenizer else None,
         request.origin,
     )
 

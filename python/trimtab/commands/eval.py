@@ -10,7 +10,6 @@ from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
 from trimtab.handover import Handover
-from trimtab.model import SourceModel
 from trimtab.plan_report import require_fit
 from trimtab.planning import plan_for_launch
 from trimtab.progress import RunProgress
@@ -35,7 +34,7 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
         notice(f"not used by eval: {', '.join(unused)}")
     split = "train" if config.test_size is None else "eval"
 
-    model = SourceModel(config, frozen=True, tokenizer=handover.tokenizer)
+    model = handover.model(config, frozen=True)
     vocabulary = model.description.vocabulary
     with handover.dataset(config, model, evaluating=True) as dataset:
         agreement.same_rows(team, identity.of_rows(dataset, split))

@@ -3,7 +3,6 @@
 import json
 
 from trimtab.handover import Handover
-from trimtab.model import SourceModel
 from trimtab.plan_report import print_plan, require_fit
 from trimtab.planning import Plan, make_plan
 from trimtab.settings.config import SFTConfig
@@ -11,7 +10,7 @@ from trimtab.terminal import notice
 
 
 def plan_of(config: SFTConfig, handover: Handover) -> Plan:
-    model = SourceModel(config, tokenizer=handover.tokenizer)
+    model = handover.model(config)
     longest_row = config.max_length
     if config.dataset_name is not None or handover.train_rows:
         with handover.dataset(config, model) as dataset:

@@ -221,6 +221,8 @@ def _translated(entry: Entry) -> Iterator[Entry]:
         if not isinstance(keys, dict):
             raise entry.error('has to be an object, such as {"dtype": "bfloat16"}')
         for key, value in keys.items():
+            if value is None:
+                continue
             if key not in MODEL_INIT_KWARGS:
                 raise entry.error(
                     f"cannot hold {key}, only {', '.join(MODEL_INIT_KWARGS)}; see the settings "
