@@ -9,8 +9,9 @@ from typing import IO, Any
 from trimtab import hub
 from trimtab.data.added_tokens import tokenizer_files
 from trimtab.engine import engine
-from trimtab.files import read_json_object, read_text, sync, write_json
+from trimtab.files import read_json_object, sync, write_json
 from trimtab.model import SourceModel
+from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 
 _GENERATION = "generation_config.json"
@@ -53,7 +54,7 @@ class Saver:
         self._copied = tokenizer_files(config, self._source)
         self._copied_bytes = sum(file.seek(0, os.SEEK_END) for file in self._copied.values())
         self._template = (
-            read_text(Path(config.chat_template_path)) if config.chat_template_path else None
+            read_template(config.chat_template_path) if config.chat_template_path else None
         )
         self.adapter = model.lora is not None and not merged
         default = engine.DType.float32 if self.adapter else model.dtype

@@ -67,6 +67,7 @@ void write_adapter_config(const std::string& folder, const TrainerSettings& sett
               {"task_type", "CAUSAL_LM"},
               {"base_model_name_or_path", std::filesystem::absolute(settings.model_folder)},
               {"inference_mode", true},
+              {"fan_in_fan_out", build_model(model).architecture.transposed},
               {"r", lora.rank},
               {"lora_alpha", lora.alpha},
               {"lora_dropout", lora.dropout},

@@ -164,7 +164,7 @@ struct Trainer::State {
 
   Job plan() {
     require(train_rows.size() > 0, "train_rows is empty");
-    model.untie_head = weights.unties_head();
+    model.untie_head = weights.base().unties_head();
     const int64_t longest = std::max(train_rows.longest(), eval_rows.longest());
     require(settings.run.bin_tokens == 0 || settings.run.bin_tokens >= longest,
             "run.bin_tokens must be 0, or hold the longest row");
@@ -173,7 +173,7 @@ struct Trainer::State {
          .target = settings.target,
          .adam = settings.adam,
          .compute_dtype = settings.compute_dtype,
-         .source_dtype = weights.matrix_dtype(),
+         .source_dtype = weights.base().matrix_dtype(),
          .longest_row = longest,
          .step_tokens = settings.run.batch_size * std::max(longest, settings.run.bin_tokens)},
         {.device_bytes = settings.device_bytes});
