@@ -12,7 +12,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import column, read_json, write_rows
-from trimtab.settings.config import SETTINGS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -47,6 +46,4 @@ def test_dolly(models, tmp_path, monkeypatch, capfd):
     before = base.get_input_embeddings()(ids)
     after = PeftModel.from_pretrained(base, out).get_input_embeddings()(ids)
     assert torch.equal(before[1], after[1])
-    if "lora_modules_to_save" not in SETTINGS:
-        pytest.xfail("this version trains only the LoRA factors")
     assert not torch.equal(before[0], after[0])

@@ -13,6 +13,7 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     EarlyStoppingCallback,
     IntervalStrategy,
     TrainerCallback,
@@ -125,6 +126,44 @@ def test_a_trl_script_moves_over_by_its_import(models, tmp_path, lora):
     if lora:
         saved = read_json(tmp_path / "out-copy" / "adapter_config.json")
         assert saved["base_model_name_or_path"] == str(models["llama"])
+
+
+def test_lora_options_and_added_tokens_reach_the_scripts_model(tmp_path):
+    tokenizer = make_tokenizer()
+    make_model("qwen2", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
+    ids = [5, len(tokenizer), 6, len(tokenizer), 7]
+    trainer = SFTTrainer(
+        tmp_path / "model",
+        SFTConfig(tmp_path / "out", additional_special_tokens=["<new>"], learning_rate=1e-2),
+        train_dataset=[{"input_ids": ids}],
+        eval_dataset=[{"input_ids": ids}],
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=2, bias="all", modules_to_save=["norm"]),
+    )
+    first = trainer.train().training_loss
+    loss = trainer.model.eval()(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    assert loss < first
+
+
+def test_qlora_by_config_and_by_a_model_loaded_in_4_bits(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
+    make_model("llama", **sizes).save_pretrained(tmp_path / "model")
+    method = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", device_map="cpu", quantization_config=method
+    )
+    ids = torch.arange(3, 40)[None]
+    expected = loaded.train()(ids, labels=ids).loss.item()
+    for name, model in {"named": tmp_path / "model", "loaded": loaded}.items():
+        trainer = SFTTrainer(
+            model,
+            SFTConfig(tmp_path / name, max_steps=1),
+            train_dataset=[{"input_ids": ids[0].tolist()}],
+            peft_config=LoraConfig(r=2),
+            quantization_config=method if name == "named" else None,
+        )
+        assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
 
 
 def test_early_stopping_on_two_ranks_ends_with_the_best(models, tmp_path):
