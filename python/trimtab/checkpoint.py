@@ -9,7 +9,7 @@ from trimtab import hub
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.files import read_json_object
-from trimtab.identity import Facts, difference, of_model
+from trimtab.identity import Facts, difference, of_model, without_config
 from trimtab.model import SourceModel
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice
@@ -50,7 +50,10 @@ class Checkpoint:
             raise DamagedCheckpointError(f"{path / hub.MANIFEST} does not describe its job")
 
     def require_same(self, part: str, facts: Facts, advice: str) -> None:
-        if found := difference(facts, self.job[part]):
+        recorded = self.job[part]
+        if part == "model" and any(side == without_config(side) for side in (facts, recorded)):
+            facts, recorded = without_config(facts), without_config(recorded)
+        if found := difference(facts, recorded):
             name, ours, theirs = found
             raise InputError(
                 f"{name} is {ours}, but {self.path} was trained with {theirs}; {advice}"
@@ -69,9 +72,10 @@ class Checkpoint:
     def choices(self, config: SFTConfig, longest_row: int) -> dict[str, Any]:
         """Those of its plan that the settings leave open, if the layout is the same."""
         before = self.job["settings"]
-        # A setting that is newer than the checkpoint was at its default.
+        # A setting that is newer than the checkpoint, or was unused, was at its default.
+        recorded = {name: value for name, value in before.items() if value is not None}
         same = all(
-            before.get(name, SETTINGS[name].default) == getattr(config, name) for name in _LAYOUT
+            recorded.get(name, SETTINGS[name].default) == getattr(config, name) for name in _LAYOUT
         )
         if not same or before["micro_batch_tokens"] < longest_row:
             return {}

@@ -26,6 +26,11 @@ def of_model(model: SourceModel) -> Facts:
     )
 
 
+def without_config(facts: Facts) -> Facts:
+    """For a model that a script has loaded: Transformers respells its config."""
+    return {name: value for name, value in facts.items() if not name.startswith("config.json's ")}
+
+
 def of_adapter(model: SourceModel) -> Facts:
     """What is at its default is left out, as it is in checkpoints from before it could be set."""
     size = {"the vocabulary's size": model.description.vocabulary} if model.resized else {}

@@ -84,6 +84,24 @@ class SourceModel:
         if lora.folder and not settings.frozen:
             vocabulary.require_kept(lora, self._stored, settings.vocabulary, tied)
 
+    def require_fits_origin(self, name: str) -> None:
+        """A loaded model's adapter will be put on the model that it was loaded from."""
+        if self.lora is None:
+            return
+        try:
+            config = read_json_object(hub.open_model(name, None, False).folder / "config.json")
+        except InputError:
+            return
+        size, rows = self.description.vocabulary, config.get("vocab_size")
+        grown = isinstance(rows, int) and self._stored.vocabulary > rows
+        tied = self._stored.tied_head and not self.settings.untie_head
+        if grown and not vocabulary.is_kept(self.lora, self._stored, rows, size, tied):
+            raise InputError(
+                f"the model was resized from {rows} to {size} words, whose new rows its adapter "
+                "would neither train nor save; drop resize_token_embeddings and give "
+                "additional_special_tokens, or name the embedding and the head in modules_to_save"
+            )
+
     @property
     def has_weights(self) -> bool:
         return self._weights is not None
@@ -111,6 +129,8 @@ class SourceModel:
                 notice("the config ties the head to the embedding, but they differ: both are kept")
                 self.settings.untie_head = True
                 self._resolve_method()
+                self.description = engine.Model(self.settings)
+                weights = engine.WeightSource(self.settings, files, adapter_files)
             if unused := weights.base.unused:
                 notice(
                     f"the config has no place for {len(unused)} stored tensors, such as {unused[0]}"

@@ -60,6 +60,8 @@ class Preparation:
             visibility.require_shared_checkpoint(team, self._candidates[0])
         offload.disk_folder(config)  # refused now, not after tokenising
         self._model = handover.model(config)
+        if origin := self._origin.get("model_name_or_path"):
+            self._model.require_fits_origin(origin)
         vocabulary = self._model.description.vocabulary
         with handover.dataset(config, self._model) as dataset:
             self._data = identity.of_rows(dataset, "train")
@@ -153,6 +155,8 @@ class Preparation:
             "earlier_folders": _earlier_folders(checkpoint),
         }
         agreement.same_model(team, job["model"] | job["adapter"])
+        if "model_name_or_path" in self._origin:
+            job["model"] = identity.without_config(job["model"])
         if checkpoint:
             with team.unanimous():
                 _require_continuation(checkpoint, job, remainder.steps)

@@ -171,7 +171,8 @@ class Training:
                 "checkpoints are whole; mend that, and go on with --resume_from_checkpoint true"
             ) from None
         self._prune()
-        self._tell(lambda listener: listener.on_save(step, self._folder.checkpoints()[step]))
+        path = Path(self._team.from_leader(lambda: str(self._folder.checkpoints()[step])))
+        self._tell(lambda listener: listener.on_save(step, path))
 
     def _look_for_best(self) -> None:
         progress = self._session.progress

@@ -13,6 +13,7 @@ from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
 _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")  # PEFT's, around a module
+_MOST_WORDS = 2**22
 
 
 def new_tokens(config: SFTConfig, tokenizer_folder: Path, rows: int) -> AddedTokens:
@@ -45,13 +46,17 @@ def size_with(lora: Lora, model: engine.Model, tokens: AddedTokens) -> int:
     return max(model.vocabulary, tokens.size, max(lora.extras.tokens, default=0) + 1)
 
 
-def require_kept(lora: Lora, model: engine.Model, size: int, tied: bool) -> None:
-    """A run saves only what it trains, so that has to say all about a resized table."""
-    extras, added = lora.extras, set(range(model.vocabulary, size))
+def is_kept(lora: Lora, model: engine.Model, rows: int, size: int, tied: bool) -> bool:
+    """A run saves only what it trains, so that has to say all about tables resized from `rows`."""
+    extras, added = lora.extras, set(range(rows, size))
     whole = set(word_tables(model)) & set(extras.saved_modules)
     tables = word_tables(model)[: 1 if tied and not whole else 2]
     covered = whole | (set(extras.token_modules) if added <= set(extras.tokens) else set())
-    if (added and not covered >= set(tables)) or (size < model.vocabulary and not whole):
+    return covered >= set(tables) if added else size == rows or bool(whole)
+
+
+def require_kept(lora: Lora, model: engine.Model, size: int, tied: bool) -> None:
+    if not is_kept(lora, model, model.vocabulary, size, tied):
         raise InputError(
             f"the adapter in {lora.folder} resizes the vocabulary from {model.vocabulary} to "
             f"{size} with rows that it does not train; merge it with `trimtab export --merge`, and "
@@ -67,5 +72,5 @@ def _stored_rows(folder: Path, model: engine.Model) -> int | None:
                 if shape := engine.stored_shape(
                     files, f"base_model.model.{module}{wrapper}.weight"
                 ):
-                    return shape[0]
+                    return shape[0] if 0 < shape[0] <= _MOST_WORDS else None
     return None

@@ -51,7 +51,7 @@ std::vector<std::string> weight_files(const std::string& folder) {
 void write_config(const std::string& folder, const ModelSettings& settings, DType dtype) {
   nlohmann::json config = nlohmann::json::parse(settings.config);
   constexpr std::array kNames{"float32", "bfloat16", "float16"};
-  config["torch_dtype"] = config["dtype"] = kNames.at(index_of(dtype));
+  config["torch_dtype"] = config["dtype"] = kNames.at(static_cast<std::size_t>(dtype));
   if (settings.untie_head) config["tie_word_embeddings"] = false;
   write_json(folder + "/config.json", config);
 }

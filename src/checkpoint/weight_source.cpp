@@ -1,6 +1,7 @@
 #include "checkpoint/weight_source.h"
 
 #include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
 
 #include <algorithm>
 #include <set>
@@ -50,6 +51,24 @@ WeightSource::WeightSource(const ModelSettings& settings,
   stored_words_ = model.stored_vocabulary;
   trained_tokens_ = model.trained_tokens;
   if (!adapter_files_.empty()) resolve_adapter(model);
+  if (settings.frozen) return;
+  for (const WordTable* table : {&model.embedding, &model.head})
+    require_bases_table(model.parameter(table->slices.front()));
+}
+
+void WeightSource::require_bases_table(const Parameter& table) const {
+  const auto own = in_adapter_.find(table.name);
+  const StoredTensor* base = base_.plain(table.base_name);
+  if (table.trainable || own == in_adapter_.end() || base == nullptr) return;
+  const int64_t width = table.shape.back();
+  for (int64_t word = 0; word < std::min(stored_words_, table.shape.front()); ++word) {
+    if (std::ranges::count(trained_tokens_, word) > 0 ||
+        own->second.floats(word * width, width) == base->floats(word * width, width))
+      continue;
+    throw InputError(cat("the adapter holds a frozen ", table.base_name, " that differs from the ",
+                         "model's in row ", word, ", and a run would not save that; merge it with ",
+                         "`trimtab export --merge`, and start a new one"));
+  }
 }
 
 void WeightSource::resolve_adapter(const Model& model) {
@@ -172,13 +191,15 @@ Matrix WeightSource::read(const Parameter& parameter, const Range& range, const 
 }
 
 Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, const Range& words,
-                                 const Scratch& staging, std::uint64_t seed, bool as_bf16) const {
+                                 const Scratch& staging, std::uint64_t seed, DType dtype) const {
   const std::string& name = parameter.base_name;
   if (packed_.first != name) {
     packed_ = {name, base_.quantised(name)};
-    const auto values = [this, parameter, seed, as_bf16](int64_t first, int64_t count, float* out) {
+    const auto values = [this, parameter, seed, dtype](int64_t first, int64_t count, float* out) {
       read_base(parameter, first, count, out, seed);
-      if (as_bf16)
+      if (dtype == DType::F16)
+        std::transform(out, out + count, out, [](float x) { return float{c10::Half(x)}; });
+      if (dtype == DType::BF16)
         std::transform(out, out + count, out, [](float x) { return float{c10::BFloat16(x)}; });
     };
     if (!packed_.second) {

@@ -24,13 +24,15 @@ class WeightSource {
   [[nodiscard]] Matrix read(const Parameter& parameter, const Range& range, const Scratch& staging,
                             std::uint64_t seed) const;
 
-  /// The same for words of a rank's box of a packed parameter. With `as_bf16`, values are rounded
-  /// to that before they are quantised.
+  /// The same for words of a rank's box of a packed parameter. Values are rounded to
+  /// `dtype` before they are quantised.
   [[nodiscard]] Matrix read_packed(const Parameter& parameter, int tensor_index, const Range& words,
-                                   const Scratch& staging, std::uint64_t seed, bool as_bf16) const;
+                                   const Scratch& staging, std::uint64_t seed, DType dtype) const;
 
  private:
   void resolve_adapter(const Model& model);
+  /// An adapter's copy of a frozen embedding or head may not differ from the model's own.
+  void require_bases_table(const Parameter& table) const;
   /// Elements of the base tensor that the parameter starts from, in fp32.
   void read_base(const Parameter& parameter, int64_t first, int64_t count, float* out,
                  std::uint64_t seed) const;

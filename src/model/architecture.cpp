@@ -65,6 +65,7 @@ Architecture read_architecture(const std::string& config_text) {
       config.reject("architectures", cat("only ", family.transformers_class, " can be fine-tuned"));
     }
   }
+  if (!config.flag("is_causal", true)) config.reject("is_causal", "attention is always causal");
   Architecture architecture = family.describe(config);
   if (config.has("quantization_config")) read_quantisation(config, architecture);
   architecture.family = family.model_type;

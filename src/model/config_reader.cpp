@@ -35,6 +35,8 @@ void ConfigReader::reject(const std::string& key, std::string_view problem) cons
 
 bool ConfigReader::mentions(const std::string& key) const { return values_->contains(key); }
 
+bool ConfigReader::empty() const { return values_->empty(); }
+
 bool ConfigReader::has(const std::string& key) const {
   return mentions(key) && !values_->at(key).is_null();
 }

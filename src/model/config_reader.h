@@ -17,6 +17,7 @@ class ConfigReader {
   explicit ConfigReader(const std::string& text);
 
   [[nodiscard]] bool has(const std::string& key) const;
+  [[nodiscard]] bool empty() const;
   /// True if the key is written out, even as null.
   [[nodiscard]] bool mentions(const std::string& key) const;
   /// A positive whole number; required unless there is a fallback.

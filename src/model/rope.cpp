@@ -80,7 +80,7 @@ void scale_yarn(const ConfigReader& config, const ConfigReader& scaling, double 
 Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults& defaults) {
   // Transformers 4 has rope_scaling and top-level keys; 5 merges them into rope_parameters.
   const ConfigReader scaling =
-      config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+      config.object(config.object("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
   const auto place_of = [&](const char* key) { return scaling.has(key) ? scaling : config; };
   const double theta = positive(place_of("rope_theta"), "rope_theta", defaults.theta);
   const char* share_key = "partial_rotary_factor";

@@ -52,10 +52,9 @@ void Session::load_part(const Call& call, const WeightSource& weights,
           checkpoint->read(role, piece.parameter->name, piece.range, staging.data);
           stager.put(piece, staging.matrix(1, piece.range.count));
         } else if (piece.parameter->packed) {
-          stager.put(piece, weights.read_packed(*piece.parameter,
-                                                job_.program.mesh.tensor_index(seat_.rank()),
-                                                piece.range, staging, settings_.seed,
-                                                job_.settings.source_dtype == DType::BF16));
+          stager.put(piece, weights.read_packed(
+                                *piece.parameter, job_.program.mesh.tensor_index(seat_.rank()),
+                                piece.range, staging, settings_.seed, job_.settings.source_dtype));
         } else {
           stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
         }

@@ -205,6 +205,26 @@ def test_an_adapter_of_a_model_that_was_resized_to_its_tokenizer(
         trimtab.refuses("train", job, "rows that it does not train")
 
 
+def test_an_adapter_with_an_altered_frozen_table_is_not_continued(trimtab, job, tmp_path):
+    adapted = get_peft_model(load(job["model_name_or_path"]), LoraConfig(task_type="CAUSAL_LM"))
+    adapted.save_pretrained(tmp_path / "same", save_embedding_layers=True)
+    adapted.get_input_embeddings().weight.data[300] += 1
+    adapted.save_pretrained(tmp_path / "altered", save_embedding_layers=True)
+    altered = job | {"adapter_name_or_path": tmp_path / "altered"}
+    trimtab.refuses("train", altered, "differs from the model's in row 300")
+    trimtab.train(job, adapter_name_or_path=tmp_path / "same")
+
+
+def test_added_tokens_where_a_tied_head_turns_out_to_differ(trimtab, job, tmp_path):
+    make_model("llama", tie_word_embeddings=False).save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    job |= {"model_name_or_path": tmp_path / "model", "additional_special_tokens": TOKENS}
+    job |= {"use_peft": True, "lora_modules_to_save": "lm_head"}
+    expected = weights_of(trimtab.train(job, output_dir=tmp_path / "untied"))
+    edit_json(tmp_path / "model" / "config.json", tie_word_embeddings=True)
+    assert weights_of(trimtab.train(job)) == expected
+
+
 @pytest.mark.parametrize(
     ("stored", "given", "words"),
     [

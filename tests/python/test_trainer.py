@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ from transformers import (
 )
 
 import trimtab
-from support import column, make_model, make_tokenizer, read_json, weights_of
+from support import column, edit_json, make_model, make_tokenizer, read_json, weights_of
 from trimtab import InputError, SFTConfig, SFTTrainer
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -146,6 +147,23 @@ def test_lora_options_and_added_tokens_reach_the_scripts_model(tmp_path):
     assert loss < first
 
 
+def test_a_loaded_model_and_the_one_that_it_came_from(trimtab, job, rows, tmp_path):
+    """The folder's config is spelled as Transformers 4 did, and the loaded one's is not."""
+    base = shutil.copytree(job["model_name_or_path"], tmp_path / "base")
+    edit_json(base / "config.json", torch_dtype="float32", rope_scaling=None)
+    model, out = AutoModelForCausalLM.from_pretrained(base), job["output_dir"]
+    trainer = SFTTrainer(model, SFTConfig(out, max_steps=1), peft_config=LoraConfig())
+    trainer.train_dataset = rows
+    trainer.train()
+    trimtab.ok("export", out / "checkpoint-1", "--merge", output_dir=tmp_path / "merged")
+
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(400, mean_resizing=False)
+    trainer = SFTTrainer(model, SFTConfig(tmp_path / "grown"), None, rows, peft_config=LoraConfig())
+    with pytest.raises(InputError, match=r"resized from 331 to 400 words.*additional_special"):
+        trainer.train()
+
+
 def test_qlora_by_config_and_by_a_model_loaded_in_4_bits(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
     make_model("llama", **sizes).save_pretrained(tmp_path / "model")
@@ -244,7 +262,8 @@ class StopsOnOneRank:
 model, rows, output = sys.argv[1:]
 rows = [json.loads(line) for line in open(rows)]
 args = SFTConfig(
-    output, per_device_train_batch_size=2, max_steps=3, logging_steps=1, learning_rate=1e-3
+    output, per_device_train_batch_size=2, max_steps=3, logging_steps=1, learning_rate=1e-3,
+    save_steps=1, run_name=os.environ["RANK"],
 )
 trainer = SFTTrainer(model, args, train_dataset=rows, callbacks=[StopsOnOneRank()])
 result = [trainer.train().global_step, trainer.evaluate(rows)["eval_loss"], "torch" in sys.modules]
@@ -279,6 +298,7 @@ def test_settings_as_scripts_give_them():
     changed = dataclasses.replace(args, seed=1)
     assert (changed.max_length, changed.seed) == (32, 1)
     assert changed.given == {"output_dir", "max_length", "device_memory", "dtype", "lora_r", "seed"}
+    assert dataclasses.replace(args, device="cpu").given == args.given | {"device"}
     with pytest.raises(InputError, match="SFTConfig's learning_rat is not a setting; did you mean"):
         args.learning_rat = 1
     with pytest.raises(InputError, match="SFTConfig's optim is"):

@@ -12,6 +12,7 @@ from trimtab.settings.foreign import ALIASES, TRANSLATED
 from trimtab.settings.sources import Entry, checked
 
 _DERIVED = config.SFTConfig.__dataclass_fields__.keys() - SETTINGS.keys()
+_BY_THE_MACHINE = {"device", "zero_stage"}  # None until given, as any value is a choice
 
 
 class SFTConfig(config.SFTConfig):
@@ -47,6 +48,7 @@ class SFTConfig(config.SFTConfig):
         values = checked(_entries(written))
         fields = vars(config.SFTConfig(**values, given=frozenset(values)))
         vars(self).clear()
+        fields |= dict.fromkeys(_BY_THE_MACHINE - values.keys())
         vars(self).update(written | fields, _written=written)
 
     def entries(self) -> list[Entry]:
@@ -57,6 +59,8 @@ class SFTConfig(config.SFTConfig):
 
 
 def _differs_from_default(name: str, value: Any) -> bool:
+    if name in _BY_THE_MACHINE:
+        return value is not None
     return name not in SETTINGS or value != SETTINGS[name].default
 
 

@@ -1,6 +1,7 @@
 """Takes the weights of a model in the script's memory to the ranks, and the trained ones back."""
 
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,17 @@ def write(model: Any, folder: Path) -> dict[str, str]:
     return written | {"adapter_name_or_path": str(adapter)}
 
 
+def copy_tokenizer(name: str, folder: Path) -> None:
+    try:
+        source = hub.open_model(name, None, tokenizer=True).folder
+    except InputError as error:
+        raise InputError(f"give processing_class, as {error}") from None
+    for path in hub.tokenizer_files(source):
+        copied = folder / path.relative_to(source)
+        copied.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copied)
+
+
 def load(name: str, revision: str | None) -> Any:
     from transformers import AutoModelForCausalLM
 
@@ -97,7 +109,8 @@ def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
 
     from peft import PeftModel, set_peft_model_state_dict
 
-    if added_tokens and hub.tokenizer_files(output):
+    trained_tokens = read_json_object(output / hub.ADAPTER_CONFIG).get("trainable_token_indices")
+    if (added_tokens or trained_tokens) and hub.tokenizer_files(output):
         _grow(model, len(load_tokenizer(output)))
     if not has_adapter(model):
         return PeftModel.from_pretrained(model, output, is_trainable=True)

@@ -94,7 +94,8 @@ class SFTTrainer:
         if quantization_config is not None:
             self._own += peft_settings.of_quantisation(quantization_config)
         terminal.mute(False)
-        self._rows = self._spool({"train": train_dataset, "eval": eval_dataset})
+        self._datasets = {"train": train_dataset, "eval": eval_dataset}
+        self._rows = self._spool(self._datasets)
         self._own += self._model_entries(model, peft_config is not None)
         self._tokenizer_folder = self._write_tokenizer()
         self._resolve()
@@ -280,20 +281,21 @@ class SFTTrainer:
                     f"processing_class is a {type(self._tokenizer).__name__}; give a "
                     "Transformers tokenizer"
                 )
-            self._tokenizer.save_pretrained(self._folder / "tokenizer")
-            return str(self._folder / "tokenizer")
+            folder = self._folder / ("model" if self._origin else "tokenizer")
+            self._tokenizer.save_pretrained(folder)
+            return str(folder)
         if name := self._origin.get("model_name_or_path"):
-            try:
-                return str(hub.open_model(name, None, tokenizer=True).folder)
-            except InputError as error:
-                raise InputError(f"give processing_class, as {error}") from None
+            loaded_model.copy_tokenizer(name, self._folder / "model")
         return None
 
     def _entries(self) -> list[Entry]:
         return list(by_name([*self.args.entries(), *self._own]).values())
 
     def _resolve(self) -> resolved.SFTConfig:
-        """Anew for each call, as the script may have changed `args`."""
+        """Anew for each call, as the script may have changed `args`, or assigned a dataset."""
+        datasets = {"train": self.train_dataset, "eval": self.eval_dataset}
+        if any(rows is not self._datasets[split] for split, rows in datasets.items()):
+            self._datasets, self._rows = datasets, self._spool(datasets)
         entries = self._entries()
         terminal.mute(self._seat.rank > 0 or entries == self._noticed)
         try:

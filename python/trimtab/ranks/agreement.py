@@ -9,7 +9,10 @@ from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.sources import INPUT_PATHS
 
 # Nodes may differ in these. Of an input, what counts is whether it is given, and what it holds.
-_OF_A_NODE = ("device_memory", "host_memory", "nvme_path", "ddp_timeout", "deepspeed")
+_OF_A_NODE = (
+    *("device_memory", "host_memory", "nvme_path", "ddp_timeout", "deepspeed"),
+    *("prompt_format", "run_name", "logging_dir"),
+)
 
 
 def same_settings(team: Team, config: SFTConfig) -> None:

@@ -115,10 +115,15 @@ class Group(Team):
         return bool(count >= self.seat.ranks)
 
     def gather(self, value: T) -> list[T]:
-        name = f"gather/{next(self._rounds)}"
+        number = next(self._rounds)
+        name = f"gather/{number}"
         keys = [f"{name}/{rank}" for rank in range(self.seat.ranks)]
         self._store.set(keys[self.seat.rank], json.dumps(value))
         self._count_in(name)
+        # All ranks are here, so all have read the round before.
+        self._store.delete_key(f"gather/{number - 1}/{self.seat.rank}")
+        if self.leads:
+            self._store.delete_key(f"gather/{number - 1}")
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
     def post(self, step: int, value: Any) -> None:

@@ -32,8 +32,14 @@ Architecture describe_gpt_neox(const ConfigReader& config) {
   a.qkv_form = QkvForm::ByHead;
   a.qkv_bias = a.attention_out_bias = config.flag("attention_bias", true);
   a.tied_head = config.flag("tie_word_embeddings", false);
-  a.rope = read_rope(config, a.head_dim,
-                     {config.number("rotary_emb_base", 10000), config.number("rotary_pct", 0.25)});
+  const double theta = config.number("rotary_emb_base", 10000);
+  const double share = config.number("rotary_pct", 0.25);
+  for (const auto& [key, value] :
+       {std::pair{"rope_theta", theta}, {"partial_rotary_factor", share}}) {
+    if (config.number(key, value) != value)
+      config.reject(key, "it disagrees with rotary_emb_base or rotary_pct, which count here");
+  }
+  a.rope = read_rope(config, a.head_dim, {theta, share});
   a.dropouts = read_dropouts(config, {"attention_dropout", "hidden_dropout"}, 0);
   return a;
 }
