@@ -93,9 +93,10 @@ class SourceModel:
         except InputError:
             return
         size, rows = self.description.vocabulary, config.get("vocab_size")
-        grown = isinstance(rows, int) and self._stored.vocabulary > rows
+        if not isinstance(rows, int) or self._stored.vocabulary <= rows:
+            return
         tied = self._stored.tied_head and not self.settings.untie_head
-        if grown and not vocabulary.is_kept(self.lora, self._stored, rows, size, tied):
+        if not vocabulary.is_kept(self.lora, self._stored, rows, size, tied):
             raise InputError(
                 f"the model was resized from {rows} to {size} words, whose new rows its adapter "
                 "would neither train nor save; drop resize_token_embeddings and give "
