@@ -14,6 +14,8 @@ function(add_test_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support trimtab)
   add_test(NAME ${name} COMMAND ${name})
+  # As the Python package does: long spins make a test many times slower on a busy machine.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT GOMP_SPINCOUNT=3000)
 endfunction()
 
 add_test_program(engine_tests
