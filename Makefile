@@ -16,9 +16,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo/demo.py
 
+# With OpenMP's long spins, the two processes would slow each other several times over.
 test: install build/tests cluster-tools
 	$(BIN)/ctest --test-dir build --output-on-failure
-	$(BIN)/pytest -n 2 --dist loadfile
+	GOMP_SPINCOUNT=3000 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -20,6 +20,12 @@ def pytest_addoption(parser):
         help="test every combination of ranks, stage and offload",
     )
     parser.addoption("--kills", type=int, default=6, help="the SIGKILLs of the fault run")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("a slow variant of another test; --slow runs it")
 
 
 @pytest.fixture(scope="session", autouse=True)

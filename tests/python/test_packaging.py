@@ -1,6 +1,5 @@
 """The package as users install it, used from outside the checkout."""
 
-import os
 import subprocess
 import sys
 import sysconfig
@@ -20,14 +19,19 @@ def run(*command, **options):
     )
 
 
-@pytest.mark.skipif(
-    not os.environ.get("CI"), reason="builds the engine again; set CI=true to run it"
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(["--no-build-isolation", "-Cbuild-dir=build", ROOT], id="the build tree"),
+        pytest.param(
+            ["-Ccmake.define.TRIMTAB_CUDA=OFF", f"git+{ROOT.as_uri()}"],
+            id="the git URL, without nvcc",
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
-def test_a_wheel_built_from_the_git_url(job, tmp_path):
-    # As on a machine without nvcc, and unoptimised, which builds sooner.
-    options = ["-Ccmake.define.TRIMTAB_CUDA=OFF", "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"]
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path]
-    built = run(*pip, *options, f"git+{ROOT.as_uri()}")
+def test_a_wheel(job, tmp_path, source):
+    built = run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, *source)
     assert built.returncode == 0, built.stderr
     (wheel,) = tmp_path.glob("trimtab-*.whl")
 

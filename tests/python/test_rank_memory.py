@@ -105,7 +105,8 @@ def test_shared_weights_count_once_against_a_node(trimtab, public_data):
     settings = {"model_name_or_path": public_data / "models" / "Qwen2.5-7B", "device": "cuda"}
     settings |= {"use_peft": True, "nproc_per_node": 8, "zero_stage": 2, "offload_param": "cpu"}
     rank = plan_of(trimtab, **settings, host_memory="24GiB")["ranks"][7]
-    assert 14 * GIB < rank["shared_host_bytes"] == rank["host_bytes"] < 15 * GIB
+    assert 14 * GIB < rank["shared_host_bytes"] < 15 * GIB
+    assert rank["host_bytes"] - rank["shared_host_bytes"] == 4 * 2**20  # its own staging for files
     trimtab.refuses(
         "plan",
         settings | {"host_memory": "14GiB"},

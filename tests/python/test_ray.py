@@ -129,7 +129,7 @@ def test_another_runs_folder_is_refused_before_ray_is_asked(trimtab, job):
 
 def test_a_named_checkpoint_holds_until_the_job_has_got_past_it(tmp_path):
     def takes_newest(names_checkpoint, attempt, has_loaded):
-        job = Job((), Path(), tmp_path, names_checkpoint, 1, 1, 1)
+        job = Job((), Path(), tmp_path, names_checkpoint, 1, 1, 1, 0)
         return "--resume_from_checkpoint=true" in job.command(attempt, has_loaded)
 
     assert not takes_newest(False, 1, False)

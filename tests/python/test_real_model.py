@@ -8,7 +8,10 @@ from support import column, train_within_plan
 
 @pytest.mark.parametrize(
     "method",
-    [{"use_peft": True, "learning_rate": 1e-3}, {"learning_rate": 1e-4, "save_dtype": "float32"}],
+    [
+        {"use_peft": True, "learning_rate": 1e-3},
+        pytest.param({"learning_rate": 1e-4, "save_dtype": "float32"}, marks=pytest.mark.slow),
+    ],
     ids=["lora", "full"],
 )
 def test_held_out_loss_falls_within_the_plan(trimtab, real_model, public_data, tmp_path, method):

@@ -141,6 +141,7 @@ def test_each_node_refuses_a_placement_once(slurm, job, placement, words):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+@pytest.mark.slow
 def test_the_batch_script_that_starts_ray(slurm, job, tmp_path):
     log = tmp_path / "log"
     script = EXAMPLES / "ray" / "train.sbatch"
