@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -67,3 +69,10 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def copy_matching(source: Path, patterns: Iterable[str], destination: Path) -> None:
+    for path in (path for pattern in patterns for path in source.glob(pattern)):
+        copied = destination / path.relative_to(source)
+        copied.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copied)

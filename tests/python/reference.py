@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoConfig, AutoModelForCausalLM, get_scheduler
 
 from support import column
 
@@ -129,3 +129,9 @@ def train(
         optimizer.zero_grad()
     run.end = trainable(model)
     return run
+
+
+def count_parameters(folder):
+    """Of the model that the folder's config describes."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()

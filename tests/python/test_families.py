@@ -6,11 +6,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from gradients import ONE_STEP, Gradients
 from layouts import spread
-from reference import load, make_adapter, mean_loss
+from reference import count_parameters, load, make_adapter, mean_loss
 from support import column, make_model, read_json, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -131,10 +131,7 @@ def test_pythias_config_and_old_buffers(trimtab, job, folder_of, rows, tmp_path)
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Mistral-7B-v0.1", "pythia-160m"])
 def test_real_configs_have_the_parameters_of_transformers(trimtab, public_data, name):
     folder = public_data / "models" / name
-    with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(folder)
-        ).num_parameters()
+    count = count_parameters(folder)
     plan = trimtab.ok("plan", model_name_or_path=folder, device="cuda", use_peft=False)
     assert f"{count:,} parameters" in plan.out
 

@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
+from reference import count_parameters
 from support import column, edit_json, random_rows, read_json, train_within_plan, write_rows
 from trimtab import machine
 
@@ -125,10 +126,7 @@ def test_capacity_changes_results_by_rounding_only(trimtab, job, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_plans_of_real_configs_count_the_parameters_of_transformers(trimtab, public_data, name):
     folder = public_data / "models" / name
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(folder)
-        ).num_parameters()
+    parameters = count_parameters(folder)
     plan = plan_of(trimtab, model_name_or_path=folder, device_memory="1000GiB")
     assert plan["fits"]
     train = plan["ranks"][0]["purposes"]["train"]

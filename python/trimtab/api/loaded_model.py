@@ -1,13 +1,12 @@
 """Takes the weights of a model in the script's memory to the ranks, and the trained ones back."""
 
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.files import read_json_object
+from trimtab.files import copy_matching, read_json_object
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
@@ -79,10 +78,7 @@ def copy_tokenizer(name: str, folder: Path) -> None:
         source = hub.open_model(name, None, tokenizer=True).folder
     except InputError as error:
         raise InputError(f"give processing_class, as {error}") from None
-    for path in hub.tokenizer_files(source):
-        copied = folder / path.relative_to(source)
-        copied.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copied)
+    copy_matching(source, hub.TOKENIZER_FILES, folder)
 
 
 def load(name: str, revision: str | None) -> Any:

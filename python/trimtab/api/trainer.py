@@ -20,7 +20,7 @@ from trimtab.api.request import Request
 from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError
-from trimtab.files import write_json
+from trimtab.files import copy_matching, write_json
 from trimtab.run_folder import RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
@@ -173,10 +173,7 @@ class SFTTrainer:
         folder.claim()
         try:
             with folder.final_model() as destination:
-                for path in (path for pattern in _SAVED for path in self._output.glob(pattern)):
-                    copied = destination / path.relative_to(self._output)
-                    copied.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(path, copied)
+                copy_matching(self._output, _SAVED, destination)
         finally:
             folder.release()
 
