@@ -26,6 +26,8 @@ lint: install build/tests
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python tools/includes.py
 	$(BIN)/python tools/tidy.py build
 
 format: install

@@ -8,8 +8,9 @@ from typing import Any
 from trimtab import hub
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
+from trimtab.facts import Facts, difference
 from trimtab.files import read_json_object
-from trimtab.identity import Facts, difference, of_model, without_config
+from trimtab.identity import of_model, without_config
 from trimtab.model import SourceModel
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice

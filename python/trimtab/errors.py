@@ -61,6 +61,11 @@ class Failure(NamedTuple):
         return error
 
 
+def reason_of(error: Exception) -> str:
+    """A library's error, to go inside a message of one line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
     """The advice to give about a word that is not among those known."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=1)

@@ -3,14 +3,10 @@
 Checkpoints store them, so a name or a value that changes here needs a migration of the format.
 """
 
-import json
-from typing import Any
-
 from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
+from trimtab.facts import Facts
 from trimtab.model import SourceModel
-
-Facts = dict[str, Any]
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
 _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -54,11 +50,3 @@ def of_rows(dataset: Dataset, split: str) -> Facts:
         return {}
     summary, digest = dataset.splits[split], dataset.digest(split)[:16]
     return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
-
-
-def difference(ours: Facts, theirs: Facts) -> tuple[str, str, str] | None:
-    """The first fact that differs, with the two values as text."""
-    for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
-            return name, json.dumps(ours.get(name)), json.dumps(theirs.get(name))
-    return None

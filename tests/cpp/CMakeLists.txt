@@ -30,7 +30,7 @@ target_compile_definitions(cuda_on_host PRIVATE TRIMTAB_PLATFORM=host)
 target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing -U_FORTIFY_SOURCE)
 target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
-add_test_program(kernel_tests formulas_test.cpp kernels_test.cpp emulation/cuda_only_ops.cpp)
+add_test_program(kernel_tests doctor_test.cpp formulas_test.cpp kernels_test.cpp emulation/cuda_only_ops.cpp)
 target_link_libraries(kernel_tests PRIVATE cuda_on_host)
 target_compile_options(kernel_tests PRIVATE -O0)  # quicker to build, and its time goes to the kernels
 

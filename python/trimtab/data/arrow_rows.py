@@ -5,16 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trimtab.data.rows import (
-    LONGEST_ROW,
-    TOO_LONG,
-    Placed,
-    RowError,
-    check_depth,
-    reason_of,
-    tidied,
-)
-from trimtab.errors import InputError
+from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed, RowError, check_depth, tidied
+from trimtab.errors import InputError, reason_of
 
 _BATCH_ROWS = 64
 

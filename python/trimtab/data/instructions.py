@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.data.drafts import common_prefix
-from trimtab.data.rows import Row, RowError, reason_of, string
+from trimtab.data.rows import Row, RowError, string
 from trimtab.data.tokenizer import Tokenizer
-from trimtab.errors import InputError
+from trimtab.errors import InputError, reason_of
 from trimtab.files import read_text
 
 Written = tuple[str, int]  # a row's text, and where its response starts

@@ -24,11 +24,6 @@ class RowError(Exception):
     """What is wrong with a row. Whoever knows its place adds that."""
 
 
-def reason_of(error: Exception) -> str:
-    """A library's error, to go inside a message of one line."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
 def tidied(fields: Iterable[tuple[str, Any]]) -> Row:
     """Names in lower case. Nulls are left out, and so is NaN, which is how pandas writes them."""
     try:

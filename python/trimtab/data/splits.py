@@ -6,8 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trimtab import child
-from trimtab.data.rows import reason_of
-from trimtab.errors import InputError
+from trimtab.errors import InputError, reason_of
 from trimtab.files import read_text
 from trimtab.terminal import notice
 

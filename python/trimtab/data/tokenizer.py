@@ -1,14 +1,13 @@
 """A model's tokenizer and chat template, through Transformers."""
 
-import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab import hub
+from trimtab import auto_tokenizer, hub
 from trimtab.data import cache
-from trimtab.data.rows import Row, RowError, reason_of
-from trimtab.errors import InputError
+from trimtab.data.rows import Row, RowError
+from trimtab.errors import InputError, reason_of
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 
@@ -31,8 +30,7 @@ class Tokenizer:
 
     @property
     def exists(self) -> bool:
-        names = ("tokenizer.json", "tokenizer.model", "vocab.json")
-        return any((self._folder / name).is_file() for name in names)
+        return auto_tokenizer.exists(self._folder)
 
     def fingerprint(self) -> list[Any]:
         """All that decides its tokens, found without loading it. config.json picks its class."""
@@ -47,21 +45,7 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> Any:
-        if not self.exists:
-            raise InputError(
-                f"{self._config.model_name_or_path} has no tokenizer files; add them, or give "
-                "rows as input_ids"
-            )
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        from transformers import AutoTokenizer
-
-        try:
-            backend = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise InputError(
-                f"the tokenizer in {self._folder} cannot be loaded ({reason_of(error)}); "
-                "download or copy its files again"
-            ) from None
+        backend = auto_tokenizer.load(self._folder, self._config.model_name_or_path)
         if tokens := self._config.additional_special_tokens:
             backend.add_special_tokens({"additional_special_tokens": tokens}, False)  # keeps others
         if token := self._config.eos_token:

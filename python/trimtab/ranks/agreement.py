@@ -3,7 +3,7 @@
 from importlib import metadata
 
 from trimtab.errors import InputError
-from trimtab.identity import Facts, difference
+from trimtab.facts import Facts, difference
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.sources import INPUT_PATHS

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from trimtab import child, hub
+from trimtab import auto_tokenizer, child, hub
 from trimtab.errors import InputError
 from trimtab.files import read_json_object, read_text
 from trimtab.settings.config import SFTConfig
@@ -50,11 +49,7 @@ def with_borrowed_template(config: SFTConfig) -> SFTConfig:
 
 def compare(source: str, own: str) -> tuple[str | None, list[str]]:
     """The source's end token, and its added tokens that the model's lacks. Runs in a child."""
-    from trimtab.data.tokenizer import Tokenizer
-
-    def load(folder: str) -> Any:
-        return Tokenizer(Path(folder), SFTConfig(model_name_or_path=folder)).backend
-
-    theirs, known = load(source), load(own).get_vocab()
+    theirs = auto_tokenizer.load(Path(source), source)
+    known = auto_tokenizer.load(Path(own), own).get_vocab()
     added = (token.content for _, token in sorted(theirs.added_tokens_decoder.items()))
     return theirs.eos_token, [token for token in added if token not in known]
