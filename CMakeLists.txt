@@ -28,6 +28,14 @@ target_compile_options(trimtab_options INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TRIMTAB_WERROR}>:-Werror>)
 target_link_libraries(trimtab_options INTERFACE trimtab::torch)
 
+# The build type Sanitize is for the C++ tests. Only its kernels are optimised, to build it sooner.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  add_compile_options(${sanitizers} -g1 -D_GLIBCXX_ASSERTIONS)
+  # Where a kernel randomises 32 bits of an address, GCC 12's sanitizer can collide with a PIE.
+  add_link_options(${sanitizers} -no-pie)
+endif()
+
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX "/src/(api|bindings|kernels/cpu/isa)/[^/]*$")
 add_library(trimtab_portable OBJECT ${engine_sources})
@@ -47,7 +55,8 @@ function(add_isa name capability)
   target_link_libraries(trimtab_${name} PRIVATE trimtab_options)
   target_compile_definitions(trimtab_${name} PRIVATE
     TRIMTAB_ISA=${name} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_compile_options(trimtab_${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_compile_options(trimtab_${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN}
+    $<$<CONFIG:Sanitize>:-O1>)
   target_link_libraries(trimtab INTERFACE $<TARGET_OBJECTS:trimtab_${name}> trimtab_${name})
 endfunction()
 add_isa(baseline DEFAULT)  # NEON on Arm

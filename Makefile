@@ -10,7 +10,7 @@ ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test cluster-tools lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
+.PHONY: install demo test sanitize cluster-tools lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
 install: .venv/installed
 
 demo: install
@@ -20,6 +20,12 @@ demo: install
 test: install build/tests cluster-tools
 	$(BIN)/ctest --test-dir build --output-on-failure
 	GOMP_SPINCOUNT=3000 $(BIN)/pytest -n 2 --dist loadfile
+
+sanitize: .venv/build-tools doctest
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=Sanitize -DTRIMTAB_TESTS=ON \
+	  -DTRIMTAB_CUDA=OFF -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+	$(BIN)/cmake --build build/sanitize --target engine_tests kernel_tests allocation_tests
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure -R _tests
 
 lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -72,9 +78,11 @@ cluster-tools:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/install_cluster_tools.sh; fi
 
 # doctest comes from the system, or from Debian's packages for root; otherwise CMake downloads it.
-.PHONY: build/tests
-build/tests: .venv/installed
+.PHONY: doctest build/tests
+doctest:
 	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
+
+build/tests: .venv/installed doctest
 	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON $(addprefix -D,$(OPTIONS)) --log-level=WARNING
 	$(BIN)/cmake --build build

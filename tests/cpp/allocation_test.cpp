@@ -34,6 +34,10 @@ void* uncounted(void* block) {
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
 extern "C" {
+#ifdef __SANITIZE_ADDRESS__  // which has replaced malloc already
+void __sanitizer_malloc_hook(void* block, std::size_t) { counted(block); }
+void __sanitizer_free_hook(void* block) { uncounted(block); }
+#else
 void* __libc_malloc(std::size_t);
 void* __libc_calloc(std::size_t, std::size_t);
 void* __libc_realloc(void*, std::size_t);
@@ -58,6 +62,7 @@ int posix_memalign(void** block, std::size_t alignment, std::size_t bytes) noexc
   return *block == nullptr ? ENOMEM : 0;
 }
 void free(void* block) noexcept { __libc_free(uncounted(block)); }
+#endif
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
 

@@ -5,11 +5,8 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <csetjmp>
 #include <memory>
 #include <vector>
-
-// NOLINTBEGIN(modernize-avoid-setjmp-longjmp): swapcontext would make a system call at each switch
 
 namespace trimtab::emulation {
 namespace {
@@ -26,16 +23,23 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
+/// For the compiler's own setjmp and longjmp. swapcontext makes a system call at each switch, as
+/// does libc's longjmp under AddressSanitizer, and a fortified one refuses to go to another stack.
+using Context = void* [5];
+
+/// The jump may not be in the function that it leads to.
+[[noreturn, gnu::noinline]] void jump(Context& to) { __builtin_longjmp(to, 1); }
+
 struct Fiber {
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
-  std::jmp_buf start;
-  std::jmp_buf paused;
+  Context start;
+  Context paused;
   Place place;
 };
 
 std::vector<Fiber> fibers;
 Fiber* running = nullptr;
-std::jmp_buf scheduler;
+Context scheduler;
 const std::function<void()>* kernel = nullptr;
 cudaError_t fault = cudaSuccess;
 WarpValues brought;
@@ -43,19 +47,19 @@ WarpValues met;
 
 [[noreturn]] void fail(cudaError_t error) {
   fault = error;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 void pause(Place place) {
   running->place = place;
-  if (_setjmp(running->paused) == 0) _longjmp(scheduler, 1);
+  if (__builtin_setjmp(running->paused) == 0) jump(scheduler);
 }
 
 /// Never returns, so its frame is there for each thread that starts on this fiber.
 void fiber_main() {
-  if (_setjmp(running->start) != 0) (*kernel)();
+  if (__builtin_setjmp(running->start) != 0) (*kernel)();
   running->place = {Stop::End};
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 [[gnu::noinline]] void add_fiber() {
@@ -64,14 +68,14 @@ void fiber_main() {
   getcontext(&context);
   context.uc_stack = {running->stack.get(), 0, kStackBytes};
   makecontext(&context, fiber_main, 0);
-  if (_setjmp(scheduler) == 0) setcontext(&context);
+  if (__builtin_setjmp(scheduler) == 0) setcontext(&context);
 }
 
 [[gnu::noinline]] void resume(unsigned thread) {
   threadIdx = {thread, 0, 0};
   running = &fibers[thread];
-  if (_setjmp(scheduler) == 0)
-    _longjmp(running->place.stop == Stop::Start ? running->start : running->paused, 1);
+  if (__builtin_setjmp(scheduler) == 0)
+    jump(running->place.stop == Stop::Start ? running->start : running->paused);
 }
 
 bool together(unsigned first, unsigned count) {
@@ -139,5 +143,3 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void* /*site*/, void* /*address*
 }
 
 }  // namespace trimtab::emulation
-
-// NOLINTEND(modernize-avoid-setjmp-longjmp)
