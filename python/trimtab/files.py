@@ -49,12 +49,24 @@ def read_json_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(read_text(path), object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {_cause(error)}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold a JSON object, {{...}}")
     return values
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """The parser says only what it expected."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if not rest:
+        return "the file is cut short" if before else "the file is empty"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments; remove it"
+    if before.endswith(",") and rest[0] in "]}":
+        return f"remove the comma before {rest[0]}"
+    return f"{error.msg.removesuffix(' at')} at {rest.splitlines()[0][:20]!a}"
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

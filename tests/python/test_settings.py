@@ -136,7 +136,11 @@ def test_bad_settings(trimtab, job, changes, expected):
         ("a.yaml", "seed: 1\n  x: [\n", "line 2"),
         ("a.yaml", "seed: !!python/name:os.getcwd\n", "not valid YAML"),
         ("a.yaml", "- seed\n", "must hold settings"),
-        ("a.json", '{\n"seed": 1,\n}', "not valid JSON"),
+        ("a.json", '{\n"seed": 1,\n}', "comma"),
+        ("a.json", '{\n// why\n"seed": 1}', "line 2: not valid JSON: JSON has no comments"),
+        ("a.json", "{\u201cseed\u201d: 1}", "double quotes at '\\u201cseed"),
+        ("a.json", '{"seed": 1', "cut short"),
+        ("a.json", "\n", "is empty"),
     ],
 )
 def test_bad_config_files(trimtab, tmp_path, name, text, expected):

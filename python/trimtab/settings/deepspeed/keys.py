@@ -24,7 +24,7 @@ _SCALE = v.number(0, 1e38)
 def _named(*names: str, advice: str) -> v.Parser:
     def parse(value: Any) -> str:
         for name in names:
-            if name.lower() == str(value).lower():
+            if name.lower() == str(value).strip().lower():
                 return name
         raise ValueError(f"trimtab implements {', '.join(names)}; choose one, or {advice}")
 
