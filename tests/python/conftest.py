@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 from trimtab import child
+
+pytest.register_assert_rewrite("configs", "sample_rows")
 
 # These tests are of the CPU, also on a machine with a GPU; tests/gpu has the others.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -60,6 +63,16 @@ def one_thread(monkeypatch):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def environment(monkeypatch, tmp_path):
+    """No launcher, in an empty folder. Whatever a test exports is undone."""
+    launchers = re.compile("ACCELERATE_|PARALLELISM_|LOCAL_|RANK$|WORLD_SIZE$")
+    clean = {name: value for name, value in os.environ.items() if not launchers.match(name)}
+    monkeypatch.setattr(os, "environ", clean)
+    monkeypatch.chdir(tmp_path)
+    return clean
+
+
 @pytest.fixture(scope="module")
 def workers():
     workers = Workers()
@@ -105,6 +118,19 @@ def job(models, rows_file, tmp_path):
         "logging_steps": 1,
         "learning_rate": 1e-3,
     }
+
+
+@pytest.fixture
+def prepare(trimtab, models, tmp_path):
+    """The tokens and labels that `trimtab data` makes of rows."""
+
+    def rows_of(rows, **settings):
+        path = write_rows(tmp_path / "rows.jsonl", rows)
+        return trimtab.rows(
+            **{"model_name_or_path": models["llama"], "dataset_name": path} | settings
+        )
+
+    return rows_of
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,33 @@
+"""A row of each form, and the tokens that TRL makes of rows."""
+
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+from support import make_tokenizer
+
+QUESTION = [{"role": "user", "content": "is the sky blue?"}]
+ANSWER = [{"role": "assistant", "content": "it is"}]
+DOLLY = {"instruction": "Name it.", "context": "the sea", "response": "green", "category": "x"}
+ALPACA = {"instruction": "Name it.", "input": "the sea", "output": "green"}
+CHAT = [
+    {"role": "system", "content": "be brief"},
+    *QUESTION,
+    *ANSWER,
+    {"role": "user", "content": "it is"},  # the words of a reply, in another's turn
+    {"role": "assistant", "content": "déjà vu"},
+]
+
+
+def by_trl(model, rows, tmp_path, **settings):
+    config = SFTConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, **settings)
+    rows = Dataset.from_list(rows, on_mixed_types="use_json")
+    return SFTTrainer(str(model), config, train_dataset=rows).train_dataset
+
+
+def assert_equal(actual, expected):
+    assert [row["input_ids"] for row in actual] == list(expected["input_ids"])
+    assert [row["labels"] for row in actual] == list(expected["labels"])
+
+
+def supervised_text(row):
+    return make_tokenizer().decode([label for label in row["labels"] if label != -100])
