@@ -308,6 +308,30 @@ class Events:
     on_save: Callable[[int], None]
     should_stop: Callable[[], bool]
 
+class OpTotal:
+    op: str
+    shape: str
+    stream: str
+    count: int
+    seconds: float
+    flops: float
+    bytes: float
+
+class TraceSpan:
+    what: OpTotal
+    buffer: str
+    step: int
+    start: float
+
+class Profile:
+    origin: float
+    steps: int
+    seconds: float
+    spans: int
+    trace_is_cut: bool
+    def totals(self) -> list[OpTotal]: ...
+    def span(self, index: int, /) -> TraceSpan: ...
+
 class Session:
     progress: Progress
     def __init__(
@@ -319,6 +343,7 @@ class Session:
         resumed: Checkpoint | None,
     ) -> None: ...
     def measured_bytes(self, phase: Phase, /) -> int: ...
+    def start_profile(self, most_spans: int, /) -> Profile: ...
     def load(self, weights: WeightSource, checkpoint: Checkpoint, /) -> None: ...
     def save_model(self, folder: str, format: ModelFormat, /) -> None: ...
     def save_checkpoint(self, folder: str, run: str, /) -> None: ...

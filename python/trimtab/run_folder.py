@@ -169,6 +169,14 @@ class RunFolder:
             sync(self.path)
 
     @contextlib.contextmanager
+    def new_files(self) -> Iterator[Path]:
+        """What is written there joins the folder at the end."""
+        with self._partial() as folder:
+            yield folder
+            for path in list(folder.iterdir()):
+                path.replace(self.path / path.name)
+
+    @contextlib.contextmanager
     def _partial(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(
             prefix=".partial-", dir=self.path, ignore_cleanup_errors=True

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from trimtab import meter, signals
+from trimtab import meter, profiling, signals
 from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
 from trimtab.errors import (
@@ -59,6 +59,7 @@ class Training:
         self._look_for_best()
         self._prune()  # the run may have been killed before it could
 
+        profile = profiling.start(self._session, self._team) if self._config.profile else None
         guard = self._stop.guard
         events = engine.Events()
         events.on_step = guard(self._stepped)
@@ -77,6 +78,8 @@ class Training:
             finished |= self._steering.finishing
             if finished:
                 self._save_final_model()
+            if profile and profile.steps:
+                self._write_profile(profile)
             self._measured = self._team.gather(self._memory())
         if not finished:
             with self._team.unanimous():
@@ -222,6 +225,14 @@ class Training:
             self._session.save_model(folder, self._prepared.saver.format)
         if progress.best_step:
             say(f"The best is step {progress.best_step}, with eval_loss {progress.best_loss:.4f}")
+
+    def _write_profile(self, profile: engine.Profile) -> None:
+        leads = self._team.leads
+        with self._folder.new_files() if leads else contextlib.nullcontext(Path()) as own:
+            folder = Path(self._team.from_leader(lambda: str(own.absolute())))
+            profiling.write(profile, self._team, folder)
+        with contextlib.suppress(BrokenPipeError):  # which may be why the run has stopped
+            profiling.show(profile, self._team, self._folder.path)
 
     def _memory(self) -> dict[str, Any]:
         """The arenas are held through all phases, so each is planned at the whole job's peak."""

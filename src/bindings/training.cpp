@@ -56,6 +56,28 @@ void bind_training(nb::module_& module) {
       .def_rw("on_save", &Events::on_save)
       .def_rw("should_stop", &Events::should_stop);
 
+  nb::class_<OpTotal>(module, "OpTotal")
+      .def_ro("op", &OpTotal::op)
+      .def_ro("shape", &OpTotal::shape)
+      .def_ro("stream", &OpTotal::stream)
+      .def_ro("count", &OpTotal::count)
+      .def_ro("seconds", &OpTotal::seconds)
+      .def_ro("flops", &OpTotal::flops)
+      .def_ro("bytes", &OpTotal::bytes);
+  nb::class_<TraceSpan>(module, "TraceSpan")
+      .def_ro("what", &TraceSpan::what)
+      .def_ro("buffer", &TraceSpan::buffer)
+      .def_ro("step", &TraceSpan::step)
+      .def_ro("start", &TraceSpan::start);
+  nb::class_<Profile>(module, "Profile")
+      .def_prop_ro("origin", &Profile::origin)
+      .def_prop_ro("steps", &Profile::steps)
+      .def_prop_ro("seconds", &Profile::seconds)
+      .def_prop_ro("spans", &Profile::spans)
+      .def_prop_ro("trace_is_cut", &Profile::trace_is_cut)
+      .def("totals", &Profile::totals)
+      .def("span", &Profile::span);
+
   nb::class_<Session>(module, "Session")
       .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const Seat&,
                     const Checkpoint*>(),
@@ -64,6 +86,7 @@ void bind_training(nb::module_& module) {
       .def("measured_bytes",
            [](const Session& session, Phase phase) { return session.meter().peak(phase); })
       .def_prop_ro("progress", &Session::progress)
+      .def("start_profile", &Session::start_profile, nb::rv_policy::reference_internal)
       .def("load", &Session::load, kUnlocked)
       .def("save_model", &Session::save_model, kUnlocked)
       .def("save_checkpoint", &Session::save_checkpoint, kUnlocked)

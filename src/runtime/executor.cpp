@@ -44,7 +44,8 @@ Executor::Executor(const Program& program, const MemoryPlan& plan, const KernelS
 }
 
 void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars,
-                   HostOps host) {
+                   HostOps host, Profile* profile) {
+  profile_ = profile;
   sizes_ = sizes;
   scalars_ = scalars;
   const Phase phase = program_.segments[segment].phase;
@@ -65,6 +66,15 @@ void Executor::poison_dead_buffers(Phase phase) {
   idle_ = false;
 }
 
+template <class Body>
+void Executor::timed(const Op& op, bool on_host, const Body& body) const {
+  if (profile_ == nullptr) {
+    body();
+  } else {
+    profile_->time(op, !on_host && program_.target.device == Device::Cuda, body);
+  }
+}
+
 void Executor::issue(const Op& op, HostOps host) {
   const bool on_host = program_.runs_on_host(op);
   const Runner runner = spec_of(op.kind).runner;
@@ -81,9 +91,9 @@ void Executor::issue(const Op& op, HostOps host) {
   if (here) synchronize();
   if (waits) streams_->mark_waiting();
   if (op.kind == OpKind::Await) {
-    streams_->wait(Stream::Compute, op.ticket);
+    timed(op, /*on_host=*/false, [&] { streams_->wait(Stream::Compute, op.ticket); });
   } else if (runner == Runner::Host) {
-    host(bind(op));
+    timed(op, on_host, [&] { host(bind(op)); });
   } else if (here) {
     execute(op, nullptr);
   } else {
@@ -112,13 +122,17 @@ void Executor::execute(const Op& op, void* stream) const {
   const Runner runner = spec_of(op.kind).runner;
   if (op.kind == OpKind::Release) {
     arenas_.poison(op.operands[0].buffer, stream);
-  } else if (runner == Runner::Arenas) {
-    arenas_.copy(op.operands[0], op.operands[1], sizes_, stream);
-  } else if (runner == Runner::Ranks) {
-    communicate(bind(op, stream));
-  } else {
-    compute(bind(op, stream));
+    return;
   }
+  timed(op, program_.runs_on_host(op), [&] {
+    if (runner == Runner::Arenas) {
+      arenas_.copy(op.operands[0], op.operands[1], sizes_, stream);
+    } else if (runner == Runner::Ranks) {
+      communicate(bind(op, stream));
+    } else {
+      compute(bind(op, stream));
+    }
+  });
 }
 
 void Executor::compute(const Call& call) const {

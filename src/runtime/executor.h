@@ -5,6 +5,7 @@
 #include "kernels/kernel_set.h"
 #include "runtime/arenas.h"
 #include "runtime/communicator.h"
+#include "runtime/profile.h"
 #include "runtime/streams.h"
 
 namespace trimtab {
@@ -36,7 +37,8 @@ class Executor {
 
   /// Returns when all of the segment has run. Until then it waits for the device only before an op
   /// of the compute stream that runs on the host, of which a micro-batch has none after its feeds.
-  void run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars, HostOps host);
+  void run(std::size_t segment, const Sizes& sizes, const StepScalars& scalars, HostOps host,
+           Profile* profile = nullptr);
 
   /// For the memory that host ops work on.
   [[nodiscard]] const KernelSet& host_kernels() const { return host_kernels_; }
@@ -47,6 +49,8 @@ class Executor {
   void poison_dead_buffers(Phase phase);
   void issue(const Op& op, HostOps host);
   void synchronize();
+  template <class Body>
+  void timed(const Op& op, bool on_host, const Body& body) const;
   [[nodiscard]] Call bind(const Op& op, void* stream = nullptr) const;
   /// For an op of any stream that needs only the arenas and the other ranks.
   void execute(const Op& op, void* stream) const;
@@ -61,6 +65,7 @@ class Executor {
   Arenas arenas_;
   Sizes sizes_;
   StepScalars scalars_;
+  Profile* profile_ = nullptr;
   bool idle_ = true;  ///< The compute stream has been given nothing since it was waited for.
   std::unique_ptr<Streams> streams_;  ///< Last, so that they end before what they use.
 };

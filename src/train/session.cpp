@@ -58,15 +58,29 @@ double Session::run(std::size_t segment) {
   const Stopwatch watch;
   const Sizes sizes{std::ssize(batch_[Input::Ids]), std::ssize(batch_[Input::Labels]),
                     std::ssize(batch_[Input::RowEnds])};
-  executor_.run(segment, sizes, scalars_, [this](const Call& call) {
+  Profile* profile =
+      job_.program.segments[segment].phase == Phase::Train ? profile_.get() : nullptr;
+  if (profile != nullptr) profile->begin_segment(segment);
+  const auto host = [this](const Call& call) {
     if (call.op.kind == OpKind::Feed) {
       std::ranges::copy(batch_[call.attrs<FeedAttrs>().input],
                         call.matrices[0].row<std::int32_t>(0));
     } else {
       results_[index_of(call.attrs<FetchAttrs>().result)] = *call.matrices[0].row<double>(0);
     }
-  });
+  };
+  executor_.run(segment, sizes, scalars_, host, profile);
+  if (profile != nullptr) {
+    int64_t pairs = 0;
+    for (const std::int32_t position : batch_[Input::Positions]) pairs += position + 1;
+    profile->end_segment({sizes.tokens, sizes.supervised, sizes.rows, pairs});
+  }
   return watch.seconds();
+}
+
+Profile& Session::start_profile(std::size_t most_spans) {
+  profile_ = std::make_unique<Profile>(job_.program, seat_.rank(), most_spans);
+  return *profile_;
 }
 
 double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
@@ -104,6 +118,7 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
               .learning_rate = learning_rate,
               .step = progress_.updates + 1};
 
+  if (profile_) profile_->begin_step(step);
   const SegmentIds& segments = job_.segments;
   const double waited = executor_.waiting_seconds();
   result.seconds.forward_backward = run(segments.begin);

@@ -60,6 +60,9 @@ class Session {
   /// folder. It is whole and on disk when rank 0 returns. `run` is as in `write_manifest`.
   void save_checkpoint(const std::string& folder, const std::string& run);
 
+  /// Times the ops of all training steps from now on. Call it once.
+  Profile& start_profile(std::size_t most_spans);
+
   [[nodiscard]] bool on_any_rank(bool holds) const;
   [[nodiscard]] Progress& progress() { return progress_; }
   [[nodiscard]] const RunSettings& settings() const { return settings_; }
@@ -81,6 +84,7 @@ class Session {
   RunSettings settings_;
   Seat seat_;
   MemoryMeter meter_;
+  std::unique_ptr<Profile> profile_;  ///< Before the executor, whose streams write to it.
   Executor executor_;
   Dealer dealer_;
   MicroBatch batch_;

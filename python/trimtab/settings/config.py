@@ -203,6 +203,9 @@ class SFTConfig:
     kernels: str = _setting(
         "auto", v.choice("auto", "aten"), "auto for the tuned kernels, or aten for the plain ones."
     )
+    profile: bool = _setting(
+        False, v.boolean, "Time each op of training, print a table, and write a trace for Perfetto."
+    )
     poison_buffers: bool = _setting(
         False, v.boolean, "Fill dead buffers with NaN: slow, and a check of the plan."
     )
