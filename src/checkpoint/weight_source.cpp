@@ -14,16 +14,34 @@
 namespace trimtab {
 namespace {
 
+constexpr std::size_t kNormals = 1U << 16U;
+
+/// Standard normal numbers, with a mean of exactly 0. Picking among them is many times faster than
+/// a logarithm and a cosine for each of a model's billions of weights.
+const std::vector<float>& normals() {
+  static const std::vector<float> table = [] {
+    const RandomKey key(0, RandomUse::Initialise);
+    std::vector<float> values;
+    for (int64_t i = 0; values.size() < kNormals; ++i) {
+      const float value = key.with(i).normal();
+      values.insert(values.end(), {value, -value});
+    }
+    return values;
+  }();
+  return table;
+}
+
 /// Each element follows from the seed, the tensor's name and its own index.
 void initialise(const std::string& name, Initialiser initialiser, std::uint64_t seed, int64_t first,
                 int64_t count, float* out) {
   using Kind = Initialiser::Kind;
   const RandomKey key = RandomKey(seed, RandomUse::Initialise).with(name);
+  const std::vector<float>& normal = normals();
   cpu::parallel_ranges(count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       float value = 1;
       if (initialiser.kind == Kind::Uniform) value = key.with(first + i).uniform();
-      if (initialiser.kind == Kind::Normal) value = key.with(first + i).normal();
+      if (initialiser.kind == Kind::Normal) value = normal[key.with(first + i).bits() % kNormals];
       out[i] = initialiser.scale * value;
     }
   });
