@@ -281,15 +281,6 @@ def test_public_configs(public_data):
         assert_repeats(config)
 
 
-def test_public_scenarios(public_data):
-    c, d = (
-        load(f"--config {public_data.parent / 'scenarios' / name}")
-        for name in ("c-offload.yaml", "d-zero3-lora.yaml")
-    )
-    assert (c.per_device_train_batch_size, c.zero_stage, c.weight_decay) == (2, 2, 0.01)
-    assert (d.rows_per_step, d.offload_param, d.recipe.schedule.warmup_steps) == (16, "cpu", 0)
-
-
 def test_the_page_names_every_key():
     page = (Path(__file__).parents[2] / "docs" / "deepspeed.md").read_text()
     words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", page))))

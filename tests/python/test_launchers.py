@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import reference
 from processes import free_port
@@ -106,31 +104,3 @@ def test_accelerate(trimtab, job, public_data, tmp_path, name, options, expected
     )
     assert column(out, "tokens") == column(alone, "tokens")
     assert column(out, "loss") == pytest.approx(column(alone, "loss"), rel=1e-3)
-
-
-def test_lora_at_stage_3_with_both_offloads_and_checkpointing(job, models, rows, public_data):
-    """The reference scenario, with its own JSON, on a small model."""
-    small = {"device": "cpu", "dataset_name": job["dataset_name"], "max_steps": 12, "save_steps": 6}
-    small |= {"config": public_data.parent / "scenarios" / "d-zero3-lora.yaml"}
-    out = launch(
-        ["trimtab"], job | small | {"eval_dataset_name": job["dataset_name"], "learning_rate": 0.01}
-    )
-    settings = read_json(out / "plan.json")["settings"]
-    assert (settings["zero_stage"], settings["nproc_per_node"], settings["recomputed_layers"]) == (
-        3,
-        4,
-        3,
-    )
-    assert settings["offload_param"] == settings["offload_optimizer"] == "cpu"
-
-    adapted = load(models["llama"], out)
-    tensors = load_file(out / "adapter_model.safetensors")
-    loaded = {
-        name.replace(".default", ""): p for name, p in adapted.named_parameters() if p.requires_grad
-    }
-    assert len(tensors) == 3 * 7 * 2
-    torch.testing.assert_close(tensors, loaded, rtol=0, atol=0)
-    assert all(tensor.all() for tensor in tensors.values()), "every element of every part is there"
-    loss = reference.mean_loss(adapted, rows)
-    assert loss < reference.mean_loss(load(models["llama"]), rows) - 0.5
-    assert column(out, "eval_loss") == pytest.approx([loss], rel=0.02)

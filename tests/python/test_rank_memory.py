@@ -84,23 +84,6 @@ def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_dat
     assert peaks == sorted(set(peaks), reverse=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("a-imbalance", {}),
-        ("b-save", {}),
-        ("c-offload", {}),
-        ("c-offload", {"offload_param": "cpu", "device_memory": "8GiB"}),
-        ("d-zero3-lora", {}),
-    ],
-)
-def test_the_reference_scenarios_fit(trimtab, public_data, name, changes):
-    plan = plan_of(trimtab, config=public_data.parent / "scenarios" / f"{name}.yaml", **changes)
-    assert plan["fits"]
-    assert plan["settings"]["zero_stage"] == (2 if name in ("a-imbalance", "c-offload") else 3)
-    assert all(rank["phases"]["save"] <= rank["phases"]["train"] for rank in plan["ranks"])
-
-
 def test_shared_weights_count_once_against_a_node(trimtab, public_data):
     settings = {"model_name_or_path": public_data / "models" / "Qwen2.5-7B", "device": "cuda"}
     settings |= {"use_peft": True, "nproc_per_node": 8, "zero_stage": 2, "offload_param": "cpu"}

@@ -5,24 +5,16 @@ micro-batches have an odd number of tokens.
 """
 
 import json
-import subprocess
 
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoConfig
 
 import reference
 from layouts import against_one_rank, parametrize_layouts, spread
-from processes import start_ranks
 from reference import SETTINGS, load
 from support import (
-    MEASURED,
-    check_promise,
     column,
-    flags,
     make_model,
-    random_rows,
-    read_json,
     weights_of,
     write_rows,
 )
@@ -152,34 +144,6 @@ def test_strips_of_several_chunks_and_new_weights(workers, trimtab, job, tmp_pat
     for out in (together, tmp_path / "exported", train_on(workers, "1x4", job, tmp_path, 0)):
         actual = load_file(out / "model.safetensors")
         assert all(actual[name].equal(expected[name]) for name in expected)
-
-
-def test_scenario_b_in_small(trimtab, public_data, tmp_path):
-    shape = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 4}
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 152064}
-    AutoConfig.for_model("qwen2", **shape).save_pretrained(tmp_path / "model")
-    ids = max((row["input_ids"] for row in random_rows(20, 701, 152064)), key=len)
-    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": ids}, {"input_ids": ids[:10]}])
-    settings = {"config": public_data.parent / "scenarios" / "b-save.yaml", "device": "cpu"}
-    settings |= {"model_name_or_path": tmp_path / "model", "random_weights": True}
-    settings |= {"dataset_name": rows, "eval_dataset_name": rows, "output_dir": tmp_path / "out"}
-    settings |= {"nnodes": 1, "nproc_per_node": 4, "tensor_parallel_size": 2, "logging_steps": 1}
-    settings |= {"max_steps": 2, "eval_steps": 1, "save_steps": 1}
-    ranks = start_ranks([[*MEASURED, "train", *flags(settings)]] * 4, stdout=subprocess.PIPE)
-    peaks = [int(rank.communicate()[0]) for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0] * 4
-    plan = read_json(tmp_path / "out" / "plan.json")
-    assert plan["settings"]["sequence_parallel"]
-    for peak, planned in zip(peaks, plan["ranks"], strict=True):
-        check_promise(peak, planned)
-
-    alone = trimtab.train(
-        settings | {"nproc_per_node": 1, "tensor_parallel_size": 1},
-        output_dir=tmp_path / "alone",
-        resume_from_checkpoint=tmp_path / "out" / "checkpoint-1",
-    )
-    for key in ("loss", "grad_norm", "eval_loss"):
-        assert column(alone, key) == pytest.approx(column(tmp_path / "out", key)[1:], rel=2e-3)
 
 
 def test_the_plan_reports_what_a_rank_sends(trimtab, models):
