@@ -25,7 +25,7 @@ OFFLOADS = ("none", "none", "cpu", "nvme")
 # Ranks and tensor size, and how often they are drawn.
 MESHES = {(1, 1): 4, (2, 1): 7, (3, 1): 2, (2, 2): 3, (4, 2): 3, (4, 4): 1}
 # These keep a job to seconds, and still let its arenas reach several hundred MiB.
-MOST_WEIGHTS = 40_000_000
+MOST_WEIGHTS = (8_000_000, 30_000_000, 60_000_000)
 MOST_WEIGHTS_TIMES_TOKENS = 3_000_000_000
 LONGEST_ROW = 1024
 
@@ -66,9 +66,9 @@ class Rank:
 
 def draw_model(rng: random.Random) -> tuple[dict[str, Any], int]:
     """A config, and about how many weights it has."""
-    family = rng.choice(FAMILIES)
-    weights = MOST_WEIGHTS + 1
-    while weights > MOST_WEIGHTS:
+    family, most = rng.choice(FAMILIES), rng.choice(MOST_WEIGHTS)
+    weights = 0
+    while not most / 2 < weights <= most:
         heads, head_dim = rng.choice([4, 8]), rng.choice([32, 64, 128])
         hidden, inner, layers = heads * head_dim, 256 * rng.randint(1, 16), rng.randint(1, 6)
         vocabulary, tied = rng.choice([1001, 8192, 32000, 50257, 152064]), rng.random() < 0.5
@@ -104,7 +104,8 @@ def draw_job(seed: int) -> Job:
     if settings["gradient_checkpointing"] is True:
         settings["activation_offloading"] = rng.random() < 0.5
     settings |= rng.choice([{}, {}, {"bf16": True}, {"bf16": True}, {"fp16": True}])
-    method = rng.choice(["full", "full", "LoRA", "QLoRA"])
+    quantised = "LoRA" if model["model_type"] == "gpt2" else "QLoRA"  # which GPT-2 refuses
+    method = rng.choice(["full", "full", "LoRA", quantised])
     settings["use_peft"] = method != "full"
     if method != "full":
         settings["lora_r"] = rng.choice([4, 16, 64])

@@ -250,7 +250,7 @@ def run_script(path, *words):
 
 
 def test_random_jobs_keep_the_promise():
-    printed = run_script("benchmarks/random_jobs.py", "--count", 3)
+    printed = run_script("benchmarks/random_jobs.py", "--seed", 7, "--count", 3)
     slacks = re.findall(r"MiB, slack (.*) MiB", printed)
     assert len(slacks) == 3
     assert all(0 <= float(slack) <= 200 for job in slacks for slack in job.split())
