@@ -14,7 +14,7 @@ _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patter
 
 def of_model(model: SourceModel) -> Facts:
     config = {key: value for key, value in model.config.items() if key not in _INCIDENTAL}
-    sums = model.weights().base.fingerprint()
+    sums = model.fingerprint
     return (
         {f"config.json's {key}": value for key, value in config.items()}
         | {"random_weights": not sums}

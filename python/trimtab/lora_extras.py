@@ -7,7 +7,7 @@ from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
 from trimtab.terminal import notice
 
-_MOST_WORDS = 4 * 2**20
+MOST_WORDS = 2**22
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _table(name: str, model: engine.Model) -> str:
 
 
 def _ids(ids: Any) -> list[int]:
-    valid = isinstance(ids, list) and all(type(i) is int and 0 <= i < _MOST_WORDS for i in ids)
+    valid = isinstance(ids, list) and all(type(i) is int and 0 <= i < MOST_WORDS for i in ids)
     if not (valid and ids and len(set(ids)) == len(ids)):
         raise ValueError("trainable_token_indices must list token ids, each once")
     return list(ids)

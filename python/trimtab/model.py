@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from functools import cached_property
 from pathlib import Path
 
 from trimtab import hub, mesh, vocabulary
@@ -119,6 +120,11 @@ class SourceModel:
     def stored_tied(self) -> bool:
         """Whether config.json ties the head to the embedding."""
         return self._stored.tied_head
+
+    @cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """The checksum of a sample of each stored tensor."""
+        return self.weights().base.fingerprint()
 
     def weights(self, fetch: bool = True) -> engine.WeightSource:
         """Opens the weights' files, and checks their headers against the config."""

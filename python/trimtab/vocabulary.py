@@ -8,12 +8,11 @@ from trimtab.data.added_tokens import AddedTokens, added_tokens
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.lora import Lora
-from trimtab.lora_extras import word_tables
+from trimtab.lora_extras import MOST_WORDS, word_tables
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
 _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")  # PEFT's, around a module
-_MOST_WORDS = 2**22
 
 
 def new_tokens(config: SFTConfig, tokenizer_folder: Path, rows: int) -> AddedTokens:
@@ -72,5 +71,5 @@ def _stored_rows(folder: Path, model: engine.Model) -> int | None:
                 if shape := engine.stored_shape(
                     files, f"base_model.model.{module}{wrapper}.weight"
                 ):
-                    return shape[0] if 0 < shape[0] <= _MOST_WORDS else None
+                    return shape[0] if 0 < shape[0] <= MOST_WORDS else None
     return None

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from datasets import Dataset
@@ -22,7 +23,7 @@ from transformers import (
 
 import trimtab
 from support import column, edit_json, make_model, make_tokenizer, read_json, weights_of
-from trimtab import InputError, SFTConfig, SFTTrainer
+from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -242,6 +243,19 @@ def test_a_callbacks_error_is_raised_after_a_checkpoint(models, rows, tmp_path):
     history = trainer.state.log_history
     assert [line["step"] for line in history if "loss" in line] == [1, 2, 3]
     assert [line["step"] for line in history if "eval_loss" in line] == [1, 3]
+
+
+def test_a_killed_rank_is_an_error_in_the_script(models, rows, tmp_path):
+    others = set(psutil.Process().children())
+
+    class Killer(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            (rank,) = set(psutil.Process().children()) - others
+            rank.kill()
+
+    trainer = SFTTrainer(models["llama"], SFTConfig(tmp_path), None, rows, callbacks=[Killer()])
+    with pytest.raises(TrimtabError, match=r"ended by signal 9 .*lack of memory"):
+        trainer.train()
 
 
 def test_the_plan_of_a_job_that_does_not_fit(models, rows, tmp_path):

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,6 @@ from typing import Any
 
 from trimtab import relay, signals
 from trimtab.api.request import COMMAND, EVENTS, FOLDER, REPLIES, REQUEST, RESULT, Request
-from trimtab.errors import Failure
 from trimtab.listeners import Listener
 from trimtab.ranks import causes, spawn
 from trimtab.ranks.launch import has_launchers_thread_count
@@ -40,8 +38,8 @@ def run(request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
         opened.callback(child.kill)
 
         error = _serve(child, relay.Line(*pipes), listeners)
-        reports.seek(0)
-        failure = _failure(child.returncode, reports.readline())
+        status = child.returncode
+        failure = causes.of_exit("the rank's process", status, reports) if status else None
         if error:
             if failure:
                 error.add_note(f"trimtab: {failure.message}")
@@ -72,14 +70,3 @@ def _serve(
             if events.poll(50):
                 error = relay.answer(line, () if error else listeners) or error
     return error
-
-
-def _failure(status: int, reported: str) -> Failure | None:
-    if status == 0:
-        return None
-    if reported:
-        return causes.decode(reported)
-    if status > 0:
-        return Failure(f"the rank's process ended with status {status}", 1)
-    hint = "; if not by you, then for lack of memory" if status == -signal.SIGKILL else ""
-    return Failure(f"the rank's process was ended by signal {-status}{hint}", 1)

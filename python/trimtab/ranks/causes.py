@@ -2,10 +2,16 @@
 
 import contextlib
 import json
+import signal
 import socket
+from typing import IO
 
 from trimtab.errors import Failure
 
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: "; if not by you, then for lack of memory",
+    signal.SIGABRT: "; on GPUs, NCCL does that when a collective outlasts ddp_timeout",
+}
 _tokens: list[socket.socket] = []
 
 
@@ -20,6 +26,17 @@ def encode(failure: Failure) -> str:
 def decode(text: str | bytes) -> Failure:
     message, status, is_loss = json.loads(text)
     return (Loss if is_loss else Failure)(message, status)
+
+
+def of_exit(who: str, status: int, reports: IO[str]) -> Failure:
+    """Why a child has failed, by Popen's `status` and the file that it reports to."""
+    if status < 0:
+        signal_text = f"signal {-status} ({signal.strsignal(-status)})"
+        return Loss(f"{who} was ended by {signal_text}{_HINTS.get(-status, '')}", 1)
+    reports.seek(0)
+    if reported := reports.readline():
+        return decode(reported)
+    return Failure(f"{who} ended with status {status}", 1)
 
 
 def first_to_tell(subject: str) -> bool:

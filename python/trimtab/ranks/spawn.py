@@ -24,10 +24,6 @@ REPORTS = "TRIMTAB_REPORTS_FD"
 PARENT = "TRIMTAB_PARENT_PID"
 
 _GRACE = 20  # seconds for the other ranks to tidy up after one has failed
-_HINTS: dict[int, str] = {
-    signal.SIGKILL: "; if not by you, then for lack of memory",
-    signal.SIGABRT: "; on GPUs, NCCL does that when a collective outlasts ddp_timeout",
-}
 
 
 def report(failure: Failure) -> None:
@@ -101,7 +97,7 @@ class LocalRanks:
         if failed := [(status, rank) for rank, status in enumerate(statuses) if status]:
             status, local_rank = min(failed)  # a signal first
             self.stop()
-            return True, self._cause(self._first + local_rank, status)
+            return True, causes.of_exit(f"rank {self._first + local_rank}", status, self._reports)
         return None not in statuses, None
 
     def stop(self) -> None:
@@ -115,17 +111,6 @@ class LocalRanks:
             for process in self._processes:
                 process.kill()
                 process.wait()
-
-    def _cause(self, rank: int, status: int) -> Failure:
-        if status < 0:
-            hint = _HINTS.get(-status, "")
-            return causes.Loss(
-                f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}){hint}", 1
-            )
-        self._reports.seek(0)
-        if reported := self._reports.readline():
-            return causes.decode(reported)
-        return Failure(f"rank {rank} ended with status {status}", 1)
 
 
 def run_ranks(count: int, arguments: Sequence[str]) -> None:
