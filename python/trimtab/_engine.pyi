@@ -202,6 +202,15 @@ def warm_up(target: Target, /) -> None: ...
 def resident_bytes() -> int: ...
 def peak_resident_bytes() -> int: ...
 
+class Stretch:
+    segment: str
+    name: str
+    ops: int
+    first_ops: list[int]
+    bytes: dict[str, list[int]]
+
+def step_timeline(job: Job, points: int, /) -> list[Stretch]: ...
+
 class CardUsage:
     total: int
     used: int

@@ -10,6 +10,7 @@ from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import job_settings
 from trimtab.model import SourceModel
 from trimtab.offload import disk_folder
+from trimtab.plan_outline import outline
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 
@@ -116,7 +117,7 @@ class Plan:
             "purposes": {phase.name: job.purposes(phase) for phase in engine.Phase},
         }
         ranks = [{"rank": rank} | each for rank in range(self.config.ranks)]
-        return {"fits": self.fits, "settings": settings, "ranks": ranks}
+        return {"fits": self.fits, "settings": settings, "ranks": ranks} | outline(self)
 
 
 def make_plan(

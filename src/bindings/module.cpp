@@ -39,6 +39,7 @@ NB_MODULE(_engine, module) {
   nb::register_exception_translator(translate);
   trimtab::bind_settings(module);
   trimtab::bind_planning(module);
+  trimtab::bind_timeline(module);
   trimtab::bind_machine(module);
   trimtab::bind_files(module);
   trimtab::bind_training(module);

@@ -1,17 +1,12 @@
 #include "memory/planner.h"
 
 #include <map>
-#include <numeric>
 
 #include "memory/offsets.h"
 #include "ops/workspace.h"
 
 namespace trimtab {
 namespace {
-
-using PurposeBytes = std::array<int64_t, kPurposes>;
-
-int64_t total(const PurposeBytes& bytes) { return std::reduce(bytes.begin(), bytes.end()); }
 
 /// The bottom of the arenas, where buffers lie one after another.
 struct Stack {
@@ -50,21 +45,35 @@ std::map<BufferId, Request> lifetimes(const Program& program, const Segment& seg
   return found;
 }
 
-/// What is alive, on top of `contents`, when most is.
-PurposeBytes fullest_moment(const Program& program, const std::map<BufferId, Request>& lives,
-                            PurposeBytes contents) {
-  std::map<int64_t, PurposeBytes> changes;
+/// Stacks the buffers that outlive a segment, and returns what each phase then packs its own on.
+std::array<Stack, kPhases> stack_lasting(const Program& program, MemoryPlan& plan) {
+  plan.offsets.assign(program.buffers.size(), kUnplaced);
+  Stack run;
+  for (const Segment& segment : program.segments)
+    stack_buffers(program, segment, Scope::Run, run, plan);
+  std::array<Stack, kPhases> stacks;
+  stacks.fill(run);
+  for (const Segment& segment : program.segments)
+    stack_buffers(program, segment, Scope::Step, stacks[index_of(segment.phase)], plan);
+  return stacks;
+}
+
+/// What is alive at each of the segment's ops, on top of `contents`.
+std::vector<PurposeBytes> contents_by_op(const Program& program, const Segment& segment,
+                                         const std::map<BufferId, Request>& lives,
+                                         PurposeBytes contents) {
+  std::vector<PurposeBytes> moments(segment.ops.size() + 1);  // at first, the changes
   for (const auto& [id, life] : lives) {
     const std::size_t purpose = index_of(program.buffer(id).purpose);
-    changes[life.first][purpose] += life.bytes;
-    changes[life.last + 1][purpose] -= life.bytes;
+    moments[index_of(life.first)][purpose] += life.bytes;
+    moments[index_of(life.last + 1)][purpose] -= life.bytes;
   }
-  PurposeBytes fullest = contents;
-  for (const auto& [time, change] : changes) {
-    for (std::size_t i = 0; i < kPurposes; ++i) contents[i] += change[i];
-    if (total(contents) > total(fullest)) fullest = contents;
+  moments.pop_back();
+  for (PurposeBytes& moment : moments) {
+    for (std::size_t i = 0; i < kPurposes; ++i) contents[i] += moment[i];
+    moment = contents;
   }
-  return fullest;
+  return moments;
 }
 
 void pack_segment(const Program& program, const Segment& segment, const Stack& stack,
@@ -84,9 +93,10 @@ void pack_segment(const Program& program, const Segment& segment, const Stack& s
       plan.offsets[index_of(id)] = offset;
       reach = std::max(reach, offset + round_up(life.bytes, kAlignment));
     }
-    if (arena == Arena::Device) {
-      const PurposeBytes fullest = fullest_moment(program, lives, stack.device_contents);
-      if (total(fullest) > total(phase.purpose_bytes)) phase.purpose_bytes = fullest;
+    if (arena != Arena::Device) continue;
+    for (const PurposeBytes& moment :
+         contents_by_op(program, segment, lives, stack.device_contents)) {
+      if (total(moment) > total(phase.purpose_bytes)) phase.purpose_bytes = moment;
     }
   }
 }
@@ -94,31 +104,28 @@ void pack_segment(const Program& program, const Segment& segment, const Stack& s
 }  // namespace
 
 MemoryPlan plan_memory(const Program& program) {
-  MemoryPlan plan;
-  plan.offsets.assign(program.buffers.size(), kUnplaced);
-
-  Stack run;
   int64_t library_bytes = 0;
   for (const Segment& segment : program.segments) {
-    stack_buffers(program, segment, Scope::Run, run, plan);
     for (const Op& op : segment.ops) {
       library_bytes =
           std::max(library_bytes, workspace_of(op, program.target_of(op)).library_bytes);
     }
   }
-  for (const Phase phase : {Phase::Load, Phase::Train, Phase::Eval, Phase::Save}) {
-    Stack step = run;
-    for (const Segment& segment : program.segments) {
-      if (segment.phase == phase) stack_buffers(program, segment, Scope::Step, step, plan);
-    }
-    // The arena is held whole, so the library's most must fit beside the arena's most, whichever
-    // phases the two come from.
-    plan.phases[index_of(phase)] = {step.top, library_bytes, step.device_contents};
-    for (const Segment& segment : program.segments) {
-      if (segment.phase == phase) pack_segment(program, segment, step, plan);
-    }
-  }
+  MemoryPlan plan;
+  const std::array<Stack, kPhases> stacks = stack_lasting(program, plan);
+  // The arena is held whole, so the library's most must fit beside the arena's most, whichever
+  // phases the two come from.
+  for (std::size_t i = 0; i < kPhases; ++i)
+    plan.phases[i] = {stacks[i].top, library_bytes, stacks[i].device_contents};
+  for (const Segment& segment : program.segments)
+    pack_segment(program, segment, stacks[index_of(segment.phase)], plan);
   return plan;
+}
+
+std::vector<PurposeBytes> device_contents(const Program& program, const Segment& segment) {
+  MemoryPlan plan;
+  return contents_by_op(program, segment, lifetimes(program, segment, Arena::Device),
+                        stack_lasting(program, plan)[index_of(segment.phase)].device_contents);
 }
 
 }  // namespace trimtab

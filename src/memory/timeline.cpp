@@ -1,0 +1,59 @@
+#include "memory/timeline.h"
+
+#include <algorithm>
+#include <ranges>
+#include <span>
+
+namespace trimtab {
+namespace {
+
+bool is_of_head(const Op& op) {
+  return op.kind == OpKind::HeadLoss || op.kind == OpKind::HeadStatistics ||
+         op.kind == OpKind::HeadBackward;
+}
+
+Stretch thinned(Stretch stretch, std::span<const PurposeBytes> moments, int64_t ops_a_point) {
+  stretch.ops = std::ssize(moments);
+  const int64_t points = ceil_div(stretch.ops, ops_a_point);
+  for (int64_t point = 0; point < points; ++point) {
+    const auto [first, count] = Cut::of(stretch.ops, points, point);
+    stretch.first_ops.push_back(first);
+    stretch.contents.push_back(
+        std::ranges::max(moments.subspan(index_of(first), index_of(count)), {}, total));
+  }
+  return stretch;
+}
+
+}  // namespace
+
+std::vector<Stretch> step_timeline(const Program& program, int64_t points) {
+  int64_t ops = 0;
+  for (const Segment& segment : program.segments)
+    ops += segment.phase == Phase::Train ? std::ssize(segment.ops) : 0;
+  const int64_t ops_a_point = ceil_div(ops, std::max<int64_t>(points, 1));
+
+  std::vector<Stretch> timeline;
+  for (const Segment& segment : program.segments) {
+    if (segment.phase != Phase::Train) continue;
+    const std::vector<PurposeBytes> moments = device_contents(program, segment);
+    auto done = moments.begin();
+    const auto add = [&](const std::string& name, std::vector<Op>::const_iterator until) {
+      const auto end = moments.begin() + (until - segment.ops.begin());
+      if (end != done) timeline.push_back(thinned({segment.name, name}, {done, end}, ops_a_point));
+      done = end;
+    };
+    const auto head = std::ranges::find_if(segment.ops, is_of_head);
+    if (head == segment.ops.end()) {
+      add(segment.name, segment.ops.end());
+      continue;
+    }
+    add("forward", head);
+    auto after = std::ranges::find_if(std::views::reverse(segment.ops), is_of_head).base();
+    while (after != segment.ops.end() && after->kind == OpKind::Release) ++after;
+    add("loss", after);
+    add("backward", segment.ops.end());
+  }
+  return timeline;
+}
+
+}  // namespace trimtab
