@@ -6,8 +6,9 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 
 from trimtab.api import request
 from trimtab.errors import Failure, InputError, suggestion
@@ -28,6 +29,8 @@ class Command:
     # Turns the word before the flags into settings.
     with_subject: Callable[[str | None, subject.Flags], subject.Settings] | None = None
     settings: Collection[str] | None = None  # if it takes only some
+    # The options that may name a file to write, and the name that each takes otherwise.
+    files: dict[str, str] = field(default_factory=dict)
 
 
 COMMANDS = {
@@ -42,7 +45,12 @@ COMMANDS = {
     ),
     "plan": Command(
         "Print a job's memory by phase and purpose, from the model's config.json alone.",
-        {"json": "Print the plan as JSON.", "program": "Print the compiled program, an op a line."},
+        {
+            "json": "Print the plan as JSON.",
+            "program": "Print the compiled program, an op a line.",
+            "html": "Also write the plan as a page, to this file or to plan.html.",
+        },
+        files={"html": "plan.html"},
     ),
     "eval": Command(
         "Print the loss and perplexity of a model, an adapter or a checkpoint.",
@@ -60,6 +68,12 @@ COMMANDS = {
         "CHECKPOINT --output_dir FOLDER [--merge]",
         subject.for_export,
         subject.EXPORT_SETTINGS,
+    ),
+    "report": Command(
+        "Write report.html into a run's folder: memory, ranks, loss and throughput.",
+        {},
+        "OUTPUT_DIR",
+        settings=(),
     ),
     "doctor": Command(
         "Check the install, and every kernel and collective on the devices present.",
@@ -79,10 +93,10 @@ def _overview() -> str:
 def _command_help(name: str) -> str:
     command = COMMANDS[name]
     config = {"config": "A YAML or JSON file of settings; flags win over it."}
-    options = command.options if command.settings else config | command.options
+    options = config | command.options if command.settings is None else command.options
     lines = [f"usage: trimtab {name} {command.usage}", "", command.summary, ""]
     lines += [f"{'  --' + option:<33}{doc}" for option, doc in options.items()]
-    return "\n".join([*lines, help_text(command.settings)])
+    return "\n".join([*lines, help_text(command.settings)] if command.settings != () else lines[:3])
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:
@@ -119,14 +133,31 @@ def _dispatch(arguments: list[str]) -> None:
     elif name == "ray":
         importlib.import_module("trimtab.commands.ray").run(rest, COMMANDS[name].options)
     elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
-        config, options = _parse(COMMANDS[name], rest)
+        files = _files(COMMANDS[name], rest)
+        parsed = (rest,) if name == "report" else _parse(COMMANDS[name], rest)
         # Imported late: help and bad settings should not wait for torch.
-        importlib.import_module(f"trimtab.commands.{name}").run(config, options)
+        importlib.import_module(f"trimtab.commands.{name}").run(*parsed, **files)
+
+
+def _files(command: Command, arguments: list[str]) -> dict[str, Path]:
+    files = {}
+    for key, words in dict(split_flags(arguments) if command.files else []).items():
+        if key not in command.files or words == ["false"]:
+            continue
+        usual = Path(command.files[key])
+        path = usual if words in ([], ["true"]) else Path(words[0])
+        # By its suffix, a slip such as `--html job.yaml` cannot replace another kind of file.
+        if len(words) > 1 or path.suffix.lower() != usual.suffix:
+            raise InputError(
+                f"--{key} takes one name that ends in {usual.suffix}, not {' '.join(words)!r}"
+            )
+        files[key] = path
+    return files
 
 
 def _parse(command: Command, arguments: list[str]) -> tuple[SFTConfig, set[str]]:
     has_subject = bool(command.with_subject and arguments and not arguments[0].startswith("--"))
-    flags = split_flags(arguments[has_subject:])
+    flags = [flag for flag in split_flags(arguments[has_subject:]) if flag[0] not in command.files]
     switches = {key: words for key, words in flags if key in command.options}
     if any(words not in ([], ["true"], ["false"]) for words in switches.values()):
         raise InputError(f"--{' and --'.join(switches)} can only be true or false")

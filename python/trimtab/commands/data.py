@@ -13,11 +13,12 @@ from pathlib import Path
 from rich.text import Text
 
 from trimtab.data.dataset import Dataset
-from trimtab.data.row_file import NO_LABEL, Tokens, read_lengths, read_rows
+from trimtab.data.preview import pieces
+from trimtab.data.row_file import Tokens, read_lengths, read_rows
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import notice, out, plain, say
+from trimtab.terminal import notice, out, say
 
 _ROWS_SHOWN = 3
 
@@ -67,14 +68,7 @@ def _print_lengths(counts: Counter[int]) -> None:
 
 def _highlighted(row: Tokens, tokenizer: Tokenizer) -> Text:
     """The marks stay where colour does not, as in a pipe."""
-    supervised = [i > 0 and label != NO_LABEL for i, label in enumerate(row.labels)]
     text = Text()
-    for marked, pairs in itertools.groupby(
-        zip(supervised, row.ids, strict=True), lambda pair: pair[0]
-    ):
-        ids = [token for _, token in pairs]
-        piece = plain(
-            tokenizer.backend.decode(ids) if tokenizer.exists else " ".join(map(str, ids))
-        )
+    for piece, marked in pieces(row, tokenizer):
         text.append(f"«{piece}»" if marked else piece, "green" if marked else "dim")
     return text
