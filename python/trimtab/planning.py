@@ -117,7 +117,11 @@ class Plan:
             "purposes": {phase.name: job.purposes(phase) for phase in engine.Phase},
         }
         ranks = [{"rank": rank} | each for rank in range(self.config.ranks)]
-        return {"fits": self.fits, "settings": settings, "ranks": ranks} | outline(self)
+        once = {
+            "node": {"host_bytes": self.node_bytes, "disk_bytes": self.node_disk_bytes},
+            "budgets": [dict(vars(budget)) for budget in self.budgets],
+        } | outline(self.config, job, self.longest_row)
+        return {"fits": self.fits, "settings": settings, "ranks": ranks} | once
 
 
 def make_plan(

@@ -1,4 +1,4 @@
-"""The parts of plan.json and memory.json that a page shows; docs/models.md has their meaning."""
+"""The parts of plan.json and memory.json that a page shows; docs/outputs.md has their meaning."""
 
 from dataclasses import dataclass, field
 from typing import Any
