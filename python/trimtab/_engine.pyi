@@ -51,6 +51,7 @@ class LoraBias(Enum):
     lora_only = ...
 
 class Mesh:
+    tensor_ranks: int
     def __init__(self, ranks: int, ranks_per_node: int, tensor_ranks: int, /) -> None: ...
 
 class Distribution:
@@ -124,6 +125,7 @@ class ModelSettings:
     saved_modules: Sequence[str]
     trained_tokens: Sequence[int]
     token_modules: Sequence[str]
+    def __init__(self, other: ModelSettings = ..., /) -> None: ...
 
 class JobSettings:
     model: ModelSettings
@@ -191,13 +193,72 @@ class Job:
     recomputed_layers: int
     device_bytes: int
     vocabulary_slices: int
-    node_bytes: int
     def arena_bytes(self, arena: Arena, /) -> int: ...
     def phase_bytes(self, phase: Phase, /) -> int: ...
     def purposes(self, phase: Phase, /) -> dict[str, int]: ...
     def program_text(self) -> str: ...
 
-def fit_job(settings: JobSettings, device_bytes: int | None, node_bytes: int | None) -> Job: ...
+class Hardware:
+    flops: float
+    matmul_bytes: float
+    memory_bytes: float
+    launch_seconds: float
+    copy_bytes: float
+    host_bytes: float
+    peer_bytes: float
+    hop_seconds: float
+    network_bytes: float
+    disk_bytes: float
+
+class Budget:
+    def __init__(
+        self, device: int | None = None, node: int | None = None, disk: int | None = None
+    ) -> None: ...
+
+class Workload:
+    rows: float
+    row_tokens: float
+    def __init__(self, rows: float, row_tokens: float, supervised_share: float, /) -> None: ...
+
+class Question:
+    def __init__(
+        self,
+        settings: JobSettings,
+        others: Sequence[Distribution],
+        budget: Budget,
+        workload: Workload,
+        hardware: Hardware,
+        any_will_do: bool,
+        /,
+    ) -> None: ...
+
+class Estimate:
+    seconds: float
+    compute: float
+    traffic: float
+    copies: float
+    host: float
+
+class Needs:
+    device: int
+    node: int
+    disk: int
+
+class Candidate:
+    distribution: Distribution
+    micro_batch_tokens: int
+    recomputed_layers: int
+    estimate: Estimate
+    needs: Needs
+    fits: bool
+
+class Fit:
+    job: Job
+    candidates: list[Candidate]
+
+def measure_rates(target: Target, dtype: DType, assumed: Hardware, /) -> Hardware: ...
+def auto_fit(question: Question, /) -> Fit: ...
+def fit_job(settings: JobSettings, budget: Budget, /) -> Job: ...
 def warm_up(target: Target, /) -> None: ...
 def resident_bytes() -> int: ...
 def peak_resident_bytes() -> int: ...

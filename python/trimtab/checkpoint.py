@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import hub
+from trimtab.choices import CHOOSABLE, LAYOUT
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.facts import Facts, difference
@@ -16,13 +17,8 @@ from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice
 
 _OF_A_JOB = ("model", "adapter", "data", "eval_data", "settings")
-# While these stay, so do the choices: another token capacity would change the rounding.
-_LAYOUT = (
-    *("nnodes", "nproc_per_node", "zero_stage", "offload_optimizer", "offload_param"),
-    *("tensor_parallel_size", "sequence_parallel"),
-    *("activation_offloading", "bf16", "fp16", "device_memory", "host_memory"),
-)
-_CHOSEN = ("micro_batch_tokens", "gradient_checkpointing", "vocabulary_slices")
+# While these stay, so do the choices: others would change the rounding.
+_SITE = ("nnodes", "nproc_per_node", "bf16", "fp16", "device_memory", "host_memory")
 # A run may change these as it resumes, and is told that it has.
 _RECIPE = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs"),
@@ -71,16 +67,18 @@ class Checkpoint:
         return replace(config, resumed_rows_per_step=rows)
 
     def choices(self, config: SFTConfig, longest_row: int) -> dict[str, Any]:
-        """Those of its plan that the settings leave open, if the layout is the same."""
-        before = self.job["settings"]
+        """Those of its plan that the settings leave open, if all that they fix is the same."""
         # A setting that is newer than the checkpoint, or was unused, was at its default.
-        recorded = {name: value for name, value in before.items() if value is not None}
-        same = all(
-            recorded.get(name, SETTINGS[name].default) == getattr(config, name) for name in _LAYOUT
-        )
-        if not same or before["micro_batch_tokens"] < longest_row:
+        before: Facts = {name: setting.default for name, setting in SETTINGS.items()}
+        before |= {name: value for name, value in self.job["settings"].items() if value is not None}
+        fixed = (*_SITE, *(name for name in LAYOUT if name in config.given))
+        lost_disk = config.nvme_path is None and "nvme" in (before[name] for name in LAYOUT)
+        if any(before[name] != getattr(config, name) for name in fixed) or lost_disk:
             return {}
-        return {name: before[name] for name in _CHOSEN if name not in config.given}
+        if before["micro_batch_tokens"] < longest_row:
+            return {}
+        names = (*CHOOSABLE, "vocabulary_slices")
+        return {name: before[name] for name in names if name not in config.given}
 
     def note_changes(self, settings: dict[str, Any]) -> None:
         before, now = (_recipe_in(side) for side in (self.job["settings"], settings))

@@ -4,7 +4,7 @@ import shutil
 
 from trimtab.errors import DoesNotFitError
 from trimtab.offload import disk_folder
-from trimtab.planning import Plan
+from trimtab.plan import Plan
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
 from trimtab.settings.rules import checkpoint_limit

@@ -26,15 +26,20 @@ def stream_order() -> int | None:
     return int(word) if word.isdigit() else None
 
 
+def target(config: SFTConfig, threads: int) -> engine.Target:
+    target = engine.Target(engine.Device[config.device], kernels(config), threads)
+    target.apart = stream_order() is not None
+    return target
+
+
 def job_settings(
     config: SFTConfig, model: SourceModel, longest_row: int, threads: int
 ) -> engine.JobSettings:
     rounds_frozen = config.dtype in ("bfloat16", "float16")
     settings = engine.JobSettings()
     settings.model = model.settings
-    settings.target = engine.Target(engine.Device[config.device], kernels(config), threads)
-    settings.target.apart = stream_order() is not None
-    settings.distribution = _distribution(config)
+    settings.target = target(config, threads)
+    settings.distribution = distribution(config)
     settings.adam = engine.AdamSettings(
         config.adam_beta1,
         config.adam_beta2,
@@ -57,7 +62,7 @@ def job_settings(
     return settings
 
 
-def _distribution(config: SFTConfig) -> engine.Distribution:
+def distribution(config: SFTConfig) -> engine.Distribution:
     distribution = engine.Distribution()
     distribution.mesh = engine.Mesh(
         config.ranks, config.nproc_per_node, config.tensor_parallel_size

@@ -44,6 +44,13 @@ def free_memory(root: Path = Path("/")) -> int:
     return free
 
 
+def processor() -> str:
+    match = re.search(
+        r"^(?:model name|CPU part)\s*: (.*)", _read(Path("/proc/cpuinfo")) or "", re.M
+    )
+    return match[1] if match else ""
+
+
 def within_cpu_quota(threads: int, root: Path = Path("/")) -> int:
     """Caps a thread count by a container's quota: throttled threads stall the others."""
     for group in _cgroups(root, "cpu"):

@@ -1,9 +1,11 @@
 """The model that a job names: its config, its adapters and where its weights come from."""
 
 import contextlib
+import copy
 import json
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from trimtab import hub, mesh, vocabulary
 from trimtab.engine import engine
@@ -84,6 +86,15 @@ class SourceModel:
         settings.vocabulary = vocabulary.size_with(lora, self._stored, self._tokens)
         if lora.folder and not settings.frozen:
             vocabulary.require_kept(lora, self._stored, settings.vocabulary, tied)
+
+    def with_method(self, config: SFTConfig) -> Self:
+        """The same model with LoRA or quantisation turned on, for planning only."""
+        other = copy.copy(self)
+        other._job, other.settings = config, engine.ModelSettings(self.settings)
+        other._resolve_method()
+        other.settings.quantisation = _quantisation(config, self._stored, self.settings.frozen)
+        other.description = engine.Model(other.settings)
+        return other
 
     def require_fits_origin(self, name: str) -> None:
         """A loaded model's adapter will be put on the model that it was loaded from."""

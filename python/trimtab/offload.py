@@ -18,13 +18,17 @@ from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 
 
+def is_usable(folder: str) -> bool:
+    return Path(folder).is_dir() and os.access(folder, os.W_OK | os.X_OK)
+
+
 def disk_folder(config: SFTConfig) -> Path | None:
     """Where this node offloads to disk, if it does. The folder has to exist."""
     if "nvme" not in (config.offload_optimizer, config.offload_param):
         return None
     assert config.nvme_path is not None
     folder = Path(config.nvme_path)
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+    if not is_usable(config.nvme_path):
         raise InputError(
             f"nvme_path is {folder}, which is not a folder that can be written to; create it, or "
             "name another on a fast local disk"

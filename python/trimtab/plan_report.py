@@ -1,11 +1,13 @@
 """A plan as people read it."""
 
+from trimtab import choices
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError
-from trimtab.planning import DEVICE_MEMORY, FREE_DISK, Budget, Plan
+from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
 from trimtab.terminal import say, size_text
 
 _PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
+_WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
 
 
 def _parts(plan: Plan, phase: engine.Phase) -> dict[str, int]:
@@ -17,7 +19,7 @@ def _parts(plan: Plan, phase: engine.Phase) -> dict[str, int]:
 
 def _layout(plan: Plan) -> str:
     config, slices = plan.config, plan.job.vocabulary_slices
-    tensor = config.tensor_parallel_size
+    tensor, threads = config.tensor_parallel_size, plan.site.threads
     parts = {
         f"{config.ranks}" + (f" on {config.nnodes} nodes" if config.nnodes > 1 else ""): True,
         f"{config.data_ranks} data by {tensor} tensor": tensor > 1,
@@ -27,7 +29,7 @@ def _layout(plan: Plan) -> str:
         f"weights offloaded to {config.offload_param}": config.offload_param != "none",
         "activations offloaded to cpu": config.activation_offloading,
         f"vocabulary in {slices} slices": slices > 1,
-        f"{plan.threads} thread{'s' * (plan.threads > 1)} a rank": config.device == "cpu",
+        f"{threads} thread{'s' * (threads > 1)} a rank": config.device == "cpu",
     }
     return ", ".join(part for part, applies in parts.items() if applies)
 
@@ -44,7 +46,7 @@ def print_plan(plan: Plan) -> None:
     )
     say(
         f"       micro-batches of {job.micro_batch_tokens:,} tokens, rows of up to "
-        f"{plan.longest_row:,}, {job.recomputed_layers} of {model.layers} layers recomputed"
+        f"{plan.lengths.longest:,}, {job.recomputed_layers} of {model.layers} layers recomputed"
     )
     say(f"Ranks  {_layout(plan)}")
 
@@ -72,13 +74,62 @@ def print_plan(plan: Plan) -> None:
         sent = {"data": job.traffic.data, "tensor": job.traffic.tensor}
         axes = (f"{size_text(size)} along the {axis} axis" for axis, size in sent.items() if size)
         say(f"In a step of the longest rows, each rank sends {' and '.join(axes)}")
+    _print_estimate(plan)
     for budget in plan.budgets:
         verdict = "Fits" if budget.needed <= budget.limit else "Does not fit"
         say(f"{verdict} {budget.name} of {size_text(budget.limit)}")
+    if len(plan.fit.candidates) > 1:
+        _print_candidates(plan)
+
+
+def _seconds_text(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+
+
+def _print_estimate(plan: Plan) -> None:
+    estimate = plan.choice.estimate
+    shares = {part: getattr(estimate, part) / estimate.seconds for part in TIME_PARTS}
+    parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share >= 0.005)
+    say(
+        f"Estimated step time {_seconds_text(estimate.seconds)}, {plan.tokens_per_second:,.0f} "
+        f"tokens/s ({parts}), by {plan.site.hardware.name}"
+    )
+
+
+def _print_candidates(plan: Plan) -> None:
+    """The choice, the fastest of the others that fit, and those that come closest to it."""
+    first, *others = plan.fit.candidates
+    fitting = sorted((other for other in others if other.fits), key=lambda c: c.estimate.seconds)
+    too_large = [other for other in others if not other.fits]
+    too_large.sort(key=lambda other: other.estimate.seconds)
+    layers = plan.job.model.layers
+
+    def row(*cells: object) -> None:
+        say("".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True)))
+
+    say()
+    say(f"{'Auto-fit':<14}weighed {len(others) + 1} layouts for the settings that were left out")
+    row("", "tensor", "stage", "offloaded", "tokens", "recomputed", "device", "estimate")
+    for candidate in (first, *fitting[:3], *too_large[:2]):
+        settings = choices.settings_of(candidate, layers)
+        moved = {"optimizer": settings["offload_optimizer"], "weights": settings["offload_param"]}
+        moved["inputs"] = "cpu" if settings["activation_offloading"] else "none"
+        names = [name + ":disk" * (to == "nvme") for name, to in moved.items() if to != "none"]
+        verdict = "fits" if candidate.fits else "too large"
+        row(
+            ("chosen" if plan.fits else "closest") if candidate is first else verdict,
+            settings["tensor_parallel_size"],
+            settings["zero_stage"],
+            " ".join(names) or "-",
+            f"{candidate.micro_batch_tokens:,}",
+            candidate.recomputed_layers,
+            size_text(candidate.needs.device + plan.runtime_bytes),
+            _seconds_text(candidate.estimate.seconds),
+        )
 
 
 def require_fit(plan: Plan) -> None:
-    """Refuses a job that does not fit, with its largest parts and what would shrink them."""
+    """Refuses a job that does not fit, with its largest parts and what would make it fit."""
     if plan.fits:
         return
     budget = max(plan.budgets, key=lambda budget: budget.needed - budget.limit)
@@ -89,44 +140,32 @@ def require_fit(plan: Plan) -> None:
         f"{size_text(budget.limit)}"
     )
     if budget.name == FREE_DISK:
-        raise DoesNotFitError(f"{shortage}; name a larger disk, or offload less to it")
+        raise DoesNotFitError(f"{shortage}; name a larger disk. {_advice(plan)}")
 
-    parts = {"runtime": plan.process_bytes, "offloaded state": plan.host_bytes}
+    parts = {"runtime": plan.site.process_bytes, "offloaded state": plan.host_bytes}
     if budget.name == DEVICE_MEMORY:
         parts = {"runtime": plan.runtime_bytes}
     if budget.name == DEVICE_MEMORY or plan.config.device == "cpu":
         parts |= _parts(plan, max(engine.Phase, key=plan.job.phase_bytes))
     largest = sorted((part for part in parts.items() if part[1]), key=lambda part: -part[1])[:4]
-    advice = f"These would shrink it: {', '.join(_remedies(plan, budget))}"
     if parts["runtime"] * (plan.config.nproc_per_node if of_a_node else 1) >= budget.limit:
-        advice = "The runtime alone needs more than that, so the budget has to grow"
+        shortage += ", and the runtime alone needs more than that"
     raise DoesNotFitError(
         f"{shortage}. {'Largest parts of each rank' if of_a_node else 'Its largest parts'}: "
-        f"{', '.join(f'{name} {size_text(size)}' for name, size in largest)}. {advice}"
+        f"{', '.join(f'{name} {size_text(size)}' for name, size in largest)}. {_advice(plan)}"
     )
 
 
-def _remedies(plan: Plan, budget: Budget) -> list[str]:
-    config, job = plan.config, plan.job
-    # Offloading to host memory relieves only the device; a node's memory, only the disk does.
-    place = "cpu" if budget.name == DEVICE_MEMORY else "nvme"
-    counts_device = budget.name == DEVICE_MEMORY or config.device == "cpu"
-    movable = ("none",) if place == "cpu" else ("none", "cpu") if counts_device else ("cpu",)
-    remedies = {
-        "--use_peft": not config.use_peft,
-        f"--offload_optimizer {place}": not config.use_peft and config.offload_optimizer in movable,
-        f"--offload_param {place}": config.offload_param in movable,
-        "a higher --zero_stage": config.data_ranks > 1 and config.zero_stage < 3 and counts_device,
-        "--sequence_parallel": config.tensor_parallel_size > 1
-        and not config.sequence_parallel
-        and counts_device,
-        "--gradient_checkpointing true": job.recomputed_layers < job.model.layers and counts_device,
-        "a smaller --micro_batch_tokens": job.micro_batch_tokens > plan.longest_row
-        and counts_device,
-        "--bf16": config.use_peft and not (config.bf16 or config.fp16),
-        "--load_in_4bit": config.use_peft
-        and job.model.quantisation == engine.Quantisation.none
-        and not job.model.transposed,
-        "a smaller --max_length": counts_device or config.activation_offloading,
-    }
-    return [name for name, helps in remedies.items() if helps]
+def _advice(plan: Plan) -> str:
+    if not plan.remedies:
+        return "No change that was tried fits; it needs more memory, or a smaller model"
+    lines = []
+    for changes_result, heading in (
+        (False, "It fits, and trains the same, with any of:"),
+        (True, "It fits, with another result, with any of:"),
+    ):
+        if found := [one for one in plan.remedies if one.changes_result == changes_result]:
+            lines += [heading, *(f"  {remedy.flags}" for remedy in found)]
+    if plan.config.deepspeed is not None:
+        lines.append("Where DeepSpeed's or Accelerate's config sets one of these, change it there.")
+    return "\n".join(lines)

@@ -1,11 +1,11 @@
 """Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab import hub, identity, offload
+from trimtab import choices, hub, identity, offload
 from trimtab.checkpoint import Checkpoint
 from trimtab.disk_space import require_room
 from trimtab.engine import engine
@@ -13,8 +13,9 @@ from trimtab.engine_settings import run_settings
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.handover import Handover
 from trimtab.model import SourceModel
+from trimtab.plan import Lengths, Plan
 from trimtab.plan_report import print_plan, require_fit
-from trimtab.planning import Plan, plan_for_launch
+from trimtab.planning import plan_for_launch
 from trimtab.ranks import agreement, visibility
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
@@ -137,6 +138,10 @@ class Preparation:
         remainder = engine.Remainder(sampler, settings, step)
         plan = self._plan(config, checkpoint)
         print_plan(plan)
+        if config.sequence_parallel and "sequence_parallel" in (
+            unused_settings(plan.config).keys() - unused_settings(config).keys()
+        ):
+            notice("sequence_parallel has no effect, as the tensor size that was chosen is 1")
         with team.unanimous():
             require_fit(plan)
         say()
@@ -166,7 +171,9 @@ class Preparation:
         team.gather(None)  # no rank loads before the plan is on record
 
         resumed = checkpoint.state if checkpoint else None
-        session = offload.load_session(config, plan.job, team, model.weights(), settings, resumed)
+        session = offload.load_session(
+            plan.config, plan.job, team, model.weights(), settings, resumed
+        )
         if team.leads:
             self._folder.rewind(
                 step, evaluated=step > 0 and not session.progress.evaluation_pending
@@ -176,14 +183,15 @@ class Preparation:
         return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, remainder.steps)
 
     def _plan(self, config: SFTConfig, checkpoint: Checkpoint | None) -> Plan:
-        longest = self._dataset.longest
-        if checkpoint and (choices := checkpoint.choices(config, longest)):
-            plan = plan_for_launch(replace(config, **choices), self._model, longest, self._team)
+        lengths = Lengths.of(self._dataset)
+        if checkpoint and (earlier := checkpoint.choices(config, lengths.longest)):
+            as_before = choices.with_given(config, earlier)
+            plan = plan_for_launch(as_before, self._model, lengths, self._team)
             if plan.fits:
                 return plan
             del plan
             notice("what the checkpoint's plan chose does not fit here, so it is chosen again")
-        return plan_for_launch(config, self._model, longest, self._team)
+        return plan_for_launch(config, self._model, lengths, self._team)
 
     def _record(self, settings: dict[str, Any], plan: Plan) -> None:
         self._folder.claim()
@@ -219,7 +227,7 @@ def _require_continuation(checkpoint: Checkpoint, job: dict[str, Any], steps_lef
 
 def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str, Any]:
     """Every setting as it was used, so that the file repeats the run from any folder."""
-    settings = {name: getattr(plan.config, name) for name in SETTINGS}
+    settings = {name: getattr(plan.config, name) for name in SETTINGS} | plan.chosen_settings()
     for name in INPUT_PATHS:
         if isinstance(settings[name], str) and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).absolute())
@@ -228,4 +236,4 @@ def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str
     settings["resume_from_checkpoint"] = bool(plan.config.resume_from_checkpoint) or None
     settings |= dict.fromkeys(unused_settings(plan.config))
     settings |= model.lora.settings() if model.lora else {}
-    return settings | plan.chosen_settings() | {"save_dtype": saver.dtype.name}
+    return settings | {"save_dtype": saver.dtype.name}

@@ -23,7 +23,7 @@ _LENGTHS = (150, 97, 31, 2, 64, 120, 9, 77)
 
 def losses(target: engine.Target, dtype: engine.DType, offloaded: bool) -> list[float]:
     """Of each step, and of an evaluation. Dead buffers are poisoned."""
-    job = engine.fit_job(_job_settings(target, dtype, offloaded), None, None)
+    job = engine.fit_job(_job_settings(target, dtype, offloaded), engine.Budget())
     run = engine.RunSettings()
     run.batch_size, run.max_steps, run.learning_rate, run.poison = 4, 4, 1e-3, True
     found: list[float] = []

@@ -19,6 +19,7 @@ inline const nanobind::call_guard<nanobind::gil_scoped_release> kUnlocked;
 void bind_settings(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
 void bind_timeline(nanobind::module_& module);
+void bind_fitting(nanobind::module_& module);
 void bind_machine(nanobind::module_& module);
 void bind_files(nanobind::module_& module);
 void bind_training(nanobind::module_& module);

@@ -40,6 +40,7 @@ NB_MODULE(_engine, module) {
   trimtab::bind_settings(module);
   trimtab::bind_planning(module);
   trimtab::bind_timeline(module);
+  trimtab::bind_fitting(module);
   trimtab::bind_machine(module);
   trimtab::bind_files(module);
   trimtab::bind_training(module);

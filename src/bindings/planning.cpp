@@ -1,5 +1,4 @@
 #include "bindings/bindings.h"
-#include "compile/fit.h"
 #include "compile/traffic.h"
 #include "program/printer.h"
 
@@ -79,7 +78,6 @@ void bind_planning(nb::module_& module) {
       .def_prop_ro("device_bytes", [](const Job& job) { return job.plan.device_bytes(); })
       .def_prop_ro("vocabulary_slices",
                    [](const Job& job) { return job.model.embedding.slices.size(); })
-      .def_prop_ro("node_bytes", &Job::node_bytes)
       .def("arena_bytes", [](const Job& job, Arena arena) { return job.plan.arena_bytes(arena); })
       .def("phase_bytes",
            [](const Job& job, Phase phase) {
@@ -88,14 +86,6 @@ void bind_planning(nb::module_& module) {
       .def("purposes", purposes)
       .def_prop_ro("traffic", traffic_of)
       .def("program_text", [](const Job& job) { return to_text(job.program); });
-
-  using Limit = std::optional<int64_t>;
-  module.def(
-      "fit_job",
-      [](const JobSettings& settings, Limit device, Limit node) {
-        return fit_job(settings, {device, node});
-      },
-      nb::arg("settings"), nb::arg("device_bytes").none(), nb::arg("node_bytes").none(), kUnlocked);
 }
 
 }  // namespace trimtab

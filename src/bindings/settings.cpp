@@ -36,7 +36,9 @@ void bind_settings(nb::module_& module) {
       .value("all", LoraBias::All)
       .value("lora_only", LoraBias::OfAdapted);
 
-  nb::class_<Mesh>(module, "Mesh").def(nb::init<int, int, int>());
+  nb::class_<Mesh>(module, "Mesh")
+      .def(nb::init<int, int, int>())
+      .def_ro("tensor_ranks", &Mesh::tensor_ranks);
   nb::class_<WarmupSchedule>(module, "WarmupSchedule")
       .def(nb::init<Schedule, double, double, double, double, std::int64_t, bool>());
   nb::class_<LossScaling>(module, "LossScaling")
@@ -54,6 +56,7 @@ void bind_settings(nb::module_& module) {
 
   nb::class_<ModelSettings>(module, "ModelSettings")
       .def(nb::init<>())
+      .def(nb::init<const ModelSettings&>())
       .def_rw("config", &ModelSettings::config)
       .def_rw("lora", &ModelSettings::lora)
       .def_rw("lora_dropout", &ModelSettings::lora_dropout)

@@ -1,20 +1,44 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
-#include "compile/job.h"
+#include "compile/estimate.h"
+#include "compile/needs.h"
 
 namespace trimtab {
 
-/// What the arenas may take; none for no limit.
-struct Budget {
-  std::optional<int64_t> device_bytes;
-  std::optional<int64_t> node_bytes;
+/// A job, and what may be chosen for it.
+struct Question {
+  /// Its distribution is the plain one, which the others have to beat clearly. The capacity and
+  /// the recomputed layers are chosen where they are left out.
+  JobSettings settings;
+  std::vector<Distribution> others;
+  Budget budget;
+  Workload workload;
+  Hardware hardware;
+  bool any_will_do = false;  ///< The first that fits is taken, which is found much sooner.
 };
 
-/// Compiles the job, choosing what its settings leave out so that it stays within
-/// `budget`: first a smaller token capacity, which costs little, then as few recomputed layers as
-/// fit. If nothing fits, the result is the smallest job, for the caller to report.
+/// The best that a distribution can do.
+struct Candidate {
+  Distribution distribution;
+  Choices choices;
+  Estimate estimate;
+  Needs needs;  ///< Exact for one that was compiled, and otherwise a lower bound.
+  bool fits = false;
+};
+
+struct Fit {
+  Job job;
+  /// The job's own, and then those of the other distributions that had to be looked at.
+  std::vector<Candidate> candidates;
+};
+
+/// Compiles the job in the way that is estimated fastest among those within the budget. If none
+/// is, the result is the one that comes closest, for the caller to report.
+Fit auto_fit(const Question& question);
+
+/// The same for a job whose distribution is fixed, where the machine's rates hardly matter.
 Job fit_job(const JobSettings& settings, const Budget& budget);
 
 }  // namespace trimtab

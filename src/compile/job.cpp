@@ -29,6 +29,8 @@ class Compiler {
         state_(builder_, store_, job.settings.adam),
         weights_(builder_, job.model, store_, job.settings.compute_dtype) {}
 
+  [[nodiscard]] Program state() const { return builder_.program(); }
+
   Program compile() && {
     job_.segments.load = builder_.begin_segment(Phase::Load, "weights");
     state_.load();
@@ -179,9 +181,7 @@ int64_t vocabulary_slices(const JobSettings& settings) {
   return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice * ranks));
 }
 
-}  // namespace
-
-Job compile_job(const JobSettings& settings, const Choices& choices) {
+Job without_program(const JobSettings& settings, const Choices& choices) {
   const Distribution& distribution = settings.distribution;
   layout_of(distribution);  // refuses a mesh that cannot be
   const Partition partition{distribution.mesh.tensor_ranks, distribution.sequence_parallel,
@@ -192,18 +192,30 @@ Job compile_job(const JobSettings& settings, const Choices& choices) {
     throw InputError(cat("a row has ", settings.longest_row, " tokens, but the model has learned ",
                          most, " positions; set max_length to that or less"));
   }
+  return job;
+}
+
+}  // namespace
+
+Job draft_state(const JobSettings& settings) {
+  Job job = without_program(settings, {settings.longest_row});
+  job.program = Compiler(job).state();
+  return job;
+}
+
+Job draft_job(const JobSettings& settings, const Choices& choices) {
+  Job job = without_program(settings, choices);
   job.program = Compiler(job).compile();
+  return job;
+}
+
+Job compile_job(const JobSettings& settings, const Choices& choices) {
+  Job job = draft_job(settings, choices);
   verify(job.program);
   job.plan = plan_memory(job.program);
   check_overlaps(job.program, job.plan);
   check_races(job.program, job.plan);
   return job;
-}
-
-int64_t Job::node_bytes() const {
-  const int64_t device = settings.target.device == Device::Cpu ? plan.device_bytes() : 0;
-  return program.mesh.ranks_per_node * (device + plan.arena_bytes(Arena::Host)) +
-         program.mesh.tensor_ranks * plan.arena_bytes(Arena::SharedHost);
 }
 
 }  // namespace trimtab

@@ -35,12 +35,15 @@ struct Job {
   Program program;
   SegmentIds segments;
   MemoryPlan plan;
-
-  /// What the arenas of a node's ranks take of its memory; on a CPU, the device's among them.
-  [[nodiscard]] int64_t node_bytes() const;
 };
 
 /// Compiles, verifies and plans. It needs no weights, no data and no device.
 Job compile_job(const JobSettings& settings, const Choices& choices);
+
+/// For a search among many: the same program, neither verified nor planned.
+Job draft_job(const JobSettings& settings, const Choices& choices);
+
+/// Quicker still: a program with the buffers of weights, gradients and optimizer, and no ops.
+Job draft_state(const JobSettings& settings);
 
 }  // namespace trimtab

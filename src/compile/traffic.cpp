@@ -1,7 +1,9 @@
 #include "compile/traffic.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "ops/cost.h"
 #include "ops/table.h"
 
 namespace trimtab {
@@ -10,21 +12,25 @@ namespace {
 void add_segment(const Program& program, std::size_t segment, int64_t runs, int64_t tokens,
                  Traffic& traffic) {
   for (const Op& op : program.segments[segment].ops) {
-    if (spec_of(op.kind).runner != Runner::Ranks || op.kind == OpKind::Barrier) continue;
+    if (spec_of(op.kind).runner != Runner::Ranks) continue;
     const Axis axis = axis_of(op);
-    const int64_t ranks = program.ranks_along(axis);
-    const bool gathers = op.kind == OpKind::AllGather || op.kind == OpKind::GatherTokens;
-    const View& whole = op.operands[gathers ? 1 : 0];
-    const int64_t rows = whole.rows.fixed() ? runs * whole.rows.capacity : tokens;
-    const int64_t passes = op.kind == OpKind::AllReduce ? 2 : 1;
     const bool along_data =
         axis == Axis::Data || (axis == Axis::World && program.mesh.data_ranks() > 1);
     (along_data ? traffic.data : traffic.tensor) +=
-        passes * rows * whole.cols * size_of(whole.dtype) * (ranks - 1) / ranks;
+        runs * std::llround(sent_bytes(program, op, tokens));
   }
 }
 
 }  // namespace
+
+double sent_bytes(const Program& program, const Op& op, int64_t tokens) {
+  if (op.kind == OpKind::Barrier) return 0;
+  const double ranks = program.ranks_along(axis_of(op));
+  const bool gathers = op.kind == OpKind::AllGather || op.kind == OpKind::GatherTokens;
+  const double whole =
+      bytes_of(op.operands[gathers ? 1 : 0], {.tokens = tokens, .supervised = tokens}, 1);
+  return (op.kind == OpKind::AllReduce ? 2 : 1) * whole * (ranks - 1) / ranks;
+}
 
 Traffic traffic_of(const Job& job) {
   Traffic traffic;
@@ -32,10 +38,10 @@ Traffic traffic_of(const Job& job) {
   const int64_t tokens = job.settings.step_tokens;
   const int64_t row = job.settings.longest_row;
   const int64_t full = std::min(tokens, job.choices.micro_batch_tokens / row * row);
+  const int64_t earlier = ceil_div(tokens, full) - 1;
   const SegmentIds& segments = job.segments;
-  add_segment(job.program, segments.micro_batch, ceil_div(tokens, full) - 1, tokens - full,
-              traffic);
-  add_segment(job.program, segments.last_micro_batch, 1, full, traffic);
+  add_segment(job.program, segments.micro_batch, earlier, full, traffic);
+  add_segment(job.program, segments.last_micro_batch, 1, tokens - earlier * full, traffic);
   add_segment(job.program, segments.reduce, 1, 0, traffic);
   add_segment(job.program, segments.update, 1, 0, traffic);
   return traffic;

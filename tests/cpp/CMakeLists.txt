@@ -20,7 +20,7 @@ endfunction()
 
 add_test_program(engine_tests
   compile_test.cpp data_test.cpp layout_test.cpp planner_test.cpp streams_test.cpp verifier_test.cpp
-  timeline_test.cpp)
+  fit_test.cpp timeline_test.cpp)
 
 # The cuda set's own sources, as C++ on stand-ins for CUDA. It needs no nvcc.
 add_library(cuda_on_host OBJECT ${cuda_sources} emulation/fibers.cpp emulation_test.cpp)

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "compile/fit.h"
 #include "program/printer.h"
 #include "support.h"
 
@@ -64,28 +63,6 @@ TEST_CASE("a real plan has few gaps, and no phase is above training") {
     CHECK(train.device_bytes() <= live * 105 / 100);
     CHECK(train.device_bytes() == plan.device_bytes());
   }
-}
-
-TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as it can") {
-  JobSettings settings = small_job();
-  const auto bytes = [&](Choices choices) {
-    return compile_job(settings, choices).plan.device_bytes();
-  };
-  const auto chosen = [&](std::optional<int64_t> budget) {
-    const Choices choices = fit_job(settings, {budget}).choices;
-    return std::pair<int, int>(choices.micro_batch_tokens, choices.recomputed_layers);
-  };
-  CHECK(chosen({}) == std::pair(800, 0));
-  CHECK(chosen(bytes({800, 0}) - 1) == std::pair(400, 0));
-  CHECK(chosen(bytes({200, 0}) - 1) == std::pair(200, 1));
-  CHECK(chosen(bytes({200, 2})) == std::pair(200, 2));
-  CHECK(chosen(1) == std::pair(200, 4));
-
-  settings.micro_batch_tokens = 300;
-  settings.recomputed_layers = 1;
-  CHECK(chosen(1) == std::pair(300, 1));
-  settings.micro_batch_tokens = 199;
-  check_rejected([&] { chosen({}); }, "the longest row has 200 tokens");
 }
 
 }  // namespace

@@ -157,10 +157,10 @@ class Trimtab:
         outcome = self.run(command, **settings)
         assert outcome.status == status, outcome.err
         errors = [line for line in outcome.err.splitlines() if not line.startswith("note: ")]
-        assert len(errors) == 1
-        assert errors[0].startswith("error: ")
+        assert [line for line in errors if line.startswith("error: ")] == errors[:1] != []
+        assert len(errors) == 1 or status == 3  # remedies have a line each
         for words in expected:
-            assert words in errors[0]
+            assert words in "\n".join(errors)
 
 
 # A process starts with its parent's peak, so a small parent stands between the test and the run.

@@ -241,7 +241,7 @@ def test_every_text_of_the_records_stays_text(report, folder):
             estimate=sizes | {"tokens_per_second": 9, "hardware": text, "seconds": {text: 1.5}},
             chosen=[text],
             candidates=[sizes | {"settings": {text: [text, i]}, "chosen": i < 1} for i in (0, 1)],
-            remedies=[{"flags": text, "device_bytes": 1, "changes_result": True}],
+            remedies=[{"flags": text, "changes_result": True}],
         )
         settings = {"run_name": text + "\0\udc80", "model_name_or_path": text, text: {text: text}}
         (folder / "training_config.json").write_text(json.dumps(settings))

@@ -12,7 +12,9 @@ from trimtab.settings.foreign import ALIASES, TRANSLATED
 from trimtab.settings.sources import Entry, checked
 
 _DERIVED = config.SFTConfig.__dataclass_fields__.keys() - SETTINGS.keys()
-_BY_THE_MACHINE = {"device", "zero_stage"}  # None until given, as any value is a choice
+# None until given, as any value is a choice.
+_BY_THE_MACHINE = {"device", "zero_stage", "tensor_parallel_size", "sequence_parallel"}
+_BY_THE_MACHINE |= {"offload_optimizer", "offload_param", "activation_offloading"}
 
 
 class SFTConfig(config.SFTConfig):

@@ -10,6 +10,7 @@ from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
 from trimtab.handover import Handover
+from trimtab.plan import Lengths
 from trimtab.plan_report import require_fit
 from trimtab.planning import plan_for_launch
 from trimtab.progress import RunProgress
@@ -40,7 +41,7 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
         agreement.same_rows(team, identity.of_rows(dataset, split))
         rows = engine.RowFile(dataset.path(split), vocabulary)
     summary = dataset.splits[split]
-    plan = plan_for_launch(config, model, summary.longest, team)
+    plan = plan_for_launch(config, model, Lengths.of(dataset, split), team)
     with team.unanimous():
         require_fit(plan)
         require_its_base(model)
@@ -50,7 +51,9 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
             say(line)
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 
-    session = offload.load_session(config, plan.job, team, model.weights(), run_settings(config))
+    session = offload.load_session(
+        plan.config, plan.job, team, model.weights(), run_settings(plan.config)
+    )
     with RunProgress("eval", config.device, visible=shown) as bar:
 
         def go_on(done: int) -> bool:

@@ -9,8 +9,9 @@ from trimtab.data.row_file import Tokens, read_rows
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.handover import Handover
 from trimtab.model import SourceModel
+from trimtab.plan import Lengths, Plan
 from trimtab.plan_report import print_plan, require_fit
-from trimtab.planning import Plan, make_plan
+from trimtab.planning import make_plan
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice
 
@@ -24,20 +25,21 @@ def plan_of(config: SFTConfig, handover: Handover) -> Plan:
 def _plan_and_rows(
     config: SFTConfig, handover: Handover, model: SourceModel
 ) -> tuple[Plan, list[Tokens]]:
-    longest_row, rows = config.max_length, []
     if config.dataset_name is not None or handover.train_rows:
         with (
             handover.dataset(config, model) as dataset,
             Path(dataset.path("train")).open("rb") as file,
         ):
-            longest_row = dataset.longest
+            lengths = Lengths.of(dataset)
             rows = list(itertools.islice(read_rows(file), _ROWS_SHOWN))
-    assert longest_row is not None
+    else:
+        assert config.max_length is not None
+        lengths, rows = Lengths(config.max_length, config.max_length), []
     if config.resume_from_checkpoint:
         notice(
             "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"
         )
-    return make_plan(config, model, longest_row, launching=None), rows
+    return make_plan(config, model, lengths, launching=None), rows
 
 
 def run(config: SFTConfig, options: set[str], html: Path | None = None) -> None:

@@ -73,7 +73,7 @@ def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entr
             raise InputError("the data or the tokenizer changed while it was read; start again")
         return result
 
-    if root := _root():
+    if root := folder_for("tokens"):
         limit = _size_limit()
         try:
             return _open(root / key, names) or _add(root / key, names, build_unchanged, limit)
@@ -85,13 +85,14 @@ def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entr
     return _build(names, lambda _: tempfile.TemporaryFile(), build_unchanged)
 
 
-def _root() -> Path | None:
+def folder_for(kind: str) -> Path | None:
+    """None if nothing is to be kept."""
     given = os.environ.get("TRIMTAB_CACHE")
     if given == "off":
         return None
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        return Path(given or f"{caches}/trimtab").expanduser() / "tokens"
+        return Path(given or f"{caches}/trimtab").expanduser() / kind
     except RuntimeError:  # a container's user may have no home
         return None
 

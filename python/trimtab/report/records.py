@@ -81,7 +81,6 @@ class Candidate:
 @dataclass(frozen=True)
 class Remedy:
     flags: str
-    device_bytes: int
     changes_result: bool
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.settings import values as v
 from trimtab.settings.launcher import MOST_RANKS
+from trimtab.settings.presets import GPUS
 from trimtab.settings.recipe import Recipe
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -139,6 +140,11 @@ class SFTConfig:
         8, v.integer(1, 2**18), "Rows in a batch.", "Training"
     )
     gradient_accumulation_steps: int = _setting(1, v.integer(1, 2**18), "Batches in a step.")
+    total_train_batch_size: int | None = _setting(
+        None,
+        v.integer(1, 2**36),
+        "Rows in a step of all ranks, in place of the two above times the data-parallel ranks.",
+    )
     num_train_epochs: float = _setting(3, v.number(positive=True), "Passes over the data.")
     max_steps: int = _setting(-1, v.integer(-1), "If positive, replaces num_train_epochs.")
     learning_rate: float = _setting(2e-5, v.number(), "The peak learning rate.")
@@ -189,6 +195,17 @@ class SFTConfig:
     host_memory: int | None = _setting(
         None, v.size, "The budget of the machine's memory. By default, what is free."
     )
+    hardware: str | None = _setting(
+        None,
+        v.choice(*GPUS),
+        f"The GPU to estimate speed for, and in plan its memory too: {', '.join(GPUS)}.",
+    )
+    network_speed: int | None = _setting(
+        None, v.size, "For the estimate: what a node sends to others in a second, such as 25GB."
+    )
+    disk_speed: int | None = _setting(
+        None, v.size, "For the estimate: what nvme_path reads or writes in a second."
+    )
     gradient_checkpointing: bool | int | str = _setting(
         "auto",
         v.checkpointing,
@@ -229,8 +246,7 @@ class SFTConfig:
     zero_stage: int = _setting(
         0,
         v.integer(0, 3),
-        "Shard nothing (0), optimizer state (1), also gradients (2), or also weights (3). On "
-        "several data-parallel ranks the default is 1.",
+        "Shard nothing (0), optimizer state (1), also gradients (2), or also weights (3).",
     )
     offload_optimizer: str = _setting(
         "none", _OFFLOAD, "Where optimizer state is offloaded, at any stage: none, cpu or nvme."
@@ -238,7 +254,9 @@ class SFTConfig:
     offload_param: str = _setting(
         "none", _OFFLOAD, "Where weights are offloaded, at any stage: none, cpu or nvme."
     )
-    nvme_path: str | None = _setting(None, v.location, "The folder for offload to nvme.")
+    nvme_path: str | None = _setting(
+        None, v.location, "The folder for offload to nvme; naming one lets auto-fit choose that."
+    )
     vocabulary_slices: int | None = _setting(
         None,
         v.integer(1, 2**16),
@@ -326,7 +344,7 @@ class SFTConfig:
     @property
     def rows_per_step(self) -> int:
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.data_ranks
-        return self.resumed_rows_per_step or rows
+        return self.resumed_rows_per_step or self.total_train_batch_size or rows
 
     @property
     def bin_tokens(self) -> int | None:

@@ -8,6 +8,7 @@ from trimtab.errors import InputError
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
+from trimtab.settings.presets import GPUS
 from trimtab.settings.subject import base_of
 from trimtab.terminal import notice
 
@@ -17,6 +18,10 @@ def refuse_clashes(given: Given) -> None:
     said = given.statements
     if given["bf16"] and given["fp16"]:
         raise InputError(f"{said['bf16']}, but {said['fp16']}; keep one precision")
+    if given["hardware"] and given["device"] == "cpu":
+        raise InputError(f"{said['hardware']}, a GPU, but {said['device']}; keep one")
+    if given["hardware"] and given["bf16"] and not GPUS[given["hardware"]].has_bf16:
+        raise InputError(f"{said['bf16']}, but {said['hardware']}, which has none; use --fp16")
     if given["activation_offloading"] and not given["gradient_checkpointing"]:
         raise InputError(
             f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
@@ -60,9 +65,7 @@ def reconcile(config: SFTConfig) -> SFTConfig:
 
     config = replace(
         config,
-        zero_stage=config.zero_stage
-        if "zero_stage" in config.given
-        else int(config.data_ranks > 1),
+        zero_stage=plain_stage(config),
         use_peft=_uses_lora(config),
         bf16=_prefers_bf16(config) if config.bf16 is None else config.bf16,
         eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),
@@ -84,9 +87,16 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     return config
 
 
+def plain_stage(config: SFTConfig) -> int:
+    """The one given, or else the one that auto-fit starts from."""
+    return config.zero_stage if "zero_stage" in config.given else int(config.data_ranks > 1)
+
+
 def _prefers_bf16(config: SFTConfig) -> bool:
     if config.fp16:
         return False
+    if config.hardware:
+        return GPUS[config.hardware].has_bf16
     return card.has_bf16() if config.device == "cuda" else config.dtype == "bfloat16"
 
 
@@ -120,9 +130,20 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
         unused["lr_scheduler_type"] = f"the DeepSpeed JSON's {schedule.kind} replaces it"
     elif config.lr_scheduler_type == "constant":
         unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
-    if "nvme" not in (config.offload_optimizer, config.offload_param):
+    if config.total_train_batch_size is not None:
+        unused |= dict.fromkeys(
+            ("per_device_train_batch_size", "gradient_accumulation_steps"),
+            "total_train_batch_size is given",
+        )
+    offloads = (config.offload_optimizer, config.offload_param)
+    if "nvme" not in offloads and {"offload_optimizer", "offload_param"} <= config.given:
         unused["nvme_path"] = "nothing is offloaded to nvme"
-    if config.tensor_parallel_size == 1:
+    if config.nvme_path is None:
+        unused["disk_speed"] = "no nvme_path is given"
+    if config.nnodes == 1:
+        unused["network_speed"] = "there is one node"
+    settled = "tensor_parallel_size" in config.given or config.nproc_per_node == 1
+    if config.tensor_parallel_size == 1 and settled:
         unused["sequence_parallel"] = "tensor_parallel_size is 1"
     if config.logging_strategy != "steps":
         unused["logging_steps"] = f"logging_strategy is {config.logging_strategy}"

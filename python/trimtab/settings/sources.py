@@ -111,7 +111,7 @@ def config_of(written: Iterable[Entry], rows_in_memory: Collection[str] = ()) ->
     document = _deepspeed_document(given, entries.get("deepspeed"))
     recipe = meaning.apply(document, given) if document else Recipe()
     if "device" not in given:
-        given.set_default("device", card.best_device())
+        given.set_default("device", "cuda" if given["hardware"] else card.best_device())
     refuse_clashes(given)
     config = given.config(recipe, document.content if document else None)
     config = reconcile(replace(config, rows_in_memory=frozenset(rows_in_memory)))

@@ -22,6 +22,7 @@ EXPORT_SETTINGS = (
 
 ONLY_FOR_TRAINING = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
+    "total_train_batch_size",
     *("max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
     *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "packing", "shuffle"),
     *("offload_optimizer", "gradient_checkpointing", "activation_offloading", "output_dir"),

@@ -57,6 +57,9 @@ def _split_batch(document: Document, given: Given) -> None:
     """train_batch_size = batch x accumulation x ranks. Alone, it means no accumulation."""
     if (total := document.values.get("train_batch_size")) is None:
         return
+    if "total_train_batch_size" in given:
+        given.add("total_train_batch_size", total, document.statement("train_batch_size"))
+        return
     ranks = max(1, given["nproc_per_node"] * given["nnodes"] // given["tensor_parallel_size"])
     factors = [name for name in (_BATCH, _ACCUMULATION) if name in given]
     product = ranks

@@ -1,0 +1,114 @@
+"""The rates by which a step's time is estimated: a GPU's preset, or this machine's own."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab import card, engine_settings, machine
+from trimtab.data import cache
+from trimtab.engine import engine
+from trimtab.ranks.team import Team
+from trimtab.settings.config import SFTConfig
+from trimtab.settings.presets import GPUS, Gpu
+
+_UNNAMED_GPU = "a100-80gb"
+# The shares of the nominal figures that a training step is taken to reach.
+_OF_ARITHMETIC, _OF_MEMORY, _OF_A_LINK = 0.65, 0.8, 0.7
+_MEASURED = (
+    *("flops", "matmul_bytes", "memory_bytes"),
+    *("copy_bytes", "host_bytes", "launch_seconds"),
+)
+
+Rates = dict[str, float]  # by the fields of engine.Hardware
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    rates: engine.Hardware
+
+
+def of(config: SFTConfig, threads: int, team: Team) -> Hardware:
+    """All ranks take rank 0's, so that they choose alike."""
+    name, rates = team.from_leader(lambda: _find(config, threads))
+    return Hardware(name, _for_engine(rates))
+
+
+def preset_of(card_name: str) -> str | None:
+    """The presets of cards that also come with PCIe are of the faster SXM form."""
+    words = set(re.split(r"[\s-]+", card_name.lower()))
+    if words & {"pcie", "nvl", "laptop", "mig"}:
+        return None
+    return next((name for name in GPUS if set(name.split("-")) <= words), None)
+
+
+def _find(config: SFTConfig, threads: int) -> tuple[str, Rates]:
+    links = {"network_bytes": config.network_speed, "disk_bytes": config.disk_speed}
+    given: Rates = {name: speed for name, speed in links.items() if speed is not None}
+    if config.device == "cpu":
+        return "this CPU, as measured", _measured(config, threads, machine.processor(), {}) | given
+    local = card.describe(0).name if card.count() else None
+    preset = config.hardware or (local and preset_of(local))
+    rates = _nominal(GPUS[preset or _UNNAMED_GPU], config.bf16 or config.fp16)
+    if preset:
+        return f"the {preset} preset", rates | given
+    if local is None:
+        return f"the {_UNNAMED_GPU} preset, as no hardware is named", rates | given
+    rates["peer_bytes"] = rates["copy_bytes"]  # it may have no more than PCIe
+    return f"this {local}, as measured", rates | _measured(config, threads, local, rates) | given
+
+
+def _nominal(gpu: Gpu, half: bool) -> Rates:
+    memory = _OF_MEMORY * gpu.memory_speed * 1e9
+    return {
+        "flops": _OF_ARITHMETIC * (gpu.half_teraflops if half else gpu.single_teraflops) * 1e12,
+        "matmul_bytes": memory,
+        "memory_bytes": memory,
+        "copy_bytes": _OF_A_LINK * gpu.host_link * 1e9,
+        "peer_bytes": _OF_A_LINK * gpu.peer_link * 1e9,
+        "network_bytes": 50e9,
+        "launch_seconds": 5e-6,
+        "hop_seconds": 5e-6,
+    }
+
+
+def _for_engine(rates: Rates) -> engine.Hardware:
+    hardware = engine.Hardware()
+    for name, rate in rates.items():
+        setattr(hardware, name, rate)
+    return hardware
+
+
+def _measured(config: SFTConfig, threads: int, device_name: str, assumed: Rates) -> Rates:
+    """Kept for the next time: with other rates, the same command might choose otherwise."""
+    kernels, dtype = engine_settings.kernels(config), engine_settings.compute_dtype(config)
+    build = Path(engine.__file__).stat().st_mtime_ns
+    key = json.dumps([device_name, threads, kernels.name, dtype.name, build])
+    folder = cache.folder_for("rates")
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json" if folder else None
+    if path and (kept := _read(path)):
+        return kept
+    target = engine.Target(engine.Device[config.device], kernels, threads)
+    found = engine.measure_rates(target, dtype, _for_engine(assumed))
+    rates = {name: getattr(found, name) for name in _MEASURED}
+    if path:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            own = path.with_suffix(f".{os.getpid()}")
+            own.write_text(json.dumps(rates))
+            own.replace(path)
+    return rates
+
+
+def _read(path: Path) -> Rates | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        kept = json.loads(path.read_bytes())
+        rates = {name: float(kept[name]) for name in _MEASURED}
+        if all(0 < rate < math.inf for rate in rates.values()):
+            return rates
+    return None
