@@ -10,7 +10,7 @@ ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test sanitize cluster-tools lint format docs benchmark benchmark-trl benchmark-deepspeed benchmark-checkpoints clean
+.PHONY: install demo test sanitize cluster-tools lint format docs benchmark benchmark-checkpoints clean
 install: .venv/installed
 
 demo: install
@@ -43,15 +43,9 @@ format: install
 docs: install
 	$(BIN)/python -m trimtab.settings.reference > docs/settings.md
 
-# One after the other even under -j, since each needs the whole machine.
-benchmark:
-	$(MAKE) benchmark-trl
-	$(MAKE) benchmark-deepspeed
-	$(MAKE) benchmark-checkpoints
-
-benchmark-trl benchmark-deepspeed: benchmark-%: install
+benchmark: install
 	$(if $(DOLLY),,$(error name a JSON Lines file of databricks-dolly-15k rows: make $@ DOLLY=FILE))
-	$(BIN)/python benchmarks/against_$*.py --dataset "$(DOLLY)"
+	$(BIN)/python benchmarks/targets.py --dataset "$(DOLLY)" $(ARGS)
 
 benchmark-checkpoints: install
 	$(BIN)/python benchmarks/checkpoints.py

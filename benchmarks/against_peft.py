@@ -6,14 +6,14 @@ It needs no network, no data and no TRL. With --device cpu it rehearses itself o
 import argparse
 import functools
 import json
-import random
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import Result, peak_mib_of, print_machine, take_turns
+from harness import Python, lora_settings, positive, print_machine, random_rows, script, write_lines
+from turns import LOSS, PEAK, SPEED, Figures, Results, take_turns
 
 QWEN2_7B = {
     "model_type": "qwen2",
@@ -30,6 +30,7 @@ TOY = {"vocab_size": 1000, "hidden_size": 112, "intermediate_size": 256, "num_hi
 ROWS_A_STEP = 8
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
 TIMES_THE_PEER, TOKENS_PER_SECOND = 1.5, 14_000  # the targets, on an H100
+PYTHON = Python(timeout=600)
 
 
 def write_job(folder: Path, device: str, steps: int) -> int:
@@ -37,80 +38,74 @@ def write_job(folder: Path, device: str, steps: int) -> int:
     config: dict[str, Any] = QWEN2_7B | (TOY if device == "cpu" else {})
     length = 64 if device == "cpu" else 2048
     (folder / "config.json").write_text(json.dumps(config))
-    draw = random.Random(0)
-    with (folder / "rows.jsonl").open("w") as file:
-        for _ in range(ROWS_A_STEP * (steps + 1)):
-            ids = [draw.randrange(config["vocab_size"]) for _ in range(length)]
-            print(json.dumps({"input_ids": ids}), file=file)
+    lengths = [length] * ROWS_A_STEP * (steps + 1)
+    write_lines(folder / "rows.jsonl", random_rows(lengths, config["vocab_size"]))
     return ROWS_A_STEP * length
 
 
-def trimtab(folder: Path, device: str, kernels: str) -> Result:
-    out = Path(tempfile.mkdtemp(dir=folder))
-    settings = {f"lora_{key.removeprefix('lora_')}": value for key, value in LORA.items()} | {
-        "model_name_or_path": str(folder),
-        "dataset_name": str(folder / "rows.jsonl"),
-        "output_dir": str(out),
+def figures(tokens: int, seconds: list[float], peak_mib: float, losses: list[float]) -> Figures:
+    speed = tokens / statistics.mean(seconds[1:])
+    return {SPEED: speed, PEAK: peak_mib, LOSS: statistics.mean(losses)}
+
+
+def trimtab(folder: Path, device: str, kernels: str, tokens: int) -> Figures:
+    settings = lora_settings(LORA) | {
+        "model_name_or_path": folder,
+        "dataset_name": folder / "rows.jsonl",
         "random_weights": True,
-        "use_peft": True,
         "device": device,
         "kernels": kernels,
         "bf16": True,
         "max_length": 2048,
         "per_device_train_batch_size": ROWS_A_STEP,
-        "num_train_epochs": 1,
-        "logging_steps": 1,
-        "save_strategy": "no",
     }
-    (folder / "job.json").write_text(json.dumps(settings))
-    peak_mib_of([sys.executable, "-m", "trimtab", "train", "--config", str(folder / "job.json")])
-    steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    (rank,) = json.loads((out / "memory.json").read_text())["ranks"]
-    return Result(
-        statistics.harmonic_mean(step["tokens_per_second"] for step in steps[1:]),
-        rank["measured_bytes"] / 2**20,
-        statistics.mean(step["loss"] for step in steps),
-    )
+    run = PYTHON.trimtab(settings)
+    return figures(tokens, run.seconds, run.own_peak_mib, run.losses)
 
 
-def peer(folder: Path, device: str, batch: int, tokens: int) -> Result:
-    script = Path(__file__).with_name("peft_run.py")
+def peer(folder: Path, device: str, batch: int, tokens: int) -> Figures:
+    """No figures if it does not fit."""
     job = {"device": device, "lora": LORA, "rows_a_step": ROWS_A_STEP, "batch": batch}
-    resident = peak_mib_of([sys.executable, str(script), str(folder), json.dumps(job)])
-    report = json.loads((folder / "steps.json").read_text())
-    seconds = report["seconds"][1:]
-    speed = tokens * len(seconds) / sum(seconds) if seconds else 0
-    return Result(speed, report["peak_mib"] or resident, report["loss"])
+    report, resident = PYTHON.report(script("peft_run.py", folder, json.dumps(job)))
+    if report is None:
+        return {}
+    return figures(tokens, report["seconds"], report["peak_mib"] or resident, report["losses"])
+
+
+def print_summary(results: Results, peers: list[str]) -> None:
+    print(f"\n{results.table(SPEED, PEAK, LOSS)}\n")
+    for name in peers:
+        if {} in results.rounds(name).values():
+            print(f"{name} ran out of memory.")
+    if speed := results.median("trimtab", SPEED):
+        fastest = max(results.median(name, SPEED) or 0 for name in peers)
+        ratio = f"{speed / fastest:.2f} times the peer" if fastest else "and the peer did not run"
+        print(f"{speed:,.0f} tokens/s, {ratio}. Each has its own random weights, so losses differ.")
+    print(f"The targets on an H100 are {TOKENS_PER_SECOND:,} and {TIMES_THE_PEER} times.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps in a run")
-    parser.add_argument("--runs", type=int, default=2, help="runs of each; the median counts")
+    parser.add_argument("--steps", type=positive, default=5, help="timed steps in a run")
+    parser.add_argument("--runs", type=positive, default=2, help="runs of each; the median counts")
     args = parser.parse_args()
     print_machine("trimtab", "torch", "transformers", "peft")
+    results = Results()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tokens = write_job(folder, args.device, args.steps)
-        own = {"trimtab": "auto", "trimtab, aten kernels": "aten"}
-        contenders = {
-            label: functools.partial(trimtab, folder, args.device, kernels)
-            for label, kernels in own.items()
-        } | {
+        own = {
+            label: functools.partial(trimtab, folder, args.device, kernels, tokens)
+            for label, kernels in {"trimtab": "auto", "trimtab, aten kernels": "aten"}.items()
+        }
+        peers = {
             f"PEFT, batch {batch}": functools.partial(peer, folder, args.device, batch, tokens)
             for batch in (1, 2)
         }
-        results = take_turns(contenders, args.runs)
-
-    print("\n| | tokens/s (range) | peak MiB | mean loss |\n|---|---|---|---|")
-    for label, summary in results.items():
-        print(f"| {label} | {summary.cells() if summary.speed else 'out of memory | |'} |")
-    speed = results["trimtab"].speed
-    fastest = max(summary.speed for label, summary in results.items() if label not in own)
-    ratio = f"{speed / fastest:.2f} times the peer" if fastest else "the peer does not fit"
-    print(f"\n{speed:,.0f} tokens/s, {ratio}. Each has its own random weights, so losses differ.")
-    print(f"The targets on an H100 are {TOKENS_PER_SECOND:,} and {TIMES_THE_PEER} times.")
+        take_turns(own | peers, args.runs, results)
+    print_summary(results, list(peers))
+    sys.exit("\n".join(results.failures()) or None)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from safetensors.torch import load_file
 from harness import print_machine
 from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
+from trimtab.handover import Handover
 from trimtab.preparation import Preparation
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
@@ -69,7 +70,7 @@ class Trimtab:
         }
         config = load_config([(name, [str(value)]) for name, value in settings.items()])
         team, run = Team(), RunFolder(root / "run")
-        self._prepared = Preparation(config, team, run).load()
+        self._prepared = Preparation(config, team, run, Handover()).load()
         events = engine.Events()
         events.on_step = events.on_log = events.on_save = lambda _: None
         events.should_stop = lambda: False

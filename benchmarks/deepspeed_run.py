@@ -1,13 +1,15 @@
 """One rank of trl_run.py's job under DeepSpeed on CPUs; fails unless ZeRO was really in effect."""
 
+import json
 import os
 import sys
+from pathlib import Path
 
 from accelerate import PartialState
 from deepspeed import DeepSpeedEngine
 from trl import SFTTrainer
 
-from trl_run import parse_arguments, train
+from trl_run import train
 
 
 def require_zero(trainer: SFTTrainer, stage: int, ranks: int) -> None:
@@ -30,14 +32,14 @@ def require_zero(trainer: SFTTrainer, stage: int, ranks: int) -> None:
 
 
 def main() -> None:
-    args = parse_arguments()
+    job, report = json.loads(sys.argv[1]), Path(sys.argv[2])
     # With use_cpu, Accelerate ignores DeepSpeed; without, it finds no backend and counts one rank.
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     PartialState(backend="gloo")
     trainer = train(
-        args, accelerator_config={"use_configured_state": True}, dataloader_pin_memory=False
+        job, report, accelerator_config={"use_configured_state": True}, dataloader_pin_memory=False
     )
-    stage = args.settings["deepspeed"]["zero_optimization"]["stage"]
+    stage = job["settings"]["deepspeed"]["zero_optimization"]["stage"]
     require_zero(trainer, stage, int(os.environ["WORLD_SIZE"]))
 
 

@@ -1,4 +1,4 @@
-"""The peer of against_peft.py: peft_run.py FOLDER JOB_JSON
+"""The peer of against_peft.py: peft_run.py FOLDER JOB_JSON REPORT
 
 A plain loop, without the Trainer's overhead: bf16, SDPA, fused AdamW, no checkpointing, no padding.
 """
@@ -13,6 +13,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from harness import read_lines
+
 
 def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     device = torch.device(job["device"])
@@ -22,8 +24,8 @@ def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **job["lora"])).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
-    lines = (folder / "rows.jsonl").read_text().splitlines()
-    rows = torch.tensor([json.loads(line)["input_ids"] for line in lines], device=device)
+    ids_of_rows = [row["input_ids"] for row in read_lines(folder / "rows.jsonl")]
+    rows = torch.tensor(ids_of_rows, device=device)
 
     seconds, losses = [], []
     for step in rows.split(job["rows_a_step"]):
@@ -44,12 +46,12 @@ def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     if device.type == "cuda":  # as trimtab counts: the allocator's most, and the context
         free, size = torch.cuda.mem_get_info()
         peak = size - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    return {"seconds": seconds, "loss": sum(losses) / len(losses), "peak_mib": peak / 2**20}
+    return {"seconds": seconds, "losses": losses, "peak_mib": peak / 2**20}
 
 
 if __name__ == "__main__":
     try:
         report = train(Path(sys.argv[1]), json.loads(sys.argv[2]))
     except torch.OutOfMemoryError:
-        report = {"seconds": [], "loss": 0, "peak_mib": 0}
-    Path(sys.argv[1], "steps.json").write_text(json.dumps(report))
+        report = None
+    Path(sys.argv[3]).write_text(json.dumps(report))

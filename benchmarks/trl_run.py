@@ -1,7 +1,11 @@
-"""Train the benchmark's job with TRL's SFTTrainer and write the time of each step as JSON."""
+"""Trains token ids with TRL's SFTTrainer, and writes each step's time and loss.
 
-import argparse
+trl_run.py JOB_JSON REPORT, where the job has `model`, `rows`, `lora` (the fields of a LoraConfig,
+or null) and `settings` (those of an SFTConfig).
+"""
+
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +14,8 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
+
+from harness import read_lines
 
 
 class StepTimer(TrainerCallback):
@@ -28,45 +34,37 @@ class StepTimer(TrainerCallback):
         self.last = now
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--rows", type=Path, required=True)
-    parser.add_argument("--output_dir", type=Path, required=True)
-    parser.add_argument("--lora", type=json.loads, required=True, help="LoraConfig fields, or null")
-    parser.add_argument("--settings", type=json.loads, required=True, help="SFTConfig fields")
-    return parser.parse_args()
-
-
-def train(args: argparse.Namespace, **placement: Any) -> SFTTrainer:
+def train(job: dict[str, Any], report: Path, **placement: Any) -> SFTTrainer:
     """`placement` is the SFTConfig fields that say where the job runs."""
-    rows = [json.loads(line) for line in args.rows.read_text().splitlines()]
     timer = StepTimer()
     trainer = SFTTrainer(
-        args.model,
+        job["model"],
         args=SFTConfig(
-            output_dir=str(args.output_dir),
+            output_dir=str(report.parent),
             bf16=False,
-            model_init_kwargs={"dtype": "float32"},
+            optim="adamw_torch_fused",
             num_train_epochs=1,
             train_sampling_strategy="sequential",
+            logging_steps=1,
             save_strategy="no",
+            report_to="none",
             disable_tqdm=True,
             **placement,
-            **args.settings,
+            **job["settings"],
         ),
-        train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(task_type="CAUSAL_LM", **args.lora) if args.lora else None,
+        train_dataset=Dataset.from_list(read_lines(Path(job["rows"]))),
+        peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"] else None,
         callbacks=[timer],
     )
-    loss = trainer.train().training_loss
+    quantised = "quantization_config" in job["settings"]["model_init_kwargs"]
+    if quantised != getattr(trainer.model, "is_loaded_in_4bit", False):
+        sys.exit("the model was not quantised as the job asks")
+    trainer.train()
     if trainer.is_world_process_zero():
-        args.output_dir.mkdir(parents=True, exist_ok=True)
-        (args.output_dir / "steps.json").write_text(
-            json.dumps({"seconds": timer.seconds, "loss": loss})
-        )
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        report.write_text(json.dumps({"seconds": timer.seconds, "losses": losses}))
     return trainer
 
 
 if __name__ == "__main__":
-    train(parse_arguments(), use_cpu=True)
+    train(json.loads(sys.argv[1]), Path(sys.argv[2]), use_cpu=True)
