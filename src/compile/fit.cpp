@@ -168,7 +168,7 @@ class Search {
                     {to.choices.micro_batch_tokens, from.choices.recomputed_layers + step},
                     estimate, needs);
     }
-    return most;
+    return most.shortage < fewest.shortage ? most : fewest;
   }
 
   void draft(std::size_t index) {

@@ -137,7 +137,9 @@ def test_one_folder_for_nvme(capsys, tmp_path):
     assert load("--nvme_path fast", zero(offload_param=offload)).offload_param == "nvme"
     assert_repeats(config)
     assert not capsys.readouterr().err
-    load("--nvme_path fast --offload_param cpu")
+    load("--nvme_path fast --offload_param cpu")  # auto-fit may use it for the optimizer
+    assert not capsys.readouterr().err
+    load("--nvme_path fast --offload_param cpu --offload_optimizer none")
     assert "nvme_path has no effect" in capsys.readouterr().err
 
 

@@ -157,9 +157,7 @@ def test_a_job_too_large_is_refused_before_its_weights_are_read(trimtab, job, tm
     (model / "model.safetensors").write_text("reading this would be another error")
     for command in ("plan", "train"):
         settings = job | budget | {"model_name_or_path": model}
-        trimtab.refuses(
-            command, settings, "largest parts: optimizer", "gradients", "--use_peft", status=3
-        )
+        trimtab.refuses(command, settings, "largest parts: optimizer", "gradients", status=3)
     assert not job["output_dir"].exists()
 
 

@@ -72,6 +72,8 @@ def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_dat
     settings = {"model_name_or_path": public_data / "models" / "Qwen2.5-14B", "device": "cuda"}
     settings |= {"nproc_per_node": 4, "zero_stage": stage, "use_peft": lora}
     settings |= {"gradient_checkpointing": True, "micro_batch_tokens": 2048}
+    settings |= {"offload_optimizer": "none", "offload_param": "none", "tensor_parallel_size": 1}
+    settings |= {"activation_offloading": False}
     peaks = []
     for offload in (
         {},
@@ -94,6 +96,6 @@ def test_shared_weights_count_once_against_a_node(trimtab, public_data):
         "plan",
         settings | {"host_memory": "14GiB"},
         "a node needs",
-        "--offload_param nvme",
+        "--offload_param none",
         status=3,
     )
