@@ -43,7 +43,7 @@ def step_memory(plan: PlanRecord) -> Chart:
     rank = plan.ranks[0]
     x, edges, widths = _along_ops(plan.timeline)
     layers = {"runtime": [rank.runtime_bytes] * (len(edges) - 1)}
-    for name in PURPOSES:
+    for name in ("optimizer", *PURPOSES):  # the steady one lowest, where nothing makes it ripple
         layers[name] = [size for stretch in plan.timeline for size in stretch.bytes[name]]
 
     planned = rank.device_bytes + rank.runtime_bytes

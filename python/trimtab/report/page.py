@@ -78,7 +78,7 @@ def _render(plan: PlanRecord, settings: dict[str, Any], **parts: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "size": size_text,
+        "size": lambda size: "< 0.1 MiB" if 0 < size < 2**20 / 10 else size_text(size),
         "number": number_text,
         "seconds": seconds_text,
         "count": "{:,}".format,
