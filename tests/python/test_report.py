@@ -229,7 +229,7 @@ def test_names_and_rows_stay_text(plan, models, tmp_path):
 def test_every_text_of_the_records_stays_text(report, folder):
     def filled(text):
         record = read_json(folder / "plan.json")
-        rank = record["ranks"][0] | {"phases": {text: 1}, "sent_bytes": {text: 1}}
+        rank = record["ranks"][0] | {"sent_bytes": {text: 1}}
         sizes = {"step_seconds": 1.5, "device_bytes": 1, "node_bytes": 1, "fits": True}
         edit_json(
             folder / "plan.json",
@@ -255,6 +255,18 @@ def test_every_text_of_the_records_stays_text(report, folder):
     assert page.part("remedies").all("code")[0].raw == HOSTILE
     assert f"An estimate from a cost model, for {HOSTILE}: about 1.5 s" in page.text
     assert len(page.part("candidates").all("tr", "chosen")) == 1
+
+
+def test_records_that_another_tool_has_saved_give_the_same_page(report, folder):
+    parts = ("step", "loss", "ranks", "phases", "budgets")
+    before = report()
+    for name in ("plan.json", "memory.json"):
+        values = json.loads((folder / name).read_text(), parse_int=float)
+        (folder / name).write_text(json.dumps(values, sort_keys=True), encoding="utf-16")
+    log = folder / "metrics.jsonl"
+    log.write_text("\r\n\r\n".join(log.read_text().splitlines()[::-1]), encoding="utf-8-sig")
+    after = report()
+    assert [after.part(name).text for name in parts] == [before.part(name).text for name in parts]
 
 
 def test_a_run_that_was_killed_or_is_still_going(report, folder):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trimtab.report.axes import Axis, bytes_axis
-from trimtab.report.records import PURPOSES, MeasuredRank, PlanRecord
+from trimtab.report.records import PHASES, PURPOSES, MeasuredRank, PlanRecord
 from trimtab.terminal import size_text
 
 _MOST_ROWS = 8
@@ -43,7 +43,8 @@ def _bars(title: str, rows: list[Bar]) -> Bars:
 
 def phases(plan: PlanRecord) -> Bars:
     rank, rows = plan.ranks[0], []
-    for phase, peak in rank.phases.items():
+    for phase in PHASES:
+        peak = rank.phases[phase]
         parts = {name: rank.purposes.get(phase, {}).get(name, 0) for name in PURPOSES}
         rows.append(Bar(phase, parts | {"gaps and library": max(0, peak - sum(parts.values()))}))
     return _bars("device arena", rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.report.shapes import ShapeError
 
+PHASES = ("load", "train", "eval", "save")
 PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
 
 
@@ -17,6 +18,11 @@ class PlannedRank:
     phases: dict[str, int]
     purposes: dict[str, dict[str, int]]
     sent_bytes: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for phase in PHASES:
+            if phase not in self.phases:
+                raise ShapeError(f"phases.{phase} is missing")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Run:
     @property
     def reached_its_end(self) -> bool:
         steps, epochs = (self.settings.get(name) for name in ("max_steps", "num_train_epochs"))
-        if isinstance(steps, int) and steps > 0:
+        if isinstance(steps, int | float) and steps > 0:
             return self.metrics.last_step >= steps
         done = max(self.metrics.finite("epoch").values(), default=0)
         return isinstance(epochs, int | float) and done + 1e-9 >= epochs

@@ -40,6 +40,8 @@ def _shaped(kind: Any, value: Any, place: str) -> Any:
     if origin is types.UnionType:
         return None if value is None else _shaped(arguments[0], value, place)
     basic = origin or (kind if kind in _WANTED else dict)
+    if basic is int and type(value) is float and value.is_integer():
+        value = int(value)
     if type(value) not in ((int, float) if basic is float else (basic,)) or (
         basic in (int, float) and not 0 <= value < 2**63
     ):
