@@ -346,7 +346,7 @@ def test_a_thousand_ranks_show_the_one_that_stands_out(report, folder):
     page = report()
     part = page.part("ranks")
     assert "Rank 777 measured the most" in part.text
-    assert "over the plan" in page.text
+    assert "over plan" in page.text
     assert part.all("div", "label")[6].text == "ranks 768\N{EN DASH}895"
     values = [value.text for value in part.all("b")]
     assert values == ["100.0 MiB"] * 6 + ["100.0 MiB to 1,000.0 MiB", "100.0 MiB"]
