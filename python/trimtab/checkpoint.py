@@ -71,9 +71,12 @@ class Checkpoint:
         # A setting that is newer than the checkpoint, or was unused, was at its default.
         before: Facts = {name: setting.default for name, setting in SETTINGS.items()}
         before |= {name: value for name, value in self.job["settings"].items() if value is not None}
+        if before["tensor_parallel_size"] == 1:
+            before["sequence_parallel"] = config.sequence_parallel
         fixed = (*_SITE, *(name for name in LAYOUT if name in config.given))
-        lost_disk = config.nvme_path is None and "nvme" in (before[name] for name in LAYOUT)
-        if any(before[name] != getattr(config, name) for name in fixed) or lost_disk:
+        if any(before[name] != getattr(config, name) for name in fixed):
+            return {}
+        if before["activation_offloading"] and not config.gradient_checkpointing:
             return {}
         if before["micro_batch_tokens"] < longest_row:
             return {}

@@ -37,24 +37,29 @@ def without(config: SFTConfig, names: tuple[str, ...]) -> SFTConfig:
     return replace(config, zero_stage=plain_stage(config))
 
 
-def other_layouts(config: SFTConfig, model: engine.Model, frozen: bool) -> list[Settings]:
+def other_layouts(
+    config: SFTConfig, model: engine.Model, frozen: bool, limits_device: bool
+) -> list[Settings]:
     """Those that the settings allow besides their own, the nearest first."""
     own = {name: getattr(config, name) for name in LAYOUT}
-    values = _values(config, model, frozen)
+    values = _values(config, model, frozen, limits_device)
     axes = [[own[name]] if name in config.given else values[name] for name in LAYOUT]
     layouts = (dict(zip(LAYOUT, layout, strict=True)) for layout in itertools.product(*axes))
     others = [layout for layout in layouts if layout != own and _is_worth_trying(config, layout)]
     return sorted(others, key=lambda layout: sum(layout[name] != own[name] for name in LAYOUT))
 
 
-def _values(config: SFTConfig, model: engine.Model, frozen: bool) -> dict[str, list[Any]]:
+def _values(
+    config: SFTConfig, model: engine.Model, frozen: bool, limits_device: bool
+) -> dict[str, list[Any]]:
     local = config.nproc_per_node
-    sizes = [size for size in range(1, local + 1) if local % size == 0]
+    most = min(local, model.vocabulary // (config.vocabulary_slices or 1))
+    sizes = [size for size in range(1, most + 1) if local % size == 0]
     disk = ["nvme"] if config.nvme_path else []
     # A CPU's device and host are one memory. Offload saves none, but for the weights that ranks
     # then share, and must not serve to get round device_memory.
     on_gpu = config.device == "cuda"
-    shares = on_gpu or (local > 1 and config.device_memory is None)
+    shares = on_gpu or (local > 1 and not limits_device)
     recomputes = config.gradient_checkpointing not in (False, 0) and not frozen
     return {
         "tensor_parallel_size": [size for size in sizes if model.divides_among(size)],

@@ -14,7 +14,9 @@ def fit(
     config: SFTConfig, model: SourceModel, lengths: Lengths, site: Site, any_will_do: bool = False
 ) -> Plan:
     settings = job_settings(config, model, lengths.longest, site.threads)
-    layouts = choices.other_layouts(config, model.description, model.settings.frozen)
+    layouts = choices.other_layouts(
+        config, model.description, model.settings.frozen, DEVICE_MEMORY in site.limits
+    )
     others = [distribution(replace(config, **layout)) for layout in layouts]
     workload = _workload(config, lengths, model.settings.frozen)
     reserve = 0  # for the page tables of offloaded state, which follow from the choice

@@ -12,6 +12,7 @@ from pathlib import Path
 from trimtab import card, engine_settings, machine
 from trimtab.data import cache
 from trimtab.engine import engine
+from trimtab.errors import TrimtabError
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.presets import GPUS, Gpu
@@ -33,9 +34,9 @@ class Hardware:
     rates: engine.Hardware
 
 
-def of(config: SFTConfig, threads: int, team: Team) -> Hardware:
+def of(config: SFTConfig, threads: int, team: Team, owns_gpu: bool) -> Hardware:
     """All ranks take rank 0's, so that they choose alike."""
-    name, rates = team.from_leader(lambda: _find(config, threads))
+    name, rates = team.from_leader(lambda: _find(config, threads, owns_gpu))
     return Hardware(name, _for_engine(rates))
 
 
@@ -47,20 +48,25 @@ def preset_of(card_name: str) -> str | None:
     return next((name for name in GPUS if set(name.split("-")) <= words), None)
 
 
-def _find(config: SFTConfig, threads: int) -> tuple[str, Rates]:
+def _find(config: SFTConfig, threads: int, owns_gpu: bool) -> tuple[str, Rates]:
     links = {"network_bytes": config.network_speed, "disk_bytes": config.disk_speed}
     given: Rates = {name: speed for name, speed in links.items() if speed is not None}
     if config.device == "cpu":
-        return "this CPU, as measured", _measured(config, threads, machine.processor(), {}) | given
+        kept = _path_for(config, threads, machine.processor())
+        return "this CPU, as measured", (_read(kept) or _measure(config, threads, {}, kept)) | given
     local = card.describe(0).name if card.count() else None
     preset = config.hardware or (local and preset_of(local))
     rates = _nominal(GPUS[preset or _UNNAMED_GPU], config.bf16 or config.fp16)
     if preset:
         return f"the {preset} preset", rates | given
-    if local is None:
-        return f"the {_UNNAMED_GPU} preset, as no hardware is named", rates | given
-    rates["peer_bytes"] = rates["copy_bytes"]  # it may have no more than PCIe
-    return f"this {local}, as measured", rates | _measured(config, threads, local, rates) | given
+    if local:
+        kept = _path_for(config, threads, local)
+        # `plan` leaves a GPU alone, since another job may have filled it.
+        with contextlib.suppress(TrimtabError):
+            if own := _read(kept) or (owns_gpu and _measure(config, threads, rates, kept)):
+                pcie = {"peer_bytes": own["copy_bytes"]}
+                return f"this {local}, as measured", rates | own | pcie | given
+    return f"the {_UNNAMED_GPU} preset, as no hardware is named", rates | given
 
 
 def _nominal(gpu: Gpu, half: bool) -> Rates:
@@ -84,15 +90,17 @@ def _for_engine(rates: Rates) -> engine.Hardware:
     return hardware
 
 
-def _measured(config: SFTConfig, threads: int, device_name: str, assumed: Rates) -> Rates:
-    """Kept for the next time: with other rates, the same command might choose otherwise."""
+def _path_for(config: SFTConfig, threads: int, device_name: str) -> Path | None:
+    """Rates are kept for the next time: with others, the same command might choose otherwise."""
     kernels, dtype = engine_settings.kernels(config), engine_settings.compute_dtype(config)
     build = Path(engine.__file__).stat().st_mtime_ns
     key = json.dumps([device_name, threads, kernels.name, dtype.name, build])
     folder = cache.folder_for("rates")
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json" if folder else None
-    if path and (kept := _read(path)):
-        return kept
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json" if folder else None
+
+
+def _measure(config: SFTConfig, threads: int, assumed: Rates, path: Path | None) -> Rates:
+    kernels, dtype = engine_settings.kernels(config), engine_settings.compute_dtype(config)
     target = engine.Target(engine.Device[config.device], kernels, threads)
     found = engine.measure_rates(target, dtype, _for_engine(assumed))
     rates = {name: getattr(found, name) for name in _MEASURED}
@@ -105,9 +113,9 @@ def _measured(config: SFTConfig, threads: int, device_name: str, assumed: Rates)
     return rates
 
 
-def _read(path: Path) -> Rates | None:
+def _read(path: Path | None) -> Rates | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        kept = json.loads(path.read_bytes())
+        kept = json.loads(path.read_bytes()) if path else {}
         rates = {name: float(kept[name]) for name in _MEASURED}
         if all(0 < rate < math.inf for rate in rates.values()):
             return rates

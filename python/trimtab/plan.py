@@ -27,11 +27,11 @@ class Lengths:
     supervised_share: float = 1
 
     @classmethod
-    def of(cls, dataset: Dataset, split: str = "train") -> Self:
-        summary = dataset.splits[split]
-        return cls(
-            dataset.longest, summary.tokens / summary.rows, summary.supervised / summary.tokens
-        )
+    def of(cls, dataset: Dataset, only: str | None = None) -> Self:
+        """For training, which evaluates too, or for `only` one split."""
+        summary = dataset.splits[only or "train"]
+        longest = summary.longest if only else dataset.longest
+        return cls(longest, summary.tokens / summary.rows, summary.supervised / summary.tokens)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from trimtab import choices
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
-from trimtab.terminal import say, size_text
+from trimtab.terminal import notice, say, size_text
 
 _PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
 _WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
@@ -49,6 +49,9 @@ def print_plan(plan: Plan) -> None:
         f"{plan.lengths.longest:,}, {job.recomputed_layers} of {model.layers} layers recomputed"
     )
     say(f"Ranks  {_layout(plan)}")
+    was_open = "tensor_parallel_size" in plan.chosen and config.nproc_per_node > 1
+    if was_open and config.sequence_parallel and config.tensor_parallel_size == 1:
+        notice("sequence_parallel has no effect, as the tensor size that was chosen is 1")
 
     def row(label: str, cells: list[str]) -> None:
         say(f"{label:<18}" + "".join(f"{cell:>13}" for cell in cells))
@@ -166,6 +169,8 @@ def _advice(plan: Plan) -> str:
     ):
         if found := [one for one in plan.remedies if one.changes_result == changes_result]:
             lines += [heading, *(f"  {remedy.flags}" for remedy in found)]
+    if any("--nproc_per_node" in line or "--nnodes" in line for line in lines):
+        lines.append("More ranks need as many GPUs, and several nodes a launcher.")
     if plan.config.deepspeed is not None:
         lines.append("Where DeepSpeed's or Accelerate's config sets one of these, change it there.")
     return "\n".join(lines)

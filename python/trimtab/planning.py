@@ -7,12 +7,14 @@ from dataclasses import replace
 from trimtab import card, choices, hardware, kernel_checks, machine, mesh, meter, offload, remedies
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import target
+from trimtab.errors import InputError
 from trimtab.fitting import fit
 from trimtab.model import SourceModel
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, FREE_MEMORY, Lengths, Plan, Site
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.presets import GPUS
+from trimtab.settings.rules import gpus_have_bf16
 from trimtab.terminal import notice
 
 _MIB = 2**20
@@ -23,7 +25,11 @@ _CUDA_ALLOWANCE = 96 * _MIB
 
 
 def make_plan(
-    config: SFTConfig, model: SourceModel, lengths: Lengths, launching: Team | None
+    config: SFTConfig,
+    model: SourceModel,
+    lengths: Lengths,
+    launching: Team | None,
+    advising: bool = True,
 ) -> Plan:
     """A team that is `launching` measures the runtime's share, and respects what is free. Its ranks
     plan with the least budget and the most runtime among them, and so come to the same plan."""
@@ -51,17 +57,21 @@ def make_plan(
         if team.gather(plan.fits)[0]:
             break
         del plan
-    return plan if plan.fits else replace(plan, remedies=remedies.find(config, model, plan))
+    if plan.fits or not advising:
+        return plan
+    return replace(plan, remedies=remedies.find(config, model, plan))
 
 
-def plan_for_launch(config: SFTConfig, model: SourceModel, lengths: Lengths, team: Team) -> Plan:
+def plan_for_launch(
+    config: SFTConfig, model: SourceModel, lengths: Lengths, team: Team, advising: bool = True
+) -> Plan:
     """Weights are fetched only once the job is known to fit. Their dtype may change the plan."""
-    plan = make_plan(config, model, lengths, launching=team)
+    plan = make_plan(config, model, lengths, team, advising)
     if all(team.gather(model.has_weights)) or not any(team.gather(plan.fits)):
         return plan
     del plan
     model.weights()
-    return make_plan(config, model, lengths, launching=team)
+    return make_plan(config, model, lengths, team, advising)
 
 
 def _is_for_another_machine(config: SFTConfig) -> bool:
@@ -89,7 +99,12 @@ def _survey(config: SFTConfig, model: SourceModel, launching: Team | None, here:
     if launching:
         kernel_checks.unfused(config)
         mesh.communicators(config, model.description, team)
-    rates = hardware.of(config, threads, team)
+        if config.hardware and card.has_bf16() and not gpus_have_bf16(config):
+            raise InputError(
+                f"hardware is {config.hardware}, which has no bf16, but this is a {card.taken()}; "
+                "leave hardware out"
+            )
+    rates = hardware.of(config, threads, team, owns_gpu=launching is not None)
     if launching:
         engine.warm_up(target(config, threads))
     on_card = _card_runtime(config, launching)

@@ -20,7 +20,7 @@ from trimtab.ranks import agreement, visibility
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
-from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.config import BATCH_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates, unused_settings
 from trimtab.settings.sources import INPUT_PATHS
 from trimtab.terminal import notice, say
@@ -138,10 +138,6 @@ class Preparation:
         remainder = engine.Remainder(sampler, settings, step)
         plan = self._plan(config, checkpoint)
         print_plan(plan)
-        if config.sequence_parallel and "sequence_parallel" in (
-            unused_settings(plan.config).keys() - unused_settings(config).keys()
-        ):
-            notice("sequence_parallel has no effect, as the tensor size that was chosen is 1")
         with team.unanimous():
             require_fit(plan)
         say()
@@ -184,9 +180,13 @@ class Preparation:
 
     def _plan(self, config: SFTConfig, checkpoint: Checkpoint | None) -> Plan:
         lengths = Lengths.of(self._dataset)
-        if checkpoint and (earlier := checkpoint.choices(config, lengths.longest)):
+        earlier = checkpoint.choices(config, lengths.longest) if checkpoint else {}
+        has_disk = config.nvme_path is not None and offload.is_usable(config.nvme_path)
+        # Nodes may have other budgets and disks than rank 0, whose settings the checkpoint holds.
+        earlier = self._team.gather(earlier)[0]
+        if earlier and (all(self._team.gather(has_disk)) or "nvme" not in earlier.values()):
             as_before = choices.with_given(config, earlier)
-            plan = plan_for_launch(as_before, self._model, lengths, self._team)
+            plan = plan_for_launch(as_before, self._model, lengths, self._team, advising=False)
             if plan.fits:
                 return plan
             del plan
@@ -234,6 +234,6 @@ def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str
     settings["output_dir"] = str(Path(plan.config.output_dir).absolute())
     # Named again, the same checkpoint would take the run back there.
     settings["resume_from_checkpoint"] = bool(plan.config.resume_from_checkpoint) or None
-    settings |= dict.fromkeys(unused_settings(plan.config))
+    settings |= dict.fromkeys(unused_settings(plan.config).keys() - BATCH_SETTINGS)
     settings |= model.lora.settings() if model.lora else {}
     return settings | {"save_dtype": saver.dtype.name}

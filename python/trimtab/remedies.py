@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from trimtab import card, choices
+from trimtab import choices
 from trimtab.choices import Settings
 from trimtab.engine import engine
 from trimtab.errors import InputError
@@ -14,6 +14,7 @@ from trimtab.fitting import fit
 from trimtab.model import SourceModel
 from trimtab.plan import FREE_DISK, FREE_MEMORY, Lengths, Plan, Remedy
 from trimtab.settings.config import SFTConfig
+from trimtab.settings.rules import gpus_have_bf16
 
 _MIB = 2**20
 _SHORTEST_POWER = 6  # of two, in tokens
@@ -123,9 +124,8 @@ class _Search:
     def _methods(self) -> Iterator[Settings]:
         """Each saves more than the one before."""
         config = self._config
-        has_bf16 = config.device == "cpu" or card.has_bf16()
-        if has_bf16 and not (config.bf16 or config.fp16):
-            yield {"bf16": True}
+        if not (config.bf16 or config.fp16):
+            yield {"bf16" if config.device == "cpu" or gpus_have_bf16(config) else "fp16": True}
         lora = {} if config.use_peft or self._model.settings.frozen else {"use_peft": True}
         if lora:
             yield lora

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from transformers import AutoConfig
 
+from processes import PIPES, start_ranks, train_command
 from support import column, read_json
 from trimtab import hardware
 
@@ -71,6 +72,8 @@ def test_a_preset_gives_device_precision_and_budget(trimtab, billion):
     assert "Estimated step time" in out
     trimtab.refuses("plan", job | {"bf16": True}, "t4", "--fp16")
     trimtab.refuses("plan", job | {"device": "cpu"}, "a GPU")
+    fixed = {"use_peft": True, "gradient_checkpointing": False, "max_length": 16384}
+    trimtab.refuses("plan", job | fixed, "--fp16 true", status=3)
 
 
 @pytest.mark.parametrize(
@@ -186,3 +189,16 @@ def test_a_chosen_tensor_size_keeps_the_steps_and_is_repeated(trimtab, job, tmp_
     )
     assert column(resumed, "loss")[-1] == losses[-1]
     assert read_json(resumed / "plan.json")["chosen"] == []
+
+
+def test_nodes_with_different_budgets_resume_with_one_choice(job):
+    def run(settings):
+        commands = [train_command(settings | {"host_memory": size}) for size in ("8GiB", "9GiB")]
+        for rank in start_ranks(commands, 1, **PIPES):
+            errors = rank.communicate(timeout=120)[1]
+            assert rank.returncode == 0, errors
+
+    run(job | {"zero_stage": 3, "max_steps": 1, "save_steps": 1})
+    run(job | {"resume_from_checkpoint": True, "max_steps": 2, "ddp_timeout": 30})
+    assert read_json(job["output_dir"] / "plan.json")["settings"]["zero_stage"] == 3
+    assert column(job["output_dir"], "step") == [1, 2]

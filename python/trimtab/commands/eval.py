@@ -52,7 +52,7 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 
     session = offload.load_session(
-        plan.config, plan.job, team, model.weights(), run_settings(plan.config)
+        plan.config, plan.job, team, model.weights(), run_settings(config)
     )
     with RunProgress("eval", config.device, visible=shown) as bar:
 

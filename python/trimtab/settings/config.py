@@ -339,7 +339,7 @@ class SFTConfig:
     @property
     def data_ranks(self) -> int:
         """The groups of ranks that train different rows."""
-        return self.ranks // self.tensor_parallel_size
+        return self.ranks // (self.tensor_parallel_size or 1)  # a script's is None until given
 
     @property
     def rows_per_step(self) -> int:
@@ -353,6 +353,7 @@ class SFTConfig:
 
 
 SETTINGS = {name: f for name, f in SFTConfig.__dataclass_fields__.items() if f.metadata}
+BATCH_SETTINGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 LORA_SETTINGS = (
     *("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"),
     *("lora_bias", "lora_modules_to_save"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trimtab import card
 from trimtab.errors import InputError
-from trimtab.settings.config import LORA_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.config import BATCH_SETTINGS, LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
@@ -75,7 +75,8 @@ def reconcile(config: SFTConfig) -> SFTConfig:
     if config.activation_offloading and config.gradient_checkpointing == "auto":
         config.gradient_checkpointing = True
     for name, reason in unused_settings(config).items():
-        changed = name in config.given and getattr(config, name) != SETTINGS[name].default
+        differs = getattr(config, name) != SETTINGS[name].default or name == BATCH_SETTINGS[0]
+        changed = name in config.given and differs
         if changed or name == "lr_scheduler_type":  # whose default is a schedule too
             notice(f"{name} has no effect, as {reason}")
     if config.load_best_model_at_end and not evaluates(config):
@@ -92,12 +93,14 @@ def plain_stage(config: SFTConfig) -> int:
     return config.zero_stage if "zero_stage" in config.given else int(config.data_ranks > 1)
 
 
+def gpus_have_bf16(config: SFTConfig) -> bool:
+    return GPUS[config.hardware].has_bf16 if config.hardware else card.has_bf16()
+
+
 def _prefers_bf16(config: SFTConfig) -> bool:
     if config.fp16:
         return False
-    if config.hardware:
-        return GPUS[config.hardware].has_bf16
-    return card.has_bf16() if config.device == "cuda" else config.dtype == "bfloat16"
+    return gpus_have_bf16(config) if config.device == "cuda" else config.dtype == "bfloat16"
 
 
 def _uses_lora(config: SFTConfig) -> bool:
@@ -131,10 +134,7 @@ def unused_settings(config: SFTConfig) -> dict[str, str]:
     elif config.lr_scheduler_type == "constant":
         unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
     if config.total_train_batch_size is not None:
-        unused |= dict.fromkeys(
-            ("per_device_train_batch_size", "gradient_accumulation_steps"),
-            "total_train_batch_size is given",
-        )
+        unused |= dict.fromkeys(BATCH_SETTINGS, "total_train_batch_size is given")
     offloads = (config.offload_optimizer, config.offload_param)
     if "nvme" not in offloads and {"offload_optimizer", "offload_param"} <= config.given:
         unused["nvme_path"] = "nothing is offloaded to nvme"

@@ -47,7 +47,8 @@ def _names(flags: Flags) -> list[str]:
 
 def for_eval(subject: str | None, flags: Flags) -> Settings:
     names = _names(flags)
-    superseded = [*ONLY_FOR_TRAINING]
+    # The total stays, as a DeepSpeed JSON's batch may add up only with it.
+    superseded = [name for name in ONLY_FOR_TRAINING if name != "total_train_batch_size"]
     if {"dataset_name", "eval_dataset_name"} & set(names):
         superseded += ["eval_dataset_name", "test_size", "max_samples", "dataset_config"]
         superseded += ["dataset_train_split", "dataset_test_split"]

@@ -1,6 +1,7 @@
 """The settings and the recipe that a DeepSpeed JSON makes."""
 
 from trimtab.errors import InputError
+from trimtab.settings.config import BATCH_SETTINGS
 from trimtab.settings.deepspeed import keys
 from trimtab.settings.deepspeed.document import Document
 from trimtab.settings.deepspeed.keys import ADAM, WARMUP
@@ -8,7 +9,7 @@ from trimtab.settings.given import Given
 from trimtab.settings.recipe import LossScaling, Recipe, WarmupSchedule
 from trimtab.terminal import notice
 
-_BATCH, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+_BATCH, _ACCUMULATION = BATCH_SETTINGS
 
 
 def apply(document: Document, given: Given) -> Recipe:
