@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/kernel_set.h"
+#include "ops/cpu_tiles.h"
 
 namespace trimtab {
 namespace {
@@ -102,6 +103,8 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
   Floats of_a;
   Floats of_b;
   Floats of_base;
+  Floats strips;
+  Floats panels;
   for (const auto& [name, base, lora, transposed] : tensors) {
     Matrix a;
     Matrix b;
@@ -123,7 +126,9 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
             {Op{OpKind::Matmul, {}, MatmulAttrs{transposed, transposed, lora->scale}},
              {},
              threads,
-             {left, transposed ? b : a, {}, sum, sum}});
+             {left, transposed ? b : a, {}, sum, sum},
+             {strips(threads * cpu_tile::kRows * cpu_tile::kDepth),
+              panels(threads * cpu_tile::kBlock)}});
       }
       const int64_t count = sum.rows * sum.cols;
       const Matrix stored = staging(count).matrix(1, count, format.dtype);

@@ -25,6 +25,12 @@ struct Gemm {
   [[nodiscard]] int64_t depth() const { return attrs.transpose_a ? a.rows : a.cols; }
 };
 
+/// A block of an operand, by its place in the product.
+inline Matrix block_of(const Matrix& matrix, bool transposed, int64_t i, int64_t height, int64_t j,
+                       int64_t width) {
+  return transposed ? matrix.block(j, width, i, height) : matrix.block(i, height, j, width);
+}
+
 /// Runs a matmul of a program that is planned for a GPU, as one cuBLAS call if the dtypes allow.
 void gpu_gemm(const Call& call, const Gemm& gemm);
 
@@ -45,10 +51,6 @@ void tiled_gemm(const Call& call, const Gemm& gemm) {
     const Matrix wide = scratch.matrix(block.rows, block.cols);
     Set::convert(block, wide);
     return wide;
-  };
-  const auto block_of = [](const Matrix& matrix, bool transposed, int64_t i, int64_t height,
-                           int64_t j, int64_t width) {
-    return transposed ? matrix.block(j, width, i, height) : matrix.block(i, height, j, width);
   };
 
   for (int64_t m0 = 0; m0 < gemm.out.rows; m0 += tile::kGemmM) {

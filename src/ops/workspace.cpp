@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/cpu_tiles.h"
 #include "ops/gpu_attention.h"
 #include "ops/table.h"
 
@@ -12,13 +13,20 @@ using std::min;
 
 constexpr int64_t kMiB = 1024 * 1024;
 
-/// The fp32 tiles that one or more matmuls need for their narrow operands.
+/// A part of which each thread has a share, on cache lines of its own.
+int64_t shares(int64_t threads, int64_t floats) { return threads * round_up(floats, 16); }
+
+/// The fp32 tiles that one or more matmuls need for their narrow or packed operands.
 class GemmTiles {
  public:
-  explicit GemmTiles(const Target& target) : on_cpu_(target.device == Device::Cpu) {}
+  explicit GemmTiles(const Target& target) : target_(target) {}
 
-  void add(int64_t m, int64_t n, int64_t k, DType a, DType b, DType out) {
-    if (!on_cpu_ && gpu_multiplies(a, b, out)) return;
+  void add(int64_t m, int64_t n, int64_t k, DType a, DType b, DType out, bool transpose_a = false) {
+    if (target_.device == Device::Cpu && target_.kernels == Kernels::Cpu) {
+      add_packed(m, n, k, transpose_a || a != DType::F32, out);
+      return;
+    }
+    if (target_.device != Device::Cpu && gpu_multiplies(a, b, out)) return;
     m = min(m, tile::kGemmM);
     n = min(n, tile::kGemmN);
     k = min(k, tile::kGemmK);
@@ -32,7 +40,17 @@ class GemmTiles {
   }
 
  private:
-  bool on_cpu_;
+  void add_packed(int64_t m, int64_t n, int64_t k, bool copies_a, DType out) {
+    using namespace cpu_tile;
+    const int64_t threads = target_.threads;
+    n = min(round_up(n, kWidestPanel), kWidth);
+    k = min(k, kDepth);
+    if (copies_a) a_ = std::max(a_, shares(threads, kRows * k));
+    b_ = std::max(b_, shares(threads, min(k * n, kBlock)));
+    if (out != DType::F32) out_ = std::max(out_, shares(threads, min(m, kHeight) * n));
+  }
+
+  Target target_;
   int64_t a_ = 0;
   int64_t b_ = 0;
   int64_t out_ = 0;
@@ -40,9 +58,10 @@ class GemmTiles {
 
 std::vector<ScratchPart> matmul_scratch(const Op& op, const Target& target) {
   const auto [a, b, bias, addend, out] = operands_of<5>(op);
-  const int64_t k = std::get<MatmulAttrs>(op.attrs).transpose_a ? a.rows.capacity : a.cols;
+  const bool transpose_a = std::get<MatmulAttrs>(op.attrs).transpose_a;
+  const int64_t k = transpose_a ? a.rows.capacity : a.cols;
   GemmTiles tiles(target);
-  tiles.add(out.rows.capacity, out.cols, k, a.dtype, b.dtype, out.dtype);
+  tiles.add(out.rows.capacity, out.cols, k, a.dtype, b.dtype, out.dtype, transpose_a);
   std::vector<ScratchPart> parts = tiles.parts();
   if (target.device == Device::Cuda && bias) parts.push_back({"bias", bias.cols});
   return parts;
@@ -55,13 +74,17 @@ std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
   // Without an fp32 gradient of the head to read and write for each chunk, smaller ones keep a GPU
   // busy. These logits would be the peak of a LoRA job.
   if (!dweight && vocabulary > 65536) rows = min<int64_t>(rows, 512);
+  // The cpu set loses little on smaller chunks yet, so there they shrink with the capacity.
+  if (!dweight && target.device == Device::Cpu && target.kernels == Kernels::Cpu)
+    rows = min(rows, std::max<int64_t>(128, x.rows.capacity / 4));
   // A GPU rounds the logits' gradient to x's dtype, for its tensor cores.
   const DType dlogits = target.device == Device::Cuda ? x.dtype : DType::F32;
   GemmTiles tiles(target);
   const auto add = [&](const View& in, const View& matrix, const View& din, const View& dmatrix) {
     if (in) tiles.add(rows, vocabulary, in.cols, in.dtype, matrix.dtype, DType::F32);
     if (din) tiles.add(rows, in.cols, vocabulary, dlogits, matrix.dtype, din.dtype);
-    if (dmatrix) tiles.add(vocabulary, in.cols, rows, dlogits, in.dtype, DType::F32);
+    if (dmatrix)
+      tiles.add(vocabulary, in.cols, rows, dlogits, in.dtype, DType::F32, /*transpose_a=*/true);
   };
   add(x, weight, dx, dweight);
   add(u, b, du, db);
@@ -80,20 +103,24 @@ int64_t keys_seen(const AttentionAttrs& attrs, int64_t queries) {
 std::vector<ScratchPart> cpu_attention_scratch(const Op& op, int64_t threads) {
   const auto& attrs = std::get<AttentionAttrs>(op.attrs);
   const View& q = op.operands[0];
-  // Each thread's share starts on a cache line: BLAS may round differently at another alignment.
-  const auto shares = [&](int64_t floats) { return threads * round_up(floats, 16); };
-  const int64_t widened = q.dtype == DType::F32 ? 0 : attrs.head_dim;
-  const int64_t queries = min(tile::kQueries, attrs.longest_row);
-  const int64_t row = shares(widened * attrs.longest_row);
-  const int64_t block = shares(widened * queries);
-  const int64_t scores = shares(queries * keys_seen(attrs, queries));
+  using cpu_tile::kWidestPanel;
+  const int64_t dim = round_up(attrs.head_dim, kWidestPanel);
+  const int64_t queries = min(cpu_tile::queries(attrs.longest_row), attrs.longest_row);
+  // In a window, a block's keys start where a panel does.
+  const int64_t seen = keys_seen(attrs, queries + kWidestPanel);
+  const int64_t row = shares(threads, dim * round_up(attrs.longest_row, kWidestPanel));
+  const int64_t block = shares(threads, dim * queries);
+  const int64_t widened = q.dtype == DType::F32 ? 0 : block;
+  const int64_t scores = shares(threads, queries * cpu_tile::score_stride(seen));
   std::vector<ScratchPart> parts = {
-      {"keys", row}, {"values", row}, {"queries", block}, {"result", block}, {"scores", scores}};
+      {"keys", row}, {"values", row}, {"queries", widened}, {"block", block}, {"scores", scores}};
   if (op.kind == OpKind::AttentionBackward) {
     const int64_t per_head = q.rows.capacity * q.cols;
-    parts.insert(
-        parts.end(),
-        {{"dout", block}, {"dscores", scores}, {"dkeys", per_head}, {"dvalues", per_head}});
+    parts.insert(parts.end(), {{"key_rows", row},
+                               {"dout", widened},
+                               {"dscores", scores},
+                               {"dkeys", per_head},
+                               {"dvalues", per_head}});
   }
   return parts;
 }

@@ -12,13 +12,11 @@ namespace trimtab {
 
 namespace tile {
 
-/// A matmul runs, and widens narrow operands to fp32, in tiles of at most M by K, K by N and M by
-/// N.
+/// The aten set runs a matmul, and widens narrow operands to fp32, in tiles of at most M by K, K by
+/// N and M by N. Those of the cpu set are in cpu_tiles.h.
 inline constexpr int64_t kGemmM = 2048;
 inline constexpr int64_t kGemmN = 1024;
 inline constexpr int64_t kGemmK = 2048;
-/// Queries whose attention scores exist at once, on each thread of the cpu set.
-inline constexpr int64_t kQueries = 64;
 /// The aten set works on this many rows, or elements of a flat buffer, at once.
 inline constexpr int64_t kAtenRows = 256;
 inline constexpr int64_t kAtenElements = 1024 * 1024;
@@ -41,7 +39,7 @@ constexpr int64_t logit_stride(int64_t vocabulary) { return round_up(vocabulary,
 
 }  // namespace tile
 
-inline constexpr std::size_t kMostScratch = 9;
+inline constexpr std::size_t kMostScratch = 10;
 
 /// The part of each op's library bytes on a GPU that ATen keeps between ops: cuBLAS's workspace (32
 /// MiB), the caching allocator's segments for small tensors (12), and its least for large ones

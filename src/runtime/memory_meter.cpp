@@ -39,14 +39,18 @@ void warm_up(const Target& target) {
     card::release_cache();
     return;
   }
+  const KernelSet kernels = kernels_for(target);
+  if (target.kernels != Kernels::Aten) {
+    map_memory(int64_t{4096} * 16);  // which starts the threads; the cpu set takes nothing else
+    return;
+  }
 #ifdef __GLIBC__
   // Left alone, glibc raises this threshold as it goes, and then keeps what ATen has freed.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread is working yet
-  if (target.kernels == Kernels::Aten) mallopt(M_MMAP_THRESHOLD, 256 * 1024);
+  mallopt(M_MMAP_THRESHOLD, 256 * 1024);
 #endif
   // BLAS sizes its packing buffers by the product, so it is shown the largest that it will get.
   using namespace tile;
-  const KernelSet kernels = kernels_for(target);
   constexpr int64_t kInput = std::max(kGemmM, kGemmN) * kGemmK;
   const auto memory = map_memory((kInput + kGemmM * kGemmN) * size_of(DType::F32));
   const Scratch in{static_cast<float*>(memory.get()), kInput};

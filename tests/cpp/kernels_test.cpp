@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "kernel_harness.h"
+#include "ops/cpu_tiles.h"
 #include "ops/gpu_attention.h"
 
 namespace trimtab::test {
@@ -166,7 +167,9 @@ TEST_CASE("matmul, over several tiles in each direction") {
   for (const auto& [m, n, k] : {Sizes{1, 1, 1},
                                 {tile::kGemmM + 5, 9, 13},
                                 {6, tile::kGemmN + 3, 21},
-                                {5, tile::kGemmN + 1, tile::kGemmK + 7}}) {
+                                {5, tile::kGemmN + 1, tile::kGemmK + 7},
+                                {2 * cpu_tile::kRows + 7, 150, cpu_tile::kDepth},
+                                {cpu_tile::kRows + 6, 64, cpu_tile::kDepth + 1}}) {
     for (const auto& [a_type, b_type, out_type] :
          {Types{F32, F32, F32}, {F32, F16, F32}, {BF16, BF16, BF16}, {BF16, BF16, F32}}) {
       for (const MatmulAttrs attrs : {MatmulAttrs{}, {true, false, 0.5F}, {false, true, 2}}) {
@@ -185,6 +188,19 @@ TEST_CASE("matmul, over several tiles in each direction") {
                     product + wide(out));
       }
     }
+  }
+}
+
+TEST_CASE("the cpu set's matmul gives the same bits on any number of threads") {
+  at::manual_seed(0);
+  for (const KernelSet& set : cpu_kernel_sets()) {
+    const std::vector<Operand> operands{
+        tokens(131, 700), fixed(333, 700, BF16), {}, {}, tokens(131, 333)};
+    const auto on = [&](int threads) {
+      return run_op({set, {Device::Cpu, Kernels::Cpu, threads}}, OpKind::Matmul, operands,
+                    MatmulAttrs{.transpose_b = true})[4];
+    };
+    for (const int threads : {2, 7, 16}) CHECK(on(threads).equal(on(1)));
   }
 }
 

@@ -23,8 +23,12 @@ void parallel_ranges(std::int64_t count, std::int64_t cost,
 
 void parallel_tasks(std::int64_t count, int threads,
                     c10::function_ref<void(std::int64_t, int)> body) {
+  if (count == 1) {
+    body(0, 0);
+    return;
+  }
   std::exception_ptr failure;
-#pragma omp parallel for schedule(static, 1) num_threads(threads) default(none) \
+#pragma omp parallel for schedule(dynamic) num_threads(threads) default(none) \
     shared(count, body, failure)
   for (std::int64_t task = 0; task < count; ++task) {
     try {

@@ -13,8 +13,7 @@ namespace trimtab::cpu {
 void parallel_ranges(std::int64_t count, std::int64_t cost,
                      c10::function_ref<void(std::int64_t, std::int64_t)> body);
 
-/// Deals tasks in turn to at most `threads` threads: body(task, thread). Sorted by size, they come
-/// out about even, and a repeated step asks nothing new of any thread's BLAS buffers.
+/// Gives each task to the first of at most `threads` threads that is free: body(task, thread).
 void parallel_tasks(std::int64_t count, int threads,
                     c10::function_ref<void(std::int64_t, int)> body);
 

@@ -3,8 +3,9 @@
 // mostly never computed.
 
 #include <cmath>
+#include <limits>
 
-#include "kernels/cpu/isa/vector.h"
+#include "kernels/cpu/isa/panels.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
@@ -14,13 +15,17 @@ enum Part : std::uint8_t {
   kKeys,
   kValues,
   kQueries,
-  kResult,
+  kBlock,
   kScores,
+  kKeyRows,
   kDout,
   kDscores,
   kDkeys,
   kDvalues
 };
+
+/// The score of a key that a query does not see.
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 /// One head of one row.
 class Task {
@@ -34,50 +39,56 @@ class Task {
     length_ = *row_ends.row<std::int32_t>(row) - first_;
     scale_ = 1 / std::sqrt(static_cast<float>(dim_));
     const int64_t shared_head = head_ / (q.cols / k.cols);
-    keys_ = widened(k.block(first_, length_, shared_head * dim_, dim_), kKeys);
-    values_ = widened(v.block(first_, length_, shared_head * dim_, dim_), kValues);
+    keys_ = k.block(first_, length_, shared_head * dim_, dim_);
+    values_ = v.block(first_, length_, shared_head * dim_, dim_);
+    queries_ = cpu_tile::queries(length_);
   }
 
   void forward() const {
     const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
-    for (int64_t begin = 0; begin < length_; begin += tile::kQueries) {
-      const int64_t end = std::min(begin + tile::kQueries, length_);
-      const Matrix p = scores(widened(mine(q, begin, end), kQueries), seen(keys_, begin, end));
+    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(kKeys));
+    const Panels values = pack_panels(values_, /*transposed=*/false, scratch(kValues));
+    for (int64_t begin = 0; begin < length_; begin += queries_) {
+      const int64_t end = std::min(begin + queries_, length_);
+      const Matrix p = dots(widened(mine(q, begin, end), kQueries), keys, begin, scale_, kScores);
       for (int64_t i = begin; i < end; ++i) {
-        logsumexp.row<float>(first_ + i)[head_] = softmax(keep_visible(p, begin, i), visible(i), 1);
+        logsumexp.row<float>(first_ + i)[head_] =
+            softmax(keep_visible(p, begin, i, kMasked), padded(i), 1);
       }
-      write_product(p, seen(values_, begin, end), mine(out, begin, end));
+      write_product(p, values.from(block_start(begin), 0), mine(out, begin, end));
     }
   }
 
   /// Leaves this head's share of the keys' and values' gradients in scratch.
   void backward() const {
     const auto [q, k, v, row_ends, out, logsumexp, dout, dq] = call_.operands<8>();
+    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(kKeys));
+    const Panels values = pack_panels(values_, /*transposed=*/true, scratch(kValues));
+    const Panels key_rows = pack_panels(keys_, /*transposed=*/false, scratch(kKeyRows));
     const Matrix dkeys = per_head(call_, kDkeys, head_).row_block(first_, length_);
     const Matrix dvalues = per_head(call_, kDvalues, head_).row_block(first_, length_);
     // Going backwards, the last block overwrites the keys that it reaches: all, without a window.
-    const int64_t last = (length_ - 1) / tile::kQueries * tile::kQueries;
+    const int64_t last = (length_ - 1) / queries_ * queries_;
     for (const Matrix& total : {dkeys, dvalues})
-      std::fill_n(total.row<float>(0), first_key(last) * dim_, 0.0F);
-    for (int64_t begin = last; begin >= 0; begin -= tile::kQueries) {
-      const int64_t end = std::min(begin + tile::kQueries, length_);
+      std::fill_n(total.row<float>(0), block_start(last) * dim_, 0.0F);
+    for (int64_t begin = last; begin >= 0; begin -= queries_) {
+      const int64_t end = std::min(begin + queries_, length_);
       const auto add_product = [&](const Matrix& a, const Matrix& b, const Matrix& total) {
-        const Matrix reached = seen(total, begin, end);
-        multiply(call_,
-                 {a, b, reached, {.transpose_a = true}, end == length_ ? Matrix{} : reached});
+        multiply_panels(Strips::of(a, /*transposed=*/true),
+                        pack_panels(b, /*transposed=*/false, scratch(kBlock)),
+                        total.row_block(block_start(begin), a.cols), 1, /*adding=*/begin != last);
       };
       const Matrix queries = widened(mine(q, begin, end), kQueries);
       const Matrix d = widened(mine(dout, begin, end), kDout);
-      const Matrix p = scores(queries, seen(keys_, begin, end));
-      const Matrix ds = scratch(kDscores).matrix(p.rows, p.cols);
-      multiply(call_, {d, seen(values_, begin, end), ds, {.transpose_b = true}});
+      const Matrix p = dots(queries, keys, begin, scale_, kScores);
+      const Matrix ds = dots(d, values, begin, 1, kDscores);
       for (int64_t i = begin; i < end; ++i) {
-        softmax_backward(keep_visible(p, begin, i), keep_visible(ds, begin, i), visible(i),
-                         logsumexp.row<float>(first_ + i)[head_]);
+        softmax_backward(keep_visible(p, begin, i, kMasked), keep_visible(ds, begin, i, 0),
+                         padded(i), logsumexp.row<float>(first_ + i)[head_]);
       }
       add_product(p, d, dvalues);
       add_product(ds, queries, dkeys);
-      write_product(ds, seen(keys_, begin, end), mine(dq, begin, end));
+      write_product(ds, key_rows.from(block_start(begin), 0), mine(dq, begin, end));
     }
   }
 
@@ -113,46 +124,56 @@ class Task {
 
   [[nodiscard]] int64_t first_key(int64_t query) const { return query + 1 - visible(query); }
 
-  /// Of a matrix with a row for each key, those that a block of queries sees.
-  [[nodiscard]] Matrix seen(const Matrix& keys, int64_t begin, int64_t end) const {
-    return keys.row_block(first_key(begin), end - first_key(begin));
+  /// Its visible keys in whole vectors, which spares the softmax its tails.
+  [[nodiscard]] int64_t padded(int64_t query) const { return round_up(visible(query), kLanes); }
+
+  /// The first key among the scores of the block from `begin`.
+  [[nodiscard]] int64_t block_start(int64_t begin) const {
+    return first_key(begin) / kPanel * kPanel;
   }
 
-  /// Zeroes a query's masked scores in the block from `begin`, and returns the others' start.
-  [[nodiscard]] float* keep_visible(const Matrix& block, int64_t begin, int64_t query) const {
+  /// Returns where a query's visible scores start in the block from `begin`. The others become
+  /// `padding` as far as they share a vector with those, and else zero.
+  [[nodiscard]] float* keep_visible(const Matrix& block, int64_t begin, int64_t query,
+                                    float padding) const {
     float* row = block.row<float>(query - begin);
-    float* start = row + (first_key(query) - first_key(begin));
+    float* start = row + (first_key(query) - block_start(begin));
     std::fill(row, start, 0.0F);
     std::fill(start + visible(query), row + block.cols, 0.0F);
+    std::fill(start + visible(query), start + padded(query), padding);
     return start;
   }
 
-  [[nodiscard]] Matrix scores(const Matrix& queries, const Matrix& keys) const {
-    const Matrix result = scratch(kScores).matrix(queries.rows, keys.rows);
-    multiply(call_, {queries, keys, result, {.transpose_b = true, .alpha = scale_}});
+  /// Of each row of the block from `begin` with the keys, or values, that the block sees.
+  [[nodiscard]] Matrix dots(const Matrix& block, const Panels& keys, int64_t begin, float scale,
+                            Part part) const {
+    const int64_t seen = begin + block.rows - block_start(begin);
+    const Matrix result = scratch(part)
+                              .matrix(block.rows, cpu_tile::score_stride(seen))
+                              .block(0, block.rows, 0, seen);
+    multiply_panels(Strips::of(block), keys.from(0, block_start(begin)), result, scale,
+                    /*adding=*/false);
     return result;
   }
 
-  void write_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
-    const Matrix wide = out.dtype == DType::F32 ? out : scratch(kResult).matrix(out.rows, out.cols);
-    multiply(call_, {a, b, wide});
+  void write_product(const Matrix& a, const Panels& b, const Matrix& out) const {
+    const Matrix wide = out.dtype == DType::F32 ? out : scratch(kBlock).matrix(out.rows, out.cols);
+    multiply_panels(Strips::of(a), b, wide, 1, /*adding=*/false);
     if (wide.data != out.data) convert(wide, out);
   }
 
   /// Turns a query's scores into probabilities, and their gradient into that of its dot products.
   void softmax_backward(float* p, float* ds, int64_t count, float logsumexp) const {
     Vec expected(0);
-    for_vectors(count, [&](int64_t j, auto lanes) {
-      const Vec probability =
-          Vec::set(Vec(0), exp_flushed(load(p + j, lanes) - Vec(logsumexp)), lanes);
-      store(p + j, probability, lanes);
-      expected = expected + probability * load(ds + j, lanes);
-    });
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const Vec probability = exp_flushed(Vec::loadu(p + j) - Vec(logsumexp));
+      probability.store(p + j);
+      expected = expected + probability * Vec::loadu(ds + j);
+    }
     const Vec mean(sum_lanes(expected));
     const Vec scale(scale_);
-    for_vectors(count, [=](int64_t j, auto lanes) {
-      store(ds + j, load(p + j, lanes) * (load(ds + j, lanes) - mean) * scale, lanes);
-    });
+    for (int64_t j = 0; j < count; j += kLanes)
+      (Vec::loadu(p + j) * (Vec::loadu(ds + j) - mean) * scale).store(ds + j);
   }
 
   const Call& call_;
@@ -161,6 +182,7 @@ class Task {
   int64_t head_;
   int64_t first_;
   int64_t length_;
+  int64_t queries_;  ///< In a block.
   float scale_;
   Matrix keys_;
   Matrix values_;

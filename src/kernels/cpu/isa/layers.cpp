@@ -13,9 +13,10 @@ void apply_dropout(const Call& call) {
   constexpr int64_t kRun = 256;
   const auto [in, keys, addend, out] = call.operands<4>();
   const auto attrs = call.attrs<DropoutAttrs>();
-  const std::int32_t threshold = dropout::threshold(attrs.probability);
-  const float kept = 1 / (1 - attrs.probability);
   for_rows(in, [&]<class T>(T, int64_t i) {
+    // Not captured: a load under the condition below would keep that loop scalar.
+    const float kept = 1 / (1 - attrs.probability);
+    const std::int32_t threshold = dropout::threshold(attrs.probability);
     const std::uint32_t low = keys.row<std::uint32_t>(i)[0];
     const std::uint32_t high = keys.row<std::uint32_t>(i)[1];
     for (int64_t first = 0; first < in.cols; first += kRun) {

@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include "kernels/cpu/blas.h"
 #include "kernels/cpu/isa/vector.h"
 #include "kernels/head.h"
 
@@ -9,21 +8,7 @@ namespace {
 
 struct Primitives {
   static constexpr Device kPlannedFor = Device::Cpu;
-  static constexpr auto convert = TRIMTAB_ISA::convert;
-  static constexpr auto multiply = sgemm;
-  static constexpr auto gemm = TRIMTAB_ISA::multiply;
-
-  static void start(const Matrix& tile, const Matrix& addend, const Matrix& bias) {
-    for_rows(addend ? addend : tile, [&]<class T>(T, int64_t i) {
-      const T* in = addend ? addend.row<T>(i) : nullptr;
-      const float* offsets = bias.row<float>(0);
-      float* out = tile.row<float>(i);
-      for_vectors(tile.cols, [=](int64_t j, auto lanes) {
-        const Vec sum = in != nullptr ? load(in + j, lanes) : Vec(0);
-        store(out + j, offsets != nullptr ? sum + load(offsets + j, lanes) : sum, lanes);
-      });
-    });
-  }
+  static constexpr auto gemm = multiply;
 
   static void cross_entropy(const head::Chunk& chunk) {
     const auto& [logits, dlogits, labels, losses, first_word, scale, stream] = chunk;
@@ -80,8 +65,6 @@ void head_combine(const Call& call) {
 }
 
 }  // namespace
-
-void multiply(const Call& call, const Gemm& gemm) { tiled_gemm<Primitives>(call, gemm); }
 
 float softmax(float* x, int64_t count, float scale) {
   // `maximum` passes a NaN on, so that it reaches the loss.
