@@ -245,7 +245,8 @@ def test_random_weights_are_normal_and_unrelated(trimtab, job):
 def run_script(path, *words):
     command = [sys.executable, str(ROOT / path), *map(str, words)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr
     return result.stdout
 
 
