@@ -149,6 +149,11 @@ class Trimtab:
         self.ok("train", **settings | changes)
         return Path((settings | changes)["output_dir"])
 
+    def plan(self, must_fit=True, **settings):
+        outcome = self.run("plan", "--json", **settings)
+        assert outcome.status in ((0,) if must_fit else (0, 3)), outcome.err
+        return json.loads(outcome.out)
+
     def rows(self, **settings):
         return [json.loads(line) for line in self.ok("data", "--json", **settings).out.splitlines()]
 

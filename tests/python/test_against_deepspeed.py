@@ -155,9 +155,7 @@ def test_every_public_config_plans(trimtab, public_data):
     assert files
     model = {"model_name_or_path": public_data / "models" / "Qwen2.5-0.5B", "device": "cuda"}
     for path in files:
-        plan = json.loads(
-            trimtab.ok("plan", "--json", deepspeed=path, nproc_per_node=4, **model).out
-        )
+        plan = trimtab.plan(deepspeed=path, nproc_per_node=4, **model)
         assert (
             plan["settings"]["zero_stage"]
             == json.loads(path.read_text())["zero_optimization"]["stage"]

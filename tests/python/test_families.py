@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from gradients import ONE_STEP, Gradients
 from layouts import spread
-from reference import count_parameters, load, make_adapter, mean_loss
+from reference import load, make_adapter, mean_loss
 from support import column, make_model, read_json, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -126,14 +126,6 @@ def test_pythias_config_and_old_buffers(trimtab, job, folder_of, rows, tmp_path)
     outcome = trimtab.ok("train", **job | ONE_STEP | {"model_name_or_path": model})
     assert "no place" not in outcome.err
     Gradients(load(model), rows).check(job["output_dir"], load(job["output_dir"]))
-
-
-@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Mistral-7B-v0.1", "pythia-160m"])
-def test_real_configs_have_the_parameters_of_transformers(trimtab, public_data, name):
-    folder = public_data / "models" / name
-    count = count_parameters(folder)
-    plan = trimtab.ok("plan", model_name_or_path=folder, device="cuda", use_peft=False)
-    assert f"{count:,} parameters" in plan.out
 
 
 def test_gpt2s_limits_are_told(trimtab, folder_of):

@@ -1,6 +1,5 @@
 """What can be shown of the GPU back end without one. tests/gpu has the rest."""
 
-import json
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -45,7 +44,8 @@ def cards(monkeypatch):
     """Shows the product two cards of a capability."""
 
     def install(capability):
-        facts = card.Card(0, "Test card", "GPU-0", capability, 2**34, 2**33)
+        # A name with a preset, or plan would time the card.
+        facts = card.Card(0, "Test L4", "GPU-0", capability, 2**34, 2**33)
         monkeypatch.setattr(card, "obstacle", lambda: None)
         monkeypatch.setattr(card, "count", lambda: 2)
         monkeypatch.setattr(card, "describe", lambda _index: facts)
@@ -62,14 +62,14 @@ def test_cuda_without_a_gpu(trimtab, job, command):
 
 def test_bf16_on_a_card_without_it(trimtab, job, cards):
     cards((7, 5))
-    trimtab.refuses("train", job | {"bf16": True}, "Test card (sm_75) has no bf16", "--fp16")
+    trimtab.refuses("train", job | {"bf16": True}, "Test L4 (sm_75) has no bf16", "--fp16")
 
 
 @pytest.mark.parametrize(("capability", "bf16"), [((7, 5), False), ((8, 0), True)])
 def test_the_best_device_its_precision_and_its_free_memory(trimtab, job, cards, capability, bf16):
     cards(capability)
     model = job["model_name_or_path"]
-    settings = json.loads(trimtab.ok("plan", "--json", model_name_or_path=model).out)["settings"]
+    settings = trimtab.plan(model_name_or_path=model)["settings"]
     assert (settings["device"], settings["bf16"]) == ("cuda", bf16)
     assert "Fits device_memory of 8.00 GiB" in trimtab.ok("plan", model_name_or_path=model).out
 

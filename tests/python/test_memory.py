@@ -1,6 +1,5 @@
 """The plan, and the promise that it makes."""
 
-import json
 import shutil
 
 import pytest
@@ -14,11 +13,8 @@ from trimtab import machine
 
 MIB = 2**20
 CONFIGS = ["Llama-2-7b", "Llama-3.1-8B", "Llama-3.2-1B", "SmolLM2-135M"]
+CONFIGS += ["Qwen3-0.6B", "Mistral-7B-v0.1", "pythia-160m"]
 CONFIGS += [f"Qwen2.5-{size}B" for size in ("0.5", "7", "14", "32")]
-
-
-def plan_of(trimtab, **settings):
-    return json.loads(trimtab.run("plan", "--json", **settings).out)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +52,7 @@ def test_the_promise_with_a_large_vocabulary_and_uneven_rows(trimtab, tmp_path, 
         assert planned - 200 * MIB < phase["measured_bytes"] <= phase["planned_bytes"]
 
     (trained,) = read_json(tmp_path / "out" / "plan.json")["ranks"]
-    (foreseen,) = plan_of(trimtab, **settings)["ranks"]
+    (foreseen,) = trimtab.plan(**settings)["ranks"]
     assert foreseen["phases"] == trained["phases"]
     assert foreseen["device_bytes"] == max(foreseen["phases"].values())
 
@@ -127,8 +123,8 @@ def test_capacity_changes_results_by_rounding_only(trimtab, job, tmp_path):
 def test_plans_of_real_configs_count_the_parameters_of_transformers(trimtab, public_data, name):
     folder = public_data / "models" / name
     parameters = count_parameters(folder)
-    plan = plan_of(trimtab, model_name_or_path=folder, device_memory="1000GiB")
-    assert plan["fits"]
+    plan = trimtab.plan(model_name_or_path=folder, device_memory="1000GiB")
+    assert plan["job"]["parameters"] == parameters
     train = plan["ranks"][0]["purposes"]["train"]
     assert train["weights"] == train["gradients"] == train["optimizer"] / 2 == 4 * parameters
 
@@ -137,15 +133,14 @@ def test_a_budget_is_met_by_recomputing_some_layers(trimtab, models, tmp_path):
     shutil.copy(models["llama"] / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", num_hidden_layers=40, intermediate_size=4096)
     settings = {"model_name_or_path": tmp_path, "use_peft": True, "max_length": 2048}
-    (free,) = plan_of(trimtab, **settings, device_memory="100GiB")["ranks"]
+    (free,) = trimtab.plan(**settings, device_memory="100GiB")["ranks"]
     budget = free["runtime_bytes"] + free["device_bytes"] // 2
-    plan = plan_of(trimtab, **settings, device_memory=budget)
+    plan = trimtab.plan(**settings, device_memory=budget)
     assert plan["fits"]
     assert plan["ranks"][0]["device_bytes"] + plan["ranks"][0]["runtime_bytes"] <= budget
     assert 20 <= plan["settings"]["recomputed_layers"] <= 26
-    assert not plan_of(trimtab, **settings, device_memory=budget, gradient_checkpointing=False)[
-        "fits"
-    ]
+    settings |= {"device_memory": budget, "gradient_checkpointing": False}
+    assert not trimtab.plan(must_fit=False, **settings)["fits"]
 
 
 @pytest.mark.parametrize("budget", [{}, {"device_memory": "8GiB"}, {"host_memory": "8GiB"}])

@@ -199,7 +199,7 @@ def test_llama_8b_plans_under_7_gib(trimtab, public_data):
     settings |= {"use_peft": True, "lora_r": 8, "lora_target_modules": "all-linear"}
     settings |= {"load_in_4bit": True, "use_bnb_nested_quant": True, "max_length": 2048}
     settings |= {"per_device_train_batch_size": 1, "gradient_checkpointing": True}
-    (rank,) = json.loads(trimtab.ok("plan", "--json", **settings).out)["ranks"]
+    (rank,) = trimtab.plan(**settings)["ranks"]
     print(f"{rank['device_bytes'] / 2**30:.3f} GiB")
     assert rank["host_bytes"] < 2**27, "only staging buffers"
     assert rank["device_bytes"] < 7 * 2**30

@@ -1,6 +1,5 @@
 """The promise on several ranks, and what stages and offloads do to the plan."""
 
-import json
 import subprocess
 
 import pytest
@@ -62,10 +61,6 @@ def test_ranks_peak_alike_and_within_the_plan(tmp_path, options):
     assert reported == pytest.approx(peaks, abs=8 * 2**20)
 
 
-def plan_of(trimtab, **settings):
-    return json.loads(trimtab.ok("plan", "--json", **settings).out)
-
-
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_data, stage, lora):
@@ -82,14 +77,14 @@ def test_each_offload_lowers_the_device_peak_of_a_real_model(trimtab, public_dat
         {"activation_offloading": True},
     ):
         settings |= offload
-        peaks.append(plan_of(trimtab, **settings)["ranks"][0]["device_bytes"])
+        peaks.append(trimtab.plan(**settings)["ranks"][0]["device_bytes"])
     assert peaks == sorted(set(peaks), reverse=True)
 
 
 def test_shared_weights_count_once_against_a_node(trimtab, public_data):
     settings = {"model_name_or_path": public_data / "models" / "Qwen2.5-7B", "device": "cuda"}
     settings |= {"use_peft": True, "nproc_per_node": 8, "zero_stage": 2, "offload_param": "cpu"}
-    rank = plan_of(trimtab, **settings, host_memory="24GiB")["ranks"][7]
+    rank = trimtab.plan(**settings, host_memory="24GiB")["ranks"][7]
     assert 14 * GIB < rank["shared_host_bytes"] < 15 * GIB
     assert rank["host_bytes"] - rank["shared_host_bytes"] == 4 * 2**20  # its own staging for files
     trimtab.refuses(

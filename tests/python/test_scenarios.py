@@ -62,7 +62,7 @@ def example(name):
 
 
 def fitting_plan(trimtab, gib, **settings):
-    plan = json.loads(trimtab.ok("plan", "--json", **settings).out)
+    plan = trimtab.plan(**settings)
     assert plan["fits"]
     for rank in plan["ranks"]:
         assert rank["device_bytes"] + rank["runtime_bytes"] <= gib * GIB

@@ -4,8 +4,6 @@ The models have 331 words and 150 inner channels, which neither 2 nor 4 ranks di
 micro-batches have an odd number of tokens.
 """
 
-import json
-
 import pytest
 from safetensors.torch import load_file
 
@@ -151,9 +149,7 @@ def test_the_plan_reports_what_a_rank_sends(trimtab, models):
     settings |= {"per_device_train_batch_size": 3, "gradient_checkpointing": False, "nnodes": 2}
 
     def sent(**changes):
-        return json.loads(trimtab.ok("plan", "--json", **settings | changes).out)["ranks"][0][
-            "sent_bytes"
-        ]
+        return trimtab.plan(**settings | changes)["ranks"][0]["sent_bytes"]
 
     # Between two ranks a sum sends as many bytes as it holds.
     weights = sum(p.numel() for p in load(models["llama"]).parameters())
