@@ -75,7 +75,7 @@ def _is_worth_trying(config: SFTConfig, layout: Settings) -> bool:
     """Leaves out those that are another under a second name, or would void a given setting."""
     tensor, stage = layout["tensor_parallel_size"], layout["zero_stage"]
     chosen_size = tensor != config.tensor_parallel_size
-    # A size that is chosen comes with sequence parallelism, which saves memory and sends no more.
+    # A size that is chosen comes with sequence parallelism, for the memory that it saves.
     follows_size = "sequence_parallel" not in config.given and (chosen_size or tensor == 1)
     if follows_size and layout["sequence_parallel"] != (tensor > 1):
         return False

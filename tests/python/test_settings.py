@@ -135,6 +135,7 @@ def test_bad_settings(trimtab, job, changes, expected):
         ("a.yaml", "seed: 1\nseed: 2\n", "'seed' is given twice"),
         ("a.yaml", "seed: 1\n  x: [\n", "line 2"),
         ("a.yaml", "seed: !!python/name:os.getcwd\n", "not valid YAML"),
+        ("a.yaml", "seed:\xa01\nbf16: true\n", "no-break spaces"),
         ("a.yaml", "- seed\n", "must hold settings"),
         ("a.json", '{\n"seed": 1,\n}', "comma"),
         ("a.json", '{\n// why\n"seed": 1}', "line 2: not valid JSON: JSON has no comments"),

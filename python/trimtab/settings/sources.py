@@ -280,7 +280,9 @@ def _file_entries(path: Path) -> Iterator[Entry]:
             content = yaml.load(read_text(path), _Loader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+            pasted = "\xa0" in read_text(path)
+            hint = "; its no-break spaces are no spaces to YAML, so retype them" * pasted
+            raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(content, dict):
