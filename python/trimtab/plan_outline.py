@@ -8,11 +8,15 @@ from trimtab.settings.config import SFTConfig
 _TIMELINE_POINTS = 400
 
 
+def method_of(config: SFTConfig, model: engine.Model) -> str:
+    lora = "LoRA" if model.quantisation == engine.Quantisation.none else "QLoRA"
+    return lora if config.use_peft else "full fine-tuning"
+
+
 def outline(config: SFTConfig, job: engine.Job, longest_row: int) -> dict[str, Any]:
-    lora = "LoRA" if job.model.quantisation == engine.Quantisation.none else "QLoRA"
     sizes = ("family", "layers", "parameters", "trainable_parameters")
     facts = {name: getattr(job.model, name) for name in sizes} | {
-        "method": lora if config.use_peft else "full fine-tuning",
+        "method": method_of(config, job.model),
         "rows_per_step": config.rows_per_step,
         "longest_row": longest_row,
     }

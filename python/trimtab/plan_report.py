@@ -4,6 +4,7 @@ from trimtab import choices
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
+from trimtab.plan_outline import method_of
 from trimtab.terminal import notice, say, size_text
 
 _PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
@@ -36,8 +37,7 @@ def _layout(plan: Plan) -> str:
 
 def print_plan(plan: Plan) -> None:
     config, job, model = plan.config, plan.job, plan.job.model
-    lora = "LoRA" if model.quantisation == engine.Quantisation.none else "QLoRA"
-    method = lora if config.use_peft else "full fine-tuning"
+    method = method_of(config, model)
     say(f"Model  {config.model_name_or_path}: {model.family}, {model.parameters:,} parameters")
     say(
         f"Job    {method} of {model.trainable_parameters:,} parameters, "

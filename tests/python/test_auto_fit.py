@@ -24,13 +24,9 @@ def billion(tmp_path_factory):
     return {"model_name_or_path": folder, "hardware": "a100-80gb", "max_length": 4096}
 
 
-def plan(trimtab, **settings):
-    return json.loads(trimtab.run("plan", "--json", **settings).out)
-
-
 def test_shrinking_budgets_cost_time_and_never_the_result(trimtab, billion):
     budgets = [80, 20, 12, 8, 5, 3]
-    plans = [plan(trimtab, **billion, nproc_per_node=4, device_memory=f"{n}GiB") for n in budgets]
+    plans = [trimtab.plan(**billion, nproc_per_node=4, device_memory=f"{n}GiB") for n in budgets]
     for budget, found in zip(budgets, plans, strict=True):
         rank, estimate = found["ranks"][0], found["estimate"]
         assert rank["device_bytes"] + rank["runtime_bytes"] <= budget * 2**30
@@ -48,7 +44,7 @@ def test_shrinking_budgets_cost_time_and_never_the_result(trimtab, billion):
 
 def test_given_settings_stay(trimtab, billion):
     given = {"zero_stage": 2, "offload_optimizer": "none", "micro_batch_tokens": 5000}
-    found = plan(trimtab, **billion | given, nproc_per_node=4, device_memory="7GiB")
+    found = trimtab.plan(**billion | given, nproc_per_node=4, device_memory="7GiB")
     assert found["fits"]
     assert not given.keys() & found["chosen"]
     for candidate in found["candidates"]:
@@ -58,7 +54,7 @@ def test_given_settings_stay(trimtab, billion):
 
 def test_a_slow_network_shows_in_the_estimate(trimtab, billion):
     job = billion | {"nnodes": 2, "nproc_per_node": 8, "per_device_train_batch_size": 1}
-    fast, slow = (plan(trimtab, **job, network_speed=speed) for speed in ("200GB", "1GB"))
+    fast, slow = (trimtab.plan(**job, network_speed=speed) for speed in ("200GB", "1GB"))
     assert fast["settings"]["tensor_parallel_size"] == 1
     assert slow["estimate"]["step_seconds"] > 3 * fast["estimate"]["step_seconds"]
     assert slow["estimate"]["seconds"]["traffic"] > slow["estimate"]["seconds"]["compute"]
@@ -96,14 +92,14 @@ def test_measured_rates_are_kept_and_damaged_ones_measured_again(
 ):
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
     del job["dataset_name"]
-    first = plan(trimtab, **job)["estimate"]
-    assert plan(trimtab, **job)["estimate"] == first
+    first = trimtab.plan(**job)["estimate"]
+    assert trimtab.plan(**job)["estimate"] == first
     (kept,) = (tmp_path / "rates").iterdir()
     rates = read_json(kept)
     kept.write_text(json.dumps(rates | {"flops": rates["flops"] / 1000}))
-    assert plan(trimtab, **job)["estimate"]["step_seconds"] > 10 * first["step_seconds"]
+    assert trimtab.plan(**job)["estimate"]["step_seconds"] > 10 * first["step_seconds"]
     kept.write_text(json.dumps(rates | {"flops": 0}))
-    assert plan(trimtab, **job)["fits"]
+    assert trimtab.plan(**job)["fits"]
     assert read_json(kept)["flops"] > 0
 
 
@@ -138,7 +134,7 @@ def test_each_remedy_fits_when_pasted(trimtab, billion, settings, expected):
         assert f"\n  {remedy['flags']}\n" in outcome.err
         words = shlex.split(remedy["flags"])
         pasted = dict(zip((word[2:] for word in words[::2]), words[1::2], strict=True))
-        found = plan(trimtab, **job | pasted)
+        found = trimtab.plan(**job | pasted)
         assert found["fits"], remedy
         assert remedy["changes_result"] == bool(pasted.keys() & {"use_peft", "max_length"})
         if not remedy["changes_result"]:
@@ -151,8 +147,8 @@ def test_each_remedy_fits_when_pasted(trimtab, billion, settings, expected):
 
 def test_a_cpu_does_not_get_round_its_budget_by_offload_to_itself(trimtab, billion):
     job = billion | {"hardware": None, "device": "cpu", "device_memory": "4GiB", "max_length": 256}
-    assert not plan(trimtab, **job)["fits"]
-    found = plan(trimtab, **job, nvme_path="anywhere")
+    assert not trimtab.plan(must_fit=False, **job)["fits"]
+    found = trimtab.plan(**job, nvme_path="anywhere")
     assert found["fits"]
     assert found["settings"]["offload_optimizer"] == "nvme"
 
