@@ -9,11 +9,13 @@ namespace {
 
 constexpr int64_t kVectors = kPanel / kLanes;
 constexpr int64_t kLineBytes = 64;
+constexpr int kToL2 = 2;
 
 /// Asks for the cache lines of `count` elements.
-template <class T>
+template <int kLocality = 3, class T>
 C10_ALWAYS_INLINE void prefetch(const T* data, int64_t count) {
-  for (int64_t j = 0; j < count; j += kLineBytes / int64_t{sizeof(T)}) __builtin_prefetch(data + j);
+  for (int64_t j = 0; j < count; j += kLineBytes / int64_t{sizeof(T)})
+    __builtin_prefetch(data + j, 0, kLocality);
 }
 
 /// One strip by one panel, with all sums in registers. A strip of fewer `rows` repeats its last.
@@ -64,10 +66,15 @@ void multiply_edge(const Strips& a, const float* panel, const Matrix& out, float
 
 /// A strip stays in the L1 cache while all the panels pass by.
 void multiply_block(Strips a, const Panels& b, const Matrix& out, float alpha, bool adding) {
+  // Pieces of longer rows are fetched a strip ahead, one row for each panel.
+  const bool scattered = a.row_step >= 2 * a.depth;
   for (int64_t i = 0; i < out.rows; i += kStrip, a.data += a.strip_step) {
     const int64_t rows = std::min(kStrip, out.rows - i);
     const float* panel = b.data;
     for (int64_t j = 0; j < out.cols; j += kPanel, panel += b.stride) {
+      if (const int64_t r = kStrip + j / kPanel;
+          scattered && r < std::min(2 * kStrip, out.rows - i))
+        prefetch<kToL2>(a.data + r * a.row_step, a.depth);
       if (rows == kStrip && j + kPanel <= out.cols) {
         multiply_whole(a, rows, panel, out.row<float>(i) + j, out.stride, alpha, adding);
       } else {
