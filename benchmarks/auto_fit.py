@@ -51,14 +51,16 @@ class Job:
         }
 
     def _flags(self, settings: Settings) -> list[str]:
-        return [f"--{name}={value}" for name, value in (self._settings | settings).items()]
+        every = (self._settings | settings).items()
+        return [f"--{name}={value}" for name, value in every if value is not None]
 
     def arena_bytes(self, settings: Settings) -> int:
+        without_data = {"dataset_name": None, "max_length": ROW, "host_memory": "1000GiB"}
         with (
             contextlib.redirect_stdout(io.StringIO()) as out,
             contextlib.redirect_stderr(io.StringIO()),
         ):
-            cli.main(["plan", "--json", *self._flags(settings | {"host_memory": "1000GiB"})])
+            cli.main(["plan", "--json", *self._flags(settings | without_data)])
         rank = json.loads(out.getvalue())["ranks"][0]
         return int(
             RANKS * (rank["device_bytes"] + rank["host_bytes"])
@@ -131,7 +133,7 @@ def fitting(needs: list[tuple[Settings, list[int]]], room: int) -> list[Settings
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, help="of a run; the first is not timed")
+    parser.add_argument("--steps", type=int, default=3, help="of a run; the first is not timed")
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as folder:
         job = Job(Path(folder), steps)

@@ -12,7 +12,7 @@ namespace trimtab {
 namespace {
 
 /// Attention's products are small, and alternate with its softmax.
-constexpr double kAttentionShareOfRate = 0.6;
+constexpr double kAttentionShareOfRate = 0.7;
 
 struct Cost {
   double Estimate::* part;

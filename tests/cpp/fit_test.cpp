@@ -108,7 +108,7 @@ TEST_CASE("the estimate counts a step's arithmetic, and a recomputed layer's aga
   };
   const double attention_weights = 96 * (96 + 32 + 32 + 96);
   const double mlp_matrix = 96 * 200;
-  const double product_of_scores = 2 * 96 * (4 * 200 * 201 / 2.0) / 0.6;
+  const double product_of_scores = 2 * 96 * (4 * 200 * 201 / 2.0) / 0.7;
   const double layer = 6 * 800 * (attention_weights + 3 * mlp_matrix) + 7 * product_of_scores;
   const double head = 6 * 400 * 1000 * 96;
   CHECK(flops(200, 0) == doctest::Approx(4 * layer + head));
