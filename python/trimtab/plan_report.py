@@ -129,6 +129,8 @@ def _print_candidates(plan: Plan) -> None:
             size_text(candidate.needs.device + plan.runtime_bytes),
             _seconds_text(candidate.estimate.seconds),
         )
+    if fitting and fitting[0].estimate.seconds < first.estimate.seconds:
+        say("A plainer layout is kept where another's estimate is only a little better")
 
 
 def require_fit(plan: Plan) -> None:
