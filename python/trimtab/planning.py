@@ -108,7 +108,8 @@ def _survey(config: SFTConfig, model: SourceModel, launching: Team | None, here:
     if launching:
         engine.warm_up(target(config, threads))
     on_card = _card_runtime(config, launching)
-    not_warmed = 0 if launching else (32 + 16 * threads + 16 * (config.ranks > 1)) * _MIB
+    of_a_thread = 16 if config.device == "cpu" and config.kernels == "aten" else 1  # BLAS's buffers
+    not_warmed = 0 if launching else (32 + of_a_thread * threads + 16 * (config.ranks > 1)) * _MIB
     process = max(team.gather(engine.resident_bytes())) + not_warmed + _allowance(threads)
     limits: dict[str, int] = {}
     for found in team.gather(_limits(config, launching is not None, here)):

@@ -79,6 +79,9 @@ std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
     rows = min(rows, std::max<int64_t>(128, x.rows.capacity / 4));
   // A GPU rounds the logits' gradient to x's dtype, for its tensor cores.
   const DType dlogits = target.device == Device::Cuda ? x.dtype : DType::F32;
+  const int64_t logits = rows * tile::logit_stride(vocabulary);
+  // A rank whose cut is a word shorter may get more rows into the same space.
+  if (op.cut != 0) rows = min(x.rows.capacity, logits / tile::logit_stride(vocabulary - 1));
   GemmTiles tiles(target);
   const auto add = [&](const View& in, const View& matrix, const View& din, const View& dmatrix) {
     if (in) tiles.add(rows, vocabulary, in.cols, in.dtype, matrix.dtype, DType::F32);
@@ -89,7 +92,6 @@ std::vector<ScratchPart> head_scratch(const Op& op, const Target& target) {
   add(x, weight, dx, dweight);
   add(u, b, du, db);
   std::vector<ScratchPart> parts = tiles.parts();
-  const int64_t logits = rows * tile::logit_stride(vocabulary);
   parts.push_back({"logits", logits});
   if (dlogits != DType::F32 && (dx || dweight || du || db)) parts.push_back({"logits", logits / 2});
   return parts;

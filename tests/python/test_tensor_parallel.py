@@ -171,3 +171,14 @@ def test_the_plan_reports_what_a_rank_sends(trimtab, models):
 )
 def test_a_mesh_that_does_not_divide(trimtab, models, settings, words):
     trimtab.refuses("plan", settings | {"model_name_or_path": models["llama"]}, words)
+
+
+def test_the_rank_with_fewer_words_takes_larger_chunks_of_logits(trimtab, job, tmp_path):
+    """Its 1,024 words leave room for 131 tokens, where the other's 1,025 leave room for 128."""
+    make_model("qwen2", vocab_size=2049).save_pretrained(tmp_path / "model")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(3, 135))}])
+    job |= {"model_name_or_path": tmp_path / "model", "dataset_name": rows, "max_steps": 2}
+    job |= {"use_peft": True, "lora_target_modules": "lm_head", "micro_batch_tokens": 512}
+    alone = trimtab.train(job, output_dir=tmp_path / "alone")
+    divided = trimtab.train(job, nproc_per_node=2, tensor_parallel_size=2)
+    assert column(divided, "loss") == pytest.approx(column(alone, "loss"), rel=1e-5)

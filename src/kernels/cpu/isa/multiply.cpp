@@ -33,7 +33,7 @@ class Tiles {
   Tiles(const Call& call, const Gemm& gemm)
       : call_(call), gemm_(gemm), depth_(block_depth(gemm.depth())) {
     using namespace cpu_tile;
-    constexpr int64_t kLeastWidth = 96;
+    constexpr int64_t kLeastWidth = std::max<int64_t>(96, 2 * kPanel);
     constexpr int64_t kLeastHeight = 24;
     const int64_t threads = call.threads;
     across_ =
