@@ -10,9 +10,17 @@ from trimtab.plan import DEVICE_MEMORY, FREE_DISK, Lengths, Plan, Site
 from trimtab.settings.config import SFTConfig
 
 
-def fit(
-    config: SFTConfig, model: SourceModel, lengths: Lengths, site: Site, any_will_do: bool = False
-) -> Plan:
+def fit(config: SFTConfig, model: SourceModel, lengths: Lengths, site: Site) -> Plan:
+    """The fastest plan that fits, or else the closest."""
+    plan = search(config, model, lengths, site, any_will_do=False)
+    assert plan is not None
+    return plan
+
+
+def search(
+    config: SFTConfig, model: SourceModel, lengths: Lengths, site: Site, any_will_do: bool
+) -> Plan | None:
+    """If `any_will_do`, the first plan that fits, or else none; that is much quicker."""
     settings = job_settings(config, model, lengths.longest, site.threads)
     layouts = choices.other_layouts(
         config, model.description, model.settings.frozen, DEVICE_MEMORY in site.limits
@@ -25,6 +33,8 @@ def fit(
         found = engine.auto_fit(
             engine.Question(settings, others, budget, workload, site.hardware.rates, any_will_do)
         )
+        if not found.candidates:
+            return None
         values = choices.settings_of(found.candidates[0], model.description.layers)
         chosen = choices.with_given(config, {name: values[name] for name in choices.LAYOUT})
         plan = Plan(chosen, choices.left_open(config), found, lengths, workload, site)

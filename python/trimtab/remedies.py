@@ -10,7 +10,7 @@ from trimtab import choices
 from trimtab.choices import Settings
 from trimtab.engine import engine
 from trimtab.errors import InputError
-from trimtab.fitting import fit
+from trimtab.fitting import search
 from trimtab.model import SourceModel
 from trimtab.plan import FREE_DISK, FREE_MEMORY, Lengths, Plan, Remedy
 from trimtab.settings.config import SFTConfig
@@ -64,12 +64,12 @@ class _Search:
             model = self._model
             if changes.keys() & {"use_peft", "load_in_4bit"}:
                 model = model.with_method(config)
-            plan = fit(
+            plan = search(
                 config, model, lengths, replace(site, limits=limits), any_will_do=not fastest
             )
         except InputError:  # such as a method that the model cannot take
             return None
-        return plan if plan.fits else None
+        return plan if plan and plan.fits else None
 
     def _fitting(self, trials: Iterable[Settings]) -> Iterator[Remedy]:
         for changes in trials:

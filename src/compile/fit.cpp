@@ -105,6 +105,7 @@ class Search {
   Fit run() && {
     while (true) {
       Option& leader = *std::ranges::min_element(options_, {}, &Option::rank);
+      if (question_.any_will_do && leader.shortage > 0) return {};
       if (leader.known == Known::State) {
         draft(leader.way);
       } else if (leader.known == Known::Plan || leader.shortage > 0) {

@@ -16,7 +16,8 @@ struct Question {
   Budget budget;
   Workload workload;
   Hardware hardware;
-  bool any_will_do = false;  ///< The first that fits is taken, which is found much sooner.
+  /// Much quicker: the first that fits is taken, and if none does the answer has no candidates.
+  bool any_will_do = false;
 };
 
 /// The best that a distribution can do.

@@ -90,7 +90,8 @@ TEST_CASE("the search finds a fit whenever compiling everything does, and one ne
     for (const bool any_will_do : {false, true}) {
       question.any_will_do = any_will_do;
       const Fit fit = auto_fit(question);
-      REQUIRE((question.budget.shortage(needs_of(fit.job)) == 0) == std::isfinite(fastest));
+      const bool fits = !fit.candidates.empty() && question.budget.shortage(needs_of(fit.job)) == 0;
+      REQUIRE(fits == std::isfinite(fastest));
       if (!any_will_do) CHECK(fit.candidates.front().estimate.seconds() <= 1.15 * fastest);
     }
   }

@@ -148,8 +148,9 @@ def test_a_rank_that_never_starts_is_named(job):
 
 def test_an_error_on_all_ranks_is_told_once(job):
     settings = job | {"nproc_per_node": 2, "zero_stage": 3, "device_memory": "100MiB"}
-    (message,) = errors_of([start_training(settings)], 3)
+    message, *remedies = errors_of([start_training(settings)], 3)
     assert "more than the device_memory of 100.0 MiB" in message
+    assert [line.split()[0] for line in remedies] == ["--device_memory"]
 
 
 def test_offload_to_disk_needs_a_folder_with_room(trimtab, job, tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, gi
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
-        ("multi_gpu", [], {"zero_stage": 1}),
+        ("multi_gpu", [], {"deepspeed": None}),
         ("deepspeed_zero2", [], {"zero_stage": 2, "offload_param": "none"}),
         (
             "deepspeed_zero3",
