@@ -35,7 +35,7 @@ bool at_least_as_fast(const Distribution& a, const Distribution& b) {
        a.optimizer == Offload::None);
   return shards_less && a.mesh.tensor_ranks == b.mesh.tensor_ranks &&
          a.sequence_parallel == b.sequence_parallel && a.optimizer <= b.optimizer &&
-         a.parameters <= b.parameters && a.offload_activations <= b.offload_activations;
+         a.parameters <= b.parameters && (!a.offload_activations || b.offload_activations);
 }
 
 double handicap_of(const Distribution& other, const Distribution& plain) {

@@ -77,7 +77,8 @@ TEST_CASE("the search finds a fit whenever compiling everything does, and one ne
   for (int trial = 0; trial < 18; ++trial) {
     INFO("trial ", trial);
     const Needs some = needs_of(all[random() % all.size()]);
-    question.budget = {some.device - trial % 2, trial % 3 == 0 ? some.node : int64_t{1} << 40};
+    question.budget = {some.device - trial % 2};
+    if (trial % 3 == 0) question.budget.node_bytes = some.node;
     question.hardware = {
         .flops = around(1e11), .copy_bytes = around(1e9), .peer_bytes = around(1e9)};
     double fastest = std::numeric_limits<double>::infinity();
