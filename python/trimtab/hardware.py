@@ -34,10 +34,21 @@ class Hardware:
     rates: engine.Hardware
 
 
-def of(config: SFTConfig, threads: int, team: Team, owns_gpu: bool) -> Hardware:
+def of(config: SFTConfig, model: engine.Model, threads: int, launching: Team | None) -> Hardware:
     """All ranks take rank 0's, so that they choose alike."""
-    name, rates = team.from_leader(lambda: _find(config, threads, owns_gpu))
+    team = launching or Team()
+    name, rates = team.from_leader(lambda: _find(config, threads, owns_gpu=launching is not None))
+    cached = launching is not None and all(team.gather(_caches_disk(config, model)))
+    if cached and "disk_bytes" not in rates:
+        rates["disk_bytes"] = config.nproc_per_node * rates["copy_bytes"] / 2
     return Hardware(name, _for_engine(rates))
+
+
+def _caches_disk(config: SFTConfig, model: engine.Model) -> bool:
+    """Whether the memory beyond the job's budget can cache all that might be offloaded."""
+    state = 4 * model.parameters + 14 * model.trainable_parameters
+    needed = config.nproc_per_node * state
+    return config.host_memory is not None and machine.free_memory() - config.host_memory > needed
 
 
 def preset_of(card_name: str) -> str | None:

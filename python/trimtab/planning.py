@@ -104,7 +104,7 @@ def _survey(config: SFTConfig, model: SourceModel, launching: Team | None, here:
                 f"hardware is {config.hardware}, which has no bf16, but this is a {card.taken()}; "
                 "leave hardware out"
             )
-    rates = hardware.of(config, threads, team, owns_gpu=launching is not None)
+    rates = hardware.of(config, model.description, threads, launching)
     if launching:
         engine.warm_up(target(config, threads))
     on_card = _card_runtime(config, launching)

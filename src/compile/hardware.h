@@ -12,7 +12,7 @@ struct Hardware {
   double copy_bytes = 1e10;      ///< Between the device and the host.
   double host_bytes = 2e10;      ///< Of kernels that a GPU leaves to the host.
   double peer_bytes = 2e9;       ///< Sent to another rank of the node.
-  double hop_seconds = 1e-4;     ///< Of a collective, for each rank that it passes.
+  double hop_seconds = 7e-4;     ///< Of a collective, for each rank that it passes.
   // The ranks of a node share these two.
   double network_bytes = 1.25e9;
   double disk_bytes = 2e9;
