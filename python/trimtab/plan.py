@@ -8,6 +8,7 @@ from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
 from trimtab.hardware import Hardware
 from trimtab.plan_outline import outline
+from trimtab.plan_terms import Budget, Remedy
 from trimtab.settings.config import SFTConfig
 
 DEVICE_MEMORY = "device_memory"
@@ -43,19 +44,6 @@ class Site:
     process_bytes: int  # what a rank holds of its node's memory outside the arenas
     card_bytes: int | None  # the same of its GPU's memory
     limits: dict[str, int]  # of one device, or else of a node
-
-
-@dataclass(frozen=True)
-class Budget:
-    name: str
-    limit: int
-    needed: int
-
-
-@dataclass(frozen=True)
-class Remedy:
-    flags: str
-    changes_result: bool
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
 from trimtab.plan_outline import method_of
-from trimtab.terminal import notice, say, size_text
+from trimtab.plan_terms import PURPOSES
+from trimtab.terminal import notice, say, seconds_text, size_text
 
-_PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
 _WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
 
 
 def _parts(plan: Plan, phase: engine.Phase) -> dict[str, int]:
     """A phase's peak by purpose, at its fullest moment."""
     purposes = plan.job.purposes(phase)
-    parts = {name: purposes[name] for name in _PURPOSES}
+    parts = {name: purposes[name] for name in PURPOSES}
     return parts | {"gaps and library": plan.job.phase_bytes(phase) - sum(parts.values())}
 
 
@@ -85,22 +85,18 @@ def print_plan(plan: Plan) -> None:
         _print_candidates(plan)
 
 
-def _seconds_text(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
-
-
 def _print_estimate(plan: Plan) -> None:
     estimate = plan.choice.estimate
     shares = {part: getattr(estimate, part) / estimate.seconds for part in TIME_PARTS}
     parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share >= 0.005)
     say(
-        f"Estimated step time {_seconds_text(estimate.seconds)}, {plan.tokens_per_second:,.0f} "
+        f"Estimated step time {seconds_text(estimate.seconds)}, {plan.tokens_per_second:,.0f} "
         f"tokens/s ({parts}), by {plan.site.hardware.name}"
     )
 
 
 def _print_candidates(plan: Plan) -> None:
-    """The choice, the fastest of the others that fit, and those that come closest to it."""
+    """The choice, and the fastest of the others that fit and of those that do not."""
     first, *others = plan.fit.candidates
     fitting = sorted((other for other in others if other.fits), key=lambda c: c.estimate.seconds)
     too_large = [other for other in others if not other.fits]
@@ -127,7 +123,7 @@ def _print_candidates(plan: Plan) -> None:
             f"{candidate.micro_batch_tokens:,}",
             candidate.recomputed_layers,
             size_text(candidate.needs.device + plan.runtime_bytes),
-            _seconds_text(candidate.estimate.seconds),
+            seconds_text(candidate.estimate.seconds),
         )
     if fitting and fitting[0].estimate.seconds < first.estimate.seconds:
         say("A plainer layout is kept where another's estimate is only a little better")

@@ -12,7 +12,8 @@ from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.fitting import search
 from trimtab.model import SourceModel
-from trimtab.plan import FREE_DISK, FREE_MEMORY, Lengths, Plan, Remedy
+from trimtab.plan import FREE_DISK, FREE_MEMORY, Lengths, Plan
+from trimtab.plan_terms import Remedy
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.rules import gpus_have_bf16
 

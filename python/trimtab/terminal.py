@@ -48,3 +48,7 @@ def size_text(size: float) -> str:
     if abs(size) >= 2**30:
         return f"{size / 2**30:,.2f} GiB"
     return f"{size / 2**20:,.1f} MiB"
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"

@@ -60,7 +60,3 @@ def _labels(marks: list[float], step: float) -> dict[float, str]:
 
 def number_text(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def seconds_text(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"

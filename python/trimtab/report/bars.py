@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from trimtab.plan_terms import PURPOSES
 from trimtab.report.axes import Axis, bytes_axis
-from trimtab.report.records import PHASES, PURPOSES, MeasuredRank, PlanRecord
+from trimtab.report.records import PHASES, MeasuredRank, PlanRecord
 from trimtab.terminal import size_text
 
 _MOST_ROWS = 8

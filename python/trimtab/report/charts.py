@@ -5,9 +5,10 @@ import operator
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from trimtab.plan_terms import PURPOSES
 from trimtab.report.axes import Axis, bytes_axis, count_axis, value_axis
 from trimtab.report.metrics import Series
-from trimtab.report.records import PURPOSES, PlanRecord, Stretch
+from trimtab.report.records import PlanRecord, Stretch
 from trimtab.terminal import size_text
 
 _MOST_POINTS = 400

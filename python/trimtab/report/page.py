@@ -14,11 +14,11 @@ from markupsafe import Markup
 
 from trimtab.errors import InputError
 from trimtab.report import bars, charts
-from trimtab.report.axes import number_text, seconds_text
+from trimtab.report.axes import number_text
 from trimtab.report.records import PlanRecord
 from trimtab.report.run import Run
 from trimtab.settings.config import SETTINGS
-from trimtab.terminal import plain, size_text
+from trimtab.terminal import plain, seconds_text, size_text
 
 # A row's text in pieces, each with whether it is supervised.
 Row = Sequence[tuple[str, bool]]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trimtab.plan_terms import PURPOSES, Budget, Remedy
 from trimtab.report.shapes import ShapeError
 
 PHASES = ("load", "train", "eval", "save")
-PURPOSES = ("weights", "gradients", "optimizer", "activations", "logits", "scratch")
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,6 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Budget:
-    name: str
-    limit: int
-    needed: int
-
-
-@dataclass(frozen=True)
 class Stretch:
     segment: str
     name: str
@@ -82,12 +75,6 @@ class Candidate:
     node_bytes: int
     fits: bool
     chosen: bool
-
-
-@dataclass(frozen=True)
-class Remedy:
-    flags: str
-    changes_result: bool
 
 
 @dataclass(frozen=True)
