@@ -1,9 +1,10 @@
 """The errors that end a command with one message. The engine raises these too."""
 
+import contextlib
 import difflib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -59,6 +60,16 @@ class Failure(NamedTuple):
         error: TrimtabError = kinds.get(self.status, TrimtabError)(self.message)
         error.exit_status = self.status
         return error
+
+
+@contextlib.contextmanager
+def writing(name: object) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not itself say to which file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(name)
+        raise
 
 
 def reason_of(error: Exception) -> str:

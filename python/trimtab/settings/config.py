@@ -75,6 +75,11 @@ class SFTConfig:
     dataset_columns: dict[str, str] | None = _setting(
         None, v.renaming, "Renames columns, as in question=prompt answer=completion."
     )
+    drop_fields: list[str] | None = _setting(
+        None,
+        v.module_names,
+        "Columns, or fields of messages, to leave out on purpose, such as reasoning_content.",
+    )
     prompt_format: str = _setting(
         "auto",
         v.prompt_format,
@@ -88,6 +93,9 @@ class SFTConfig:
         "or hub name, which also gives its end token and its added tokens.",
     )
     eos_token: str | None = _setting(None, v.text, "The end token, if not the tokenizer's.")
+    pad_token: str | None = _setting(
+        None, v.text, "The padding token of the saved tokenizer. Training pads no row."
+    )
     additional_special_tokens: list[str] | None = _setting(
         None,
         v.tokens,
@@ -328,6 +336,9 @@ class SFTConfig:
 
     resumed_rows_per_step: int | None = None
     """A resumed run keeps its checkpoint's."""
+
+    first_reading: bool = False
+    """Rows are read as they were for the checkpoints of formats 1 and 2, to resume such a run."""
 
     rows_in_memory: frozenset[str] = frozenset()
     """The splits, train and eval, whose rows a script has handed over."""

@@ -59,7 +59,6 @@ SPEED_ONLY = frozenset(
         "logging_first_step",
         "logging_nan_inf_filter",
         "pad_to_multiple_of",
-        "pad_token",
         "padding_free",
         "prediction_loss_only",
         "remove_unused_columns",
