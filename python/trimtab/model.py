@@ -44,8 +44,6 @@ class SourceModel:
             raise InputError(f"{path}: {error}") from None
 
         mesh.check(config, self._stored)
-        if not frozen and (dropouts := self._stored.dropouts):
-            notice(f"the dropout that config.json asks for is not applied: {', '.join(dropouts)}")
 
         name = config.adapter_name_or_path
         self._adapter = hub.open_adapter(name) if name is not None else None
