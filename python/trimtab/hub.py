@@ -24,6 +24,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHT_ENTRIES = (MODEL_INDEX, MODEL_WEIGHTS, ADAPTER_WEIGHTS)  # what a loader looks for
 MANIFEST = "manifest.json"
+GENERATION_CONFIG = "generation_config.json"
+ORIGIN = "trimtab.json"  # beside a saved adapter: its base's checksums and quantisation
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -62,6 +64,11 @@ class Repository:
     folder: Path
     on_hub: bool
 
+    @property
+    def commit(self) -> str | None:
+        """The hub's client names a folder after the commit that it holds."""
+        return self.folder.name if self.on_hub else None
+
     @staticmethod
     def open(name: str, revision: str | None, files: list[str]) -> "Repository":
         """`files` are fetched if `name` is on the hub. The first of them has to exist."""
@@ -94,8 +101,7 @@ class Repository:
             names = _shard_names(index)
         paths = [self.folder / name for name in names]
         if fetch and self.on_hub and not all(path.is_file() for path in paths):
-            # The folder is named after its commit, so the weights are those of the config read.
-            child.call(download, self.name, self.folder.name, names)
+            child.call(download, self.name, self.commit, names)
         for path in paths:
             if not path.is_file():
                 hint = "download or copy it again"
@@ -106,12 +112,13 @@ class Repository:
 
 
 def open_model(name: str, revision: str | None, tokenizer: bool) -> Repository:
-    files = ["config.json", "generation_config.json", MODEL_INDEX]
+    files = ["config.json", GENERATION_CONFIG, MODEL_INDEX]
     return Repository.open(name, revision, files + list(TOKENIZER_FILES if tokenizer else ()))
 
 
 def open_adapter(name: str) -> Repository:
-    return Repository.open(name, None, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES])
+    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN, GENERATION_CONFIG, *TOKENIZER_FILES]
+    return Repository.open(name, None, files)
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -31,7 +31,7 @@ from trimtab.trackers.tracker import Tracker
 
 _NO_EVALUATION_ROWS = "give eval_dataset, test_size or eval_dataset_name"
 _SAVED = (
-    *("config.json", "generation_config.json", hub.ADAPTER_CONFIG, "*.safetensors"),
+    *("config.json", hub.GENERATION_CONFIG, hub.ADAPTER_CONFIG, hub.ORIGIN, "*.safetensors"),
     *(hub.MODEL_INDEX, *hub.TOKENIZER_FILES),
 )
 
