@@ -4,11 +4,14 @@ import codecs
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
-from trimtab.errors import InputError
+from trimtab.errors import InputError, writing
+
+LARGEST_TEXT = 128 * 2**20  # bytes of a file that is read whole
 
 
 def open_text(path: Path) -> TextIO:
@@ -25,10 +28,19 @@ def open_text(path: Path) -> TextIO:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
+    """`limit` is in bytes."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise InputError(f"{path} is a pipe or a device; save its text in a file")
+    if status.st_size > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes; check the name")
     try:
         with open_text(path) as file:
-            text = file.read()
+            text = file.read(limit)
         text.encode()
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -45,9 +57,9 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return values
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, limit: int = LARGEST_TEXT) -> dict[str, Any]:
     try:
-        values = json.loads(read_text(path), object_pairs_hook=unique_keys)
+        values = json.loads(read_text(path, limit), object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {_cause(error)}") from None
     except (ValueError, RecursionError) as error:
@@ -70,7 +82,8 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    with writing(path):
+        path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
     sync(path)
 
 
@@ -78,7 +91,8 @@ def sync(path: Path) -> None:
     """Returns once a file, or the names in a folder, are on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with writing(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -87,4 +101,5 @@ def copy_matching(source: Path, patterns: Iterable[str], destination: Path) -> N
     for path in (path for pattern in patterns for path in source.glob(pattern)):
         copied = destination / path.relative_to(source)
         copied.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copied)
+        with writing(copied):
+            shutil.copyfile(path, copied)

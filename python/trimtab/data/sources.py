@@ -1,6 +1,7 @@
 """Where a job's rows come from, and the reader for each of its files."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from trimtab.settings.rules import evaluates
 from trimtab.terminal import notice
 
 _TRAIN, _TEST = "dataset_train_split", "dataset_test_split"
+_MOST_SHARDS, _MOST_LINES = 3, 20  # that are listed one by one
 
 
 class Source(NamedTuple):
@@ -28,6 +30,23 @@ class Source(NamedTuple):
     @staticmethod
     def of_memory(rows: SpooledRows) -> "Source":
         return Source(rows.label, [f"/proc/self/fd/{rows.file.fileno()}"], "memory")
+
+    def describe(self) -> list[str]:
+        """Lines that list the files that are read. Shards of one name share a line."""
+        if self.kind == "memory":
+            return []
+        if self.kind == "hub":
+            return [self.label]
+        groups: dict[str, list[str]] = {}
+        for file in self.files:
+            groups.setdefault(re.sub(r"\d+", "0", file), []).append(file)
+        lines = []
+        for files in groups.values():
+            shards = f"{files[0]} to {files[-1]} ({len(files):,} files)"
+            lines += files if len(files) <= _MOST_SHARDS else [shards]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 1 :] = [f"and so on to {self.files[-1]}: {len(self.files):,} files"]
+        return lines
 
     def rows(self, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
         """`known` are the column names that matter. Lines that are skipped go into `notes`."""
