@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import column, make_model, make_tokenizer, write_rows
+from trimtab.errors import InputError
 from trimtab.settings import reference
 from trimtab.settings.sources import load_config, split_flags
 
@@ -60,6 +61,17 @@ def test_a_config_file_as_trl_users_write_it(tmp_path, capsys):
     assert config.max_length == 100
     (notice,) = capsys.readouterr().err.splitlines()
     assert "attn_implementation, use_liger_kernel" in notice
+
+
+def test_a_runs_recorded_settings_lie_below_the_file_and_the_flags(tmp_path):
+    (tmp_path / "job.yaml").write_text("seed: 2\nmax_seq_length: 20\n")
+    flags = split_flags(["--config", str(tmp_path / "job.yaml"), "--seed", "3"])
+    recorded = {"model_name_or_path": "m", "seed": 1, "max_length": 10, "packing": True}
+    config = load_config(flags, ["packing"], recorded | {"load_in_4bit": True})
+    assert (config.seed, config.max_length, config.packing) == (3, 20, False)
+    assert config.load_in_4bit
+    with pytest.raises(InputError, match="the run's overlong is"):
+        load_config(flags, (), recorded | {"overlong": "wrap"})
 
 
 def test_nulls_and_zeros_as_trl_reads_them(trimtab, job, tmp_path):

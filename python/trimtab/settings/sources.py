@@ -1,8 +1,9 @@
 """Turns flags, a --config file and what they and the launcher point to into an SFTConfig."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -79,15 +80,19 @@ def split_flags(arguments: list[str]) -> list[tuple[str, list[str]]]:
     return flags
 
 
-def load_config(flags: list[tuple[str, list[str]]], superseded: Collection[str] = ()) -> SFTConfig:
-    """Flags win over the file, and a later flag over an earlier one.
-
-    Settings that are `superseded` are not taken from the file.
+def load_config(
+    flags: list[tuple[str, list[str]]],
+    superseded: Collection[str] = (),
+    recorded: Mapping[str, Any] = MappingProxyType({}),
+) -> SFTConfig:
+    """Flags win over the file, the file over a run's `recorded` settings, and a later flag over an
+    earlier one. Settings that are `superseded` are taken from flags only.
     """
     files = [words for key, words in flags if key == "config"]
     if len(files) > 1 or any(len(words) != 1 for words in files):
         raise InputError("--config takes one YAML or JSON file")
-    entries = by_name(_file_entries(Path(files[0][0]))) if files else {}
+    entries = by_name(Entry(key, recorded[key], origin=f"the run's {key}") for key in recorded)
+    entries |= by_name(_file_entries(Path(files[0][0]))) if files else {}
     entries = {name: entry for name, entry in entries.items() if name not in superseded}
     entries |= by_name(_flag_entry(key, words) for key, words in flags if key != "config")
     return config_of(entries.values())
