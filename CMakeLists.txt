@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 3.26)  # pip fetches a CMake where the system's is older
 project(trimtab LANGUAGES CXX)
 
 option(TRIMTAB_TESTS "Build the C++ tests" OFF)
