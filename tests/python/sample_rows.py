@@ -1,5 +1,9 @@
 """A row of each form, and the tokens that TRL makes of rows."""
 
+import json
+from pathlib import Path
+
+import trl
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
@@ -16,6 +20,15 @@ CHAT = [
     {"role": "user", "content": "it is"},  # the words of a reply, in another's turn
     {"role": "assistant", "content": "déjà vu"},
 ]
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
+TOOL_CHAT = [
+    *QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "blue"},
+    *ANSWER,
+]
+TOOLS = json.dumps([{"type": "function", "function": {"name": "look"}}])
+TRL_TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 
 
 def by_trl(model, rows, tmp_path, **settings):

@@ -1,25 +1,25 @@
 """Rows of messages to tokens and labels."""
 
 import json
-from pathlib import Path
 
 import pytest
-import trl
 
-from sample_rows import ALPACA, ANSWER, CHAT, QUESTION, assert_equal, by_trl, supervised_text
+from sample_rows import (
+    ALPACA,
+    ANSWER,
+    CALL,
+    CHAT,
+    QUESTION,
+    TOOL_CHAT,
+    TOOLS,
+    TRL_TEMPLATES,
+    assert_equal,
+    by_trl,
+    supervised_text,
+)
 from support import write_rows
 
 pytestmark = pytest.mark.usefixtures("children")
-
-CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
-TOOL_CHAT = [
-    *QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "content": "blue"},
-    *ANSWER,
-]
-TOOLS = json.dumps([{"type": "function", "function": {"name": "look"}}])
-TRL_TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,10 @@ def run(config: SFTConfig, options: set[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a row
         sys.stdout.reconfigure(errors="backslashreplace")
     model = SourceModel(replace(config, tensor_parallel_size=1), frozen=True)  # rows need neither
-    with Dataset(config, model.tokenizer_folder, model.description.vocabulary) as dataset:
+    vocabulary = model.description.vocabulary
+    with Dataset(config, model.tokenizer_folder, vocabulary, previewing=True) as dataset:
+        if dataset.never_stops:
+            notice(f"training refuses these rows: {dataset.never_stops}")
         if "json" in options:
             for line in dataset.describe():
                 notice(" ".join(line.split()))

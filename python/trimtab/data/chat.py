@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trimtab.data.drafts import Draft, Dropped
+from trimtab.data.drafts import Chat, Draft, Dropped
 from trimtab.data.replies import Render, find_replies
 from trimtab.data.rows import Row, RowError, column, excerpt, tidied, unpacked
 from trimtab.data.tokenizer import Tokenizer
@@ -74,6 +74,7 @@ def draft(
 ) -> Draft | Dropped:
     """The first `prompt_turns` have no loss, and with `assistant_only` nor has any other role."""
     variables = _variables(row)
+    chat = Chat(turns, variables)
 
     def render(some: list[Row], for_reply: bool) -> str:
         return tokenizer.render(some, for_reply, variables)
@@ -89,13 +90,13 @@ def draft(
     unusual = any(turn["role"] not in (*_USUAL_ROLES, "tool") for turn in turns)
     note = "with a role other than system, user, assistant or tool" if unusual else None
     if not assistant_only:
-        return Draft(text, from_template=True, prompt=prompt, note=note)
+        return Draft(text, chat, prompt=prompt, note=note)
     if all(turn["role"] != "assistant" for turn in turns):
         return Dropped("with no assistant turn")
     if _GENERATION_MARKER.search(tokenizer.chat_template(variables)):
-        return Draft(text, True, tokenizer.generation_spans(turns, variables), prompt, note)
+        return Draft(text, chat, tokenizer.generation_spans(turns, variables), prompt, note)
     text, spans = find_replies(render, turns, text, prompt_turns)
-    return Draft(text, from_template=True, spans=spans, note=note)
+    return Draft(text, chat, spans=spans, note=note)
 
 
 def _is_rendered(turn: Row, turns: list[Row], text: str, render: Render) -> bool:

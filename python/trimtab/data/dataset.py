@@ -33,11 +33,13 @@ class Dataset:
         train_rows: Rows | SpooledRows | None = None,
         eval_rows: Rows | SpooledRows | None = None,
         evaluating: bool = False,
+        previewing: bool = False,
     ) -> None:
         """Rows in memory stand for dataset_name and eval_dataset_name.
 
         With `evaluating`, only the rows to evaluate on are read. They are the split `train`, or
-        `eval` if test_size takes them.
+        `eval` if test_size takes them. Unless evaluating or `previewing`, rows that would teach
+        a model never to stop are refused.
         """
         self.vocabulary = vocabulary  # that all ids are below, with any added tokens
         if config.additional_special_tokens and (added := added_tokens(config, tokenizer_folder)):
@@ -62,6 +64,14 @@ class Dataset:
         result = self._entry.result
         self.splits = {name: Summary(**summary) for name, summary in result["splits"].items()}
         self.eos_token_id: int | None = result["eos_token_id"]
+        self.pad_token_id: int | None = result["pad_token_id"]  # of the setting pad_token
+        # The tokens that end a reply of the split `train`, the most frequent first.
+        self.stop_token_ids: list[int] = [token for token, _ in result["stop_tokens"]]
+        self.stop_token: str | None = next((text for _, text in result["stop_tokens"]), None)
+        self.never_stops: str | None = result["never_stops"]
+        if self.never_stops and not (evaluating or previewing or config.first_reading):
+            self._entry.close()
+            raise InputError(self.never_stops)
 
     def __enter__(self) -> Self:
         return self

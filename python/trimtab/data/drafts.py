@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.data.row_file import NO_LABEL, Tokens
-from trimtab.data.rows import RowError
+from trimtab.data.rows import Row, RowError
 from trimtab.data.tokenizer import Encoded, Span, Tokenizer
+
+
+class Chat(NamedTuple):
+    turns: list[Row]
+    variables: Row  # of the template
 
 
 @dataclass(frozen=True, slots=True)
 class Draft:
     text: str
-    from_template: bool = False
+    chat: Chat | None = None  # what the chat template wrote it from
     spans: list[Span] | None = None  # the supervised characters, in order; None for all
     prompt: str | None = None  # TRL's rule: tokens that the text shares with this have no loss
     note: str | None = None  # counted in the summary
@@ -33,7 +38,7 @@ class Dropped:
 def tokenise(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Tokens]:
     tokens: dict[int, Tokens] = {}
     for from_template in (False, True):
-        group = {i: draft for i, draft in enumerate(drafts) if draft.from_template == from_template}
+        group = {i: draft for i, draft in enumerate(drafts) if bool(draft.chat) == from_template}
         texts = tokenizer.encode([draft.text for draft in group.values()], from_template)
         prompts = [draft.prompt for draft in group.values() if draft.prompt is not None]
         prompt_tokens = iter(tokenizer.encode(prompts, from_template))

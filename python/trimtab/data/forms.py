@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.data import chat, instructions, token_ids
-from trimtab.data.drafts import Draft, Dropped
+from trimtab.data.drafts import Chat, Draft, Dropped
 from trimtab.data.instructions import CONTEXTS, RESPONSES, TemplateFile, Written
 from trimtab.data.row_file import Tokens
 from trimtab.data.rows import Row, RowError, string
@@ -105,7 +105,13 @@ class Forms:
             text, start = write(row, string(row, response))
             text = text if name == "chat" else self._tokenizer.ended(text)
             spans = [(start, len(text))] if self._masks_prompt else None
-            return Draft(text, name == "chat", spans, note=_if_empty(row, "instruction", response))
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]
+            return Draft(
+                text,
+                Chat(turns, {}) if name == "chat" else None,
+                spans,
+                note=_if_empty(row, "instruction", response),
+            )
 
         return Form(f"{description}, with loss on {self._loss}", (*columns, response), convert)
 

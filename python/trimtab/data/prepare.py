@@ -13,6 +13,7 @@ from trimtab.data.forms import Form, Forms
 from trimtab.data.row_file import NO_LABEL, Tokens, write_row
 from trimtab.data.rows import Placed, Row, RowError
 from trimtab.data.sources import Source
+from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
@@ -23,6 +24,7 @@ SETTINGS_USED = (
     *("dataset_text_field", "dataset_columns", "prompt_format", "response_template"),
     *("completion_only_loss", "assistant_only_loss", "max_length", "overlong", "max_samples"),
     *("test_size", "seed", "chat_template_path", "eos_token", "additional_special_tokens"),
+    *("pad_token", "drop_fields", "first_reading"),
 )
 
 _BATCH_ROWS = 1024
@@ -30,12 +32,13 @@ _BATCH_CHARACTERS = 2**18
 
 
 class _Split:
-    def __init__(self, config: SFTConfig, file: BinaryIO) -> None:
+    def __init__(self, config: SFTConfig, file: BinaryIO, stops: Stops | None = None) -> None:
         self._config = config
         self._file = file
+        self._stops = stops
         self.summary = Summary()
 
-    def add(self, row: Tokens) -> None:
+    def add(self, row: Tokens, draft: Draft | None) -> None:
         summary, limit = self.summary, self._config.max_length
         overlong = limit is not None and len(row.ids) > limit
         kept = Tokens(row.ids[:limit], row.labels[:limit]) if overlong else row
@@ -51,6 +54,8 @@ class _Split:
             summary.supervised += supervised
             summary.longest = max(summary.longest, len(kept.ids))
             summary.truncated += overlong
+            if self._stops:
+                self._stops.add(row, draft)
 
 
 class _Waiting(NamedTuple):
@@ -138,11 +143,11 @@ class _Preparer:
 
     def _tokenise_batch(self) -> None:
         rows = tokenise([waiting.draft for waiting in self._batch], self.tokenizer)
-        for row, (_, place, split) in zip(rows, self._batch, strict=True):
-            self._add(row, place, split)
+        for row, (draft, place, split) in zip(rows, self._batch, strict=True):
+            self._add(row, place, split, draft)
         self._batch, self._batch_characters = [], 0
 
-    def _add(self, row: Tokens, place: str, split: _Split) -> None:
+    def _add(self, row: Tokens, place: str, split: _Split, draft: Draft | None = None) -> None:
         used = set(row.labels) - {NO_LABEL} | set(row.ids)
         for token in (min(used, default=0), max(used, default=0)):
             if not 0 <= token < self._vocabulary:
@@ -150,7 +155,7 @@ class _Preparer:
                     f"{place}: token id {token} is outside the model's vocabulary, 0 to "
                     f"{self._vocabulary - 1}; use the tokenizer that belongs to this model"
                 )
-        split.add(row)
+        split.add(row, draft)
 
 
 def prepare(
@@ -164,8 +169,9 @@ def prepare(
     config = SFTConfig(**settings)
     sources = {name: Source(*source) for name, source in given.items()}
     preparer = _Preparer(config, Path(folder), vocabulary)
+    stops = Stops(preparer.tokenizer)
     with Path(outputs["train"]).open("wb") as first, Path(outputs["eval"]).open("wb") as second:
-        train, held = _Split(config, first), _Split(config, second)
+        train, held = _Split(config, first, stops), _Split(config, second)
         is_held = preparer.held_out(sources["train"])
         preparer.read(sources["train"], train.summary, lambda i: held if is_held(i) else train)
         if "eval" in sources:
@@ -181,6 +187,9 @@ def prepare(
     return {
         "splits": {name: vars(summary) for name, summary in summaries.items()},
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,
+        "pad_token_id": preparer.tokenizer.backend.pad_token_id if config.pad_token else None,
+        "stop_tokens": list(stops.found().items()),
+        "never_stops": stops.fault,
     }
 
 

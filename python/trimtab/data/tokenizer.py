@@ -48,13 +48,14 @@ class Tokenizer:
         backend = auto_tokenizer.load(self._folder, self._config.model_name_or_path)
         if tokens := self._config.additional_special_tokens:
             backend.add_special_tokens({"additional_special_tokens": tokens}, False)  # keeps others
-        if token := self._config.eos_token:
-            if token not in backend.get_vocab():
-                raise InputError(
-                    f"eos_token is {token!r}, which is not a token of the vocabulary; "
-                    "additional_special_tokens adds one"
-                )
-            backend.eos_token = token
+        for name in ("eos_token", "pad_token"):
+            if token := getattr(self._config, name):
+                if token not in backend.get_vocab():
+                    raise InputError(
+                        f"{name} is {token!r}, which is not a token of the vocabulary; "
+                        "additional_special_tokens adds one"
+                    )
+                setattr(backend, name, token)
         if path := self._config.chat_template_path:
             backend.chat_template = read_template(path)
         return backend
