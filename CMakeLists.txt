@@ -3,7 +3,7 @@ project(trimtab LANGUAGES CXX)
 
 option(TRIMTAB_TESTS "Build the C++ tests" OFF)
 option(TRIMTAB_WERROR "Treat warnings, and register spills, as errors" OFF)
-set(TRIMTAB_CUDA ON CACHE STRING "Build the cuda kernels: ON (where nvcc is found), OFF or REQUIRED")
+option(TRIMTAB_CUDA "Build the cuda kernels" ON)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "trimtab runs on Linux only")

@@ -25,7 +25,7 @@ def run(*command, **options):
         pytest.param(["--no-build-isolation", "-Cbuild-dir=build", ROOT], id="the build tree"),
         pytest.param(
             ["-Ccmake.define.TRIMTAB_CUDA=OFF", f"git+{ROOT.as_uri()}"],
-            id="the git URL, without nvcc",
+            id="the git URL, without the cuda kernels",
             marks=pytest.mark.slow,
         ),
     ],
