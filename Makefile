@@ -5,21 +5,29 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-OPTIONS := TRIMTAB_WERROR=$(if $(CI),ON,OFF) TRIMTAB_CUDA=$(if $(CI),REQUIRED,ON)
+TRIMTAB_CUDA ?= ON
+OPTIONS := TRIMTAB_WERROR=$(if $(CI),ON,OFF) TRIMTAB_CUDA=$(TRIMTAB_CUDA)
 ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
 
-.PHONY: install demo test sanitize cluster-tools lint format docs benchmark benchmark-checkpoints clean
-install: .venv/installed
+.PHONY: install demo test test-install test-oldest sanitize cluster-tools lint format docs benchmark benchmark-checkpoints clean
+install: .venv/with-dev
 
-demo: install
+demo: .venv/with-demo
 	$(BIN)/python examples/demo/demo.py
 
 # With OpenMP's long spins, the two processes would slow each other several times over.
 test: install build/tests cluster-tools
 	$(BIN)/ctest --test-dir build --output-on-failure
 	GOMP_SPINCOUNT=3000 $(BIN)/pytest -n 2 --dist loadfile
+
+# Each of these builds the engine again, in a new environment.
+test-install: install
+	$(BIN)/pytest --slow tests/python/test_install.py::test_the_readme
+
+test-oldest: install
+	$(BIN)/pytest --slow tests/python/test_install.py::test_the_oldest_versions
 
 sanitize: .venv/build-tools doctest
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=Sanitize -DTRIMTAB_TESTS=ON \
@@ -54,17 +62,18 @@ clean:
 	rm -rf .venv build
 
 # DeepSpeed comes as source, and is built without isolation too: hence setuptools and wheel.
-.venv/build-tools: pyproject.toml
+.venv/build-tools: pyproject.toml CMakeLists.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trimtab needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' > $@.txt
-	$(BIN)/pip install --quiet -r $@.txt cmake ninja setuptools wheel
+	$(BIN)/python tools/requirements.py > $@.txt
+	$(BIN)/pip install --quiet -r $@.txt setuptools wheel
 	touch $@
 
-.venv/installed: .venv/build-tools $(ENGINE) $(PACKAGE)
+# The package with one of its extras. They share the build.
+.venv/with-%: .venv/build-tools $(ENGINE) $(PACKAGE)
 	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false \
-	  $(addprefix -Ccmake.define.,$(OPTIONS)) -e '.[dev]'
+	  $(addprefix -Ccmake.define.,$(OPTIONS)) -e '.[$*]'
 	touch $@
 
 # The tests of several nodes start their own Slurm, and skip without root or these programs.
@@ -77,6 +86,6 @@ doctest:
 	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
 
-build/tests: .venv/installed doctest
+build/tests: install doctest
 	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON $(addprefix -D,$(OPTIONS)) --log-level=WARNING
 	$(BIN)/cmake --build build

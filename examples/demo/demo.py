@@ -4,14 +4,16 @@ trimtab does not generate text, so the replies come from Transformers and PEFT.
 """
 
 import itertools
+import logging
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+import transformers
 import yaml
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 JOB = Path(__file__).with_name("job.yaml")
 QUESTIONS = ["What is the capital of Italy?", "Who wrote Pride and Prejudice?"]  # not in the data
@@ -36,8 +38,10 @@ def main() -> int:
     if status := subprocess.call([sys.executable, "-m", *command]):
         return status
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # PEFT imports it where it is installed, and it warns of 4-bit kernels that are not used here.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     name = yaml.safe_load(JOB.read_text())["model_name_or_path"]
     tokenizer = AutoTokenizer.from_pretrained(output)
     model = PeftModel.from_pretrained(
