@@ -18,6 +18,10 @@ from typing import Any
 from trimtab.errors import InputError, TrimtabError
 
 
+class OutOfTimeError(InputError):
+    """A child was ended by the timer ITIMER_PROF, which it had set for itself."""
+
+
 def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[int] = ()) -> Any:
     """Calls a module's function in a child that inherits the open files `descriptors`."""
     request = {"module": function.__module__, "name": function.__name__, "arguments": arguments}
@@ -29,6 +33,8 @@ def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[in
         pass_fds=descriptors,
         check=False,
     )
+    if child.returncode == -signal.SIGPROF:
+        raise OutOfTimeError(f"{function.__name__} ran past its limit of processor time")
     if child.returncode != 0:
         raise TrimtabError(
             f"the helper process for {function.__name__} ended with status {child.returncode}"

@@ -7,8 +7,12 @@ import trl
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from support import make_tokenizer
+from support import VOCABULARY, make_tokenizer
+from trimtab.data.dataset import Dataset as Tokenised
+from trimtab.data.row_file import read_rows
+from trimtab.settings.config import SFTConfig as Settings
 
+TOKENIZER = make_tokenizer()
 QUESTION = [{"role": "user", "content": "is the sky blue?"}]
 ANSWER = [{"role": "assistant", "content": "it is"}]
 DOLLY = {"instruction": "Name it.", "context": "the sea", "response": "green", "category": "x"}
@@ -43,4 +47,22 @@ def assert_equal(actual, expected):
 
 
 def supervised_text(row):
-    return make_tokenizer().decode([label for label in row["labels"] if label != -100])
+    return TOKENIZER.decode([label for label in row["labels"] if label != -100])
+
+
+def text_of(row):
+    return TOKENIZER.decode(row["input_ids"])
+
+
+def template(name):
+    return {"chat_template_path": str(TRL_TEMPLATES / f"{name}.jinja")}
+
+
+def dataset_rows(folder, rows=None, **settings):
+    """As the fixture `prepare`, without the command line, and also for rows in memory."""
+    config = Settings(**{"max_length": None} | settings)
+    with (
+        Tokenised(config, folder, VOCABULARY, train_rows=rows, previewing=True) as dataset,
+        Path(dataset.path("train")).open("rb") as file,
+    ):
+        return [{"input_ids": row.ids, "labels": row.labels} for row in read_rows(file)]

@@ -31,7 +31,14 @@ pytestmark = pytest.mark.usefixtures("children")
         ],
         ("qwen2_5", {"messages": TOOL_CHAT, "tools": TOOLS}),
         ("qwen3", {"messages": TOOL_CHAT, "tools": TOOLS}),
-        ("qwen3", {"messages": [m | {"reasoning_content": "hm"} for m in CHAT]}),
+        (
+            "qwen3",
+            {
+                "messages": [
+                    m | {"reasoning_content": "hm"} if m["role"] == "assistant" else m for m in CHAT
+                ]
+            },
+        ),
         ("qwen3", {"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False}}),
         ("llama3_1", {"messages": CHAT, "chat_template_kwargs": {"date_string": "1 May"}}),
         ("qwen2_5", {"prompt": CHAT[:4], "completion": CHAT[4:] + QUESTION + ANSWER}),
@@ -59,7 +66,7 @@ def test_assistant_only_loss_in_a_template_that_trl_does_not_know(trimtab, prepa
 def test_a_template_that_moves_the_system_turn_supervises_no_request(prepare, tmp_path):
     (tmp_path / "t.jinja").write_text(
         "{% for m in messages[1:] %}{% if m.role == 'user' %}["
-        "{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{{ messages[0].content if loop.revindex < 3 }}{{ m.content }}]"
         "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
     )
     settings = {"assistant_only_loss": True, "chat_template_path": tmp_path / "t.jinja"}

@@ -1,106 +1,191 @@
-"""Conversations: their turns however they are spelled, and their text in the chat template."""
+"""A conversation's text in the chat template, and the characters that are supervised."""
 
+import contextlib
+import itertools
+import json
 import re
-from typing import Any
+from functools import partial
 
-from trimtab.data.drafts import Chat, Draft, Dropped
-from trimtab.data.replies import Render, find_replies
-from trimtab.data.rows import Row, RowError, column, excerpt, tidied, unpacked
-from trimtab.data.tokenizer import Tokenizer
+from trimtab.data import omissions
+from trimtab.data.drafts import Chat, Draft, Dropped, common_prefix
+from trimtab.data.fields import way_out
+from trimtab.data.messages import USUAL_ROLES
+from trimtab.data.replies import find_replies
+from trimtab.data.rows import Row, RowError, excerpt
+from trimtab.data.stops import Stops
+from trimtab.data.tokenizer import Span, Tokenizer
 
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
-
-_KEYS = {"from": "role", "value": "content"}
-_USUAL_ROLES = ("system", "user", "assistant")
-_ROLES = {"human": "user", "gpt": "assistant"}
-_SHAREGPT_ROLES = _ROLES | {"observation": "tool", "function_response": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("chatgpt", "bing", "bard", "bot", "model"), "assistant")
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_MARK = "\U0010fffdturn\U0010fffd"
 
 
-def turns_of(row: Row, name: str) -> list[Row]:
-    turns = column(row, name, list, "a list of messages")
-    if not turns:
-        raise RowError(f'"{name}" has no message; remove the row')
-    return [_turn(turn, f'message {number} of "{name}"') for number, turn in enumerate(turns, 1)]
+class Chats:
+    def __init__(self, tokenizer: Tokenizer, stops: Stops, checks: bool) -> None:
+        """Without `checks`, a conversation goes to the template as it is, whatever that loses."""
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._checks = checks
+        self._omissions = omissions.Omissions()
 
+    def draft(self, chat: Chat, assistant_only: bool) -> Draft | Dropped:
+        """The prompt has no loss, and with `assistant_only` nor has any other role."""
+        if not chat.turns:
+            return Dropped("with no message left by drop_fields")
+        chat, text, restores = self._written(chat)
+        replies = [i for i, turn in enumerate(chat.turns) if turn["role"] == "assistant"]
+        if assistant_only and not replies:
+            return Dropped("with no assistant turn")
+        unusual = any(turn["role"] not in USUAL_ROLES for turn in chat.turns)
+        note = "with a role other than system, user, assistant or tool" if unusual else None
 
-def _turn(given: Any, place: str) -> Row:
-    fields = tidied((str(k), v) for k, v in given.items()) if isinstance(given, dict) else {}
-    turn = tidied((_KEYS.get(key, key), value) for key, value in fields.items())
-    if not isinstance(turn.get("role"), str) or not {"content", "tool_calls"} & turn.keys():
-        raise RowError(
-            f'{place} must have a "role" and a "content", or a "from" and a "value", but is '
-            f"{excerpt(given)}"
-        )
-    role = turn["role"].strip().lower()
-    content = _text(turn.get("content", ""), place)
-    if "from" not in fields:
-        return turn | {"role": _ROLES.get(role, role), "content": content}
-    if role == "function_call":
-        calls = unpacked(content)
-        calls = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, dict) and "name" in call for call in calls):
-            raise RowError(f'{place} must spell a call as JSON with a "name" and "arguments"')
-        tool_calls = [{"type": "function", "function": call} for call in calls]
-        return {"role": "assistant", "content": "", "tool_calls": tool_calls}
-    role = _SHAREGPT_ROLES.get(role, role)
-    if role not in (*_USUAL_ROLES, "tool"):
-        raise RowError(f"{place} is from {excerpt(role)}; expected human, gpt or system")
-    return turn | {"role": role, "content": content}
+        if assistant_only and not restores and self._has_markers(chat):
+            marked = self._marked(chat, text, replies)
+            if len(marked) == len(replies) or not chat.unlearned:
+                hidden = [s for i, s in zip(replies, marked, strict=False) if i in chat.unlearned]
+                return Draft(text, chat, marked, self._prompt(chat), note, hidden)
+        spans: dict[int, Span] = {}
+        if assistant_only or restores or chat.unlearned.intersection(replies):
+            text, spans = self._replies(chat, text, assistant_only or restores)
+        hidden = [span for index, span in spans.items() if index in chat.unlearned]
+        wanted = [span for index, span in spans.items() if index >= chat.prompt_turns]
+        if assistant_only:
+            return Draft(text, chat, wanted, None, note, hidden)
+        hidden = sorted(hidden + self._unlearned_requests(chat, text, restores))
+        if restores and chat.prompt_turns:  # the template would write the prompt differently
+            rest = [(start, len(text)) for start, _ in wanted[:1]]
+            return Draft(text, chat, rest, None, note, hidden)
+        return Draft(text, chat, None, self._prompt(chat), note, hidden)
 
+    def response(self, chat: Chat, with_history: bool) -> Draft:
+        """An instruction's row. Its last reply is supervised, and `with_history` each other."""
+        chat, text, restores = self._written(chat)
+        last = len(chat.turns) - 1
+        if restores or any(turn["role"] == "assistant" for turn in chat.turns[:last]):
+            text, found = self._replies(chat, text, restores)
+            spans = list(found.values()) if with_history else [found[last]]
+        else:
+            asked = chat.turns[:last]
+            prompt = self._tokenizer.render(asked, True, chat.variables)
+            start = common_prefix(prompt, text)
+            rewritten = prompt[start:]
+            if any(
+                turn["content"].strip() in rewritten for turn in asked if turn["content"].strip()
+            ):
+                marked = [*asked, {"role": "assistant", "content": _MARK}]
+                start = common_prefix(self._text(chat._replace(turns=marked)), text)
+            spans = [(start, len(text))]
+        # Templates put a newline after the end token, which a model never gets to write.
+        ended = text.rstrip().endswith(self._tokenizer.end_token)
+        return Draft(text.rstrip() if ended else text, chat, spans)
 
-def _text(content: Any, place: str) -> str:
-    """A content may also be a list of parts, as OpenAI's API has it."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
-    raise RowError(f"the content of {place} must be text, but is {excerpt(content)}")
+    def _text(self, chat: Chat, restores: bool = False) -> str:
+        text = self._tokenizer.render(chat.turns, False, chat.variables)
+        return self._replies(chat, text, True)[0] if restores else text
 
+    def _prompt(self, chat: Chat) -> str | None:
+        turns = chat.turns[: chat.prompt_turns]
+        return self._tokenizer.render(turns, True, chat.variables) if turns else None
 
-def _variables(row: Row) -> Row:
-    tools = unpacked(row.get("tools") or [])
-    others = unpacked(row.get("chat_template_kwargs") or {})
-    if not isinstance(tools, list) or not isinstance(others, dict):
-        raise RowError("tools must be a list, and chat_template_kwargs an object")
-    return {"tools": tools or None} | {k: v for k, v in others.items() if v is not None}
+    def _replies(self, chat: Chat, text: str, restores: bool) -> tuple[str, dict[int, Span]]:
+        render = partial(self._tokenizer.render, variables=chat.variables)
+        return find_replies(render, chat.turns, text, restores)
 
+    def _written(self, chat: Chat) -> tuple[Chat, str, bool]:
+        """The chat as its template takes it, its text, and whether replies need their starts back.
 
-def draft(
-    tokenizer: Tokenizer, row: Row, turns: list[Row], prompt_turns: int, assistant_only: bool
-) -> Draft | Dropped:
-    """The first `prompt_turns` have no loss, and with `assistant_only` nor has any other role."""
-    variables = _variables(row)
-    chat = Chat(turns, variables)
+        Refuses a chat of which anything else is not in the text.
+        """
+        if not self._checks:
+            return chat, self._text(chat), False
+        chat, text = self._with_arguments(self._fitted(chat))
+        if (lost := self._omissions.first(chat, text, self._text, False)) is None:
+            return chat, text, False
+        if lost.turn is not None and chat.turns[lost.turn]["role"] == "assistant":
+            restored = partial(self._text, restores=True)
+            with contextlib.suppress(RowError):
+                if (lost := self._omissions.first(chat, restored(chat), restored, True)) is None:
+                    return chat, text, True
+        assert lost is not None
+        raise omissions.refusal(lost, chat)
 
-    def render(some: list[Row], for_reply: bool) -> str:
-        return tokenizer.render(some, for_reply, variables)
-
-    text = render(turns, False)
-    for turn in turns:
-        if turn["role"] not in _USUAL_ROLES and not _is_rendered(turn, turns, text, render):
+    def _fitted(self, chat: Chat) -> Chat:
+        """Checks the row's variables, and gives the role `developer` the name that is known."""
+        for name in chat.variables.keys() - {"tools"}:
+            if self._tokenizer.is_option(name):
+                raise RowError(
+                    f"chat_template_kwargs sets {excerpt(name)}, but a row may only set variables "
+                    f"of the template; {way_out(name)}"
+                )
+        words = self._tokenizer.template_words(chat.variables)
+        for name in sorted(chat.variables.keys() - {"tools"} - words):
             raise RowError(
-                f"the chat template leaves out messages of the role {excerpt(turn['role'])}; "
-                "rename the role, or give another chat_template_path"
+                f"chat_template_kwargs sets {excerpt(name)}, which the chat template does not use; "
+                f"give a chat_template_path that does, or {way_out(name)}"
             )
-    prompt = render(turns[:prompt_turns], True) if prompt_turns else None
-    unusual = any(turn["role"] not in (*_USUAL_ROLES, "tool") for turn in turns)
-    note = "with a role other than system, user, assistant or tool" if unusual else None
-    if not assistant_only:
-        return Draft(text, chat, prompt=prompt, note=note)
-    if all(turn["role"] != "assistant" for turn in turns):
-        return Dropped("with no assistant turn")
-    if _GENERATION_MARKER.search(tokenizer.chat_template(variables)):
-        return Draft(text, chat, tokenizer.generation_spans(turns, variables), prompt, note)
-    text, spans = find_replies(render, turns, text, prompt_turns)
-    return Draft(text, chat, spans=spans, note=note)
+        if "developer" in words:
+            return chat
+        turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in chat.turns]
+        return chat._replace(turns=turns)
+
+    def _with_arguments(self, chat: Chat) -> tuple[Chat, str]:
+        """Some templates, such as DeepSeek-V3's, take a call's arguments only as JSON text."""
+        calls = [call["function"] for turn in chat.turns for call in turn.get("tool_calls", ())]
+        if not calls:
+            return chat, self._text(chat)
+        with contextlib.suppress(RowError):
+            text = self._text(chat)
+            own = "".join(turn["content"] for turn in chat.turns)
+            as_python = {repr(call["arguments"]) for call in calls} - {"{}"}
+            if not any(spelled in text and spelled not in own for spelled in as_python):
+                return chat, text
+        chat = chat._replace(turns=list(map(_with_encoded_arguments, chat.turns)))
+        text = self._text(chat)
+        if any(json.dumps(_encoded(call), ensure_ascii=False) in text for call in calls):
+            raise RowError("the chat template fails on the arguments of a tool call in this row")
+        return chat, text
+
+    def _has_markers(self, chat: Chat) -> bool:
+        return bool(_GENERATION_MARKER.search(self._tokenizer.chat_template(chat.variables)))
+
+    def _marked(self, chat: Chat, text: str, replies: list[int]) -> list[Span]:
+        """What the markers enclose, and the reply's end token if they stop short of it."""
+        spans = self._tokenizer.generation_spans(chat.turns, chat.variables)
+        ends = {self._stops.end(chat, index) for index in replies if self._checks} - {None}
+        tokens = tuple(map(self._tokenizer.backend.convert_ids_to_tokens, ends))
+        for number, (start, end) in enumerate(spans):
+            if tokens and not text[start:end].rstrip().endswith(tokens):
+                following = re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})").match(text, end)
+                spans[number] = (start, following.end() if following else end)
+        return spans
+
+    def _unlearned_requests(self, chat: Chat, text: str, restores: bool) -> list[Span]:
+        """The contents of other roles than the assistant that have a weight of 0."""
+        turns = list(chat.turns)
+        for index in chat.unlearned:
+            content = turns[index]["content"]
+            if turns[index]["role"] != "assistant" and (core := content.strip()):
+                turns[index] = turns[index] | {
+                    "content": content.replace(core, _MARK + core + _MARK)
+                }
+        if turns == chat.turns:
+            return []
+        parts = self._text(chat._replace(turns=turns), restores).split(_MARK)
+        if "".join(parts) != text or len(parts) % 2 == 0:
+            raise RowError(
+                "a message with a weight of 0 cannot be told from the others in the chat "
+                "template's text; set assistant_only_loss"
+            )
+        edges = list(itertools.accumulate(map(len, parts)))
+        return list(zip(edges[::2], edges[1::2], strict=False))
 
 
-def _is_rendered(turn: Row, turns: list[Row], text: str, render: Render) -> bool:
-    if turn["content"].strip() in text:
-        return True
-    emptied = [other | {"content": ""} if other is turn else other for other in turns]
-    return render(emptied, False) != text
+def _encoded(function: Row) -> str:
+    return json.dumps(function["arguments"], ensure_ascii=False, default=str)
+
+
+def _with_encoded_arguments(turn: Row) -> Row:
+    calls = [
+        call | {"function": call["function"] | {"arguments": _encoded(call["function"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trimtab import child
-from trimtab.data import cache
+from trimtab.data import cache, template_limits
 from trimtab.data.added_tokens import added_tokens
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.data.prepare import SETTINGS_USED, prepare
@@ -13,7 +13,7 @@ from trimtab.data.sources import Source, Sources
 from trimtab.data.summary import Summary, summary_lines
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
-from trimtab.files import read_text
+from trimtab.settings.chat_template import read_template_file
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates
 from trimtab.settings.values import PROMPT_FORMATS
@@ -136,7 +136,9 @@ def _tokenise(
             name: [(Path(file).suffix, cache.fingerprint(Path(file))) for file in source.files]
             for name, source in sources.items()
         }
-        template = config.prompt_format in PROMPT_FORMATS or read_text(Path(config.prompt_format))
+        template = config.prompt_format in PROMPT_FORMATS or read_template_file(
+            Path(config.prompt_format)
+        )
         return [settings, vocabulary, files, template, Tokenizer(folder, config).fingerprint()]
 
     def build(files: cache.Files) -> Any:
@@ -150,4 +152,9 @@ def _tokenise(
             descriptors=[*spooled, *(file.fileno() for file in files.values())],
         )
 
-    return cache.fetch(inputs, ["train", "eval"], build)
+    try:
+        return cache.fetch(inputs, ["train", "eval"], build)
+    except child.OutOfTimeError:
+        name = f"the chat template of {config.chat_template_path or config.model_name_or_path}"
+        name = name if config.prompt_format in PROMPT_FORMATS else config.prompt_format
+        raise template_limits.refusal(name, template_limits.TOO_SLOW) from None

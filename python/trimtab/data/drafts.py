@@ -12,6 +12,8 @@ from trimtab.data.tokenizer import Encoded, Span, Tokenizer
 class Chat(NamedTuple):
     turns: list[Row]
     variables: Row  # of the template
+    prompt_turns: int = 0  # the first so many have no loss
+    unlearned: frozenset[int] = frozenset()  # nor have the turns of these indices
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,7 @@ class Draft:
     spans: list[Span] | None = None  # the supervised characters, in order; None for all
     prompt: str | None = None  # TRL's rule: tokens that the text shares with this have no loss
     note: str | None = None  # counted in the summary
+    hidden: Sequence[Span] = ()  # in order; no token with one of these characters is supervised
 
     def __post_init__(self) -> None:
         try:
@@ -44,6 +47,9 @@ def tokenise(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Tokens]:
         prompt_tokens = iter(tokenizer.encode(prompts, from_template))
         for (i, draft), encoded in zip(group.items(), texts, strict=True):
             labels = encoded.ids if draft.spans is None else _labels(encoded, draft.spans)
+            if draft.hidden:
+                pairs = zip(labels, _labels(encoded, draft.hidden), strict=True)
+                labels = [label if hides == NO_LABEL else NO_LABEL for label, hides in pairs]
             if draft.prompt is not None:
                 masked = common_prefix(next(prompt_tokens).ids, encoded.ids)
                 labels = [NO_LABEL] * masked + labels[masked:]
@@ -51,7 +57,7 @@ def tokenise(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Tokens]:
     return [tokens[i] for i in range(len(drafts))]
 
 
-def _labels(encoded: Encoded, spans: list[Span]) -> list[int]:
+def _labels(encoded: Encoded, spans: Sequence[Span]) -> list[int]:
     """A token is supervised if any of its characters is."""
     labels = []
     span, supervised = 0, False

@@ -1,15 +1,19 @@
 """The forms that rows come in, and which of them a dataset has."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from trimtab.data import chat, instructions, token_ids
-from trimtab.data.drafts import Chat, Draft, Dropped
-from trimtab.data.instructions import CONTEXTS, RESPONSES, TemplateFile, Written
+from trimtab.data import instructions, messages, token_ids
+from trimtab.data.chat import Chats
+from trimtab.data.drafts import Draft, Dropped
+from trimtab.data.fields import DropFields, is_empty, is_learned, way_out
+from trimtab.data.first_reading import FirstReading
+from trimtab.data.instructions import CONTEXTS, RESPONSES, TemplateFile
 from trimtab.data.row_file import Tokens
-from trimtab.data.rows import Row, RowError, string
+from trimtab.data.rows import Row, RowError, string, unpacked
+from trimtab.data.stops import Stops
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
@@ -17,6 +21,9 @@ from trimtab.settings.values import PROMPT_FORMATS
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT conversations"}
 _COLUMNS = ("input_ids", "labels", "instruction", "prompt", *CONTEXTS, *RESPONSES, *_CONVERSATIONS)
+_FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
+_PROMPTING = ("system", "history", *_FOR_TEMPLATES)
+_MEDIA = ("images", "videos", "audios", "image", "video", "audio")
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,25 @@ def _if_empty(row: Row, *names: str) -> str | None:
     return next((f"with an empty {name}" for name in names if row.get(name) == ""), None)
 
 
+def _holds(text: str, value: object) -> bool:
+    if isinstance(found := unpacked(value), dict | list) and text:
+        return all(_holds(text, v) for v in (found.values() if isinstance(found, dict) else found))
+    return bool(text) and (not isinstance(found, str) or found.strip() in text)
+
+
 class Forms:
-    def __init__(self, config: SFTConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: SFTConfig, tokenizer: Tokenizer, stops: Stops) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._masks_prompt = config.completion_only_loss is not False
         self._loss = "the response" if self._masks_prompt else "every token"
         self._text_field = config.dataset_text_field.lower()
         built_in = config.prompt_format in PROMPT_FORMATS
-        self._template = None if built_in else TemplateFile(Path(config.prompt_format))
+        first = config.first_reading
+        self._template = None if built_in else TemplateFile(Path(config.prompt_format), first)
+        self.drop = DropFields(config.drop_fields)
+        self._reading = FirstReading(tokenizer) if first else messages.Reading(self.drop)
+        self._chats = Chats(tokenizer, stops, self._reading.checks)
 
     @property
     def columns(self) -> set[str]:
@@ -67,6 +84,28 @@ class Forms:
             return self._instruction_form(row)
         return self._text_form(row)
 
+    def convert(self, form: Form, row: Row) -> Tokens | Draft | Dropped:
+        """Also heeds the columns that mean the same in every form."""
+        if self._reading.checks:
+            rest = {name: value for name, value in row.items() if name not in form.columns}
+            if not is_learned(rest, "this row"):
+                return Dropped("with a weight of 0")
+            self._refuse_unplaced(rest, _MEDIA, "only text is trained, but this row has")
+            # As LlamaFactory and TRL mark a bad reply.
+            for name in ("kto_tag", "label") if "completion" in form.columns else ("kto_tag",):
+                if str(rest.get(name)).strip().lower() == "false":
+                    raise RowError(
+                        f'"{name}" is false, which marks a reply to avoid; remove such rows, or to '
+                        f"train on them, {way_out(name)}"
+                    )
+        return form.convert(row)
+
+    def _refuse_unplaced(self, row: Row, names: Iterable[str], why: str, text: str = "") -> None:
+        """A column that `text` already holds is not lost."""
+        for name in names if self._reading.checks else ():
+            if name in row and not is_empty(row[name]) and not _holds(text, row[name]):
+                raise RowError(f'{why} "{name}"; {way_out(name)}')
+
     def _refuse_assistant_only_loss(self) -> None:
         if self._config.assistant_only_loss:
             raise InputError("assistant_only_loss needs rows of messages; leave it out")
@@ -77,7 +116,7 @@ class Forms:
         return Form(
             f"token ids, with loss {loss}",
             ("input_ids", "attention_mask", *sources),
-            partial(token_ids.tokens_of, sources),
+            partial(token_ids.tokens_of, self._config, sources),
         )
 
     def _instruction_form(self, row: Row) -> Form:
@@ -92,27 +131,36 @@ class Forms:
         kind = "Dolly" if response == "response" else "Alpaca"
         if name == "auto":
             name = "chat" if self._tokenizer.has_chat_template else kind.lower()
-        write: Callable[[Row, str], Written]
-        if self._template:
-            write, columns = partial(self._template.write, response), self._template.columns
-            description = "rows in the prompt_format file"
-        else:
-            plain = {"alpaca": instructions.alpaca, "dolly": instructions.dolly}
-            write = plain.get(name) or partial(instructions.chat, self._tokenizer)
-            description, columns = f"{kind}, in the {name} format", ("instruction", *CONTEXTS)
+        checks, template = self._reading.checks, self._template
+        # LlamaFactory, whose column it is, learns the responses of a history too.
+        with_history = self._config.completion_only_loss is None
 
         def convert(row: Row) -> Draft:
-            text, start = write(row, string(row, response))
-            text = text if name == "chat" else self._tokenizer.ended(text)
-            spans = [(start, len(text))] if self._masks_prompt else None
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]
-            return Draft(
-                text,
-                Chat(turns, {}) if name == "chat" else None,
-                spans,
-                note=_if_empty(row, "instruction", response),
-            )
+            reply, note = string(row, response), _if_empty(row, "instruction", response)
+            if not (checks or template):
+                row = {key: value for key, value in row.items() if key not in messages.COLUMNS}
+            if name == "chat":
+                asked = [{"role": "user", "content": instructions.request(row)}]
+                chat = self._reading.chat(row, asked, [{"role": "assistant", "content": reply}])
+                draft = self._chats.response(chat, with_history)
+                return replace(draft, spans=draft.spans if self._masks_prompt else None, note=note)
+            if template:
+                written = template.write(response, row, reply)
+                unplaced = [
+                    key for key in (*CONTEXTS, *_PROMPTING) if not template.places(key, row)
+                ]
+                self._refuse_unplaced(row, unplaced, f"{name} does not place")
+            else:
+                self._refuse_unplaced(row, _FOR_TEMPLATES, f"the {name} format has no place for")
+                written = instructions.plain(name, self._tokenizer.end_token, row, reply)
+            text = self._tokenizer.ended(written.text)
+            spans = [*(written.history if with_history else ()), (written.start, len(text))]
+            return Draft(text, spans=spans if self._masks_prompt else None, note=note)
 
+        description = (
+            "rows in the prompt_format file" if template else f"{kind}, in the {name} format"
+        )
+        columns = template.columns if template else ("instruction", *CONTEXTS, *messages.COLUMNS)
         return Form(f"{description}, with loss on {self._loss}", (*columns, response), convert)
 
     def _completion_form(self, row: Row) -> Form:
@@ -121,18 +169,19 @@ class Forms:
         loss = self._loss
         if self._config.assistant_only_loss:
             loss = "the assistant's turns" + " of the completion" * self._masks_prompt
-        columns = ("prompt", "completion", *chat.TEMPLATE_COLUMNS)
+        columns = ("prompt", "completion", *messages.COLUMNS)
         return Form(f"prompt and completion, with loss on {loss}", columns, self._completion)
 
     def _completion(self, row: Row) -> Draft | Dropped:
         assistant_only = self._config.assistant_only_loss
         if isinstance(row.get("prompt"), list) or assistant_only:
-            prompt = chat.turns_of(row, "prompt")
-            turns = prompt + chat.turns_of(row, "completion")
-            masked = len(prompt) if self._masks_prompt else 0
-            return chat.draft(self._tokenizer, row, turns, masked, assistant_only)
+            prompt, rest = (self._reading.turns(row, name) for name in ("prompt", "completion"))
+            chat = self._reading.chat(row, prompt, rest)
+            chat = chat if self._masks_prompt else chat._replace(prompt_turns=0)
+            return self._chats.draft(chat, assistant_only)
         text = string(row, "prompt")
         whole = text + self._tokenizer.ended(string(row, "completion"))
+        self._refuse_unplaced(row, _PROMPTING, "a prompt that is no list of messages lacks", text)
         prompt_text = text if self._masks_prompt else None
         return Draft(whole, prompt=prompt_text, note=_if_empty(row, "completion"))
 
@@ -144,13 +193,15 @@ class Forms:
                 "assistant_only_loss"
             )
         loss = "the assistant's turns" if assistant_only else "every token"
-        return Form(
-            f"{_CONVERSATIONS[name]}, with loss on {loss}",
-            (name, *chat.TEMPLATE_COLUMNS),
-            lambda row: chat.draft(
-                self._tokenizer, row, chat.turns_of(row, name), 0, assistant_only
-            ),
-        )
+
+        def convert(row: Row) -> Draft | Dropped:
+            turns = self._reading.turns(row, name)
+            if turns and turns[-1]["role"] != "assistant":
+                self._refuse_unplaced(row, ["chosen"], "the messages do not end with the reply in")
+            return self._chats.draft(self._reading.chat(row, [], turns), assistant_only)
+
+        description = f"{_CONVERSATIONS[name]}, with loss on {loss}"
+        return Form(description, (name, *messages.COLUMNS), convert)
 
     def _text_form(self, row: Row) -> Form:
         if self._text_field not in row:
@@ -168,6 +219,8 @@ class Forms:
     def _text(self, row: Row) -> Draft | Dropped:
         text, marker = string(row, self._text_field), self._config.response_template
         whole = self._tokenizer.ended(text)
+        if self._text_field == "text":  # or else the setting has left the other columns out
+            self._refuse_unplaced(row, _PROMPTING, "the text of this row lacks its", text)
         if marker is None:
             return Draft(whole)
         if marker not in text:

@@ -1,16 +1,17 @@
 """Alpaca and Dolly rows as text, in each prompt_format."""
 
 import string as strings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from trimtab.data.drafts import common_prefix
+from trimtab.data.fields import structured
+from trimtab.data.messages import opening
 from trimtab.data.rows import Row, RowError, string
-from trimtab.data.tokenizer import Tokenizer
+from trimtab.data.template_limits import TemplateLimits, failing_on_a_row
+from trimtab.data.tokenizer import Span
 from trimtab.errors import InputError, reason_of
-from trimtab.files import read_text
-
-Written = tuple[str, int]  # a row's text, and where its response starts
+from trimtab.settings.chat_template import read_template_file
 
 CONTEXTS = ("context", "input")
 RESPONSES = ("response", "output", "completion")
@@ -19,6 +20,12 @@ _TASK = "Below is an instruction that describes a task"
 _PAIRED = ", paired with an input that provides further context"
 _REQUEST = "Write a response that appropriately completes the request."
 _MARK = "\U0010fffdresponse\U0010fffd"
+
+
+class Written(NamedTuple):
+    text: str
+    start: int  # of the response
+    history: Sequence[Span] = ()  # its responses
 
 
 def _context(row: Row) -> str:
@@ -31,49 +38,50 @@ def _context(row: Row) -> str:
     return given[0] if given else ""
 
 
-def alpaca(row: Row, response: str) -> Written:
-    context = _context(row)
-    prompt = (
-        f"{_TASK}{_PAIRED if context else ''}. {_REQUEST}\n\n"
-        f"### Instruction:\n{string(row, 'instruction')}\n\n"
-        + (f"### Input:\n{context}\n\n" if context else "")
-        + "### Response:\n"
-    )
-    return prompt + response, len(prompt)
-
-
-def dolly(row: Row, response: str) -> Written:
-    context = _context(row)
-    prompt = (
-        f"{_TASK}. {_REQUEST}\n\n### Instruction:\n{string(row, 'instruction')}\n\n"
-        + (f"Input:\n{context}\n\n" if context else "")
-        + "### Response:\n"
-    )
-    return f"{prompt}{response}\n\n### End", len(prompt)
-
-
-def chat(tokenizer: Tokenizer, row: Row, response: str) -> Written:
+def request(row: Row) -> str:
+    """The user's turn."""
     instruction, context = string(row, "instruction"), _context(row)
-    request = {"role": "user", "content": f"{instruction}\n\n{context}" if context else instruction}
-    prompt = tokenizer.render([request], True, {})
-    text = tokenizer.render([request, {"role": "assistant", "content": response}], False, {})
-    start = common_prefix(prompt, text)
-    if instruction.strip() and instruction.strip() in prompt[start:]:  # the request was rewritten
-        marked = tokenizer.render([request, {"role": "assistant", "content": _MARK}], False, {})
-        start = common_prefix(marked, text)
-    # Templates put a newline after the end token, which a model never gets to write.
-    return text.rstrip() if text.rstrip().endswith(tokenizer.end_token) else text, start
+    return f"{instruction}\n\n{context}" if context else instruction
+
+
+def plain(name: str, end_token: str, row: Row, response: str) -> Written:
+    """The formats alpaca and dolly. A system prompt comes first, and a history after the task."""
+    context = _context(row)
+    is_alpaca = name == "alpaca"
+    ending = "" if is_alpaca else "\n\n### End"
+    text = f"{_TASK}{_PAIRED if context and is_alpaca else ''}. {_REQUEST}\n\n"
+    spans = []
+    for turn in opening(row, []):
+        if turn["role"] == "system":
+            text = f"{turn['content']}\n\n{text}"
+        elif turn["role"] == "user":
+            text += f"### Instruction:\n{turn['content']}\n\n### Response:\n"
+        else:
+            reply = turn["content"] + ending + end_token
+            spans.append((len(text), len(text) + len(reply)))
+            text += f"{reply}\n\n"
+    text += f"### Instruction:\n{string(row, 'instruction')}\n\n"
+    if context:
+        text += f"{'### ' if is_alpaca else ''}Input:\n{context}\n\n"
+    text += "### Response:\n"
+    return Written(text + response + ending, len(text), spans)
 
 
 class TemplateFile:
     """Text with {column} fields, or Jinja. A response that it does not place is appended."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, as_given: bool) -> None:
+        """With `as_given`, a value is placed as its reader gave it."""
         self._path = path
-        source = read_text(path)
+        self._as_given = as_given
+        self._limits = TemplateLimits(str(path))
+        source = read_template_file(path)
         parse = _jinja if path.suffix.lower() in (".jinja", ".j2") else _fields
         try:
-            self._names, self._fill = parse(source)
+            with self._limits.running():
+                self._names, self._fill = parse(source)
+        except InputError:
+            raise
         except Exception as error:  # Jinja's errors, or the ValueError of an unpaired brace
             raise InputError(
                 f"{path} is not a valid prompt_format ({reason_of(error)}); write columns as "
@@ -85,23 +93,31 @@ class TemplateFile:
 
     def write(self, response_column: str, row: Row, response: str) -> Written:
         values = {name: self._value(name.lower(), response_column, row) for name in self._names}
-        try:
-            prompt, placed, ending = self._fill(values).partition(_MARK)
-        except Exception as error:  # a template can raise anything
-            raise RowError(f"{self._path} fails on this row: {reason_of(error)}") from None
+        with self._limits.running(), failing_on_a_row(str(self._path)):
+            text = self._fill(values)
+        prompt, placed, ending = text.partition(_MARK)
+        self._limits.check_length(len(text) + len(response) * ending.count(_MARK), row)
         if not placed and _MARK in values.values():
             raise RowError(f"{self._path} must write the response as it is, with no filter")
         # The newline that ends a file is not part of the row.
-        return prompt + response + ending.removesuffix("\n").replace(_MARK, response), len(prompt)
+        ending = ending.removesuffix("\n").replace(_MARK, response)
+        return Written(prompt + response + ending, len(prompt))
+
+    def places(self, name: str, row: Row) -> bool:
+        stands_in = name in CONTEXTS and any(c in self.columns and c not in row for c in CONTEXTS)
+        return name in self.columns or stands_in
 
     def _value(self, name: str, response_column: str, row: Row) -> object:
         if name == response_column or (name in RESPONSES and name not in row):
             return _MARK
         if name in CONTEXTS and name not in row:
             return "" if set(CONTEXTS) <= set(self.columns) else _context(row)
+        if name not in row and name in ("system", "history", "tools"):
+            return ""
         if name not in row:
             raise RowError(f'{self._path} places "{name}", which is missing or null in this row')
-        return row[name]
+        is_text = isinstance(row[name], str) and name not in ("history", "tools")
+        return row[name] if is_text or self._as_given else structured(row[name])
 
 
 def _fields(source: str) -> tuple[list[str], Callable[[Row], str]]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, Self
 
-from trimtab.data.rows import LONGEST_ROW, TOO_DEEP, TOO_LONG, RowError, excerpt
+from trimtab.data.rows import LONGEST_ROW, OPAQUE, TOO_DEEP, TOO_LONG, RowError, excerpt
 from trimtab.errors import InputError
 
 Rows = Iterable[Mapping[str, Any]]
@@ -59,7 +59,7 @@ def _line(row: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays and tensors become lists. Anything else can only be in a column that goes unused."""
+    """Arrays and tensors become lists. Anything else is refused if its column is used."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return dict(value) if isinstance(value, Mapping) else {"object of type": type(value).__name__}
+    return dict(value) if isinstance(value, Mapping) else {OPAQUE: type(value).__name__}

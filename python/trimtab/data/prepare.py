@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trimtab.data.drafts import Draft, Dropped, tokenise
+from trimtab.data.fields import WEIGHTS
 from trimtab.data.forms import Form, Forms
 from trimtab.data.row_file import NO_LABEL, Tokens, write_row
 from trimtab.data.rows import Placed, Row, RowError
@@ -73,7 +74,8 @@ class _Preparer:
             for old, new in (config.dataset_columns or {}).items()
         }
         self.tokenizer = Tokenizer(folder, config)
-        self._forms = Forms(config, self.tokenizer)
+        self.stops = Stops(self.tokenizer)
+        self._forms = Forms(config, self.tokenizer, self.stops)
         self._batch: list[_Waiting] = []
         self._batch_characters = 0
 
@@ -101,14 +103,18 @@ class _Preparer:
         form: Form | None = None
         columns: dict[str, None] = {}
         skipped: Counter[str] = Counter()
+        drop = self._forms.drop
+        left_out = Counter(dict.fromkeys(drop.names, 0))
         for index, (place, original) in enumerate(self._rows(source, skipped)):
             try:
-                row = self._rename(original)
+                row = drop.kept(self._rename(original))
                 form = form or self._forms.choose(row)
-                self._take(form.convert(row), place, split_of(index))
+                self._take(self._forms.convert(form, row), place, split_of(index))
             except RowError as error:
                 raise InputError(f"{place}: {error}") from None
             columns |= dict.fromkeys(original)
+            left_out.update(drop.met)
+            drop.met.clear()
         self._tokenise_batch()
         if form is None:
             raise InputError(f"{source.label} has no rows")
@@ -118,8 +124,12 @@ class _Preparer:
             )
         summary.form = form.description
         summary.notes |= skipped
+        summary.notes.update(
+            {f"with {name} left out by drop_fields": n for name, n in left_out.items()}
+        )
+        used = {*form.columns, *drop.names, *(() if self._config.first_reading else WEIGHTS)}
         summary.unused_columns = [
-            name for name in columns if self._renamed.get(name, name) not in form.columns
+            name for name in columns if self._renamed.get(name, name) not in used
         ]
 
     def _rename(self, row: Row) -> Row:
@@ -169,7 +179,7 @@ def prepare(
     config = SFTConfig(**settings)
     sources = {name: Source(*source) for name, source in given.items()}
     preparer = _Preparer(config, Path(folder), vocabulary)
-    stops = Stops(preparer.tokenizer)
+    stops = preparer.stops
     with Path(outputs["train"]).open("wb") as first, Path(outputs["eval"]).open("wb") as second:
         train, held = _Split(config, first, stops), _Split(config, second)
         is_held = preparer.held_out(sources["train"])

@@ -17,19 +17,21 @@ _OPEN_TAG = re.compile(r"[<\[][^>\]\s]*\Z")
 _MARK = "\U0010fffdreply\U0010fffd"
 
 
-def find_replies(render: Render, turns: list[Row], text: str, first: int) -> tuple[str, list[Span]]:
-    """The text to train on, and in it the replies from turn `first` on.
+def find_replies(
+    render: Render, turns: list[Row], text: str, restores: bool
+) -> tuple[str, dict[int, Span]]:
+    """The text to train on, and in it the replies, by the indices of their turns.
 
-    That is `text`, except that a reply keeps a start, such as its reasoning, which the template
-    removes once another turn follows: the model has to write it each time.
+    That is `text`, except that with `restores` a reply keeps a start, such as its reasoning, which
+    the template removes once another turn follows: the model has to write it each time.
     """
     if len(turns) > MOST_TURNS:
         raise RowError(
-            f"{len(turns):,} messages are over the limit of {MOST_TURNS:,} for assistant_only_loss "
-            "with this chat template; split the conversation"
+            f"{len(turns):,} messages are over the limit of {MOST_TURNS:,} for finding the replies "
+            "in this chat template; split the conversation"
         )
     result, done = "", 0
-    spans: list[Span] = []
+    spans: dict[int, Span] = {}
     for index, turn in enumerate(turns):
         if turn["role"] != "assistant":
             continue
@@ -42,14 +44,13 @@ def find_replies(render: Render, turns: list[Row], text: str, first: int) -> tup
             start, end = _locate(render, turns, index, prompt, text)
         start = max(start, done)
         result += text[done:start]
-        if reply is None or not reply.endswith(text[start:end]):
+        if reply is None or not restores or not reply.endswith(text[start:end]):
             reply = text[start:end]
         else:  # what the prompt writes for the model, such as an empty reasoning, stays too
             result += _after(text[:start], prompt or "") or ""
         result += reply
         done = end
-        if index >= first:
-            spans.append((len(result) - len(reply), len(result)))
+        spans[index] = (len(result) - len(reply), len(result))
     return result + text[done:], spans
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 from trimtab.files import unique_keys
@@ -16,6 +17,7 @@ LONGEST_ROW = 16 * 2**20  # characters
 DEEPEST_ROW = 64  # levels of lists and objects
 TOO_LONG = f"longer than the limit of {LONGEST_ROW:,} characters a row"
 TOO_DEEP = f"nested too deeply; the limit is {DEEPEST_ROW} levels of lists and objects"
+OPAQUE = "object of type"  # the key of what stands for a value that JSON cannot hold
 
 _LONGEST_PYTHON = 2**20  # its parser takes hundreds of bytes a character
 
@@ -70,14 +72,36 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def column(row: Row, name: str, kind: type, expected: str) -> Any:
+def is_whole(value: Any) -> bool:
+    """Whether a float may have been an integer before Arrow, pandas or a workbook stored it."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+
+
+def as_text(value: Any) -> str | None:
+    """A text, or a number written out. None for anything else."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        return None
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(int(value) if is_whole(value) else value)
+
+
+def _given(row: Row, name: str) -> Any:
     if name not in row:
         raise RowError(f'"{name}" is missing or null; every row needs the columns of the first')
-    value = row[name] if kind is str else unpacked(row[name])
+    return row[name]
+
+
+def column(row: Row, name: str, kind: type, expected: str) -> Any:
+    value = unpacked(_given(row, name))
     if not isinstance(value, kind):
         raise RowError(f'"{name}" must be {expected}, but is {excerpt(value)}')
     return value
 
 
 def string(row: Row, name: str) -> str:
-    return str(column(row, name, str, "a string"))
+    if (text := as_text(_given(row, name))) is None:
+        raise RowError(f'"{name}" must be a string or a number, but is {excerpt(row[name])}')
+    return text

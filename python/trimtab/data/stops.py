@@ -29,7 +29,12 @@ class Stops:
         """Takes a row before max_length cuts it: a cut does not change what ends its replies."""
         if draft is not None and draft.chat is not None:
             for index, turn in enumerate(draft.chat.turns):
-                if turn["role"] == "assistant" and (end := self.end(draft.chat, index)) is not None:
+                learned = index >= draft.chat.prompt_turns and index not in draft.chat.unlearned
+                if (
+                    learned
+                    and turn["role"] == "assistant"
+                    and (end := self.end(draft.chat, index)) is not None
+                ):
                     self._counts[end] += 1
             return
         end = len(row.labels)

@@ -6,14 +6,14 @@ from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
 
+def _masks(config: SFTConfig) -> list[str]:
+    return ["completion_mask"] * (config.completion_only_loss is not False) + ["assistant_masks"]
+
+
 def label_columns(config: SFTConfig, first: Row) -> list[str]:
     """Every row needs the first's label columns: one without would train on its prompt."""
     wanted = config.completion_only_loss
-    if "labels" in first:
-        sources = ["labels"]
-    else:
-        masks = ["completion_mask"] * (wanted is not False) + ["assistant_masks"]
-        sources = [name for name in masks if name in first]
+    sources = ["labels"] if "labels" in first else [n for n in _masks(config) if n in first]
     if wanted and not sources:
         raise InputError("completion_only_loss needs labels or a completion_mask; leave it out")
     if wanted is False and "labels" in sources:
@@ -23,19 +23,32 @@ def label_columns(config: SFTConfig, first: Row) -> list[str]:
     return sources
 
 
-def tokens_of(sources: list[str], row: Row) -> Tokens:
-    ids = _integers(row, "input_ids")
-    if "attention_mask" in row and not all(_integers(row, "attention_mask", len(ids))):
-        raise RowError("attention_mask marks padding; give rows without padding")
+def tokens_of(config: SFTConfig, sources: list[str], row: Row) -> Tokens:
+    ids = labels = _integers(row, "input_ids")
     if "labels" in sources:
-        return Tokens(ids, _integers(row, "labels", len(ids)))
-    if "labels" in row:
-        raise RowError('this row has "labels", but the first has none; give them in all or none')
-    labels = ids
-    for name in sources:
-        mask = _integers(row, name, len(ids))
-        labels = [label if keep else NO_LABEL for label, keep in zip(labels, mask, strict=True)]
-    return Tokens(ids, labels)
+        labels = _integers(row, "labels", len(ids))
+    else:
+        for name in ("labels", *(() if config.first_reading else _masks(config))):
+            if name in row and name not in sources:
+                raise RowError(
+                    f'this row has "{name}", but the first has none; give them in all or none'
+                )
+        for name in sources:
+            mask = _integers(row, name, len(ids))
+            labels = [label if keep else NO_LABEL for label, keep in zip(labels, mask, strict=True)]
+    if "attention_mask" not in row:
+        return Tokens(ids, labels)
+    mask = _integers(row, "attention_mask", len(ids))
+    if not {0, 1}.issuperset(mask) and not config.first_reading:
+        raise RowError(
+            "attention_mask has other numbers than 0 and 1, as for rows that are already packed; "
+            "give each on its own, and set packing"
+        )
+    start = next((index for index, attended in enumerate(mask) if attended), 0)
+    end = start + len(mask) - mask.count(0)
+    if not all(mask[start:end]):
+        raise RowError("attention_mask has a 0 between tokens; pad a row only at its ends")
+    return Tokens(ids[start:end], labels[start:end])
 
 
 def _integers(row: Row, name: str, length: int | None = None) -> list[int]:

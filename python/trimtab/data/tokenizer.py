@@ -1,12 +1,15 @@
 """A model's tokenizer and chat template, through Transformers."""
 
-from functools import cached_property
+import inspect
+import re
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab import auto_tokenizer, hub
 from trimtab.data import cache
-from trimtab.data.rows import Row, RowError
+from trimtab.data.rows import Row
+from trimtab.data.template_limits import TemplateLimits, failing_on_a_row
 from trimtab.errors import InputError, reason_of
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
@@ -27,6 +30,8 @@ class Tokenizer:
     def __init__(self, folder: Path, config: SFTConfig) -> None:
         self._folder = folder
         self._config = config
+        owner = config.chat_template_path or config.model_name_or_path
+        self._limits = TemplateLimits(f"the chat template of {owner}")
 
     @property
     def exists(self) -> bool:
@@ -110,24 +115,40 @@ class Tokenizer:
         except ValueError as error:
             raise InputError(f"{reason_of(error)}; give one as chat_template_path") from None
 
+    def template_words(self, variables: Row) -> frozenset[str]:
+        return _words(self.chat_template(variables))
+
+    def is_option(self, name: str) -> bool:
+        """Whether apply_chat_template would act on a name, and not hand it to the template."""
+        return name in self._options
+
+    @cached_property
+    def _options(self) -> set[str]:
+        named = inspect.signature(self.backend.apply_chat_template).parameters
+        return {*named, "messages", "conversations"} - {"tools", "documents"}
+
     def render(self, turns: list[Row], for_reply: bool, variables: Row) -> str:
         template = self.chat_template(variables)
-        try:
-            options = {"chat_template": template, "add_generation_prompt": for_reply}
-            return str(
-                self.backend.apply_chat_template(turns, tokenize=False, **variables | options)
-            )
-        except Exception as error:  # a template can raise anything
-            raise RowError(f"the chat template fails on this row: {reason_of(error)}") from None
+        options = {"chat_template": template, "add_generation_prompt": for_reply}
+        with self._limits.running(len(turns)), failing_on_a_row("the chat template"):
+            text = self.backend.apply_chat_template(turns, tokenize=False, **variables | options)
+        self._limits.check_length(len(text), (turns, variables))
+        return str(text)
 
     def generation_spans(self, turns: list[Row], variables: Row) -> list[Span]:
         """What the template's {% generation %} markers enclose in the text of `render`."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         options = {"chat_template": self.chat_template(variables), "add_generation_prompt": False}
-        _, (spans,) = render_jinja_template(
-            [turns],
-            return_assistant_tokens_mask=True,
-            **self.backend.special_tokens_map | variables | options,
-        )
+        with self._limits.running(len(turns)), failing_on_a_row("the chat template"):
+            _, (spans,) = render_jinja_template(
+                [turns],
+                return_assistant_tokens_mask=True,
+                **self.backend.special_tokens_map | variables | options,
+            )
         return list(spans)
+
+
+@lru_cache(maxsize=8)
+def _words(template: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", template))

@@ -8,13 +8,23 @@ from trimtab.errors import InputError
 from trimtab.files import read_json_object, read_text
 from trimtab.settings.config import SFTConfig
 
+LARGEST_TEMPLATE = 2**20
 _CONFIG = "tokenizer_config.json"
+
+
+def read_template_file(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > LARGEST_TEMPLATE:
+        raise InputError(
+            f"{path} is larger than the limit of {LARGEST_TEMPLATE:,} bytes for a template; "
+            "check that it is the file you meant"
+        )
+    return read_text(path)
 
 
 def read_template(name: str) -> str:
     path = Path(name)
     if path.name != _CONFIG:
-        return read_text(path)
+        return read_template_file(path)
     template = read_json_object(path).get("chat_template")
     if isinstance(template, list):
         template = {named["name"]: named["template"] for named in template}.get("default")

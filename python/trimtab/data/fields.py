@@ -1,0 +1,64 @@
+"""What a row says besides its text: its weight, and the fields that drop_fields leaves out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trimtab.data.rows import OPAQUE, Row, RowError, excerpt, is_whole, unpacked
+
+WEIGHTS = ("weight", "loss", "loss_weight")
+_LEARNED = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
+
+def way_out(name: str) -> str:
+    return f"leave it out on purpose with --drop_fields {name[:40]}"
+
+
+class DropFields:
+    def __init__(self, names: Iterable[str] | None) -> None:
+        self.names = [name.strip().lower() for name in names or ()]
+        self.met: set[str] = set()  # until whoever counts them clears it
+
+    def drops(self, name: str) -> bool:
+        if found := name.lower() in self.names:
+            self.met.add(name.lower())
+        return found
+
+    def kept(self, fields: Row) -> Row:
+        return {k: v for k, v in fields.items() if not self.drops(k)} if self.names else fields
+
+
+def is_empty(value: Any) -> bool:
+    """A table has no other way to say that a cell is absent."""
+    return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], {})
+
+
+def is_learned(fields: Row, owner: str) -> bool:
+    learned = True
+    for name in WEIGHTS:
+        if name in fields and not is_empty(value := fields[name]):
+            if (word := str(value).strip().lower()) not in _LEARNED:
+                raise RowError(
+                    f'the "{name}" of {owner} is {excerpt(value)}, but a token is supervised '
+                    f"or not; write 1 or 0, or {way_out(name)}"
+                )
+            learned &= _LEARNED[word]
+    return learned
+
+
+def structured(value: Any) -> Any:
+    """Lists and objects, the same whether or not they were stored in Arrow.
+
+    Arrow pads an object with nulls for the keys of others, and writes 1 as 1.0 beside a fraction.
+    It leaves JSON in a string alone, so that is taken as it is.
+    """
+    return unpacked(value) if isinstance(value, str) else _unpadded(value)
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, dict):
+        if OPAQUE in value:
+            raise RowError(f"a {value[OPAQUE]} is no text, number, list or dict; convert it to one")
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_unpadded(item) for item in value]
+    return int(value) if is_whole(value) else value
