@@ -109,6 +109,7 @@ def test_rows_are_shown_as_text_with_the_supervised_part_marked(trimtab, job, tm
     shown = trimtab.ok("data", **job | {"dataset_name": path}).out
     assert "<s>[red]a\\x1b[2J« :smile:</s>»" in shown
     assert "columns not used: id" in shown
+    assert f"from {path}" in shown
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

@@ -9,6 +9,7 @@ from typing import IO, Any
 from trimtab import child, hub
 from trimtab.data import cache
 from trimtab.data.tokenizer import Tokenizer
+from trimtab.errors import writing
 from trimtab.settings.config import SFTConfig
 
 _ARCHIVE = "tokenizer.zip"
@@ -56,7 +57,11 @@ def _fetch(config: SFTConfig, folder: Path) -> cache.Entry | None:
 def add_tokens(folder: str, tokens: list[str], output: str) -> dict[str, Any]:
     """Writes the tokenizer's new files to the archive `output`. Runs in a child process."""
     backend = Tokenizer(Path(folder), SFTConfig(additional_special_tokens=tokens)).backend
-    with tempfile.TemporaryDirectory() as saved, zipfile.ZipFile(output, "w") as archive:
+    with (
+        writing(f"the tokenizer with added tokens, in {Path(output).resolve().parent}"),
+        tempfile.TemporaryDirectory() as saved,
+        zipfile.ZipFile(output, "w") as archive,
+    ):
         backend.save_pretrained(saved)
         for path in hub.tokenizer_files(Path(saved)):
             archive.write(path, path.relative_to(saved))

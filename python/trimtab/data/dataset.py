@@ -59,6 +59,7 @@ class Dataset:
                 if rows is not None
             }
             sources = _sources(config, spooled, evaluating)
+            self._files = {name: source.describe() for name, source in sources.items()}
             descriptors = [rows.file.fileno() for rows in spooled.values()]
             self._entry = _tokenise(config, tokenizer_folder, self.vocabulary, sources, descriptors)
         result = self._entry.result
@@ -91,8 +92,10 @@ class Dataset:
         return max(summary.longest for summary in self.splits.values())
 
     def describe(self) -> list[str]:
-        splits = self.splits.items()
-        return [line for name, split in splits for line in summary_lines(name.capitalize(), split)]
+        lines = []
+        for name, split in self.splits.items():
+            lines += summary_lines(name.capitalize(), split, self._files.get(name, ()))
+        return lines
 
 
 def _refuse_clashes(config: SFTConfig, has_train_rows: bool, has_eval_rows: bool) -> None:
@@ -133,7 +136,13 @@ def _tokenise(
 
     def inputs() -> Any:
         files = {
-            name: [(Path(file).suffix, cache.fingerprint(Path(file))) for file in source.files]
+            name: [
+                source._replace(label="", files=[]),
+                *(
+                    (path.suffixes[-2:], cache.fingerprint(path))
+                    for path in map(Path, source.files)
+                ),
+            ]
             for name, source in sources.items()
         }
         template = config.prompt_format in PROMPT_FORMATS or read_template_file(

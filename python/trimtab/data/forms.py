@@ -9,7 +9,7 @@ from trimtab.data import instructions, messages, token_ids
 from trimtab.data.chat import Chats
 from trimtab.data.drafts import Draft, Dropped
 from trimtab.data.fields import DropFields, is_empty, is_learned, way_out
-from trimtab.data.first_reading import FirstReading
+from trimtab.data.first_messages import FirstReading
 from trimtab.data.instructions import CONTEXTS, RESPONSES, TemplateFile
 from trimtab.data.row_file import Tokens
 from trimtab.data.rows import Row, RowError, string, unpacked

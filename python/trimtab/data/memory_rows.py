@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Any, Self
 
 from trimtab.data.rows import LONGEST_ROW, OPAQUE, TOO_DEEP, TOO_LONG, RowError, excerpt
-from trimtab.errors import InputError
+from trimtab.errors import InputError, writing
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -28,13 +28,17 @@ class SpooledRows:
                 "dataset, such as dataset['train']"
             )
         file = tempfile.TemporaryFile()  # noqa: SIM115
+        name = f"the copy of {label} in {tempfile.gettempdir()}"
         for number, row in enumerate(itertools.islice(rows, most), 1):
             try:
-                file.write(_line(row))
+                line = _line(row)
             except RowError as error:
                 file.close()
                 raise InputError(f"{label}, row {number}: {error}") from None
-        file.flush()
+            with writing(name):
+                file.write(line)
+        with writing(name):
+            file.flush()
         return cls(file, label)
 
     def __enter__(self) -> Self:

@@ -17,7 +17,7 @@ from trimtab.data.sources import Source
 from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
-from trimtab.errors import InputError
+from trimtab.errors import InputError, writing
 from trimtab.settings.config import SFTConfig
 
 # The child is given only these, so no other can change the tokens behind the cache's back.
@@ -179,9 +179,12 @@ def prepare(
     config = SFTConfig(**settings)
     sources = {name: Source(*source) for name, source in given.items()}
     preparer = _Preparer(config, Path(folder), vocabulary)
-    stops = preparer.stops
-    with Path(outputs["train"]).open("wb") as first, Path(outputs["eval"]).open("wb") as second:
-        train, held = _Split(config, first, stops), _Split(config, second)
+    with (
+        writing(f"the tokenised rows in {Path(outputs['train']).resolve().parent}"),
+        Path(outputs["train"]).open("wb") as first,
+        Path(outputs["eval"]).open("wb") as second,
+    ):
+        train, held = _Split(config, first, preparer.stops), _Split(config, second)
         is_held = preparer.held_out(sources["train"])
         preparer.read(sources["train"], train.summary, lambda i: held if is_held(i) else train)
         if "eval" in sources:
@@ -198,8 +201,8 @@ def prepare(
         "splits": {name: vars(summary) for name, summary in summaries.items()},
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,
         "pad_token_id": preparer.tokenizer.backend.pad_token_id if config.pad_token else None,
-        "stop_tokens": list(stops.found().items()),
-        "never_stops": stops.fault,
+        "stop_tokens": list(preparer.stops.found().items()),
+        "never_stops": preparer.stops.fault,
     }
 
 

@@ -1,6 +1,7 @@
 """What became of the rows of one split."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -17,7 +18,7 @@ class Summary:
     notes: dict[str, int] = field(default_factory=Counter)  # other things that were counted
 
 
-def summary_lines(label: str, summary: Summary) -> list[str]:
+def summary_lines(label: str, summary: Summary, files: Sequence[str] = ()) -> list[str]:
     parts = [f"{summary.rows:,} rows, {summary.tokens:,} tokens, {summary.supervised:,} supervised"]
     if summary.truncated:
         parts.append(f"{summary.truncated:,} truncated")
@@ -27,4 +28,5 @@ def summary_lines(label: str, summary: Summary) -> list[str]:
     if summary.form:
         unused = ", ".join(summary.unused_columns)
         lines.append(f"       {summary.form}" + (unused and f"; columns not used: {unused}"))
+    lines += [f"       {'    ' if index else 'from'} {line}" for index, line in enumerate(files)]
     return lines

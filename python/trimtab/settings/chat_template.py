@@ -13,12 +13,7 @@ _CONFIG = "tokenizer_config.json"
 
 
 def read_template_file(path: Path) -> str:
-    if path.is_file() and path.stat().st_size > LARGEST_TEMPLATE:
-        raise InputError(
-            f"{path} is larger than the limit of {LARGEST_TEMPLATE:,} bytes for a template; "
-            "check that it is the file you meant"
-        )
-    return read_text(path)
+    return read_text(path, LARGEST_TEMPLATE)
 
 
 def read_template(name: str) -> str:
