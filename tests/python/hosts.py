@@ -64,6 +64,7 @@ class Hosts:
             "HOME": str(self.folder),
             "RAY_TMPDIR": str(self.folder),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "none",  # or a head reports that they are off
             # Loopback only, or Ray finds its address by asking for a route to a public name server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import pytest
 from hosts import EXAMPLES, LONG, VANISHING, check_same_as_undisturbed, two_hosts
 from processes import wait_until
 from support import check_promise, flags, read_json
+from trimtab.ray import driver as ray_driver
 from trimtab.ray.job import Job
+from trimtab.settings.config import SFTConfig
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
@@ -125,6 +128,63 @@ def test_refused_before_ray_is_asked(trimtab, job, changes, words):
 def test_another_runs_folder_is_refused_before_ray_is_asked(trimtab, job):
     (job["output_dir"] / "checkpoint-5").mkdir(parents=True)
     trimtab.refuses("ray", job, "holds another run")
+
+
+@pytest.fixture
+def batch_script(tmp_path):
+    """Runs it among programs that only write down how they were called."""
+    record = 'echo "${0##*/} $RAY_USAGE_STATS_ENABLED $RAY_USAGE_STATS_REPORT_URL $*" >>~/calls'
+    bodies = {"scontrol": "echo node1", "getent": "echo 10.0.0.1", "ray": record, "trimtab": record}
+    bodies["srun"] = 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"'
+    for name, body in bodies.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def run(*words, **variables):
+        variables |= {"HOME": str(tmp_path), "PATH": f"{tmp_path}:{os.defpath}"}
+        variables |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node1"}
+        command = ["bash", EXAMPLES / "ray" / "train.sbatch", *words]
+        return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+    return run
+
+
+def test_the_batch_script_leaves_ray_no_one_to_call(batch_script, tmp_path, monkeypatch):
+    import requests
+    from ray._common.usage import usage_lib
+
+    assert batch_script(SLURM_GPUS_ON_NODE="4").returncode == 0
+    calls = (tmp_path / "calls").read_text().splitlines()
+    (head,) = [call.split() for call in calls if " --head " in call]
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", head[1])
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", head[2])
+    assert not usage_lib.usage_stats_enabled()
+    with pytest.raises(requests.exceptions.MissingSchema):
+        requests.Request("POST", usage_lib._usage_stats_report_url()).prepare()
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "was asked")
+    config = usage_lib.get_cluster_config_to_report(str(tmp_path / "ray_bootstrap_config.yaml"))
+    assert config.cloud_provider == "local"
+
+
+def test_the_batch_script_takes_gpus_unless_told_otherwise(batch_script, tmp_path):
+    refused = batch_script()
+    assert (refused.returncode, "the job has no GPUs" in refused.stderr) == (2, True)
+    assert not (tmp_path / "calls").exists()
+    assert batch_script(SLURM_GPUS_ON_NODE="4").returncode == 0
+    assert batch_script("--device", "cpu").returncode == 0
+    calls = (tmp_path / "calls").read_text()
+    assert "--num-gpus=4" in calls
+    assert "true --device cuda\n" in calls
+    assert "true --device cuda --device cpu\n" in calls  # the later flag wins
+
+
+def test_gpus_that_join_after_the_head_are_used(monkeypatch):
+    joined = []
+    monkeypatch.setattr(
+        ray_driver.cluster, "even_share", lambda *_: joined.append("a node with GPUs")
+    )
+    monkeypatch.setattr(ray_driver.cluster, "has_gpus", lambda: bool(joined))
+    assert ray_driver._on_gpus(SFTConfig(nnodes=2), waits=True)
 
 
 def test_a_named_checkpoint_holds_until_the_job_has_got_past_it(tmp_path):

@@ -81,7 +81,8 @@ def even_share(nodes: int, local_ranks: int, gpus: int, timeout: float) -> int:
         if time.monotonic() > deadline:
             raise shortage(nodes, local_ranks, gpus, timeout)
         if not told:
-            notice(f"waiting for Ray's nodes: {len(cpus)} of {nodes} with {local_ranks} CPUs")
+            wanted = f"{local_ranks} CPUs" + (f" and {gpus} GPUs" if gpus else "")
+            notice(f"waiting for Ray's nodes: {len(cpus)} of {nodes} with {wanted}")
             told = True
         time.sleep(0.5)
     return cpus[nodes - 1] // local_ranks
