@@ -1,17 +1,21 @@
 """Jobs on two hosts: finding each other, and the folders that they have to share."""
 
+import contextlib
 import shutil
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
 import torch.distributed as dist
 
-from hosts import LONG, VANISHING, check_same_as_undisturbed, two_hosts
+from hosts import ADDRESSES, LONG, VANISHING, check_same_as_undisturbed, require, two_hosts
 from processes import PIPES, start_ranks, train_command
 from support import flags
-from test_faults import errors_of
+from test_faults import errors_of, wait_for_steps
 from trimtab.ranks import network
+from trimtab.settings.launcher import last_slurm_node
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,79 @@ def test_torchrun_on_hosts_whose_names_are_loopback_addresses(hosts, job):
         assert node.returncode == 0, errors
     check_same_as_undisturbed(job)
     assert not list(job["output_dir"].parent.rglob(".probe-*"))
+
+
+@contextlib.contextmanager
+def second_address(hosts):
+    change = ["ip", "-n", hosts.spaces[0], "address", "{}", "10.78.0.1/24", "dev", "cable"]
+    subprocess.run([word.format("add") for word in change], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run([word.format("del") for word in change], check=True)
+
+
+def listeners(hosts, job, places, **variables):
+    """The addresses that the first host listens on, while ranks train on the hosts `places`."""
+    job |= {"max_steps": 10**6, "save_strategy": "no"}
+    local = places.count(0)
+    ranks = [
+        hosts.start(
+            host,
+            train_command(job),
+            seat(rank, LOCAL_RANK=rank % local, LOCAL_WORLD_SIZE=local, **variables),
+            stdout=subprocess.DEVNULL,
+        )
+        for rank, host in enumerate(places)
+    ]
+    try:
+        wait_for_steps(job)
+        lines = hosts.run(0, ["ss", "--listening", "--tcp", "--numeric", "--no-header"]).stdout
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    found = [line.split()[3].rpartition(":") for line in lines.splitlines()]
+    store = [host for host, _, port in found if port == "29400"]
+    return store, {host for host, _, port in found if port != "29400"}
+
+
+@pytest.mark.parametrize(
+    ("places", "address", "store", "gloo"),
+    [
+        ([0, 0], "127.0.0.1", "127.0.0.1", "127.0.0.1"),
+        ([0, 0], ADDRESSES[0], ADDRESSES[0], "127.0.0.1"),
+        ([0, 1], "node1", ADDRESSES[0], ADDRESSES[0]),
+    ],
+)
+def test_ranks_listen_only_where_they_have_to(hosts, job, places, address, store, gloo):
+    require("ss")
+    assert listeners(hosts, job, places, MASTER_ADDR=address) == ([store], {gloo})
+
+
+def test_a_first_node_with_two_addresses_and_a_name_that_tells_neither(hosts, job):
+    with second_address(hosts):
+        (message,) = errors_of([hosts.start(0, train_command(job), seat(0))], 2)
+        assert message.endswith(f"reach it, one of {ADDRESSES[0]}, 10.78.0.1")
+        under_slurm = (
+            "from trimtab.ranks.network import *; print(outward_address('node1', 'node2'))"
+        )
+        assert hosts.run(0, [sys.executable, "-c", under_slurm]).stdout == f"{ADDRESSES[0]}\n"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "last"),
+    [("a,b", "b"), ("gpu[007-019]", "gpu019"), ("a,rack[03-04]-gpu[1,3-8]", "rack04-gpu8")],
+)
+def test_the_node_that_slurms_first_one_faces(monkeypatch, nodes, last):
+    monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
+    assert last_slurm_node() == last
+
+
+def test_an_address_that_is_not_rank_0s_own(hosts, job):
+    rank = hosts.start(0, train_command(job), seat(0, MASTER_ADDR=VANISHING))
+    (message,) = errors_of([rank], 1)
+    assert message.endswith("set MASTER_ADDR to an address of that node's own")
 
 
 def test_a_restart_that_the_nodes_count_differently(job, monkeypatch):

@@ -1,5 +1,6 @@
-"""Reaching another host, and the interface that leads there."""
+"""Reaching another host, the interface that leads there, and the address to listen on."""
 
+import contextlib
 import ipaddress
 import socket
 import threading
@@ -9,6 +10,8 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 import psutil
+
+from trimtab.errors import InputError, TrimtabError
 
 T = TypeVar("T")
 
@@ -25,9 +28,14 @@ class Address(NamedTuple):
 
 
 def reach(
-    address: Address, timeout: float, greet: Callable[[str], T], on_long_wait: Callable[[str], None]
+    address: Address,
+    timeout: float,
+    greet: Callable[[str], T],
+    on_long_wait: Callable[[str], None],
+    locate: Callable[[Address], Address] = lambda address: address,
 ) -> T:
     """Waits until `address` accepts a connection, and `greet`, given its IP address, succeeds.
+    Each attempt goes where `locate` says that the address is.
 
     After `timeout` it raises TimeoutError with the reason. The attempts run on a thread, since
     neither a name server nor a host that accepts and then says nothing heeds a timeout.
@@ -40,7 +48,7 @@ def reach(
         nonlocal reason
         while time.monotonic() < deadline:
             try:
-                with socket.create_connection(address, _ATTEMPT) as connection:
+                with socket.create_connection(locate(address), _ATTEMPT) as connection:
                     peer = connection.getpeername()[0]
                 reason = "no answer"
                 result.set_result(greet(peer))
@@ -49,6 +57,9 @@ def reach(
                 reason = "the name does not resolve"
             except OSError as error:
                 reason = (error.strerror or "no answer").lower()
+            except TrimtabError as error:
+                result.set_exception(error)
+                return
             except RuntimeError:
                 reason = "something else answers there"
             time.sleep(0.2)
@@ -62,6 +73,50 @@ def reach(
     if not result.done():
         raise TimeoutError(reason)
     return result.result()
+
+
+def resolved(host: str) -> list[str]:
+    """Its addresses: first this host's own, of those first any that others can reach, and IPv4."""
+    found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, 1, type=socket.SOCK_STREAM)]
+    return sorted(found, key=lambda ip: (not is_own(ip), is_loopback(ip), ":" in ip))
+
+
+def is_own(ip: str) -> bool:
+    return is_loopback(ip) or interface_of(ip) is not None
+
+
+def hides_its_address(host: str) -> bool:
+    """Whether it is this host's name, and resolves to the loopback interface only here.
+
+    Debian and its kin point a host's own name to 127.0.1.1.
+    """
+    with contextlib.suppress(OSError):
+        socket.getaddrinfo(host, 1, flags=socket.AI_NUMERICHOST)
+        return False
+    return "localhost" not in host.lower() and all(map(is_loopback, resolved(host)))
+
+
+def outward_address(host: str, peer: str | None) -> str:
+    """What this `host`'s name means to the others: the address facing `peer`, or its only one."""
+    with contextlib.suppress(OSError, UnicodeError):
+        if peer and not is_own(ip := resolved(peer)[0]):
+            return source_for(ip)
+    running = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    entries = [
+        each for name, own in psutil.net_if_addrs().items() if name in running for each in own
+    ]
+    for family in (socket.AF_INET, socket.AF_INET6):
+        own = [ipaddress.ip_address(each.address) for each in entries if each.family == family]
+        outward = sorted({str(ip) for ip in own if not (ip.is_loopback or ip.is_link_local)})
+        if len(outward) > 1:
+            raise InputError(
+                f"MASTER_ADDR is {host}, which on that host itself resolves to the loopback "
+                "interface; set it to the address by which the other nodes reach it, one of "
+                f"{', '.join(outward)}"
+            )
+        if outward:
+            return outward[0]
+    return resolved(host)[0]
 
 
 def source_for(peer: str) -> str:

@@ -1,6 +1,7 @@
 """This process's place among those that torchrun, accelerate, deepspeed or srun started."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from trimtab.errors import InputError
@@ -70,6 +71,12 @@ def meeting_address() -> tuple[str, int]:
         return host, values.integer(1, 65535)(port)
     except ValueError as error:
         raise InputError(f"the environment's MASTER_PORT is {port!r}: {error}") from None
+
+
+def last_slurm_node() -> str | None:
+    """Of the step that this process runs in, from a list such as `spare,rack[03-04]-gpu[1,3-8]`."""
+    nodes = re.sub(r"\[(?:[\d,-]*[,-])?(\d+)\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
+    return nodes.rpartition(",")[2] or None
 
 
 def _present() -> list[str]:
