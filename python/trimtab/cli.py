@@ -14,11 +14,18 @@ from trimtab.api import request
 from trimtab.errors import Failure, InputError, suggestion
 from trimtab.ranks import launch
 from trimtab.ranks.spawn import report
+from trimtab.safe_text import up_to_a_secret
 from trimtab.settings import subject
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.launcher import launched
 from trimtab.settings.reference import help_text
-from trimtab.settings.sources import DOCTOR_SETTINGS, load_config, load_doctors_config, split_flags
+from trimtab.settings.sources import (
+    DOCTOR_SETTINGS,
+    Check,
+    load_config,
+    load_doctors_config,
+    split_flags,
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,15 @@ class Command:
     settings: Collection[str] | None = None  # if it takes only some
     # The options that may name a file to write, and the name that each takes otherwise.
     files: dict[str, str] = field(default_factory=dict)
+    check: Check | None = None
 
 
 COMMANDS = {
-    "train": Command("Fine-tune a model: print the plan, train, evaluate and save.", {}),
+    "train": Command(
+        "Fine-tune a model: print the plan, train, evaluate and save.",
+        {},
+        check=launch.check_training,
+    ),
     "ray": Command(
         "Run train on nnodes nodes of a Ray cluster, and resume it after a lost worker.",
         {
@@ -120,7 +132,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name not in COMMANDS:
         advice = suggestion(name, COMMANDS, f"start with one of {', '.join(COMMANDS)}")
         raise InputError(
-            f"{name!r} is not a command of this version; {advice}"
+            f"{up_to_a_secret(name)!r} is not a command of this version; {advice}"
             if name
             else f"no command is given\n{_overview()}"
         )
@@ -168,7 +180,7 @@ def _parse(command: Command, arguments: list[str]) -> tuple[SFTConfig, set[str]]
     if command.with_subject:
         first = arguments[0] if has_subject else None
         return load_config(*command.with_subject(first, settings)), options
-    return load_config(settings), options
+    return load_config(settings, check=command.check), options
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,12 +1,12 @@
 """What is written for people. Users' text is never read as markup or as terminal commands."""
 
 import os
-import re
 import sys
 
 from rich.console import Console
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from trimtab.safe_text import for_display
+from trimtab.safe_text import plain as plain
 
 
 class _Console(Console):
@@ -20,23 +20,18 @@ class _Console(Console):
 out = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def plain(text: str) -> str:
-    """Spells out control characters other than tab and newline."""
-    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
-
-
 def mute(muted: bool) -> None:
     """Silences all but errors, for the ranks that do not speak."""
     out.quiet = muted
 
 
 def say(text: str = "") -> None:
-    out.print(plain(text))
+    out.print(for_display(text))
 
 
 def warn(label: str, text: str) -> None:
     """To standard error, which keeps standard output clean for --json."""
-    print(f"{label}: {plain(text)}", file=sys.stderr)
+    print(f"{label}: {for_display(text)}", file=sys.stderr)
 
 
 def notice(text: str) -> None:

@@ -257,6 +257,18 @@ def test_every_text_of_the_records_stays_text(report, folder):
     assert len(page.part("candidates").all("tr", "chosen")) == 1
 
 
+def test_an_earlier_releases_records_give_away_nothing(report, folder):
+    deepspeed = {"comet": {"enabled": False, "api_key": "s3cr3t", "other": "s3cr3t"}}
+    name = "a\u202eb https://me:s3cr3t@host"
+    edit_json(folder / "training_config.json", deepspeed=deepspeed, run_name=name, token="s3cr3t")
+    plan = read_json(folder / "plan.json")
+    edit_json(folder / "plan.json", settings=plan["settings"] | {"nvme_path": name})
+    page = report()
+    assert page.all("h1")[0].raw == r"a\u202eb https://***@host"
+    assert "comet" in page.text
+    assert not re.search("s3cr3t|\u202e", (folder / "report.html").read_text())
+
+
 def test_records_that_another_tool_has_saved_give_the_same_page(report, folder):
     parts = ("step", "loss", "ranks", "phases", "budgets")
     before = report()

@@ -151,14 +151,14 @@ def test_bad_settings(trimtab, job, changes, expected):
         ("a.yaml", "- seed\n", "must hold settings"),
         ("a.json", '{\n"seed": 1,\n}', "comma"),
         ("a.json", '{\n// why\n"seed": 1}', "line 2: not valid JSON: JSON has no comments"),
-        ("a.json", "{\u201cseed\u201d: 1}", "double quotes at '\\u201cseed"),
+        ("a.json", "{\u201cseed\u201d: 1}", "double quotes at '\\u201c"),
         ("a.json", '{"seed": 1', "cut short"),
         ("a.json", "\n", "is empty"),
     ],
 )
 def test_bad_config_files(trimtab, tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
-    trimtab.refuses("plan", {"config": tmp_path / name}, name, expected)
+    trimtab.refuses("plan", {"config": tmp_path / name, "model_name_or_path": "m"}, name, expected)
 
 
 def test_commands(trimtab, models, tmp_path):

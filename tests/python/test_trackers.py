@@ -56,15 +56,19 @@ def history(records, key):
 
 
 def test_the_command_line_reports_to_both(trimtab, job):
-    out = trimtab.train(job, report_to=["wandb", "tensorboard"], run_name="first", test_size=4)
+    job["deepspeed"] = '{"comet": {"enabled": false, "api_key": "s3cr3t"}}'
+    out = trimtab.train(job, report_to=["wandb", "tensorboard"], run_name="a\u202eb", test_size=4)
     records = wandb_records(out)
     for key, tag in [("loss", "train/loss"), ("eval_perplexity", "eval/perplexity")]:
         expected = [(line["step"], line[key]) for line in metrics(out, key)]
         assert history(records, tag) == expected != []
-        assert board(out / "runs" / "first", tag)[0] == pytest.approx(dict(expected))
-    assert next(r.run.display_name for r in records if r.HasField("run")) == "first"
+        assert board(out / "runs" / r"a\u202eb", tag)[0] == pytest.approx(dict(expected))
+    assert next(r.run.display_name for r in records if r.HasField("run")) == r"a\u202eb"
     settings = {item.key: item.value_json for r in records for item in r.config.update}
     assert settings["learning_rate"] == "0.001"
+    assert json.loads(settings["run_name"]) == r"a\u202eb"
+    assert "comet" in str(records)
+    assert "s3cr3t" not in str(records)
     assert [r.exit.exit_code for r in records if r.HasField("exit")] == [0]
 
 

@@ -11,10 +11,9 @@ from trimtab.errors import InputError
 from trimtab.listeners import Listener, Metrics
 from trimtab.terminal import notice
 
-_NEVER_CALLED = (
-    *("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step"),
-    *("on_prediction_step", "on_predict"),
-)
+_NEVER_CALLED = ("on_substep_end", "on_prediction_step", "on_predict")
+# These are where a callback changes gradients or weights, so without them the result is another.
+_REFUSED = ("on_pre_optimizer_step", "on_optimizer_step")
 _ABSENT = ("model", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
 
 
@@ -68,6 +67,11 @@ class Callbacks(Listener):
             raise InputError(
                 f"callbacks holds a {kinds[0].__name__}, which has no method such as on_log; "
                 "give a TrainerCallback"
+            )
+        if refused := [event for event in _REFUSED if any(event in vars(kind) for kind in kinds)]:
+            raise InputError(
+                f"{kinds[0].__name__}'s {' and '.join(refused)} would never be called: gradients "
+                "and weights stay in the engine; use on_step_end, or max_grad_norm to clip"
             )
         for event in _NEVER_CALLED:
             if any(event in vars(kind) for kind in kinds):

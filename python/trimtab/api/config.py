@@ -8,7 +8,8 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.settings import config
 from trimtab.settings.config import SETTINGS
-from trimtab.settings.foreign import ALIASES, TRANSLATED
+from trimtab.settings.entries import setting_of
+from trimtab.settings.problems import Problems
 from trimtab.settings.sources import Entry, checked
 
 _DERIVED = config.SFTConfig.__dataclass_fields__.keys() - SETTINGS.keys()
@@ -39,15 +40,21 @@ class SFTConfig(config.SFTConfig):
                 if name not in _DERIVED
                 and (name in settings["given"] or _differs_from_default(name, value))
             }
-        self._take({name: plain(value, name) for name, value in settings.items()})
+        self._take(settings)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        same = _setting_of(name)
-        others = {key: old for key, old in self._written.items() if _setting_of(key) != same}
-        self._take(others | {name: plain(value, name)})
+        same = setting_of(name)
+        others = {key: old for key, old in self._written.items() if setting_of(key) != same}
+        self._take(others | {name: value})
 
-    def _take(self, written: dict[str, Any]) -> None:
-        values = checked(_entries(written))
+    def _take(self, settings: dict[str, Any]) -> None:
+        problems, written = Problems(), {}
+        for name, value in settings.items():
+            with problems.noting():
+                written[name] = plain(value, name)
+        values = checked(_entries(written), problems)
+        # As checked, they have lost any secret.
+        written |= {name: values[name] for name in ("deepspeed", "run_name") if name in values}
         fields = vars(config.SFTConfig(**values, given=frozenset(values)))
         vars(self).clear()
         fields |= dict.fromkeys(_BY_THE_MACHINE - values.keys())
@@ -64,10 +71,6 @@ def _differs_from_default(name: str, value: Any) -> bool:
     if name in _BY_THE_MACHINE:
         return value is not None
     return name not in SETTINGS or value != SETTINGS[name].default
-
-
-def _setting_of(key: str) -> str:
-    return TRANSLATED[key][0] if key in TRANSLATED else ALIASES.get(key, key)
 
 
 def _entries(written: dict[str, Any]) -> list[Entry]:

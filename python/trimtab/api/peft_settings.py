@@ -5,7 +5,8 @@ from typing import Any
 
 from trimtab.api.config import plain
 from trimtab.errors import InputError
-from trimtab.settings.sources import Entry
+from trimtab.settings.problems import Problems
+from trimtab.settings.sources import Entry, checked
 from trimtab.terminal import notice
 
 _SETTINGS = {
@@ -54,17 +55,24 @@ def of_lora(peft_config: Any) -> list[Entry]:
             "settings use_peft and lora_r"
         )
     entries = [Entry("use_peft", True, origin="the use_peft that peft_config means")]
+    problems = Problems()
     for field in dataclasses.fields(peft_config):
         name, value = field.name, getattr(peft_config, field.name)
         if name in _SETTINGS:
             if value is not None:
                 origin = f"peft_config's {name}"
                 entries.append(Entry(_SETTINGS[name], plain(value, origin), origin=origin))
-        elif name not in _INCIDENTAL and (value or None) != (_default(field) or None):
-            raise InputError(
+        elif name not in _INCIDENTAL and _meaning(value) != _meaning(_default(field)):
+            problems.add(
                 f"peft_config's {name} cannot be {value!r}; {_ADVICE.get(name, _OTHERWISE)}"
             )
+    checked(entries, problems)
     return entries
+
+
+def _meaning(value: Any) -> Any:
+    """False and what is empty ask for nothing. 0 does not: it is the number of the first layer."""
+    return value if type(value) is int else value or None
 
 
 def _default(field: "dataclasses.Field[Any]") -> Any:
@@ -79,13 +87,16 @@ def of_quantisation(quantization_config: Any) -> list[Entry]:
             f"quantization_config is a {type(quantization_config).__name__}; give a "
             "BitsAndBytesConfig, or the setting load_in_4bit"
         )
+    problems = Problems()
     if quantization_config.llm_int8_skip_modules:
-        raise InputError(
+        problems.add(
             "quantization_config's llm_int8_skip_modules cannot be set: load_in_4bit quantises "
             "every linear layer but the head"
         )
-    notice("bnb_4bit_compute_dtype has no effect, as bf16 and fp16 set the precision")
-    return [
+    entries = [
         Entry(name, getattr(quantization_config, key), origin=f"quantization_config's {key}")
         for key, name in _QUANTISATION.items()
     ]
+    checked(entries, problems)
+    notice("bnb_4bit_compute_dtype has no effect, as bf16 and fp16 set the precision")
+    return entries

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trimtab.errors import InputError
+from trimtab.settings.problems import Problems
 
 _LOSS = (
     "the loss is cross-entropy on the tokens that completion_only_loss, assistant_only_loss, "
@@ -41,15 +41,20 @@ _METHODS = {
 
 
 def refuse_arguments(**arguments: Any) -> None:
+    problems = Problems()
     for name, value in arguments.items():
         if value is not None and value != (None, None):
             advice = _ARGUMENTS.get(name, "if it is a setting, give it to SFTConfig")
-            raise InputError(f"SFTTrainer cannot take {name}: {advice}")
+            problems.add(f"SFTTrainer cannot take {name}: {advice}")
+    problems.report()
 
 
 def refuse_overrides(trainer: object) -> None:
     """SFTTrainer has none of these, so any that the object has is the script's."""
+    problems = Problems()
     for name, advice in _METHODS.items():
         if hasattr(trainer, name):
-            raise InputError(f"{type(trainer).__name__}.{name} would never be called: {advice}")
-    refuse_arguments(**{name: getattr(trainer, name, None) for name in _ARGUMENTS})
+            problems.add(f"{type(trainer).__name__}.{name} would never be called: {advice}")
+    with problems.noting():
+        refuse_arguments(**{name: getattr(trainer, name, None) for name in _ARGUMENTS})
+    problems.report()

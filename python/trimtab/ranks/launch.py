@@ -14,7 +14,8 @@ from trimtab.ranks import causes, spawn
 from trimtab.settings import slurm
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.launcher import Seat, launched, meeting_address, srun_task
-from trimtab.settings.rules import evaluates, may_have_evaluation_rows
+from trimtab.settings.problems import Problems
+from trimtab.settings.rules import EVALUATION_SETTINGS, evaluates, may_have_evaluation_rows
 
 Parse = Callable[[list[str]], tuple[SFTConfig, set[str]]]
 
@@ -35,7 +36,7 @@ def run(command: str, arguments: list[str], parse: Parse) -> None:
     terminal.mute(spawn.PARENT in os.environ)  # a parent has given the settings' notices
     config, options = parse(arguments)
     terminal.mute(False)
-    _check_here(command, config)
+    _check_here(config)
     if config.nnodes > 1:
         raise InputError(
             f"nnodes is {config.nnodes}, but trimtab starts ranks on this node only; run "
@@ -77,15 +78,21 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
     return spawn.Node(task.node, task.nodes, ranks, meeting_address()) if ranks > 1 else None
 
 
-def check(command: str, config: SFTConfig) -> None:
-    if command == "train" and evaluates(config) and not may_have_evaluation_rows(config):
-        raise InputError("evaluation is on, but has no rows; give test_size or eval_dataset_name")
-    if command == "train":
+def check_training(config: SFTConfig, problems: Problems) -> None:
+    if config.dataset_name is None:
+        problems.add(
+            "no data is named; give --dataset_name a file, a folder or a hub name", ["dataset_name"]
+        )
+    elif evaluates(config) and not may_have_evaluation_rows(config):
+        problems.add(
+            "evaluation is on, but has no rows; give test_size or eval_dataset_name",
+            EVALUATION_SETTINGS,
+        )
+    with problems.noting():
         trackers.chosen(config)
 
 
-def _check_here(command: str, config: SFTConfig) -> None:
-    check(command, config)
+def _check_here(config: SFTConfig) -> None:
     if config.device == "cuda":
         card.require(bool(config.bf16))
 
@@ -99,7 +106,7 @@ def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, 
     problem: InputError | None = None
     try:
         config, options = parse()
-        _check_here(command, config)
+        _check_here(config)
     except InputError as error:
         problem = error
     terminal.mute(seat.rank > 0)

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab import signals
 from trimtab.errors import InputError, TrimtabError
-from trimtab.ranks.launch import check
+from trimtab.ranks.launch import check_training
 from trimtab.ray import cluster
 from trimtab.ray.board import Board, News
 from trimtab.ray.job import Job
 from trimtab.run_folder import RunFolder
+from trimtab.safe_text import plain
 from trimtab.settings import values
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.given import parsed
 from trimtab.settings.launcher import launched
 from trimtab.settings.sources import load_config, split_flags
+from trimtab.terminal import notice
 
 if TYPE_CHECKING:
     from ray.train import Result, UserCallback
@@ -48,8 +50,7 @@ def train(
         cpus_per_rank = parsed(values.integer(1), cpus_per_rank, statement)
     if launched():
         raise InputError("Ray starts the ranks itself; run this once, not under srun or torchrun")
-    config = load_config(split_flags(list(arguments)))
-    check("train", config)
+    config = load_config(split_flags(list(arguments)), check=check_training)
     folder = RunFolder(Path(config.output_dir).resolve())
     resumed = config.resume_from_checkpoint
     # Now, or an attempt after a loss could take another run's checkpoints for its own.
@@ -57,9 +58,7 @@ def train(
 
     with cluster.joined(address, config.ddp_timeout):
         nodes, local_ranks = config.nnodes, config.nproc_per_node
-        # The driver's own node may have no GPU.
-        on_gpus = config.device == "cuda" if "device" in config.given else cluster.has_gpus()
-        gpus = local_ranks * on_gpus
+        gpus = local_ranks * _on_gpus(config, waits=cpus_per_rank is None)
         job = Job(
             tuple(arguments),
             Path.cwd(),
@@ -72,6 +71,18 @@ def train(
         )
         with _lent_to_ray(folder):
             return _run(job, config, max_failures, callbacks)
+
+
+def _on_gpus(config: SFTConfig, waits: bool) -> bool:
+    """The driver's own node may have no GPU, and the nodes that have may still be joining."""
+    if "device" in config.given or config.device == "cuda":
+        return config.device == "cuda"
+    if waits and not cluster.has_gpus():
+        cluster.even_share(config.nnodes, config.nproc_per_node, 0, config.ddp_timeout)
+    if cluster.has_gpus():
+        return True
+    notice("the device is cpu, as no node of Ray's has a GPU; --device cuda waits for some")
+    return False
 
 
 @contextlib.contextmanager
@@ -134,7 +145,7 @@ def _run(
 
 def _show(news: News) -> None:
     for text, stream in ((news.err, sys.stderr), (news.out, sys.stdout)):
-        stream.write(text)
+        stream.write(plain(text))
         stream.flush()
 
 

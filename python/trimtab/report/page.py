@@ -17,8 +17,9 @@ from trimtab.report import bars, charts
 from trimtab.report.axes import number_text
 from trimtab.report.records import PlanRecord
 from trimtab.report.run import Run
+from trimtab.safe_text import plain
 from trimtab.settings.config import SETTINGS
-from trimtab.terminal import plain, seconds_text, size_text
+from trimtab.terminal import seconds_text, size_text
 
 # A row's text in pieces, each with whether it is supervised.
 Row = Sequence[tuple[str, bool]]
@@ -111,7 +112,7 @@ def _varied(candidates: list[dict[str, Any]]) -> list[str]:
 
 
 def _printable(value: Any) -> Any:
-    """Control characters and lone surrogates have no place in HTML, escaped or not."""
+    """HTML's own escaping leaves control characters and bidi overrides as they are."""
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 

@@ -13,6 +13,11 @@ from trimtab.files import read_json_object
 from trimtab.report.metrics import Metrics, read_metrics
 from trimtab.report.records import MeasuredRank, MemoryRecord, PlanRecord
 from trimtab.report.shapes import ShapeError, shaped
+from trimtab.safe_text import redacted
+from trimtab.settings.deepspeed.document import without_free_text
+from trimtab.settings.values import TOO_DEEP, is_too_deep
+
+LARGEST_RECORD = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -37,22 +42,33 @@ def read_run(folder: Path) -> Run:
     _require_run(folder)
     running = _is_claimed(folder)  # first: a run writes memory.json before it lets go
     with _reading(folder / "plan.json") as path:
-        plan = shaped(PlanRecord, read_json_object(path))
+        plan = shaped(PlanRecord, _read_record(path))
     settings, metrics, ranks = {}, Metrics(), []
-    if (path := folder / "training_config.json").exists():
-        settings = read_json_object(path)
+    with _reading(folder / "training_config.json") as path:
+        if path.exists():
+            settings = _read_record(path)
+    if isinstance(settings.get("deepspeed"), dict):
+        settings["deepspeed"] = without_free_text(settings["deepspeed"])
     with _reading(folder / "metrics.jsonl") as path:
         if path.exists():
             metrics = read_metrics(path)
     with _reading(folder / "memory.json") as path:
         if path.exists():
-            ranks = shaped(MemoryRecord, read_json_object(path)).ranks
+            ranks = shaped(MemoryRecord, _read_record(path)).ranks
     # Each start measures its runtime anew, so a plan's bytes tell the starts apart.
     earlier = any(
         rank.rank >= len(plan.ranks) or rank.planned_bytes != plan.peak(rank.rank) for rank in ranks
     )
     measured = {} if earlier else {rank.rank: rank for rank in ranks}
     return Run(plan, settings, metrics, measured, running, earlier)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """The folder of an earlier release may hold a secret, and a page is there to be passed on."""
+    content = read_json_object(path, LARGEST_RECORD)
+    if is_too_deep(content):
+        raise ShapeError(TOO_DEEP)
+    return dict(redacted(content))
 
 
 def _require_run(folder: Path) -> None:

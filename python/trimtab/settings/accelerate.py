@@ -2,10 +2,10 @@
 
 import os
 
-from trimtab.errors import InputError
 from trimtab.settings import values
 from trimtab.settings.foreign import PARALLELISM
 from trimtab.settings.given import Given, parsed
+from trimtab.settings.problems import Problems
 from trimtab.terminal import notice
 
 _DEEPSPEED = "ACCELERATE_DEEPSPEED_"
@@ -55,7 +55,9 @@ def uses_deepspeed() -> bool:
 
 def deepspeed_file() -> str | None:
     name = _DEEPSPEED + "CONFIG_FILE"
-    return values.location(_variable(name)) if _is_on(name) else None
+    if not _is_on(name):
+        return None
+    return str(parsed(values.location, _variable(name), "Accelerate's deepspeed_config_file"))
 
 
 def _written_fields() -> list[str]:
@@ -69,7 +71,7 @@ def may_mean_fp32() -> bool:
 
 
 def add_settings(given: Given) -> None:
-    _refuse_other_parallelism()
+    _refuse_other_parallelism(given.problems)
     for field, (variable, name) in _HONOURED.items():
         word = _variable(variable)
         left_out = ("", "auto") if field.endswith("_device") else ("", "auto", "none")
@@ -77,7 +79,8 @@ def add_settings(given: Given) -> None:
             given.parse_and_add(name, word, f"Accelerate's {field} is {word}")
     if _is_on("ACCELERATE_USE_CPU"):
         given.add("device", "cpu", "Accelerate's use_cpu is true")
-    _add_precision(given)
+    with given.problems.noting("bf16", "fp16"):
+        _add_precision(given)
     # Exported as 1 also where the config leaves it out.
     if (size := _variable("PARALLELISM_CONFIG_TP_SIZE")).lower() not in ("", "none", "1"):
         statement = f"Accelerate's parallelism_config_tp_size is {size}"
@@ -106,19 +109,19 @@ def _add_precision(given: Given) -> None:
         given.add("fp16", False, statement)
 
 
-def _refuse_other_parallelism() -> None:
+def _refuse_other_parallelism(problems: Problems) -> None:
     instead = "use distributed_type MULTI_GPU or DEEPSPEED"
     if _is_on("ACCELERATE_USE_FSDP"):
-        raise InputError(
+        problems.add(
             f"Accelerate's config asks for FSDP, but trimtab shards by ZeRO; {instead}, with "
             "--zero_stage 3 for FULL_SHARD or 2 for SHARD_GRAD_OP, and --offload_param cpu "
             "--offload_optimizer cpu for fsdp_offload_params"
         )
     if _is_on("ACCELERATE_USE_MEGATRON_LM"):
-        raise InputError(f"Accelerate's config asks for Megatron-LM, but {PARALLELISM}; {instead}")
+        problems.add(f"Accelerate's config asks for Megatron-LM, but {PARALLELISM}; {instead}")
     for kind in ("cp", "sp"):
         size = _variable(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE")
         if size.lower() not in ("", "none", "1"):
-            raise InputError(
+            problems.add(
                 f"Accelerate's parallelism_config_{kind}_size cannot be {size}: {PARALLELISM}"
             )

@@ -28,7 +28,7 @@ class SFTConfig:
         "A folder or hub name of a Llama, Qwen2, Qwen3, Mistral, GPT-NeoX or GPT-2 model.",
         "Model",
     )
-    model_revision: str | None = _setting(None, v.text, "The hub branch, tag or commit.")
+    model_revision: str | None = _setting(None, v.identifier, "The hub branch, tag or commit.")
     dtype: str = _setting(
         "float32",
         v.choice("auto", "float32", "bfloat16", "float16", **_DTYPES),
@@ -52,13 +52,15 @@ class SFTConfig:
         "Data",
     )
     dataset_config: str | None = _setting(
-        None, v.text, "The configuration of a hub dataset, or a subfolder of a folder."
+        None, v.identifier, "The configuration of a hub dataset, or a subfolder of a folder."
     )
     dataset_train_split: str = _setting(
-        "train", v.text, "The split of a folder or hub dataset to train on."
+        "train", v.identifier, "The split of a folder or hub dataset to train on."
     )
     dataset_test_split: str = _setting(
-        "test", v.text, "The split to evaluate on. Naming another than test turns evaluation on."
+        "test",
+        v.identifier,
+        "The split to evaluate on. Naming another than test turns evaluation on.",
     )
     eval_dataset_name: str | None = _setting(
         None, v.location, "A file, folder or hub name of evaluation rows."

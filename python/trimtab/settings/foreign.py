@@ -10,6 +10,53 @@ ALIASES = {
     "activation_checkpointing": "gradient_checkpointing",
 }
 
+# Other tools' names that are not taken, each with the setting that means exactly the same.
+COUNTERPARTS = {
+    # Axolotl
+    "base_model": "model_name_or_path",
+    "revision_of_model": "model_revision",
+    "sequence_len": "max_length",
+    "sample_packing": "packing",
+    "eval_sample_packing": "eval_packing",
+    "micro_batch_size": "per_device_train_batch_size",
+    "eval_batch_size": "per_device_eval_batch_size",
+    "num_epochs": "num_train_epochs",
+    "lr_scheduler": "lr_scheduler_type",
+    "optimizer": "optim",
+    "val_set_size": "test_size",
+    "lora_model_dir": "adapter_name_or_path",
+    "peft_use_rslora": "use_rslora",
+    "auto_resume_from_checkpoints": "resume_from_checkpoint",
+    "wandb_name": "run_name",
+    # LlamaFactory
+    "cutoff_len": "max_length",
+    "neat_packing": "packing",
+    "val_size": "test_size",
+    "lora_rank": "lora_r",
+    "lora_target": "lora_target_modules",
+    "additional_target": "lora_modules_to_save",
+    "add_special_tokens": "additional_special_tokens",
+    "new_special_tokens": "additional_special_tokens",
+    "double_quantization": "use_bnb_nested_quant",
+    "preprocessing_num_workers": "dataset_num_proc",
+    # Earlier TRL and Transformers
+    "model_name": "model_name_or_path",
+    "dataset_config_name": "dataset_config",
+    "dataset_train_name": "dataset_train_split",
+    "dataset_test_name": "dataset_test_split",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "peft_lora_r": "lora_r",
+    "peft_lora_alpha": "lora_alpha",
+    "no_cuda": "use_cpu",
+    "log_with": "report_to",
+    # PEFT, bitsandbytes and torch
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
+    "lr": "learning_rate",
+}
+
 # These say in other words what a setting says: (that setting, its value for each of theirs).
 TRANSLATED: dict[str, tuple[str, dict[str, str | None]]] = {
     "train_sampling_strategy": ("shuffle", {"random": "true", "sequential": "false"}),
@@ -51,7 +98,6 @@ SPEED_ONLY = frozenset(
         "hub_private_repo",
         "hub_strategy",
         "include_num_input_tokens_seen",
-        "label_names",
         "liger_kernel_config",
         "log_level",
         "log_level_replica",
@@ -103,6 +149,8 @@ FIXED: dict[str, tuple[str, str]] = {
     "save_safetensors": ("true", "weights are only written as safetensors"),
     "fsdp": ("none", PARALLELISM),
     "push_to_hub": ("false", "upload the output folder with `hf upload`"),
+    "hub_token": ("none", "a run's settings are saved with it, so set HF_TOKEN instead"),
+    "label_names": ("labels", "the loss is taken on the column labels; see dataset_columns"),
     "trust_remote_code": ("false", "no code from a model's repository is run"),
     "overwrite_output_dir": ("false", "another run is never overwritten; move it away"),
     "data_seed": ("none", "seed decides the order of the rows too"),

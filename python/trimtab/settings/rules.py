@@ -4,69 +4,79 @@ from dataclasses import replace
 from pathlib import Path
 
 from trimtab import card
-from trimtab.errors import InputError
 from trimtab.settings.config import BATCH_SETTINGS, LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
+from trimtab.settings.problems import Problems
 from trimtab.settings.subject import base_of
 from trimtab.terminal import notice
+
+# Whether a run evaluates, and on which rows.
+EVALUATION_SETTINGS = (
+    *("eval_strategy", "eval_steps", "eval_on_start"),
+    *("test_size", "eval_dataset_name", "dataset_test_split", "dataset_name"),
+)
 
 
 def refuse_clashes(given: Given) -> None:
     """Between different settings, which may come from different sources."""
-    said = given.statements
+    said, refuse = given.statements, given.problems.add
     if given["bf16"] and given["fp16"]:
-        raise InputError(f"{said['bf16']}, but {said['fp16']}; keep one precision")
+        refuse(f"{said['bf16']}, but {said['fp16']}; keep one precision")
     if given["hardware"] and given["device"] == "cpu":
-        raise InputError(f"{said['hardware']}, a GPU, but {said['device']}; keep one")
+        refuse(f"{said['hardware']}, a GPU, but {said['device']}; keep one")
     if given["hardware"] and given["bf16"] and not GPUS[given["hardware"]].has_bf16:
-        raise InputError(f"{said['bf16']}, but {said['hardware']}, which has none; use --fp16")
+        refuse(f"{said['bf16']}, but {said['hardware']}, which has none; use --fp16")
     if given["activation_offloading"] and not given["gradient_checkpointing"]:
-        raise InputError(
+        refuse(
             f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
             "inputs of recomputed layers are offloaded, so drop one"
         )
     if given["response_template"] and given["completion_only_loss"] is False:
-        raise InputError(
-            f"{said['response_template']}, but {said['completion_only_loss']}; keep one"
-        )
+        refuse(f"{said['response_template']}, but {said['completion_only_loss']}; keep one")
     if given["prompt_format"] != "auto":
         for name in ("response_template", "dataset_text_field"):
             if given[name] != SETTINGS[name].default:
-                raise InputError(
+                refuse(
                     f"{said['prompt_format']}, but {said[name]}, which is for text rows; keep one"
                 )
     for name in ("offload_optimizer", "offload_param"):
         if given[name] == "nvme" and "nvme_path" not in given:
-            raise InputError(f"{said[name]}, but no folder is named; give --nvme_path one")
+            refuse(f"{said[name]}, but no folder is named; give --nvme_path one", ["nvme_path"])
 
 
-def reconcile(config: SFTConfig) -> SFTConfig:
+def reconcile(config: SFTConfig, problems: Problems) -> SFTConfig:
+    refuse = problems.add
     if config.model_name_or_path is None and config.adapter_name_or_path is not None:
-        name, revision = base_of(config.adapter_name_or_path)
-        config = replace(
-            config, model_name_or_path=name, model_revision=config.model_revision or revision
-        )
+        with problems.noting("adapter_name_or_path"):
+            name, revision = base_of(config.adapter_name_or_path)
+            config = replace(
+                config, model_name_or_path=name, model_revision=config.model_revision or revision
+            )
     if config.model_name_or_path is None:
-        raise InputError("no model is named; give --model_name_or_path a folder or hub name")
-    if config.test_size is not None and config.eval_dataset_name is not None:
-        raise InputError(
-            "test_size and eval_dataset_name both choose the evaluation rows; keep one"
+        refuse(
+            "no model is named; give --model_name_or_path a folder or hub name",
+            ["model_name_or_path", "adapter_name_or_path"],
         )
+    if config.test_size is not None and config.eval_dataset_name is not None:
+        refuse("test_size and eval_dataset_name both choose the evaluation rows; keep one")
     has_rows = config.dataset_name is not None or bool(config.rows_in_memory)
     if config.max_length is None and (config.packing or not has_rows):
-        raise InputError("max_length is null, but packing, or a plan without data, needs a number")
+        refuse(
+            "max_length is null, but packing, or a plan without data, needs a number",
+            [] if config.packing else ["dataset_name"],
+        )
     if config.max_steps == 0:
-        raise InputError("max_steps is 0; give a positive number, or -1 to count epochs instead")
+        refuse("max_steps is 0; give a positive number, or -1 to count epochs instead")
 
     if config.ranks > MOST_RANKS:
-        raise InputError(f"nproc_per_node x nnodes is {config.ranks:,}; the most is {MOST_RANKS:,}")
+        refuse(f"nproc_per_node x nnodes is {config.ranks:,}; the most is {MOST_RANKS:,}")
 
     config = replace(
         config,
         zero_stage=plain_stage(config),
-        use_peft=_uses_lora(config),
+        use_peft=_uses_lora(config, problems),
         bf16=_prefers_bf16(config) if config.bf16 is None else config.bf16,
         eval_strategy=config.eval_strategy or ("steps" if config.eval_steps else None),
     )
@@ -74,18 +84,22 @@ def reconcile(config: SFTConfig) -> SFTConfig:
         config.eval_steps = config.logging_steps
     if config.activation_offloading and config.gradient_checkpointing == "auto":
         config.gradient_checkpointing = True
+    if config.load_best_model_at_end and not evaluates(config):
+        refuse(
+            "load_best_model_at_end needs evaluation; give eval_steps, and rows to evaluate on",
+            EVALUATION_SETTINGS,
+        )
+    return config
+
+
+def note_unused(config: SFTConfig) -> None:
     for name, reason in unused_settings(config).items():
         differs = getattr(config, name) != SETTINGS[name].default or name == BATCH_SETTINGS[0]
         changed = name in config.given and differs
         if changed or name == "lr_scheduler_type":  # whose default is a schedule too
             notice(f"{name} has no effect, as {reason}")
-    if config.load_best_model_at_end and not evaluates(config):
-        raise InputError(
-            "load_best_model_at_end needs evaluation; give eval_steps, and rows to evaluate on"
-        )
     if config.test_size is not None and not evaluates(config):
         notice("test_size holds rows out of training, though eval_strategy is no")
-    return config
 
 
 def plain_stage(config: SFTConfig) -> int:
@@ -103,16 +117,19 @@ def _prefers_bf16(config: SFTConfig) -> bool:
     return gpus_have_bf16(config) if config.device == "cuda" else config.dtype == "bfloat16"
 
 
-def _uses_lora(config: SFTConfig) -> bool:
+def _uses_lora(config: SFTConfig, problems: Problems) -> bool:
     if config.adapter_name_or_path is not None:
         if "use_peft" in config.given and not config.use_peft:
-            raise InputError("adapter_name_or_path is given, but use_peft is false; keep one")
+            problems.add("adapter_name_or_path is given, but use_peft is false; keep one")
         return True
     asks_nothing = {"lora_bias": config.lora_bias == "none"}
     asks_nothing["lora_modules_to_save"] = not config.lora_modules_to_save
     lora = [name for name in LORA_SETTINGS if name in config.given and not asks_nothing.get(name)]
     if lora and "use_peft" not in config.given:
-        raise InputError(f"{lora[0]} is given, but LoRA is off; add --use_peft")
+        problems.add(
+            f"{lora[0]} is given, but LoRA is off; add --use_peft",
+            ["use_peft", "adapter_name_or_path"],
+        )
     return config.use_peft
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,15 @@ from typing import Any
 
 from trimtab.errors import suggestion
 from trimtab.files import unique_keys
+from trimtab.safe_text import without_credentials
 
 Parser = Callable[[Any], Any]
 
 PROMPT_FORMATS = ("auto", "chat", "alpaca", "dolly")
 TRACKERS = ("tensorboard", "wandb")
+
+MOST_LEVELS = 32
+TOO_DEEP = f"lists and objects are nested deeper than the limit of {MOST_LEVELS}"
 
 _LARGEST = 2**31 - 1
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
@@ -26,20 +31,50 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def identifier(value: Any) -> str:
+    """Text that names something, and is recorded with the run."""
+    if without_credentials(word := text(value)) != word:
+        raise ValueError(
+            "it holds a password or a token, which would be saved with the run; name a local "
+            "copy, or for the hub set HF_TOKEN"
+        )
+    return word
+
+
 def location(value: Any) -> str:
     """A file, a folder or a hub name."""
-    name = text(value)
-    return str(Path(name).expanduser()) if name.startswith("~/") else name
+    path = os.fsencode(text(value))
+    if b"\0" in path or len(path) > 4000 or any(len(part) > 255 for part in path.split(b"/")):
+        raise ValueError("no file can have such a name")
+    word = identifier(value)
+    return str(Path(word).expanduser()) if word.startswith("~/") else word
 
 
 def location_or_object(value: Any) -> str | dict[str, Any]:
-    if isinstance(value, dict):
-        return value
-    if not isinstance(value, str):
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value, object_pairs_hook=unique_keys)
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+    if isinstance(value, str):
+        return location(value)
+    if not isinstance(value, dict):
         raise ValueError("expected the name of a JSON file, or its content")
-    if value.lstrip().startswith("{"):
-        return dict(json.loads(value, object_pairs_hook=unique_keys))
-    return location(value)
+    if is_too_deep(value):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_LEVELS + 1):
+        level = [
+            item
+            for each in level
+            if isinstance(each, dict | list | tuple)
+            for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return bool(level)
 
 
 def boolean(value: Any) -> bool:
@@ -111,7 +146,7 @@ def size(value: Any) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 10**3:
         raise ValueError("expected a size with its unit, such as 800MiB or 24GB")
-    return min(int(float(match[1]) * _UNITS[match[2]]), 2**62)
+    return int(min(float(match[1]) * _UNITS[match[2]], 2**62))
 
 
 def checkpointing(value: Any) -> bool | int | str:
@@ -170,12 +205,12 @@ def exact_text(value: Any) -> str:
 
 def prompt_format(value: Any) -> str:
     """One of PROMPT_FORMATS, or a file."""
-    name = location(value)
-    if name.strip().lower() in PROMPT_FORMATS or not (
-        set(name) & set("./") or Path(name).is_file()
+    word = location(value)
+    if word.strip().lower() in PROMPT_FORMATS or not (
+        set(word) & set("./") or Path(word).is_file()
     ):
-        return choice(*PROMPT_FORMATS)(name)
-    return name
+        return choice(*PROMPT_FORMATS)(word)
+    return word
 
 
 def trackers(value: Any) -> list[str] | str:

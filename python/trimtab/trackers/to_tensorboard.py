@@ -40,5 +40,5 @@ class Client(Tracker):
     def _folder(self) -> Path:
         if named := self.settings["logging_dir"] or os.environ.get("TENSORBOARD_LOGGING_DIR"):
             return Path(named).expanduser()
-        name = (self.settings["run_name"] or "").replace("/", "_")
+        name = (self.run_name or "").replace("/", "_")
         return Path(self.settings["output_dir"], "runs", name)

@@ -5,9 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import TrimtabError
+from trimtab.safe_text import plain
 from trimtab.trackers.tracker import Tracker
 
 _STEP = "train/global_step"
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {plain(key): _readable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    return plain(value) if isinstance(value, str) else value
 
 
 class Client(Tracker):
@@ -28,7 +37,7 @@ class Client(Tracker):
         try:
             self._run = wandb.run or wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "huggingface"),  # as Transformers does
-                name=self.settings["run_name"],
+                name=self.run_name,
                 dir=folder,
             )
         except wandb.Error as error:
@@ -36,7 +45,7 @@ class Client(Tracker):
                 f"wandb did not start ({str(error).strip().rstrip('.')}); run `wandb login`, or "
                 "set WANDB_MODE=offline"
             ) from None
-        self._run.config.update(self.settings, allow_val_change=True)
+        self._run.config.update(_readable(self.settings), allow_val_change=True)
         self._run.define_metric(_STEP)
         self._run.define_metric("*", step_metric=_STEP, step_sync=True)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from trimtab.listeners import Listener, Metrics
+from trimtab.safe_text import plain
 
 
 class Tracker(Listener, ABC):
@@ -13,6 +14,12 @@ class Tracker(Listener, ABC):
 
     def on_outline(self, settings: dict[str, Any], steps: int, steps_per_epoch: int) -> None:
         self.settings = settings
+
+    @property
+    def run_name(self) -> str | None:
+        """Clients print it, and put it in their pages."""
+        name = self.settings["run_name"]
+        return plain(name) if name else None
 
     def on_log(self, metrics: Metrics) -> None:
         parts = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}

@@ -5,59 +5,74 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import InputError, suggestion
-from trimtab.files import read_json_object
+from trimtab.errors import InputError, intended
+from trimtab.safe_text import up_to_a_secret
 from trimtab.settings.config import SETTINGS
+from trimtab.settings.config_file import read_json
 from trimtab.settings.deepspeed import keys
 from trimtab.settings.given import parsed, shown
+from trimtab.settings.problems import Problems
 
 
 class Document:
     """A checked JSON. Keys are dotted paths."""
 
-    def __init__(self, content: dict[str, Any], name: str, folder: Path) -> None:
-        self.content = content
+    def __init__(
+        self, content: dict[str, Any], name: str, folder: Path, problems: Problems
+    ) -> None:
+        self.content = without_free_text(content)
         self.name = name
         self.written: dict[str, Any] = {}
         """Every key but those that are null, with its value as it was written."""
         self.values: dict[str, Any] = {}
         """The parsed values of the honoured keys that are not "auto"."""
         self._folder = folder
-        self._read_section(content, "")
+        self._problems = problems
+        self._read_section(self.content, "")
 
     @classmethod
-    def from_file(cls, path: Path) -> "Document":
-        return cls(read_json_object(path), str(path), path.parent)
+    def from_file(cls, path: Path, problems: Problems) -> "Document":
+        return cls(read_json(path), str(path), path.parent, problems)
 
     @classmethod
-    def from_object(cls, content: dict[str, Any], name: str, folder: Path) -> "Document":
+    def from_object(
+        cls, content: dict[str, Any], name: str, folder: Path, problems: Problems
+    ) -> "Document":
         try:
             copy = json.loads(json.dumps(content), object_hook=_with_numbers)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"{name} is not JSON: {error}") from None
-        return cls(copy, name, folder)
+        return cls(copy, name, folder, problems)
 
     def statement(self, key: str) -> str:
         return f"{self.name}: {key} is {shown(self.written[key])}"
 
     def _read_section(self, section: dict[str, Any], prefix: str) -> None:
-        for name, value in section.items():
+        for name in section:
             key = prefix + name
-            if "." in name or key not in (*keys.LEAVES, *keys.SECTIONS):
-                raise InputError(f"{self.name}: {key} is not a key; {_advice(prefix, name)}")
-            if value is None or (key.endswith("nvme_path") and value == "none"):
+            if "." not in name and key in (*keys.LEAVES, *keys.SECTIONS):
+                with self._problems.noting(*_at_stake(key)):
+                    self._read_key(section, name, key)
                 continue
-            if key == "zero_optimization" and isinstance(value, bool):  # its oldest form
-                value = {"stage": int(value)}
-            self.written[key] = value
-            if key in keys.SECTIONS:
-                if not isinstance(value, dict):
-                    raise InputError(f"{self.statement(key)}: expected an object, {{...}}")
-                self._read_section(value, key + ".")
-            elif value != "auto":
-                self._read_value(key, value)
-                if key.endswith("nvme_path"):  # so that the content means the same from any folder
-                    section[name] = self.values[key] = self._absolute(self.values[key])
+            meant, advice = _advice(prefix, name)
+            self._problems.doubt(doubted for each in meant for doubted in _at_stake(each))
+            self._problems.add(f"{self.name}: {up_to_a_secret(key[:200])} is not a key; {advice}")
+
+    def _read_key(self, section: dict[str, Any], name: str, key: str) -> None:
+        value = section[name]
+        if value is None or (key.endswith("nvme_path") and value == "none"):
+            return
+        if key == "zero_optimization" and isinstance(value, bool):  # its oldest form
+            value = {"stage": int(value)}
+        self.written[key] = value
+        if key in keys.SECTIONS:
+            if not isinstance(value, dict):
+                raise InputError(f"{self.statement(key)}: expected an object, {{...}}")
+            self._read_section(value, key + ".")
+        elif value != "auto":
+            self._read_value(key, value)
+            if key.endswith("nvme_path"):  # so that the content means the same from any folder
+                section[name] = self.values[key] = self._absolute(self.values[key])
 
     def _read_value(self, key: str, value: Any) -> None:
         statement = self.statement(key)
@@ -77,6 +92,31 @@ class Document:
         return str((beside if beside.exists() else Path(path)).absolute())
 
 
+def without_free_text(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A copy with the same meaning here, and with no place left for a secret.
+
+    Of a section that is unnecessary or refused, such as comet with its api_key, all that is read is
+    whether it is on.
+    """
+    kept = dict(section)
+    for name, value in section.items():
+        if not isinstance(value, dict):
+            continue
+        if (key := f"{prefix}{name}") in keys.SECTIONS:
+            kept[name] = without_free_text(value, key + ".")
+        elif key in keys.REFUSED and value:
+            kept[name] = {"enabled": not _is_off(key, value)}
+        else:
+            kept[name] = {}
+    return kept
+
+
+def _at_stake(key: str) -> list[str]:
+    """A key, and the settings that it or its section gives."""
+    within = (each for each in keys.AS_SETTINGS if f"{each}.".startswith(f"{key}."))
+    return [key, *(keys.AS_SETTINGS[each][0] for each in within)]
+
+
 def _is_off(key: str, value: Any) -> bool:
     if not isinstance(value, dict):
         return str(value).lower() in keys.REFUSED[key][0]
@@ -85,13 +125,17 @@ def _is_off(key: str, value: Any) -> bool:
     return not value or str(value.get("enabled")).lower() in ("false", "auto")
 
 
-def _advice(prefix: str, name: str) -> str:
+def _advice(prefix: str, name: str) -> tuple[list[str], str]:
+    """The keys that an unknown one may stand for, and what to say of it."""
     paths = [key.rpartition(".") for key in (*keys.SECTIONS, *keys.LEAVES)]
-    for section, _, last in paths:
-        if name == last:
-            return f"it belongs in {section}" if section else "it belongs at the top level"
     siblings = [last for section, dot, last in paths if section + dot == prefix]
-    return suggestion(name, siblings, "docs/deepspeed.md lists them")
+    if meant := intended(name, siblings):
+        return [prefix + meant], f"did you mean {meant}?"
+    homes = [(section, section + dot + last) for section, dot, last in paths if last == name]
+    if 0 < len(homes) <= 2:
+        places = (f"in {section}" if section else "at the top level" for section, _ in homes)
+        return [key for _, key in homes], f"it belongs {' or '.join(places)}"
+    return [], "docs/deepspeed.md lists them"
 
 
 def _with_numbers(section: dict[str, Any]) -> dict[str, Any]:

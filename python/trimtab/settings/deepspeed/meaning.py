@@ -1,6 +1,5 @@
 """The settings and the recipe that a DeepSpeed JSON makes."""
 
-from trimtab.errors import InputError
 from trimtab.settings.config import BATCH_SETTINGS
 from trimtab.settings.deepspeed import keys
 from trimtab.settings.deepspeed.document import Document
@@ -10,6 +9,7 @@ from trimtab.settings.recipe import LossScaling, Recipe, WarmupSchedule
 from trimtab.terminal import notice
 
 _BATCH, _ACCUMULATION = BATCH_SETTINGS
+_MESH = ("nproc_per_node", "nnodes", "tensor_parallel_size")
 
 
 def apply(document: Document, given: Given) -> Recipe:
@@ -21,7 +21,7 @@ def apply(document: Document, given: Given) -> Recipe:
         given.add(f"adam_beta{index}", beta, document.statement(ADAM + "betas"))
     _split_batch(document, given)
 
-    optimizer, scheduler = _type(document, "optimizer"), _type(document, "scheduler")
+    optimizer, scheduler = (_type(document, given, name) for name in ("optimizer", "scheduler"))
     decoupled = optimizer != "Adam" or document.values.get(ADAM + "adam_w_mode", True)
     if optimizer and not (scheduler and WARMUP + "warmup_max_lr" in document.written):
         _default(document, given, ADAM + "lr", 1e-3)
@@ -38,18 +38,22 @@ def apply(document: Document, given: Given) -> Recipe:
     return recipe
 
 
-def _type(document: Document, section: str) -> str | None:
+def _type(document: Document, given: Given, section: str) -> str | None:
     kind: str | None = document.values.get(f"{section}.type")
     if kind is None and document.written.get(section):
         example = "AdamW" if section == "optimizer" else "WarmupLR"
-        raise InputError(f'{document.name}: {section} needs a type, such as "type": "{example}"')
+        given.problems.add(
+            f'{document.name}: {section} needs a type, such as "type": "{example}"',
+            [f"{section}.type"],
+        )
     return kind
 
 
 def _default(document: Document, given: Given, key: str, value: float) -> None:
     """A key that is absent has DeepSpeed's default, where one that is "auto" has trimtab's."""
     name = keys.AS_SETTINGS[key][0]
-    if key not in document.written and name not in given and given[name] != value:
+    left_out = key not in document.written and name not in given and not given.problems
+    if left_out and given[name] != value:
         given.set_default(name, value)
         notice(f"{document.name} leaves out {key}, so {name} is DeepSpeed's default, {value}")
 
@@ -72,11 +76,12 @@ def _split_batch(document: Document, given: Given) -> None:
         facts = [given.statements[name] for name in factors]
         kind = "data-parallel rank" if given["tensor_parallel_size"] > 1 else "rank"
         facts.append(f"there is 1 {kind}" if ranks == 1 else f"there are {ranks} {kind}s")
-        raise InputError(
+        given.problems.add(
             f"{statement}, but it must be {'a multiple of ' if free else ''}{product}, as "
-            f'{" and ".join(facts)}; make them agree, or write "auto"'
+            f'{" and ".join(facts)}; make them agree, or write "auto"',
+            (*BATCH_SETTINGS, "total_train_batch_size", *_MESH),
         )
-    if free:
+    elif free and not given.problems.doubts((*BATCH_SETTINGS, *_MESH)):
         given.parse_and_add(free, total // product, f"{statement}, so {free} is {total // product}")
 
 
@@ -84,7 +89,7 @@ def _schedule(document: Document, given: Given, kind: str) -> WarmupSchedule:
     for others in keys.SCHEDULES.values():
         for name in others:
             if WARMUP + name in document.written and name not in keys.SCHEDULES[kind]:
-                raise InputError(
+                given.problems.add(
                     f"{document.statement(WARMUP + name)}, but {kind} has no such parameter; it "
                     f"takes {', '.join(keys.SCHEDULES[kind])}, warmup_num_steps and warmup_type"
                 )
@@ -138,5 +143,5 @@ def _report_unnecessary(document: Document, given: Given, recipe: Recipe) -> Non
         for key in document.written
         if key in keys.UNNECESSARY or key in idle
     ]
-    if names:
+    if names and not given.problems:
         notice(f"unnecessary here, in {document.name}: {', '.join(names)}")
