@@ -1,7 +1,8 @@
 """Which layers get adapters, by PEFT's rules, and PEFT's adapter_config.json."""
 
 import math
-import re
+import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from trimtab import hub, lora_extras
 from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
-from trimtab.files import read_json_object
+from trimtab.module_names import first_matches, named_by
 from trimtab.settings import values
 from trimtab.settings.config import SFTConfig
 
@@ -45,14 +46,14 @@ class Lora:
     peft_config: dict[str, Any]
     targets: list[engine.LoraTarget]
     extras: lora_extras.Extras
-    folder: Path | None  # to start from; None for a new adapter
+    folder: Path | None = None  # to start from; None for a new adapter
+    weights: str | None = None  # its factors, as safetensors
 
     @property
     def files(self) -> list[str]:
-        if self.folder is None:
-            return []
-        name = hub.MANIFEST if hub.is_checkpoint(self.folder) else hub.ADAPTER_WEIGHTS
-        return [str(self.folder / name)]
+        if self.folder and hub.is_checkpoint(self.folder):
+            return [str(self.folder / hub.MANIFEST)]
+        return [self.weights] if self.weights else []
 
     def settings(self) -> dict[str, Any]:
         return {name: self.peft_config[key] for name, (key, _) in _PEFT_KEYS.items()}
@@ -70,23 +71,23 @@ def resolve_lora(
         return _new_lora(config, model, tokens, tied)
 
     path = adapter.folder / hub.ADAPTER_CONFIG
-    peft_config = dict(_PEFT_KEYS.values()) | read_json_object(path)
+    peft_config = dict(_PEFT_KEYS.values()) | {"peft_type": "LORA"}
+    peft_config |= hub.read_adapter_config(adapter.folder)
     try:
         _check_plain(peft_config)
+        peft_config |= _parsed(peft_config)
         peft_config["target_modules"] = peft_config["target_modules"] or model.default_lora_targets
         extras = lora_extras.read_extras(peft_config, model, tied)
         targets = _targets(peft_config, model, extras.saved_modules)
-    except (ValueError, TypeError, AttributeError, re.error) as error:
+    except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     _apply_given(config, peft_config, model)
-    if not (adapter.folder / hub.ADAPTER_WEIGHTS).is_file():
-        raise InputError(f"{adapter.name} has no {hub.ADAPTER_WEIGHTS}; only safetensors are read")
     if not extras.trains_rows(model, tokens):
         raise InputError(
             f"additional_special_tokens has tokens that the adapter {adapter.name} does not train; "
             "merge it with `trimtab export --merge`, and start a new one"
         )
-    return Lora(peft_config, targets, extras, adapter.folder)
+    return Lora(peft_config, targets, extras, adapter.folder, adapter.adapter_file())
 
 
 def _new_lora(config: SFTConfig, model: engine.Model, tokens: list[int], tied: bool) -> Lora:
@@ -102,16 +103,75 @@ def _new_lora(config: SFTConfig, model: engine.Model, tokens: list[int], tied: b
             "lora_modules_to_save covers all of lora_target_modules, which leaves LoRA no layer; "
             "name other modules in one of them"
         )
-    return Lora(peft_config, _targets(peft_config, model, extras.saved_modules), extras, None)
+    return Lora(peft_config, _targets(peft_config, model, extras.saved_modules), extras)
 
 
 def _check_plain(peft_config: dict[str, Any]) -> None:
     for key, value in peft_config.items():
         if value and key not in _UNDERSTOOD and value not in _PLAIN.get(key, ()):
-            raise ValueError(f"{key} is {value!r}; only plain LoRA adapters can be continued")
-    values.number(0, 1)(peft_config["lora_dropout"])
-    if peft_config["bias"] not in engine.LoraBias.__members__:
-        raise ValueError(f"bias is {peft_config['bias']!r}; expected none, all or lora_only")
+            raise ValueError(
+                f"{key[:100]} is {reprlib.repr(value)}; only plain LoRA adapters can be continued"
+            )
+
+
+def _parsed(peft_config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that are honoured, each with the type that PEFT needs to load the result."""
+    rank, alpha = values.integer(1, 2**16), values.number()
+    parsers: dict[str, values.Parser] = {
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": values.number(0, 1),
+        "use_rslora": _switch,
+        "bias": _bias,
+        "target_modules": _names,
+        "exclude_modules": _names,
+        "layers_to_transform": _layers,
+        "rank_pattern": _by_pattern(rank),
+        "alpha_pattern": _by_pattern(alpha),
+    }
+    parsed = {}
+    for key in filter(peft_config.__contains__, parsers):
+        try:
+            parsed[key] = parsers[key](peft_config[key])
+        except ValueError as error:
+            raise ValueError(f"{key} is {reprlib.repr(peft_config[key])}; {error}") from None
+    return parsed
+
+
+def _switch(value: Any) -> bool:
+    """PEFT would take the text "false" for true."""
+    if value not in (True, False, None):
+        raise ValueError("expected true or false, without quotes")
+    return bool(value)
+
+
+def _bias(value: Any) -> Any:
+    if value not in list(engine.LoraBias.__members__):
+        raise ValueError("expected none, all or lora_only")
+    return value
+
+
+def _names(value: Any) -> Any:
+    names = value if isinstance(value, list) else [value]
+    if value is not None and not all(isinstance(name, str) for name in names):
+        raise ValueError("expected a list of names, or a regular expression")
+    return value
+
+
+def _layers(value: Any) -> Any:
+    layers = value if isinstance(value, list) else [value]
+    if value is not None and not all(type(layer) is int for layer in layers):
+        raise ValueError("expected a layer's number, or a list of them")
+    return value
+
+
+def _by_pattern(parse: values.Parser) -> Callable[[Any], dict[str, Any]]:
+    def parse_each(value: Any) -> dict[str, Any]:
+        if not isinstance(value or {}, dict):
+            raise ValueError("expected an object, with a number for each pattern")
+        return {pattern: parse(number) for pattern, number in (value or {}).items()}
+
+    return parse_each
 
 
 def _apply_given(config: SFTConfig, peft_config: dict[str, Any], model: engine.Model) -> None:
@@ -123,24 +183,21 @@ def _apply_given(config: SFTConfig, peft_config: dict[str, Any], model: engine.M
         if name not in config.given or given == stored:
             continue
         named = {"target_modules": _matching, "modules_to_save": lora_extras.saved_by}.get(key)
-        if named is None or named(given, model) != named(stored, model):
+        try:
+            same = named is not None and named(given, model) == named(stored, model)
+        except ValueError as error:
+            raise InputError(f"{name}: {error}") from None
+        if not same:
             raise InputError(
                 f"{name} is {given}, but the adapter {config.adapter_name_or_path} has {stored}; "
                 f"leave {name} out"
             )
 
 
-def _matches(pattern: list[str] | str, module: str) -> bool:
-    """A string is a regular expression for the whole name; a list holds dotted suffixes."""
-    if isinstance(pattern, str):
-        return re.fullmatch(pattern, module) is not None
-    return any(module == name or module.endswith(f".{name}") for name in pattern)
-
-
 def _matching(pattern: list[str] | str, model: engine.Model) -> list[str]:
     if pattern == "all-linear":
         return model.linear_modules[:-1]  # all but the head
-    return [module for module in model.linear_modules if _matches(pattern, module)]
+    return named_by(pattern, model.linear_modules)
 
 
 def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
@@ -156,12 +213,10 @@ def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
                 "lora_target_modules: all-linear stands alone; list the layers instead"
             )
         try:
-            found = _matching(part, model)
-        except re.error as error:
-            raise InputError(
-                f"lora_target_modules: {name} is not a valid pattern: {error}"
-            ) from None
-        if _matches(part, model.embedding_module):
+            found = named_by(part, [*model.linear_modules, model.embedding_module])
+        except ValueError as error:
+            raise InputError(f"lora_target_modules: {error}") from None
+        if model.embedding_module in found:
             raise InputError(
                 f"lora_target_modules: {name} names the embedding; LoRA is for linear layers, "
                 "and lora_modules_to_save trains a module whole"
@@ -169,31 +224,46 @@ def _checked_targets(config: SFTConfig, model: engine.Model) -> list[str]:
         if not found:
             advice = suggestion(name, [*known, "all-linear"], f"they are {', '.join(known)}")
             raise InputError(f"lora_target_modules: {name} names no linear layer; {advice}")
-    return _matching(pattern, model) if isinstance(pattern, str) else pattern
+    return found if isinstance(pattern, str) else pattern
 
 
 def _targets(
     peft_config: dict[str, Any], model: engine.Model, saved: list[str]
 ) -> list[engine.LoraTarget]:
-    def value_for(module: str, patterns: str, key: str) -> Any:
-        for pattern, value in (peft_config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        return peft_config[key]
-
-    layers = peft_config.get("layers_to_transform")
-    layers = [layers] if isinstance(layers, int) else layers
-    targets = []
-    for module in _matching(peft_config["target_modules"], model):
-        if module in saved or _matches(peft_config.get("exclude_modules") or [], module):
-            continue
-        named_in_full = module in peft_config["target_modules"]
-        if layers and not named_in_full and not any(f".{layer}." in module for layer in layers):
-            continue
-        rank = values.integer(1, 2**16)(value_for(module, "rank_pattern", "r"))
-        alpha = values.number()(value_for(module, "alpha_pattern", "lora_alpha"))
-        scale = alpha / (math.sqrt(rank) if peft_config["use_rslora"] else rank)
-        targets.append(engine.LoraTarget(module, rank, scale))
-    if not targets:
+    modules = _adapted(peft_config, model, saved)
+    if not modules:
         raise ValueError("target_modules names no linear layer of this model")
-    return targets
+
+    def of_each(key: str, otherwise: Any) -> list[Any]:
+        by_pattern = peft_config.get(key) or {}
+        try:
+            found = first_matches(tuple(by_pattern), tuple(modules), r"(.*\.)?({})")
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+        numbers = list(by_pattern.values())
+        return [otherwise if index is None else numbers[index] for index in found]
+
+    ranks = of_each("rank_pattern", peft_config["r"])
+    alphas = of_each("alpha_pattern", peft_config["lora_alpha"])
+    divisor = math.sqrt if peft_config["use_rslora"] else float
+    return [
+        engine.LoraTarget(module, rank, alpha / divisor(rank))
+        for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
+    ]
+
+
+def _adapted(peft_config: dict[str, Any], model: engine.Model, saved: list[str]) -> list[str]:
+    def named(key: str) -> list[str]:
+        try:
+            return _matching(peft_config.get(key) or [], model)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+
+    left_out = {*saved, *named("exclude_modules")}
+    modules = [module for module in named("target_modules") if module not in left_out]
+    layers = peft_config.get("layers_to_transform")
+    if layers in (None, []):
+        return modules
+    numbers = set(map(str, layers if isinstance(layers, list) else [layers]))
+    in_full = set(peft_config["target_modules"])
+    return [m for m in modules if m in in_full or not numbers.isdisjoint(m.split("."))]

@@ -5,6 +5,7 @@ from typing import Any
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
+from trimtab.module_names import suffixes
 from trimtab.terminal import notice
 
 MOST_WORDS = 2**22
@@ -35,7 +36,13 @@ def _modules(model: engine.Model) -> list[str]:
 
 def saved_by(names: list[str] | None, model: engine.Model) -> list[str]:
     """A name is a dotted suffix of a module, or of one that contains it."""
-    return [m for m in _modules(model) if any(f".{name}." in f".{m}." for name in names or ())]
+    wanted = set(names or ())
+
+    def is_saved(module: str) -> bool:
+        parent = module.rpartition(".")[0]
+        return not wanted.isdisjoint(suffixes(module)) or (bool(parent) and is_saved(parent))
+
+    return list(filter(is_saved, _modules(model)))
 
 
 def check_saved(names: list[str], model: engine.Model) -> None:
@@ -88,7 +95,9 @@ def _table(name: str, model: engine.Model) -> str:
     for table in word_tables(model):
         if f".{table}".endswith(f".{name}"):
             return table
-    raise ValueError(f"trainable_token_indices names {name}, which is neither embedding nor head")
+    raise ValueError(
+        f"trainable_token_indices names {name[:100]}, which is neither embedding nor head"
+    )
 
 
 def _ids(ids: Any) -> list[int]:

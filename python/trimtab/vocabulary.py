@@ -3,7 +3,6 @@
 import contextlib
 from pathlib import Path
 
-from trimtab import hub
 from trimtab.data.added_tokens import AddedTokens, added_tokens
 from trimtab.engine import engine
 from trimtab.errors import InputError
@@ -34,7 +33,7 @@ def new_tokens(config: SFTConfig, tokenizer_folder: Path, rows: int) -> AddedTok
 
 def size_with(lora: Lora, model: engine.Model, tokens: AddedTokens) -> int:
     """An adapter that holds a whole table decides the size, which may be below the model's."""
-    if lora.folder and (stored := _stored_rows(lora.folder, model)):
+    if lora.weights and (stored := _stored_rows([lora.weights], model)):
         if max(tokens.ids, default=0) >= stored:
             raise InputError(
                 f"additional_special_tokens need {max(tokens.ids) + 1} words, but the adapter in "
@@ -63,8 +62,7 @@ def require_kept(lora: Lora, model: engine.Model, size: int, tied: bool) -> None
         )
 
 
-def _stored_rows(folder: Path, model: engine.Model) -> int | None:
-    files = [str(folder / hub.ADAPTER_WEIGHTS)]
+def _stored_rows(files: list[str], model: engine.Model) -> int | None:
     with contextlib.suppress(InputError):  # damage is reported when the weights are read
         for module in word_tables(model):
             for wrapper in _WRAPPERS:

@@ -1,4 +1,4 @@
-"""A local server that answers as the Hugging Face hub does, for one dataset."""
+"""A local server that answers as the Hugging Face hub does, for one dataset or model."""
 
 import contextlib
 import hashlib
@@ -9,8 +9,12 @@ from urllib.parse import unquote, urlsplit
 
 
 @contextlib.contextmanager
-def serving(name, files):
-    """Gives the server's address. `files` maps paths to bytes, and may change meanwhile."""
+def serving(name, files, kind="datasets", refuse=lambda path: None):
+    """Gives the server's address. `files` maps paths to bytes, and may change meanwhile.
+
+    `refuse` may give a status and an error's code for a request's path.
+    """
+    own = f"/{name}" if kind == "models" else f"/{kind}/{name}"
 
     def listing():
         return [
@@ -22,8 +26,8 @@ def serving(name, files):
         def do_GET(self):
             path = unquote(urlsplit(self.path).path)
             commit = hashlib.sha1(json.dumps(listing()).encode()).hexdigest()
-            api, body, error = f"/api/datasets/{name}", None, "EntryNotFound"
-            if path.startswith(f"/datasets/{name}/resolve/"):
+            api, body, error = f"/api/{kind}/{name}", None, "EntryNotFound"
+            if path.startswith(f"{own}/resolve/"):
                 body = files.get(path.split("/resolve/")[1].partition("/")[2])
             elif path.startswith(f"{api}/tree/"):
                 if "/" not in path.removeprefix(f"{api}/tree/"):
@@ -32,10 +36,14 @@ def serving(name, files):
                 asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
                 body = json.dumps([file for file in listing() if file["path"] in asked]).encode()
             elif path == api or path.startswith(f"{api}/revision/"):
-                body = json.dumps({"id": name, "sha": commit}).encode()
+                siblings = [{"rfilename": file} for file in files]
+                body = json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
             else:
                 error = "RepoNotFound"
-            self.send_response(404 if body is None else 200)
+            status = 404 if body is None else 200
+            if refusal := refuse(path):
+                body, (status, error) = None, refusal
+            self.send_response(status)
             if body is None:
                 self.send_header("X-Error-Code", error)
             self.send_header("X-Repo-Commit", commit)
@@ -51,8 +59,29 @@ def serving(name, files):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def serving_model(monkeypatch, cache, name, files, refuse=lambda path: None):
+    """Points the client of this process at the server, with an empty cache."""
+    from huggingface_hub import constants, hf_api
+
+    with serving(name, files, "models", refuse) as address:
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        yield address
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
