@@ -14,7 +14,8 @@ class Handover:
     train_rows: SpooledRows | None = None
     eval_rows: SpooledRows | None = None
     tokenizer_folder: Path | None = None
-    # For the settings that name a temporary copy of a loaded model: what to record instead.
+    # For the settings that name a temporary copy of a loaded model: what to record instead. For one
+    # from the hub, also its commit as model_revision.
     origin: dict[str, str | None] = field(default_factory=dict)
 
     def model(self, config: SFTConfig, frozen: bool = False) -> SourceModel:

@@ -166,8 +166,9 @@ def test_a_loaded_model_and_the_one_that_it_came_from(trimtab, job, rows, tmp_pa
 
 
 def test_qlora_by_config_and_by_a_model_loaded_in_4_bits(tmp_path):
+    """Rows hold whole blocks, since with AVX-512 bitsandbytes dequantises others wrongly."""
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
-    make_model("llama", **sizes).save_pretrained(tmp_path / "model")
+    make_model("llama", head_dim=32, **sizes).save_pretrained(tmp_path / "model")
     method = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     loaded = AutoModelForCausalLM.from_pretrained(
         tmp_path / "model", device_map="cpu", quantization_config=method

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trimtab import relay, signals
+from trimtab import relay, scratch, signals
 from trimtab.api.request import COMMAND, EVENTS, FOLDER, REPLIES, REQUEST, RESULT, Request
+from trimtab.errors import writing
 from trimtab.listeners import Listener
 from trimtab.ranks import causes, spawn
 from trimtab.ranks.launch import has_launchers_thread_count
@@ -25,8 +26,9 @@ from trimtab.ranks.launch import has_launchers_thread_count
 def run(request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
     """A listener's exception is raised once the run has saved its checkpoint."""
     with contextlib.ExitStack() as opened:
-        folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="trimtab-")))
-        (folder / REQUEST).write_text(json.dumps(vars(request)))
+        folder = opened.enter_context(scratch.Folder())
+        with writing(folder / REQUEST):
+            (folder / REQUEST).write_text(json.dumps(vars(request)))
         pipes = []
         for name in (EVENTS, REPLIES):
             os.mkfifo(folder / name)

@@ -3,24 +3,23 @@
 import copy
 import math
 import os
-import shutil
-import tempfile
 import time
-import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trimtab import hub, terminal, trackers
-from trimtab.api import driver, loaded_model, peft_settings, refusals
+from trimtab import hub, scratch, terminal, trackers
+from trimtab.api import driver, loaded_model, peft_settings, refusals, trained_model
 from trimtab.api.callbacks import Callbacks, TrainerState
 from trimtab.api.config import SFTConfig, plain
+from trimtab.api.parking import parked
 from trimtab.api.request import Request
 from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
-from trimtab.errors import InputError
-from trimtab.files import copy_matching, write_json
+from trimtab.errors import InputError, writing
+from trimtab.files import copy_matching, read_json_object, write_json
+from trimtab.listeners import Listener
 from trimtab.run_folder import RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
@@ -74,11 +73,14 @@ class SFTTrainer:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func
         self._seat = launched() or Seat(0, 1, 0, 1)
-        self._folder = Path(tempfile.mkdtemp(prefix="trimtab-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._model = None if isinstance(model, str | os.PathLike) else model
+        self._scratch = scratch.Folder()
+        self._folder = self._scratch.path
+        self._loaded = None if isinstance(model, str | os.PathLike) else model
+        self._model = self._loaded  # what `model` gives, or None if that is yet to be loaded
+        self._wrapper: Any = None  # the PEFT model that `train` has put around the loaded one
         self._origin: dict[str, str | None] = {}
         self._output: Path | None = None  # once it holds the trained model
+        self._trained_with: dict[str, Any] = {}  # that run's settings
         self._trackers: list[Tracker] | None = None
         self._noticed: list[Entry] | None = None
 
@@ -95,16 +97,21 @@ class SFTTrainer:
             self._own += peft_settings.of_quantisation(quantization_config)
         terminal.mute(False)
         self._datasets = {"train": train_dataset, "eval": eval_dataset}
+        self._spooled_with = self._row_settings()
         self._rows = self._spool(self._datasets)
         self._own += self._model_entries(model, peft_config is not None)
         self._tokenizer_folder = self._write_tokenizer()
+        if self._tokenizer is None and (name := self._origin.get("model_name_or_path")):
+            # As in TRL, it has by default the tokenizer of the place that it came from.
+            revision = self._origin.get("model_revision")
+            loaded_model.copy_tokenizer(name, revision, self._folder / "model")
         self._resolve()
         self._callbacks.call("on_init_end")
 
     def plan(self) -> dict[str, Any]:
         """Prints the plan, and returns what `trimtab plan --json` prints, fitting or not."""
         self._resolve()
-        return driver.run(self._request("plan", self._entries(), self._rows))
+        return self._run(self._request("plan", self._entries(), self._rows))
 
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None
@@ -120,14 +127,15 @@ class SFTTrainer:
             name = "resume_from_checkpoint"
             entries = [entry for entry in entries if entry.name != name]
             entries.append(Entry(name, plain(resume_from_checkpoint, name), origin=name))
+        if self._output and not (resume_from_checkpoint or config.resume_from_checkpoint):
+            self._notice(
+                f"train starts again from the given model; to go on from {self._output}, give that "
+                "to a new SFTTrainer, or resume from a checkpoint"
+            )
         callbacks, reporting, started = self._callbacks, self._reporting(config), time.monotonic()
-        driver.run(self._request("train", entries, self._rows), [*reporting, callbacks])
+        self._run(self._request("train", entries, self._rows), [*reporting, callbacks])
 
-        self._output = Path(config.output_dir).absolute()
-        if self._model is not None and self._origin:
-            self._model = self._with_trained_weights(self._model)
-        else:
-            self._model = None
+        self._take_result(config)
         loss = fmean(callbacks.losses) if callbacks.losses else math.nan
         metrics = {"train_runtime": time.monotonic() - started, "train_loss": loss}
         callbacks.after_epoch()
@@ -140,7 +148,8 @@ class SFTTrainer:
     ) -> dict[str, float]:
         """The loss and perplexity of the model that `train` has saved, or else of the given one."""
         config, rows = self._resolve(), self._rows
-        flags, superseded = subject.for_eval(str(self._output) if self._output else None, [])
+        saved = subject.for_eval(str(self._output) if self._output else None, [])
+        flags, superseded = saved.flags, saved.superseded
         if eval_dataset is not None:
             rows = self._spool({"eval": eval_dataset})
             superseded = [*superseded, "eval_dataset_name", "dataset_test_split", "test_size"]
@@ -150,7 +159,7 @@ class SFTTrainer:
         entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
         entries += [Entry(name, words[0]) for name, words in flags]
         reporting = self._reporting(config)
-        found = driver.run(self._request("evaluate", entries, rows, replaced))
+        found = self._run(self._request("evaluate", entries, rows, replaced))
 
         metrics = {
             f"{metric_key_prefix}_{name}": found[f"eval_{name}"] for name in ("loss", "perplexity")
@@ -180,25 +189,20 @@ class SFTTrainer:
     @property
     def model(self) -> Any:
         """The Transformers or PEFT model. One that was given by name is loaded when first used."""
+        if self._output is None and self._model is None:
+            raise InputError(
+                "a model that is given by name is loaded only by the ranks, so trainer.model "
+                "exists only after train; trainer.plan() counts the parameters"
+            )
         if self._model is None:
-            config, output = self._resolve(), self._output
-            if output and not config.use_peft:
-                self._model = loaded_model.load(str(output), None)
-            elif output:
-                base = loaded_model.load(str(config.model_name_or_path), config.model_revision)
-                self._model = self._with_trained_weights(base)
-            else:
-                raise InputError(
-                    "a model that is given by name is loaded only by the ranks, so trainer.model "
-                    "exists only after train; trainer.plan() counts the parameters"
-                )
+            self._model = self._load_result()
         return self._model
 
     @property
     def processing_class(self) -> Any:
         """After `train`, the tokenizer that was saved, with any added tokens."""
         if self._output is not None and hub.tokenizer_files(self._output):
-            return loaded_model.load_tokenizer(self._output)
+            return trained_model.load_tokenizer(self._output)
         return self._tokenizer
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
@@ -225,10 +229,56 @@ class SFTTrainer:
     def is_local_process_zero(self) -> bool:
         return self._seat.local_rank == 0
 
+    def _notice(self, text: str) -> None:
+        if self.is_world_process_zero():
+            terminal.notice(text)
+
+    def _run(self, request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
+        """Until `train` has changed the loaded model, the ranks get it as it is now."""
+        if self._output is None:
+            if self._loaded is not None:
+                loaded_model.check(self._loaded, self._resolve().use_peft)
+                loaded_model.write(self._loaded, self._folder)
+            self._write_tokenizer()
+        with parked([self._loaded, self._model]):
+            return driver.run(request, listeners)
+
+    def _take_result(self, config: resolved.SFTConfig) -> None:
+        self._output, self._model = Path(config.output_dir).absolute(), None
+        self._trained_with = vars(config)
+        if (record := self._output / "training_config.json").is_file():
+            self._trained_with = vars(config) | read_json_object(record)
+        if self._loaded is None:
+            return
+        if self._wrapper is not None:  # the adapter's settings may have changed since
+            self._wrapper.unload()
+        model = self._with_trained_weights(self._loaded)
+        self._wrapper = None if model is self._loaded else model
+        is_quantised = hasattr(loaded_model.base_of(model).config, "quantization_config")
+        if is_quantised or not self._trained_with["load_in_4bit"]:
+            self._model = model
+
+    def _load_result(self) -> Any:
+        output, settings = self._output, self._trained_with
+        assert output is not None
+        if not (output / hub.ADAPTER_CONFIG).is_file():
+            return trained_model.load(str(output))
+        if self._loaded is None:
+            base = subject.base_of(str(output))
+            model = trained_model.load_base(str(base[0]), base[1], settings, output)
+        else:  # which the run has quantised, and which the script keeps as it was
+            model = trained_model.load_base(str(self._folder / "model"), None, settings, output)
+            model.name_or_path = model.config.name_or_path = self._loaded.name_or_path
+        return self._with_trained_weights(model)
+
     def _with_trained_weights(self, model: Any) -> Any:
         assert self._output is not None
-        added = bool(self._callbacks.args.additional_special_tokens)
-        return loaded_model.with_trained_weights(model, self._output, added)
+        added = bool(self._trained_with["additional_special_tokens"])
+        return trained_model.with_trained_weights(model, self._output, added)
+
+    def _row_settings(self) -> tuple[Any, ...]:
+        """Those that decide what is spooled."""
+        return self.args.max_samples, self._formatter and self.args.dataset_text_field
 
     def _spool(self, datasets: dict[str, Rows | None]) -> dict[str, SpooledRows]:
         args, formatter = self.args, self._formatter
@@ -249,7 +299,7 @@ class SFTTrainer:
         }
 
     def _model_entries(self, model: Any, has_peft_config: bool) -> list[Entry]:
-        if self._model is None:
+        if self._loaded is None:
             name = plain(model, "model")
             return [] if model is None else [Entry("model_name_or_path", name, origin="model")]
         args = self.args
@@ -266,24 +316,26 @@ class SFTTrainer:
             )
         for name in args.given & {"model_name_or_path", "model_revision", "random_weights"}:
             raise InputError(f"{name} is given, but the model is loaded already; keep one")
-        written = loaded_model.write(model, self._folder)
+        written = loaded_model.describe(model, self._folder)
         self._origin = dict.fromkeys(written) | {"model_name_or_path": loaded_model.name_of(model)}
+        if commit := loaded_model.commit_of(model):
+            self._origin["model_revision"] = commit
         return [Entry(name, folder, origin="model") for name, folder in written.items()]
 
     def _write_tokenizer(self) -> str | None:
-        """As in TRL, a loaded model has by default the tokenizer of the place that it came from."""
-        if self._tokenizer is not None:
-            if not hasattr(self._tokenizer, "get_vocab"):
-                raise InputError(
-                    f"processing_class is a {type(self._tokenizer).__name__}; give a "
-                    "Transformers tokenizer"
-                )
-            folder = self._folder / ("model" if self._origin else "tokenizer")
+        if self._tokenizer is None:
+            return None
+        if not hasattr(self._tokenizer, "get_vocab"):
+            raise InputError(
+                f"processing_class is a {type(self._tokenizer).__name__}; give a Transformers "
+                "tokenizer"
+            )
+        folder = self._folder / ("model" if self._origin else "tokenizer")
+        for earlier in hub.tokenizer_files(folder):
+            earlier.unlink()
+        with writing(folder):
             self._tokenizer.save_pretrained(folder)
-            return str(folder)
-        if name := self._origin.get("model_name_or_path"):
-            loaded_model.copy_tokenizer(name, self._folder / "model")
-        return None
+        return str(folder)
 
     def _entries(self) -> list[Entry]:
         return list(by_name([*self.args.entries(), *self._own]).values())
@@ -291,8 +343,20 @@ class SFTTrainer:
     def _resolve(self) -> resolved.SFTConfig:
         """Anew for each call, as the script may have changed `args`, or assigned a dataset."""
         datasets = {"train": self.train_dataset, "eval": self.eval_dataset}
-        if any(rows is not self._datasets[split] for split, rows in datasets.items()):
-            self._datasets, self._rows = datasets, self._spool(datasets)
+        changed = {
+            split: rows
+            for split, rows in datasets.items()
+            if rows is not self._datasets[split] or self._row_settings() != self._spooled_with
+        }
+        for split, rows in changed.items():
+            if isinstance(rows, Iterator) and rows is self._datasets[split]:
+                raise InputError(
+                    f"{split}_dataset is an iterator, which was read with the settings of then; "
+                    "give max_samples and dataset_text_field before the trainer is made"
+                )
+        kept = {split: rows for split, rows in self._rows.items() if split not in changed}
+        self._rows = kept | self._spool(changed)
+        self._datasets, self._spooled_with = datasets, self._row_settings()
         entries = self._entries()
         terminal.mute(self._seat.rank > 0 or entries == self._noticed)
         try:
@@ -329,12 +393,13 @@ class SFTTrainer:
         replaced: Collection[str] = (),
     ) -> Request:
         """`replaced` are the settings that name the trained model, which has its own tokenizer."""
+        gone = {*replaced, "model_revision"} if "model_name_or_path" in replaced else replaced
         return Request(
             action,
             [(entry.key, entry.value, entry.origin) for entry in entries],
             {split: f"/proc/{os.getpid()}/fd/{own.file.fileno()}" for split, own in rows.items()},
             None if replaced else self._tokenizer_folder,
-            {name: origin for name, origin in self._origin.items() if name not in replaced},
+            {name: origin for name, origin in self._origin.items() if name not in gone},
             self._seat.local_rank,
             self._seat.rank == 0,
             bool(self._callbacks.all),

@@ -12,7 +12,7 @@ from trimtab.commands.eval import evaluate
 from trimtab.commands.plan import plan_of
 from trimtab.commands.train import train
 from trimtab.data.memory_rows import SpooledRows
-from trimtab.errors import DoesNotFitError, InputError
+from trimtab.errors import DoesNotFitError, InputError, writing
 from trimtab.handover import Handover
 from trimtab.plan_report import print_plan, require_fit
 from trimtab.ranks.team import Team
@@ -56,7 +56,8 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
 
 
 def _answer(result: dict[str, Any]) -> None:
-    (Request.folder() / RESULT).write_text(json.dumps(result))
+    with writing(path := Request.folder() / RESULT):
+        path.write_text(json.dumps(result))
 
 
 def _handover(request: Request, evaluating: bool) -> Handover:
@@ -74,7 +75,7 @@ def _handover(request: Request, evaluating: bool) -> Handover:
 
 def _with_leaders_copies(config: SFTConfig, request: Request, team: Team) -> SFTConfig:
     """Each script draws its own new weights, such as LoRA's. As under DDP, rank 0's count."""
-    own = {name: getattr(config, name) for name in request.origin}
+    own = {name: getattr(config, name) for name in request.origin if name != "model_revision"}
     leaders: dict[str, Any] = team.from_leader(lambda: own)
     if all(team.gather(all(Path(folder).is_dir() for folder in leaders.values()))):
         return replace(config, **leaders)

@@ -1,0 +1,127 @@
+"""Brings a run's result into the script, as a Transformers or PEFT model."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from trimtab import hub
+from trimtab.api.loaded_model import base_of, has_adapter
+from trimtab.errors import InputError
+from trimtab.files import read_json_object
+
+_PIECE = 2**22  # elements that are rounded at once
+
+
+def load(name: str, revision: str | None = None, dtype: str = "auto", **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype, **options)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def load_base(name: str, revision: str | None, settings: dict[str, Any], output: Path) -> Any:
+    """As a run with these settings held it, for the adapter in `output`."""
+    from safetensors import safe_open
+    from transformers import AutoConfig, BitsAndBytesConfig
+
+    dtype = settings["dtype"] if settings["dtype"] in ("bfloat16", "float16") else "auto"
+    config = AutoConfig.from_pretrained(name, revision=revision)
+    if not settings["load_in_4bit"] or hasattr(config, "quantization_config"):
+        return load(name, revision, dtype)
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(
+            "the adapter was trained on a base in NF4, which Transformers loads with "
+            "bitsandbytes; run `pip install bitsandbytes`"
+        )
+    with safe_open(output / hub.ADAPTER_WEIGHTS, "pt") as file:
+        stored = [key.removeprefix("base_model.model.") for key in list(file.keys())]
+    whole = [key.removesuffix(".weight") for key in stored if ".lora_" not in key]
+    method = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=bool(settings["use_bnb_nested_quant"]),
+        bnb_4bit_compute_dtype=(
+            "float16" if settings["fp16"] else "bfloat16" if settings["bf16"] else "float32"
+        ),
+        # A list replaces the default, which is the head.
+        llm_int8_skip_modules=[*whole, "lm_head", "embed_out"],
+    )
+    return load(name, revision, dtype, quantization_config=method)
+
+
+def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
+    """Changes `model` in place, as TRL does. A new adapter also wraps it."""
+    if (output / hub.ADAPTER_CONFIG).is_file():
+        model = _with_adapter(model, output, added_tokens)
+    else:
+        _grow(model, read_json_object(output / "config.json")["vocab_size"])
+        # Transformers knows which stored names are which parameters.
+        trained = type(model).from_pretrained(output, dtype="auto").state_dict()
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        model.load_state_dict(_rounded(trained, dtypes))
+    _take_special_tokens(model, output)
+    return model
+
+
+def _with_adapter(model: Any, output: Path, added_tokens: bool) -> Any:
+    from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+    from safetensors.torch import load_file
+
+    trained_tokens = hub.read_adapter_config(output).get("trainable_token_indices")
+    if (added_tokens or trained_tokens) and hub.tokenizer_files(output):
+        _grow(model, len(load_tokenizer(output)))
+    if not has_adapter(model):
+        training = model.training  # PEFT's new modules would apply dropout in any case
+        model = PeftModel.from_pretrained(model, output, is_trainable=True).train(training)
+    name, trained = model.active_adapter, load_file(output / hub.ADAPTER_WEIGHTS)
+    held = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    dtypes = {key: tensor.dtype for key, tensor in held.items()}
+    # Tokens' rows are held in fp32, but rounded to their table's dtype whenever they are used.
+    table = model.get_input_embeddings().weight.dtype
+    dtypes |= {key: table for key in trained if "trainable_tokens_delta" in key}
+    set_peft_model_state_dict(model, _rounded(trained, dtypes), name)
+    return model
+
+
+def _rounded(tensors: dict[str, Any], dtypes: dict[str, Any]) -> dict[str, Any]:
+    """Stochastically: to the nearest value, most updates of a short run would round to nothing."""
+    import torch
+
+    draws = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        dtype = dtypes.get(name)
+        if dtype == tensor.dtype or dtype not in (torch.bfloat16, torch.float16):
+            continue
+        tensors[name] = nearest = tensor.to(dtype).contiguous()
+        pieces = zip(tensor.flatten().split(_PIECE), nearest.view(-1).split(_PIECE), strict=True)
+        for exact, near in pieces:
+            error = exact.float() - near.float()
+            other = near.nextafter((error.sign() * torch.inf).to(dtype))
+            chance = error / (other.float() - near.float())  # NaN where nothing is lost
+            near.copy_(other.where(torch.rand(len(near), generator=draws) < chance, near))
+    return tensors
+
+
+def _take_special_tokens(model: Any, output: Path) -> None:
+    """So that it stops generating where its replies end."""
+    paths = (output / "config.json", output / hub.GENERATION_CONFIG)
+    config, generation = (read_json_object(path) if path.is_file() else {} for path in paths)
+    base = base_of(model)
+    for saved, targets in (
+        ((generation, config), [base.config]),
+        ((config, generation), [base.generation_config, model.generation_config]),
+    ):
+        for key in ("eos_token_id", "pad_token_id"):
+            for value in (document[key] for document in saved if document.get(key) is not None):
+                for target in targets:
+                    setattr(target, key, value)
+
+
+def _grow(model: Any, rows: int) -> None:
+    if rows > base_of(model).config.vocab_size:
+        base_of(model).resize_token_embeddings(rows)
