@@ -1,50 +1,43 @@
 """Reading users' text files however they were saved, and writing JSON."""
 
-import codecs
+import io
 import json
 import os
 import shutil
 import stat
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from trimtab.errors import InputError, writing
 
 LARGEST_TEXT = 128 * 2**20  # bytes of a file that is read whole
 
 
-def open_text(path: Path) -> TextIO:
-    """Opens UTF-8, or what a byte-order mark names. Undecodable bytes become lone surrogates."""
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-            return path.open(encoding="utf-32")
-        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return path.open(encoding="utf-16")
-        return path.open(encoding="utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+def unicode_encoding(start: bytes) -> str:
+    """UTF-8, or what the byte-order mark at a file's start names."""
+    from charset_normalizer.utils import identify_sig_or_bom
+
+    marked = identify_sig_or_bom(start)[0] or ""
+    return marked[:6] if marked.startswith(("utf_16", "utf_32")) else "utf_8_sig"
 
 
 def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
     """`limit` is in bytes."""
     try:
         status = path.stat()
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            raise InputError(f"{path} is a pipe or a device; save its text in a file")
+        if status.st_size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit:,} bytes; check the name")
+        data = path.read_bytes()
+        # ASCII, as most of these files are, spares a rank the import.
+        encoding = "ascii" if data.isascii() else unicode_encoding(data)
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-        raise InputError(f"{path} is a pipe or a device; save its text in a file")
-    if status.st_size > limit:
-        raise InputError(f"{path} is larger than the limit of {limit:,} bytes; check the name")
-    try:
-        with open_text(path) as file:
-            text = file.read(limit)
-        text.encode()
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    return text
 
 
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

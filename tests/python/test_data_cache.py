@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -99,7 +101,9 @@ def test_whatever_decides_the_tokens_is_in_the_key(children, config, models, tmp
     for ending in "!?":
         (tmp_path / "format.txt").write_text("{instruction}" + ending)
         check(prompt_format=str(tmp_path / "format.txt"))
-        (tmp_path / "chat.jinja").write_text("{{ messages | join('" + ending + "', 'content') }}")
+        (tmp_path / "chat.jinja").write_text(
+            "{{ messages | join('" + ending + "', 'content') }}</s>"
+        )
         check(chat_template_path=str(tmp_path / "chat.jinja"))
     edit_json(folder / "tokenizer_config.json", eos_token="<s>")
     check(prompt_format="alpaca")
@@ -121,6 +125,42 @@ def test_a_large_file_is_known_by_its_status(tmp_path):
     assert cache.fingerprint(path) == before
     os.utime(path, (1, 1))
     assert cache.fingerprint(path) != before
+
+
+def test_a_large_file_on_a_mount_without_times_is_known_by_its_pieces(tmp_path, monkeypatch):
+    path = tmp_path / "large"
+    path.touch()
+    os.truncate(path, cache.LARGEST_HASHED + 1)
+    before, status = cache.fingerprint(path), path.stat()
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"a")
+    monkeypatch.setattr(os, "fstat", lambda _: status)
+    assert cache.fingerprint(path) != before
+
+
+def test_an_entry_is_private_in_a_folder_that_is_not(root):
+    root.mkdir(mode=0o777, parents=True)
+    add("a", 1)
+    (path,) = root.glob("*/a")
+    assert path.parent.stat().st_mode & 0o077 == 0
+
+
+def test_a_failed_write_names_its_file(root, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def build(files):
+        with Path(cache.path_of(files["a"])).open("wb") as file:
+            file.write(bytes(2**21))
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"too large.*temporary file of tokens in {tmp_path}"):
+            cache.fetch(lambda: "key", ["a"], build)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert re.search(f"{root}/[0-9a-f]{{64}} cannot be written", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("name", ["train", "record.json"])

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import mock_hub
 from support import VOCABULARY, write_rows
 from trimtab.data.dataset import Dataset
 from trimtab.data.memory_rows import SpooledRows
@@ -130,12 +129,12 @@ DEEP = b'{"text": "a", "b": ' + b"[" * DEEPEST_ROW + b"]" * DEEPEST_ROW + b"}"
         ("a.csv", b"prompt,completion\na,b\nc, d,e\n", "line 3: the header has 2 cells, but"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd\n', "line 4: the header has 2 cells, but"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: a quote is not closed"),
-        ("a.csv", b"prompt,completion\na,caf\xe9\n", "line 2: not UTF-8"),
+        ("a.csv", b"prompt,completion\na,caf\xff\n", "line 2: not UTF-8"),
         ("a.csv", b"text,Text\na,b\n", "given twice"),
         ("a.csv", b"question;kind\na;text\nb;c\n", r"line 2: .*\(question, kind\) fit no form"),
         ("a.csv", b"text\n", "has no rows"),
         ("a.parquet", b"PAR1 cut short", "cannot be read"),
-        ("a.jsonl.gz", b"\x1f\x8b", "unpack it"),
+        ("a.jsonl.gz", b"\x1f\x8b", "cannot be unpacked"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -179,49 +178,10 @@ def test_the_splits_of_a_folder(children, read, clean, tmp_path):
     assert read(folder / "en" / "train") == {"train": first}
     with pytest.raises(InputError, match=r"dataset_test_split is test, but .* are: none"):
         read(folder / "en" / "train", eval_strategy="epoch")
-    with pytest.raises(InputError, match="are: dev, test, train"):
+    with pytest.raises(InputError, match="are: test, train, validation"):
         read(folder / "en", dataset_train_split="all")
     with pytest.raises(InputError, match="has no folder of that name"):
         read(folder, dataset_config="fr")
-
-
-CARD = b"""---
-configs:
-- config_name: en
-  data_files:
-  - {split: train, path: a.jsonl}
-  - {split: held, path: b.jsonl}
-- config_name: fr
-  data_files: b.jsonl
----
-"""
-
-
-def test_a_dataset_of_the_hub(read, clean, tmp_path, monkeypatch):
-    first, last = (write_rows(tmp_path / "part", rows).read_bytes() for rows in (CHATS, CHATS[1:]))
-    files = {"README.md": CARD, "a.jsonl": first, "b.jsonl": last}
-    with mock_hub.serving("owner/rows", files) as address:
-        # As the proxy too, so that what the client asks of other hosts comes here instead.
-        for name in ("HF_ENDPOINT", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
-            monkeypatch.setenv(name, address)
-        for name in ("no_proxy", "NO_PROXY", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-        monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-
-        splits = read("owner/rows", dataset_config="en", dataset_test_split="held")
-        assert splits["train"] == clean(CHATS)
-        assert splits["eval"] == splits["train"][1:]
-        with pytest.raises(InputError, match=r"owner/rows .*\['en', 'fr'\].*dataset_config"):
-            read("owner/rows")
-
-        marker = tmp_path / "ran"
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "another"))
-        files.clear()
-        files["rows.py"] = f"open({str(marker)!r}, 'w')".encode()
-        with pytest.raises(InputError, match="scripts are no longer supported"):
-            read("owner/rows")
-        assert not marker.exists()
 
 
 def test_rows_in_memory(children, read, clean):

@@ -1,24 +1,26 @@
 """Reads Parquet, and the Arrow files that `datasets` keeps, a batch at a time."""
 
+import datetime
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from trimtab.data.content import TOO_PACKED, Content, is_bomb
 from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed, RowError, check_depth, tidied
 from trimtab.errors import InputError, reason_of
 
-_BATCH_ROWS = 64
+_BATCH_ROWS = 16
 
 
-def read(path: Path, label: str, rows_before: int = 0) -> Iterator[Placed]:
-    try:
-        import pyarrow  # type: ignore[import-untyped]
-    except ImportError:
-        raise InputError(f"reading {label} needs pyarrow; run `pip install datasets`") from None
+def read(
+    content: Content, label: str, rows_before: int = 0, as_stored: bool = False
+) -> Iterator[Placed]:
+    """With `as_stored`, dates and maps keep Arrow's types."""
+    import pyarrow  # type: ignore[import-untyped]
+
     number = rows_before
     try:
-        for batch in _batches(path):
+        for batch in _batches(content):
             kinds = {field.name: field.type for field in batch.schema}
             nested = [name for name, kind in kinds.items() if _needs_restoring(kind)]
             for index in range(batch.num_rows if batch.nbytes > LONGEST_ROW else 0):
@@ -27,7 +29,9 @@ def read(path: Path, label: str, rows_before: int = 0) -> Iterator[Placed]:
             for values in batch.to_pylist():
                 number += 1
                 if nested:
-                    values |= {name: _restored(values[name], kinds[name]) for name in nested}
+                    values |= {
+                        name: _restored(values[name], kinds[name], as_stored) for name in nested
+                    }
                     check_depth(values)
                 yield f"{label}, row {number}", tidied(values.items())
     except RowError as error:
@@ -39,17 +43,21 @@ def read(path: Path, label: str, rows_before: int = 0) -> Iterator[Placed]:
         ) from None
 
 
-def _batches(path: Path) -> Iterator[Any]:
+def _batches(content: Content) -> Iterator[Any]:
     from pyarrow import ipc, parquet
 
-    with path.open("rb") as file:
+    with content.seekable() as file:
         magic = file.read(6)
         file.seek(0)
         if magic == b"ARROW1":
             whole = ipc.open_file(file)
             batches = map(whole.get_batch, range(whole.num_record_batches))
-        elif magic.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        elif magic.startswith(b"PAR1") or content.suffix == ".parquet":
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            parts = [group.column(i) for group in groups for i in range(group.num_columns)]
+            if any(is_bomb(p.total_uncompressed_size, p.total_compressed_size) for p in parts):
+                raise InputError(f"{content} {TOO_PACKED}; if it is sound, write it uncompressed")
             batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
         else:
             batches = ipc.open_stream(file)
@@ -59,16 +67,24 @@ def _batches(path: Path) -> Iterator[Any]:
 
 
 def _needs_restoring(kind: Any) -> bool:
-    return "struct<" in str(kind) or "arrow.json" in str(kind)
+    return any(name in str(kind) for name in ("struct<", "map<", "arrow.json", "timestamp", "date"))
 
 
-def _restored(value: Any, kind: Any) -> Any:
-    """Arrow pads objects with nulls for the keys that others have, or stores them as JSON text."""
+def _restored(value: Any, kind: Any, as_stored: bool) -> Any:
+    """Arrow pads objects with nulls for the keys that others have, or stores them as JSON text.
+
+    It also takes a text such as 2024-03-01 for a time.
+    """
+    if isinstance(value, datetime.date) and not as_stored:
+        day = value.isoformat().removesuffix("T00:00:00")
+        return value if "T" in day else day
+    if isinstance(value, list) and hasattr(kind, "item_type") and not as_stored:
+        return {key: _restored(item, kind.item_type, as_stored) for key, item in value}
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, dict):
         present = ((key, item) for key, item in value.items() if item is not None)
-        return {key: _restored(item, kind.field(key).type) for key, item in present}
+        return {key: _restored(item, kind.field(key).type, as_stored) for key, item in present}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_restored(item, kind.value_type) for item in value]
+        return [_restored(item, kind.value_type, as_stored) for item in value]
     return value

@@ -20,7 +20,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from trimtab.errors import InputError
+from trimtab.errors import InputError, writing
 from trimtab.settings import values
 from trimtab.terminal import notice
 
@@ -28,8 +28,14 @@ Files = dict[str, IO[bytes]]
 Build = Callable[[Files], Any]  # fills the files, and returns what JSON can hold
 
 LARGEST_HASHED = 256 * 2**20
+_PIECES, _PIECE = 256, 2**16
+_LIBRARIES = (
+    *("transformers", "tokenizers", "jinja2"),
+    *("charset-normalizer", "pyarrow", "python-calamine"),
+)
 _DEFAULT_SIZE = "20GiB"
 _RECORD = "record.json"
+_DESCRIPTORS = "/proc/self/fd/"
 
 
 @dataclass(frozen=True)
@@ -47,25 +53,34 @@ class Entry:
 
 def path_of(file: IO[bytes]) -> str:
     """Valid in a child too, if that inherits the descriptor."""
-    return f"/proc/self/fd/{file.fileno()}"
+    return f"{_DESCRIPTORS}{file.fileno()}"
 
 
 def fingerprint(path: Path) -> str:
-    """A file's content, or for a large one with a name, what any write to it changes."""
+    """A file's content, or for a large one with a name, what any write to it changes.
+
+    Some mounts of object stores keep no times, so pieces of a large file's content count too.
+    """
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             if status.st_size <= LARGEST_HASHED or status.st_nlink == 0:
                 return _digest(file)
+            pieces = hashlib.sha256()
+            for index in range(_PIECES):
+                offset = (status.st_size - _PIECE) * index // (_PIECES - 1)
+                pieces.update(os.pread(file.fileno(), _PIECE, offset))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{path.resolve()} {status.st_size} {times} {pieces.hexdigest()}"
 
 
 def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entry:
     """The entry with the files `names`. `inputs` gives all that decides their content, as JSON."""
     before = inputs()
-    key = hashlib.sha256(json.dumps([_software(), names, before]).encode()).hexdigest()
+    parts = [_software(), os.getuid(), names, before]  # an entry is for its owner alone
+    key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def build_unchanged(files: Files) -> Any:
         result = build(files)
@@ -79,10 +94,11 @@ def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entr
             return _open(root / key, names) or _add(root / key, names, build_unchanged, limit)
         except OSError as error:
             notice(
-                f"tokenised data is not kept, as {root} cannot be written ({error.strerror}); "
-                "TRIMTAB_CACHE names another folder"
+                f"tokenised data is not kept, as {error.filename or root} cannot be written "
+                f"({error.strerror}); TRIMTAB_CACHE names another folder"
             )
-    return _build(names, lambda _: tempfile.TemporaryFile(), build_unchanged)
+    place = f"a temporary file of tokens in {tempfile.gettempdir()}"
+    return _build(names, lambda _: tempfile.TemporaryFile(), build_unchanged, place)
 
 
 def folder_for(kind: str) -> Path | None:
@@ -107,8 +123,9 @@ def _size_limit() -> int:
 
 @functools.cache
 def _software() -> list[str]:
-    code = [fingerprint(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return code + [metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    here = Path(__file__).parent
+    code = [fingerprint(path) for path in (*sorted(here.glob("*.py")), here.parent / "files.py")]
+    return code + [metadata.version(name) for name in _LIBRARIES]
 
 
 def _digest(file: IO[bytes]) -> str:
@@ -128,12 +145,21 @@ def _open(folder: Path, names: Sequence[str]) -> Entry | None:
     return None
 
 
-def _build(names: Sequence[str], create: Callable[[str], IO[bytes]], build: Build) -> Entry:
-    with contextlib.ExitStack() as opened:
-        files = {name: opened.enter_context(create(name)) for name in names}
-        entry = Entry(build(files), files, {name: _digest(file) for name, file in files.items()})
-        opened.pop_all()
-        return entry
+def _build(
+    names: Sequence[str], create: Callable[[str], IO[bytes]], build: Build, place: object
+) -> Entry:
+    """`place` is named if a write fails: a child knows the files only by their descriptors."""
+    try:
+        with writing(place), contextlib.ExitStack() as opened:
+            files = {name: opened.enter_context(create(name)) for name in names}
+            result = build(files)
+            entry = Entry(result, files, {name: _digest(file) for name, file in files.items()})
+            opened.pop_all()
+            return entry
+    except OSError as error:
+        if str(error.filename).startswith(_DESCRIPTORS):
+            error.filename = str(place)
+        raise
 
 
 def _add(folder: Path, names: Sequence[str], build: Build, limit: int) -> Entry:
@@ -142,11 +168,12 @@ def _add(folder: Path, names: Sequence[str], build: Build, limit: int) -> Entry:
         if entry := _open(folder, names):  # by whoever held the lock
             return entry
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        folder.mkdir(mode=0o700)  # tokens are as private as the rows, wherever the cache is
         try:
-            entry = _build(names, lambda name: (folder / name).open("w+b"), build)
+            entry = _build(names, lambda name: (folder / name).open("w+b"), build, folder)
             record = {"result": entry.result, "digests": entry.digests}
-            (folder / _RECORD).write_text(json.dumps(record))
+            with writing(folder / _RECORD):
+                (folder / _RECORD).write_text(json.dumps(record))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -168,6 +195,8 @@ def _trim(newest: Path, limit: int) -> None:
     folders = [path for path in newest.parent.iterdir() if re.fullmatch("[0-9a-f]{64}", path.name)]
     kept = 0
     for folder in sorted(folders, key=lambda path: (path != newest, -path.stat().st_mtime)):
+        if not os.access(folder, os.R_OK):  # another user's
+            continue
         size = sum(file.stat().st_size for file in folder.iterdir())
         if folder == newest or (kept + size <= limit and (folder / _RECORD).exists()):
             kept += size

@@ -1,4 +1,4 @@
-"""Where a job's rows come from, and the reader for each of its files."""
+"""Where a job's rows come from."""
 
 import functools
 import re
@@ -7,11 +7,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trimtab.data import arrow_rows, json_rows, splits, table_rows
+from trimtab import child
+from trimtab.data import arrow_rows, first_reading, formats, hub_dataset, json_rows, readers, splits
+from trimtab.data.content import Content
 from trimtab.data.memory_rows import SpooledRows
 from trimtab.data.rows import Placed
+from trimtab.data.split_names import UNSPLIT
+from trimtab.data.splits import Found
+from trimtab.data.text_file import TextFile
 from trimtab.errors import InputError
-from trimtab.files import open_text
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates
 from trimtab.terminal import notice
@@ -25,7 +29,9 @@ class Source(NamedTuple):
 
     label: str
     files: list[str]
-    kind: str = "files"  # or "hub" or "memory", whose files mean nothing to the user
+    kind: str = "files"  # or "converted" or "memory", whose files mean nothing to the user
+    first_reading: bool = False
+    other_splits: str = ""
 
     @staticmethod
     def of_memory(rows: SpooledRows) -> "Source":
@@ -35,8 +41,9 @@ class Source(NamedTuple):
         """Lines that list the files that are read. Shards of one name share a line."""
         if self.kind == "memory":
             return []
-        if self.kind == "hub":
-            return [self.label]
+        others = [f"not its other splits: {self.other_splits}"] if self.other_splits else []
+        if self.kind == "converted":
+            return [self.label, *others]
         groups: dict[str, list[str]] = {}
         for file in self.files:
             groups.setdefault(re.sub(r"\d+", "0", file), []).append(file)
@@ -46,34 +53,22 @@ class Source(NamedTuple):
             lines += files if len(files) <= _MOST_SHARDS else [shards]
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES - 1 :] = [f"and so on to {self.files[-1]}: {len(self.files):,} files"]
-        return lines
+        return lines + others
 
     def rows(self, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
         """`known` are the column names that matter. Lines that are skipped go into `notes`."""
         count = 0
-        for path in map(Path, self.files):
+        for content in map(Content, map(Path, self.files)):
             if self.kind == "memory":
-                with open_text(path) as file:
+                with TextFile(content).open() as file:
                     yield from json_rows.read_lines(file, self.label, "row")
-            elif self.kind == "hub":
-                for placed in arrow_rows.read(path, self.label, count):
+            elif self.kind == "converted":
+                for placed in arrow_rows.read(content, self.label, count, self.first_reading):
                     count += 1
                     yield placed
             else:
-                yield from _read_file(path, known, notes)
-
-
-def _read_file(path: Path, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
-    suffix = path.suffix.lower()
-    if suffix in splits.PACKED_SUFFIXES:
-        raise InputError(f"{path} is an archive or a workbook; unpack it, or save it as CSV")
-    if suffix in splits.TABLE_SUFFIXES:
-        return table_rows.read(path, known, notes)
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet or suffix in splits.ARROW_SUFFIXES:
-        return arrow_rows.read(path, str(path))
-    return json_rows.read(path)
+                read = first_reading.read if self.first_reading else readers.read
+                yield from read(content, known, notes)
 
 
 class Sources:
@@ -81,8 +76,7 @@ class Sources:
 
     def __init__(self, config: SFTConfig) -> None:
         self._config = config
-        wanted = (config.dataset_train_split, config.dataset_test_split)
-        self._splits = functools.cache(functools.partial(splits.find, wanted=wanted))
+        self._splits = functools.cache(self._find_splits)
 
     def training(self) -> Source:
         return self._find(self._config.dataset_name, _TRAIN)
@@ -116,24 +110,40 @@ class Sources:
         takes_config = self._config.dataset_name in (name, None)
         if path.is_file():
             self._refuse_for_a_file(name, setting, *["dataset_config"] * takes_config)
-            return Source(name, [name])
+            return Source(name, [name], first_reading=self._config.first_reading)
         if path.exists() and not path.is_dir():
             raise InputError(f"{name} is not a regular file; save its rows in one")
         if not path.exists() and not _may_be_on_hub(name):
             raise InputError(f"{name} does not exist; name a file, a folder or a hub dataset")
 
         found = self._splits(name, self._config.dataset_config if takes_config else None)
-        if splits.UNSPLIT in found and whole and split == SETTINGS[setting].default:
-            return Source(name, [str(file) for file in found[splits.UNSPLIT]])
-        if split not in found:
+        label, named = f"{name}, split {split}", sorted(filter(None, found.splits))
+        if UNSPLIT in found.splits and whole and split == SETTINGS[setting].default:
+            label, split = name, UNSPLIT
+        if split not in found.splits:
             advice = "name one" if setting == _TRAIN else "name one, or give test_size"
             raise InputError(
                 f"{setting} is {split}, but the splits of {name} are: "
-                f"{', '.join(found) or 'none'}; {advice}"
+                f"{', '.join(named) or 'none'}; {advice}"
             )
-        own = all(file.is_relative_to(path) for file in found[split])
-        files = [str(file) for file in found[split]]
-        return Source(f"{name}, split {split}", files, "files" if own else "hub")
+        for file in map(Path, found.splits[split]):
+            if file.exists() and not file.is_file():
+                raise InputError(f"{file} is not a regular file; save its rows in one")
+        kind = "converted" if found.converted else "files"
+        others = ", ".join(other for other in named if other != split and setting == _TRAIN)
+        return Source(label, found.splits[split], kind, self._config.first_reading, others)
+
+    def _find_splits(self, name: str, config: str | None) -> Found:
+        wanted = [self._config.dataset_train_split, self._config.dataset_test_split]
+        if self._config.first_reading:
+            found = first_reading.find(name, config, wanted)
+        else:
+            find = splits.of_folder if Path(name).is_dir() else hub_dataset.download
+            found = Found(*child.call(find, name, config, wanted))
+        if skipped := found.skipped:
+            more = f", and {len(skipped) - _MOST_LINES:,} more" * (len(skipped) > _MOST_LINES)
+            notice(f"not read, of the files in {name}: {', '.join(skipped[:_MOST_LINES])}{more}")
+        return found
 
     def _refuse_for_a_file(self, name: str, *settings: str) -> None:
         for setting in settings:
@@ -146,4 +156,4 @@ class Sources:
 
 def _may_be_on_hub(name: str) -> bool:
     is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith("/")
-    return not is_path and Path(name).suffix.lower() not in (*splits.SUFFIXES, ".txt")
+    return not is_path and Path(name).suffix.lower() not in (*formats.FORMATS, *formats.PACKED)

@@ -1,106 +1,222 @@
-"""The files of each split of a folder, or of a dataset on the Hugging Face hub."""
+"""The files of each split of a folder, which may stand on the hub. Runs in a child process."""
 
+import contextlib
+import glob
 import os
+import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from trimtab import child
+from trimtab.data import formats, split_names
+from trimtab.data.split_names import UNSPLIT, Splits
 from trimtab.errors import InputError, reason_of
-from trimtab.files import read_text
-from trimtab.terminal import notice
+from trimtab.files import read_json_object, read_text
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-ARROW_SUFFIXES = (".parquet", ".arrow")
-PACKED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".zst", ".xlsx", ".xls", ".ods")
-SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLE_SUFFIXES, *ARROW_SUFFIXES, *PACKED_SUFFIXES)
-UNSPLIT = ""  # the one split of a folder whose files name none
+MOST_FILES = 100_000
+LARGEST_CARD = 4 * 2**20
 
-_USUAL_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-_NOT_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow")
-_CARD_WITH_CONFIGS = re.compile(r"---\n((?!---\n).*\n)*configs:")
-
-Splits = dict[str, list[Path]]
+_PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version"}
 
 
-def find(name: str, config: str | None, wanted: Collection[str]) -> Splits:
-    """`wanted` are names that a folder's splits may have, besides the usual ones."""
-    card = Path(name, "README.md")
-    if not Path(name).is_dir() or (card.is_file() and _CARD_WITH_CONFIGS.match(read_text(card))):
-        found = child.call(download, name, config)
-        return {split: [Path(file) for file in files] for split, files in found.items()}
-    folder = Path(name, config or "")
-    if not folder.is_dir():
-        raise InputError(f"dataset_config is {config}, but {name} has no folder of that name")
-    return _of_folder(folder, sorted({*wanted, *_USUAL_SPLITS}, key=lambda s: (-len(s), s)))
+class Found(NamedTuple):
+    """It travels from the child as JSON."""
+
+    splits: Splits
+    skipped: list[str]  # the files in no split
+    converted: bool = False  # by `datasets`, into Arrow files of its cache
 
 
-def _of_folder(folder: Path, names: list[str]) -> Splits:
+class Folder(NamedTuple):
+    label: str
+    names: list[str]  # of its files, relative to it
+    fetch: Callable[[str], Path]
+
+    def inside(self, folder: str) -> "Folder":
+        names = [n.removeprefix(f"{folder}/") for n in self.names if n.startswith(f"{folder}/")]
+        return Folder(f"{self.label}/{folder}", names, lambda n: self.fetch(f"{folder}/{n}"))
+
+
+def of_folder(name: str, config: str | None, wanted: list[str]) -> Found:
+    """`wanted` are the names of the splits to train and to evaluate on."""
+    folder = Folder(name, _list(Path(name)), Path(name).joinpath)
+    if (found := choose(folder, config, wanted)) is None:
+        return convert(name, config)
+    splits = {split: [str(Path(name, n)) for n in names] for split, names in found.splits.items()}
+    return Found(splits, found.skipped)
+
+
+def _list(root: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    names: list[str] = []
+    for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(parent).resolve()
+        above = {path.resolve() for path in Path(parent, "_").parents if path.is_relative_to(root)}
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__"))
+            and not any(path.is_relative_to((here / name).resolve()) for path in above)
+        ]
+        names += (Path(parent, name).relative_to(root).as_posix() for name in files)
+        if len(names) > MOST_FILES:
+            raise InputError(f"{root} has more than the limit of {MOST_FILES:,} files; name a part")
+    return sorted(names)
+
+
+def choose(folder: Folder, config: str | None, wanted: list[str]) -> Found | None:
+    """None if the card asks for more than a choice of files, which only `datasets` can do."""
+    configs = _configs(folder)
+    settings = _config(folder, configs, config) if configs else {"data_dir": config}
+    if ".huggingface.yaml" in folder.names or settings.keys() - _PLAIN_CONFIG:
+        return None
+    part = posixpath.normpath(str(settings.get("data_dir") or "."))
+    inner, prefix = folder.inside(part), f"{part}/"
+    if part == "." or (part == "default" and not inner.names):
+        inner, prefix = folder, ""
+    elif not inner.names:
+        raise InputError(f"dataset_config is {part}, but {folder.label} has no folder of that name")
+    if patterns := settings.get("data_files"):
+        if (splits := _by_patterns(inner, patterns)) is None:
+            return None
+    else:
+        splits = _saved(inner) or _by_names(inner, wanted)
+    used = {name for names in splits.values() for name in names}
+    skipped = [name for name in inner.names if split_names.is_listed(name) and name not in used]
+    chosen = {split: [prefix + name for name in names] for split, names in splits.items()}
+    return Found(chosen, skipped if len(configs) < 2 else [])  # else they are other configurations
+
+
+def _configs(folder: Folder) -> Any:
+    if "README.md" not in folder.names:
+        return {}
+    card = folder.fetch("README.md")
+    with card.open("rb") as file:
+        if not re.search(rb"(?m)^configs\s*:", file.read(LARGEST_CARD)):
+            return {}
+    from huggingface_hub import DatasetCard
+
+    text = read_text(card, LARGEST_CARD)
+    metadata = split_names.import_datasets().utils.metadata
+    try:
+        return metadata.MetadataConfigs.from_dataset_card_data(DatasetCard(text).data)
+    except Exception as error:  # its errors have no common base
+        raise InputError(
+            f"the configs in {folder.label}/README.md are not valid ({reason_of(error)})"
+        ) from None
+
+
+def _config(folder: Folder, configs: Any, name: str | None) -> dict[str, Any]:
+    if name is None:
+        with contextlib.suppress(ValueError):  # several are marked as the default
+            name = configs.get_default_config_name()
+    if name not in configs:
+        raise InputError(
+            f"{folder.label} has the configurations {list(configs)}; name one as dataset_config"
+        )
+    return dict(configs[name])
+
+
+def _by_patterns(folder: Folder, patterns: Any) -> Splits | None:
+    """None if they name files of a format that only `datasets` reads."""
     splits: Splits = {}
-    for path in _data_files(folder):
-        splits.setdefault(_split_of(path.relative_to(folder), names), []).append(path)
-    if not splits:
-        raise InputError(f"{folder} has no JSON Lines, JSON, CSV, TSV, Parquet or Arrow file")
-    if len(splits) > 1 and (others := splits.pop(UNSPLIT, [])):
-        notice(f"not read, as their names have no split: {len(others)} files, such as {others[0]}")
+    try:
+        named = split_names.import_datasets().data_files.sanitize_patterns(patterns)
+    except ValueError as error:
+        raise InputError(f"{folder.label}/README.md: {reason_of(error)}") from None
+    with split_names.matcher(folder.names) as match:
+        for split, parts in named.items():
+            found = {pattern: match([pattern]) for pattern in map(str, parts)}
+            for pattern, names in found.items():
+                if not names and ("://" in pattern or not glob.has_magic(pattern)):
+                    raise InputError(
+                        f"{folder.label}/README.md names {pattern}, which is not a file of "
+                        f"{folder.label}; put it there"
+                    )
+            if every := [name for names in found.values() for name in names]:
+                splits[split] = split_names.of_one_format(list(filter(formats.holds_rows, every)))
+    return splits if all(splits.values()) else None
+
+
+def _saved(folder: Folder) -> Splits:
+    """What save_to_disk wrote last. It leaves the shards and splits of earlier saves in place."""
+    if (shards := _shards(folder)) is not None:
+        return {UNSPLIT: shards}
+    if "dataset_dict.json" not in folder.names:
+        return {}
+    splits: Splits = {}
+    for split in _listed(folder, "dataset_dict.json", "splits"):
+        if (shards := _shards(folder.inside(split))) is None:
+            raise InputError(f"{folder.label} lacks its split {split}; save or copy it again")
+        splits[split] = [f"{split}/{name}" for name in shards]
     return splits
 
 
-def _data_files(folder: Path) -> list[Path]:
-    paths = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(
-        path
-        for path in paths
-        if path.suffix.lower() in SUFFIXES and not _NOT_ROWS.fullmatch(path.name)
-    )
+def _shards(folder: Folder) -> list[str] | None:
+    if "state.json" not in folder.names or not any(n.endswith(".arrow") for n in folder.names):
+        return None
+    shards = _listed(folder, "state.json", "_data_files")
+    if missing := set(shards).difference(folder.names):
+        raise InputError(f"{folder.label} lacks its shard {min(missing)}; save or copy it again")
+    return shards
 
 
-def _split_of(path: Path, names: list[str]) -> str:
-    """The split that a folder above the file, or else the file, has as a word of its name."""
-    for part in path.parts:
-        rest, found = part, []
-        for name in names:
-            rest, count = re.subn(rf"(?i)(?<![a-z]){re.escape(name)}(?![a-z])", "", rest)
-            found += [name] * bool(count)
-        if len(found) > 1:
+def _listed(folder: Folder, name: str, key: str) -> list[str]:
+    items = read_json_object(folder.fetch(name)).get(key)
+    if not isinstance(items, list):
+        raise InputError(f'{folder.label}/{name} has no list "{key}"; save or copy it again')
+    return [str(item.get("filename") if isinstance(item, dict) else item) for item in items]
+
+
+def _by_names(folder: Folder, wanted: list[str]) -> Splits:
+    names = folder.names
+    for state in (name for name in folder.names if name.endswith("/state.json")):
+        part = posixpath.dirname(state)
+        if (shards := _shards(folder.inside(part))) is not None:
+            others = [name for name in names if not name.startswith(f"{part}/")]
+            names = others + [f"{part}/{name}" for name in shards]
+    if not (names := split_names.of_rows(names)):
+        raise InputError(f"{folder.label} has no file of rows: {formats.NAMES}")
+    splits = split_names.assign(names)
+    train, test = wanted
+    for split in (train, test):
+        if split not in splits and split not in ("train", "test"):
+            held = splits.get(test, []) if split != test else []
+            own = [name for name in split_names.with_word(names, split) if name not in held]
+            splits = {s: [name for name in files if name not in own] for s, files in splits.items()}
+            splits[split] = own
+    for other in splits.keys() - {train}:
+        if both := set(splits.get(train, [])).intersection(splits[other]):
             raise InputError(
-                f"{path} has the names of two splits, {found[0]} and {found[1]}; rename it, or "
-                "give the file itself"
+                f"{folder.label}/{min(both)} has the names of two splits, {train} and {other}; "
+                "rename it, or give the file itself"
             )
-        if found:
-            return found[0]
-    return UNSPLIT
+    splits = {split: files for split, files in splits.items() if files}
+    if len(splits) > 1:
+        splits.pop(UNSPLIT, None)
+    return splits
 
 
-def download(name: str, config: str | None) -> dict[str, list[str]]:
-    """Each split's Arrow files in the cache of `datasets`. Runs in a child process."""
-    child.unhide_torch()  # `datasets` takes the name's presence to mean that torch is loaded
-    os.environ["USE_TORCH"] = "0"
-    try:
-        import datasets  # type: ignore[import-untyped]
-    except ImportError:
-        raise InputError(
-            f"{name} is not a file; to read a dataset of the hub, run `pip install datasets`"
-        ) from None
-    if int(datasets.__version__.split(".")[0]) < 4:  # those can run a repository's script
-        raise InputError(f"reading {name} needs datasets 4 or later; run `pip install -U datasets`")
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+def convert(name: str, config: str | None) -> Found:
+    """Has `datasets` load a folder or a dataset of the hub, into Arrow files of its cache."""
+    datasets = split_names.import_datasets()
+    child.unhide_torch()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     # This one says when the hub is out of reach and an earlier download is used.
     datasets.logging.get_logger("datasets.load").setLevel(datasets.logging.WARNING)
+    local = Path(name).is_dir()
+    datasets.config.HF_HUB_OFFLINE |= local
     try:
-        splits = datasets.load_dataset(name, config, keep_in_memory=False)
+        path = str(Path(name).absolute()) if local else name  # a folder may be named json
+        splits = datasets.load_dataset(path, config, keep_in_memory=False)
     except Exception as error:  # its errors have no common base
-        what = "" if Path(name).is_dir() else " is not a file or folder, and"
+        what = "" if local else " is not a file or folder, and"
         raise InputError(
-            f"{name}{what} could not be loaded as a dataset of the Hugging Face hub "
-            f"({reason_of(error)}); check the name, dataset_config and the network, or for a "
-            "gated dataset run `hf auth login`"
+            f"{name}{what} could not be loaded by datasets ({reason_of(error.__cause__ or error)})"
         ) from None
-    return {
-        str(split): [file["filename"] for file in rows.cache_files]
-        for split, rows in splits.items()
-    }
+    files = {str(s): [file["filename"] for file in rows.cache_files] for s, rows in splits.items()}
+    return Found(files, [], converted=True)

@@ -4,19 +4,19 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from trimtab.data import text_file
+from trimtab.data import quotes, text_file
 from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed, Row, RowError, tidied, unpacked
+from trimtab.data.text_file import TextFile
 from trimtab.errors import InputError
-from trimtab.files import open_text
 
 HEADER_LINES = 20  # the header is among the first so many
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"
 _OPTIONAL = ("", "context", "input", "tools", "chat_template_kwargs")
+_MAY_BE_CUT = (*_OPTIONAL, "system", "history")  # from a row's end
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _QUOTING = 'put a cell in "quotes" if it has the delimiter, a line break or a quote, written as ""'
 
@@ -31,31 +31,60 @@ class _Header(NamedTuple):
         return [cell.strip().lower() for cell in self.cells]
 
 
-def read(path: Path, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
+def read(
+    source: TextFile, known: Collection[str], notes: Counter[str], trust_quotes: bool = False
+) -> Iterator[Placed]:
     """`known` are the names that mark a line as the header. Skipped lines go into `notes`."""
-    csv.field_size_limit(LONGEST_ROW)
-    with open_text(path) as file:
-        lines = text_file.lines(file, path)
+    with source.open() as file:
+        lines = text_file.lines(file, source)
         first = list(itertools.islice(lines, HEADER_LINES))
         if (header := _find_header(first, known)) is None:
             return
-        if titles := sum(bool(line.strip(_DELIMITERS + " \n")) for line in first[: header.line]):
-            notes["skipped, as lines above the header"] += titles
-        names = header.names
-        for place, cells in _records(itertools.chain(first[header.line :], lines), header, path):
-            if [cell.strip().lower() for cell in cells] == names:
-                if place != f"{path}, line {header.line + 1}":
-                    notes["skipped, as repeats of the header"] += 1
-            elif any(cell.strip() for cell in cells):
-                try:
-                    row = _row(names, cells)
-                except RowError as error:
-                    raise InputError(f"{place}: {error}") from None
-                yield place, row
+        titles = sum(bool(line.strip(_DELIMITERS + " \n")) for line in first[: header.line])
+        quoting = quotes.Quoting(header.delimiter, len(header.cells))
+        if not trust_quotes and header.delimiter != _NO_DELIMITER:
+            quoting = quoting.judged(source, header.line)
+        records = _records(itertools.chain(first[header.line :], lines), header, quoting, source)
+        for place, row in rows_under(header.names, titles, records, notes):
+            # With no delimiter, nothing tells such a cell from rows between two stray quotes.
+            if len(header.cells) == 1 and "\n" in str(next(iter(row.values()), "")):
+                notes["with several lines between quotes"] += 1
+            yield place, row
+
+
+def rows_under(
+    names: list[str], titles: int, records: Iterable[tuple[str, list[str]]], notes: Counter[str]
+) -> Iterator[Placed]:
+    """The first of the `records` is the header, which has so many `titles` above it."""
+    if titles:
+        notes["skipped, as lines above the header"] += titles
+    for number, (place, cells) in enumerate(records):
+        if [cell.strip().lower() for cell in cells] == names:
+            if number:
+                notes["skipped, as repeats of the header"] += 1
+        elif any(cell.strip() for cell in cells):
+            try:
+                row = _row(names, cells)
+            except RowError as error:
+                raise InputError(f"{place}: {error}") from None
+            yield place, row
+
+
+def is_table(source: TextFile, known: Collection[str]) -> bool:
+    """Whether a .txt file is one, as Excel saves them, and not plain text."""
+    header = _find_header(source.start(2**16).split("\n")[:HEADER_LINES], known)
+    if header is None:
+        return False
+    matches, tabs = len(set(header.names).intersection(known)), header.delimiter == "\t"
+    if header.line > 0:
+        return tabs and matches > 1
+    as_excel = source.encoding == "utf_16"
+    return matches + tabs + as_excel > 1
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> _Header | None:
     """The line with most known names, or else the first, which then fits no form."""
+    csv.field_size_limit(LONGEST_ROW)
     readings = [
         _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
         for number, line in enumerate(lines)
@@ -84,8 +113,11 @@ def _find_header(lines: list[str], known: Collection[str]) -> _Header | None:
     return header
 
 
-def _records(lines: Iterator[str], header: _Header, path: Path) -> Iterator[tuple[str, list[str]]]:
+def _records(
+    lines: Iterator[str], header: _Header, quoting: quotes.Quoting, source: TextFile
+) -> Iterator[tuple[str, list[str]]]:
     size = 0
+    taken: list[str] = []
 
     def checked() -> Iterator[str]:
         nonlocal size
@@ -94,14 +126,17 @@ def _records(lines: Iterator[str], header: _Header, path: Path) -> Iterator[tupl
             size += len(line)
             if size > LONGEST_ROW:
                 raise RowError(f"{TOO_LONG}; look for a quote that is never closed")
+            taken.append(line)
             yield line
 
     spaced = all(cell.startswith(" ") for cell in header.cells)
-    reader = csv.reader(checked(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    reader = quoting.reader(checked(), spaced)
     while True:
-        place, size = f"{path}, line {header.line + reader.line_num + 1}", 0
+        place, size = f"{source}, line {header.line + reader.line_num + 1}", 0
+        taken.clear()
         try:
             cells = next(reader, None)
+            quoting.check(taken, cells or [])
         except RowError as error:
             raise InputError(f"{place}: {error}") from None
         except csv.Error:
@@ -114,7 +149,7 @@ def _records(lines: Iterator[str], header: _Header, path: Path) -> Iterator[tupl
 
 
 def _row(names: list[str], cells: list[str]) -> Row:
-    if any(cells[len(names) :]) or any(name not in _OPTIONAL for name in names[len(cells) :]):
+    if any(cells[len(names) :]) or any(name not in _MAY_BE_CUT for name in names[len(cells) :]):
         raise RowError(f"the header has {len(names)} cells, but this row {len(cells)}; {_QUOTING}")
     return tidied(
         (name or f"column {number}", _value(name, cell))
