@@ -26,7 +26,7 @@ ROWS = [
 ]
 CHATS = [
     {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it's"}]},
-    {"messages": [{"role": "user", "content": "b", "name": "c"}]},
+    {"messages": [{"role": "user", "content": "b", "weight": 1}]},
 ]
 
 

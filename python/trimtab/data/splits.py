@@ -214,9 +214,10 @@ def convert(name: str, config: str | None) -> Found:
         path = str(Path(name).absolute()) if local else name  # a folder may be named json
         splits = datasets.load_dataset(path, config, keep_in_memory=False)
     except Exception as error:  # its errors have no common base
+        cause = f": {reason_of(error.__cause__)}" if isinstance(error.__cause__, Exception) else ""
         what = "" if local else " is not a file or folder, and"
         raise InputError(
-            f"{name}{what} could not be loaded by datasets ({reason_of(error.__cause__ or error)})"
+            f"{name}{what} could not be loaded by datasets ({reason_of(error)}{cause})"
         ) from None
     files = {str(s): [file["filename"] for file in rows.cache_files] for s, rows in splits.items()}
     return Found(files, [], converted=True)

@@ -90,7 +90,7 @@ def check_encoding(text: str) -> None:
     """UTF-16 with no mark shows as NULs."""
     try:
         text.encode()
-    except UnicodeError as error:
+    except UnicodeEncodeError as error:
         raise RowError(
             f"not UTF-8 text, at the byte 0x{ord(text[error.start]) & 0xFF:02X}: it is damaged, or "
             "in an encoding that cannot be told for sure; save the file as UTF-8"
