@@ -72,6 +72,9 @@ def test_a_template_that_moves_the_system_turn_supervises_no_request(prepare, tm
     settings = {"assistant_only_loss": True, "chat_template_path": tmp_path / "t.jinja"}
     (row,) = prepare([{"messages": CHAT}], **settings)
     assert supervised_text(row) == "it is</s>déjà vu</s>"
+    row = {"prompt": CHAT[:2], "completion": CHAT[2:]}
+    (row,) = prepare([row], chat_template_path=tmp_path / "t.jinja")
+    assert supervised_text(row) == "it is</s>[be briefit is]déjà vu</s>"
 
 
 def test_spellings_of_a_conversation(prepare):

@@ -54,6 +54,13 @@ def test_the_token_that_ends_a_turn_is_found_in_every_form(folder, template, end
     assert stops(folder, [{"messages": CHAT}], template, max_length=5) == [end]
 
 
+def test_a_template_that_ends_the_last_reply_differently(models, folder):
+    rows = [{"messages": [*CHAT, *QUESTION, *ANSWER]}]
+    assert stops(folder, rows, "olmo3_instruct") == ["<|im_end|>", "</s>"]
+    with pytest.raises(InputError, match=r"'<\|end\|>', which is not a token"):
+        stops(models["llama"], rows, "phi3")
+
+
 def test_the_token_that_ends_a_tool_call(folder):
     rows = [{"messages": TOOL_CHAT}, {"messages": CHAT}]
     assert stops(folder, rows, "qwen2_5") == ["<|im_end|>"]

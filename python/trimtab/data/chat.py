@@ -51,10 +51,13 @@ class Chats:
         if assistant_only:
             return Draft(text, chat, wanted, None, note, hidden)
         hidden = sorted(hidden + self._unlearned_requests(chat, text, restores))
-        if restores and chat.prompt_turns:  # the template would write the prompt differently
-            rest = [(start, len(text)) for start, _ in wanted[:1]]
-            return Draft(text, chat, rest, None, note, hidden)
-        return Draft(text, chat, None, self._prompt(chat), note, hidden)
+        prompt = self._prompt(chat)
+        asked = chat.turns[: chat.prompt_turns]
+        if prompt is not None and (restores or (self._checks and _rewrites(prompt, text, asked))):
+            spans = spans or self._replies(chat, text, False)[1]
+            rest = [(spans[index][0], len(text)) for index in replies if index >= len(asked)]
+            return Draft(text, chat, rest[:1], None, note, hidden)
+        return Draft(text, chat, None, prompt, note, hidden)
 
     def response(self, chat: Chat, with_history: bool) -> Draft:
         """An instruction's row. Its last reply is supervised, and `with_history` each other."""
@@ -67,10 +70,7 @@ class Chats:
             asked = chat.turns[:last]
             prompt = self._tokenizer.render(asked, True, chat.variables)
             start = common_prefix(prompt, text)
-            rewritten = prompt[start:]
-            if any(
-                turn["content"].strip() in rewritten for turn in asked if turn["content"].strip()
-            ):
+            if _rewrites(prompt, text, asked):
                 marked = [*asked, {"role": "assistant", "content": _MARK}]
                 start = common_prefix(self._text(chat._replace(turns=marked)), text)
             spans = [(start, len(text))]
@@ -177,6 +177,12 @@ class Chats:
             )
         edges = list(itertools.accumulate(map(len, parts)))
         return list(zip(edges[::2], edges[1::2], strict=False))
+
+
+def _rewrites(prompt: str, text: str, asked: list[Row]) -> bool:
+    """Whether the whole `text` departs from the `prompt` before the last words of its turns."""
+    rest = prompt[common_prefix(prompt, text) :]
+    return any(content in rest for turn in asked if (content := turn["content"].strip()))
 
 
 def _encoded(function: Row) -> str:

@@ -59,7 +59,7 @@ class Dataset:
                 if rows is not None
             }
             sources = _sources(config, spooled, evaluating)
-            self._files = {name: source.describe() for name, source in sources.items()}
+            self.files = {name: source.describe() for name, source in sources.items()}
             descriptors = [rows.file.fileno() for rows in spooled.values()]
             self._entry = _tokenise(config, tokenizer_folder, self.vocabulary, sources, descriptors)
         result = self._entry.result
@@ -94,7 +94,7 @@ class Dataset:
     def describe(self) -> list[str]:
         lines = []
         for name, split in self.splits.items():
-            lines += summary_lines(name.capitalize(), split, self._files.get(name, ()))
+            lines += summary_lines(name.capitalize(), split, self.files.get(name, ()))
         return lines
 
 

@@ -10,7 +10,7 @@ from trimtab.data.rows import Row, RowError
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 
-_MARK = "\U0010fffdreply\U0010fffd"
+_MARK, _OTHER = "\U0010fffdreply\U0010fffd", "\U0010fffdother\U0010fffd"
 _TAIL_TOKENS = 4  # as in <|im_end|>, a line break and the end token
 _TAIL_CHARACTERS = 200
 
@@ -55,14 +55,11 @@ class Stops:
 
     def end(self, chat: Chat, index: int) -> int | None:
         """The token that ends a reply. The template is asked once for each kind of reply."""
-        calls = "tool_calls" in chat.turns[index]
-        kind = (
-            calls,
-            *((name, value is True, not value) for name, value in chat.variables.items()),
-        )
-        if kind not in self._known:
+        calls, is_last = "tool_calls" in chat.turns[index], index == len(chat.turns) - 1
+        switches = ((name, value is True, not value) for name, value in chat.variables.items())
+        if (kind := (calls, is_last, *switches)) not in self._known:
             try:
-                end = self._end_of_text(chat, index)
+                end = self._end_of_text(chat, index, is_last or calls)
                 self._known[kind] = self._end_of_call(chat, index, end) if calls else end
             except RowError:  # the template takes this reply only with what follows it
                 return None
@@ -88,21 +85,37 @@ class Stops:
     def _render(self, chat: Chat, turns: list[Row]) -> str:
         return self._tokenizer.render(turns, False, chat.variables)
 
-    def _end_of_text(self, chat: Chat, index: int) -> int | None:
-        marked = [*chat.turns[:index], {"role": "assistant", "content": _MARK}]
-        _, found, closing = self._render(chat, marked).rpartition(_MARK)
+    def _end_of_text(self, chat: Chat, index: int, is_last: bool) -> int | None:
+        """A template may end the conversation's last reply differently, or add to its end."""
+        reply = {"role": "assistant", "content": _MARK}
+        marked = [*chat.turns[:index], reply]
+        _, found, last = self._render(chat, marked).rpartition(_MARK)
         if not found:
             return None
-        ids = self._ids(closing)
-        # Phi-3's template has the end token too, but only after the conversation's last turn.
+        between = last
         with contextlib.suppress(RowError):
-            followed = self._render(chat, [*marked, {"role": "user", "content": "?"}])
-            always = ids[: common_prefix(ids, self._ids(followed.rpartition(_MARK)[2]))]
-            if (end_token := self._tokenizer.backend.eos_token_id) in always:
-                return int(end_token)
+            followed = self._render(chat, [*marked, {"role": "user", "content": _OTHER}])
+            between = followed.rpartition(_MARK)[2].partition(_OTHER)[0]
+        ids, earlier = self._ids(last), self._ids(between)
+        if (end_token := self._tokenizer.backend.eos_token_id) in ids[
+            : common_prefix(ids, earlier)
+        ]:
+            return int(end_token)
+        end = self._first_markup(ids, last)
+        if is_last or end is None or end in earlier:
+            return end
+        other = self._first_markup(earlier, between)
+        # gpt-oss ends an earlier reply with the token that also ends the reasoning inside one.
+        thought = self._render(chat, [*chat.turns[:index], reply | {"thinking": _OTHER}])
+        return (
+            end if other in self._ids(thought.partition(_OTHER)[2].partition(_MARK)[0]) else other
+        )
+
+    def _first_markup(self, ids: list[int], text: str) -> int | None:
+        """A special token if there is one."""
         markup = [token for token in ids if token in self._markup]
         if not markup:
-            self.fault = _never_stops(closing.strip())
+            self.fault = _never_stops(text.strip().partition("\n")[0])
         return max(markup, key=self._markup.__getitem__, default=None)
 
     def _end_of_call(self, chat: Chat, index: int, end_of_text: int | None) -> int | None:
