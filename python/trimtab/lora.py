@@ -29,7 +29,7 @@ _UNDERSTOOD = {key for key, _ in _PEFT_KEYS.values()} | {
     *("exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
     *("megatron_core", "qalora_group_size", "eva_config"),
-    *("fan_in_fan_out", "trainable_token_indices"),
+    *("fan_in_fan_out", "trainable_token_indices", "merge_weights"),
 }
 # Keys with the values that mean plain LoRA. Other initialisations also rewrite the base model.
 _PLAIN: dict[str, tuple[Any, ...]] = {
