@@ -99,9 +99,9 @@ def _add(path: Path, converted: Path) -> None:
 def _convert(path: Path, converted: Path) -> None:
     try:
         child.call(unpickle.convert, str(path), str(converted))
-    except InputError:
-        raise
     except TrimtabError as error:
+        if type(error) is InputError:  # the child's own, which names the file
+            raise
         raise InputError(
             f"{path} takes more time or memory to read than tensors of its size do ({error}); "
             "download or copy it again"

@@ -50,7 +50,7 @@ def _load(path: Path) -> dict[str, Any]:
 
     size = path.stat().st_size
     try:
-        with bounded(3 + size / 50e6, 2 * size + 2**29), warnings.catch_warnings(action="ignore"):
+        with bounded(2 + size / 50e6, 2 * size + 2**29), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, "cpu", weights_only=True, mmap=_can_be_mapped(path))
     except PermissionError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
