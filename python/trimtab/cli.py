@@ -1,6 +1,7 @@
 """The command line: picks the command, and turns every failure into one message and a status."""
 
 import importlib
+import io
 import os
 import re
 import signal
@@ -187,6 +188,8 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments is None:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.default_int_handler)  # so that they clean up too
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

@@ -35,7 +35,6 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(key|auth|pwd|sig|token)$"
 )
 _OF_A_VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask)_token$")
-_USER_IN_URL = re.compile(r"(?<=://)(?:[^\s/@:]{0,256}:\S{0,1024}|[^\s/]{1,1024})(?=@)")
 _QUERY_PAIR = re.compile(r"""(?<=[?&])([\w.-]{1,64})=[^\s&"']+""")
 _URL = re.compile(r"://\S+")
 _HUB_TOKEN = re.compile(r"(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}")
@@ -58,8 +57,19 @@ def without_credentials(text: str) -> str:
     def of_pair(pair: re.Match[str]) -> str:
         return f"{pair[1]}={HIDDEN}" if names_a_secret(pair[1]) else pair[0]
 
-    text = _URL.sub(lambda url: _QUERY_PAIR.sub(of_pair, _USER_IN_URL.sub(HIDDEN, url[0])), text)
-    return _HUB_TOKEN.sub(HIDDEN, text)
+    def of_url(url: re.Match[str]) -> str:
+        return _QUERY_PAIR.sub(of_pair, "://".join(map(_without_user, url[0].split("://"))))
+
+    return _HUB_TOKEN.sub(HIDDEN, _URL.sub(of_url, text))
+
+
+def _without_user(address: str) -> str:
+    """A password may hold a slash or an @, and a path an @."""
+    user, at, rest = address.rpartition("@")
+    first, slash, _ = user.partition("/")
+    if "@" in first and ":" not in first:
+        return f"{HIDDEN}@{address[first.rindex('@') + 1 :]}"
+    return f"{HIDDEN}@{rest}" if at and (":" in first or not slash) else address
 
 
 def up_to_a_secret(text: str) -> str:

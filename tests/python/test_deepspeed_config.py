@@ -42,6 +42,7 @@ def test_the_batch_identity(content, line, batch, accumulation):
         (None, '--deepspeed {"gradient_clipping":3}', {"max_grad_norm": 3}),
         (zero(stage=0), "--nnodes 2", {"zero_stage": 0}),
         (zero(stage="auto"), "--zero_stage 3", {"zero_stage": 3}),
+        (zero(stage=" Auto "), "--zero_stage 2", {"zero_stage": 2}),
         ({"zero_optimization": True}, "", {"zero_stage": 1}),
         (zero(cpu_offload=True), "", {"offload_optimizer": "cpu", "offload_param": "none"}),
         (zero(stage=2, cpu_offload_param=True), "", {"offload_param": "cpu"}),

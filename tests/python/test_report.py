@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -267,6 +268,15 @@ def test_an_earlier_releases_records_give_away_nothing(report, folder):
     assert page.all("h1")[0].raw == r"a\u202eb https://***@host"
     assert "comet" in page.text
     assert not re.search("s3cr3t|\u202e", (folder / "report.html").read_text())
+
+
+def test_a_name_that_the_terminal_cannot_encode(folder):
+    folder = folder.rename(folder.with_name("caf\xe9"))
+    command = [sys.executable, "-m", "trimtab", "report", folder]
+    result = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
+    )
+    assert rb"caf\xe9/report.html" in result.stdout
 
 
 def test_records_that_another_tool_has_saved_give_the_same_page(report, folder):

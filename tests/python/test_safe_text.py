@@ -78,6 +78,7 @@ def test_no_refusal_repeats_a_secret(line, file):
 def test_a_librarys_error_loses_its_credentials():
     error = ConnectionError(f"no route to http://me:p@{SECRET}@proxy:3128/a?token={SECRET}&b=1")
     assert Failure.of(error).message == "no route to http://***@proxy:3128/a?token=***&b=1"
+    assert without_credentials(f"https://{SECRET}@host/rows@v1") == "https://***@host/rows@v1"
     for text in ("hf://datasets/me/rows@main", "http://host:80/a?page=2", "the end token: </s>"):
         assert without_credentials(text) == text
 

@@ -69,7 +69,7 @@ class Document:
             if not isinstance(value, dict):
                 raise InputError(f"{self.statement(key)}: expected an object, {{...}}")
             self._read_section(value, key + ".")
-        elif value != "auto":
+        elif str(value).strip().lower() != "auto":
             self._read_value(key, value)
             if key.endswith("nvme_path"):  # so that the content means the same from any folder
                 section[name] = self.values[key] = self._absolute(self.values[key])
