@@ -88,7 +88,9 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 would read 0100 as octal, and 2025-01-31 as a date. The settings' parsers take the text.
 for _kind in ("int", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(
+        f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node)
+    )
 
 
 def _read_yaml(path: Path) -> Any:
