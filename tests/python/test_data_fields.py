@@ -186,7 +186,7 @@ def test_a_reply_with_no_weight_is_never_supervised(tokens, name, assistant_only
     settings = template(name) | {"assistant_only_loss": assistant_only}
     end = {"llama3_1": "<|eot_id|>", "mistral": "</s>"}.get(name, "<|im_end|>\n")
     whole = tokens({"messages": [*QUESTION, WRONG, AGAIN, *ANSWER]}, **settings)
-    for mark in ({"weight": 0}, {"loss": False}, {"Weight": "0.0"}):
+    for mark in ({"weight": 0}, {"loss": False}, {"Weight": "0.00E+00"}):
         turns = [*QUESTION, WRONG | mark, AGAIN, ANSWER[0] | {"weight": 1}]
         shared = [{"from" if k == "role" else k: v for k, v in turn.items()} for turn in turns]
         for row in (
@@ -305,6 +305,7 @@ IDS = {"input_ids": [4, 5, 6]}
         ([{"messages": calling(call_with("{at: sky"))}], "must be a JSON object"),
         ([{"messages": calling(call_with({"on": datetime.date.min}))}], "a date is no text"),
         ([HISTORY | {"history": ["2+2?", "4"]}], r"must hold \[instruction, response\] pairs"),
+        ([{"messages": calling({"name": "", "arguments": {}})}], "must spell a call"),
         ([PLAIN | {"completion": True}], "must be a string or a number"),
     ],
 )

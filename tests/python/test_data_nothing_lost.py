@@ -14,6 +14,7 @@ from trimtab.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("children")
 
+CARD = "---\nconfigs:\n- config_name: default\n  data_files: a.jsonl\n---\n"
 FORMS = ("messages", "conversations", "completion", "alpaca")
 SPEAKERS = {"user": "human", "assistant": "gpt", "tool": "observation", "developer": "system"}
 # What each template has no place for. Nothing else may be refused.
@@ -113,7 +114,10 @@ def ways_in(rows, folder):
     (folder / "split").mkdir()
     write_rows(folder / "split" / "train.jsonl", rows)
     table.to_json(folder / "padded.jsonl")
-    names = ("split/train.jsonl", "split", "saved", "rows.parquet", "padded.jsonl")
+    (folder / "hub").mkdir()  # a card has it loaded as a dataset of the hub is
+    (folder / "hub" / "README.md").write_text(CARD)
+    write_rows(folder / "hub" / "a.jsonl", rows)
+    names = ("split/train.jsonl", "split", "saved", "rows.parquet", "padded.jsonl", "hub")
     return [{"rows": rows}, {"rows": table}, *({"dataset_name": str(folder / n)} for n in names)]
 
 
@@ -144,6 +148,15 @@ def test_no_text_is_lost_by_any_way_in(models, tmp_path, name, form):
         if dropped:
             with pytest.raises(InputError, match=f"--drop_fields {dropped[-1]}$"):
                 dataset_rows(models["llama"], **way, drop_fields=dropped[:-1], **settings)
+
+
+def test_a_text_that_looks_like_a_date_stays_as_it_is(models, tmp_path):
+    call = {"function": {"name": "look", "arguments": {"on": "2024-05-01"}}}
+    rows = [{"messages": [{"role": "assistant", "tool_calls": [call]}], "system": "2024-05-02"}]
+    for way in ways_in(rows, tmp_path / "ways"):
+        (row,) = dataset_rows(models["llama"], **way, **template("qwen2_5"))
+        assert "2024-05-02<|im_end|>" in text_of(row)
+        assert '{"on": "2024-05-01"}' in text_of(row)
 
 
 def test_json_text_keeps_what_arrow_cannot(models, tmp_path):

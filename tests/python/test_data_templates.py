@@ -41,7 +41,7 @@ def test_a_row_sets_only_variables(models, children, name):
     ids=["loop", "power", "memory", "output", "recursion"],
 )
 def test_a_template_past_a_limit(models, children, monkeypatch, tmp_path, way, source, expected):
-    monkeypatch.setattr(template_limits, "SECONDS", 0.3 if "seconds" in expected else 3)
+    monkeypatch.setattr(template_limits, "SECONDS", 0.3 if "seconds" in expected else 2)
     folder = shutil.copytree(models["llama"], tmp_path / "model")
     path = folder / "chat_template.jinja" if way == "the model's own" else tmp_path / "t.jinja"
     path.write_text(
@@ -67,7 +67,7 @@ def test_a_template_file_past_its_limit(models, children, tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "expected"),
-    [(TWINS, "limit of 3 seconds"), (DOUBLING + "{% endfor %}", "limit of 384 MiB")],
+    [(TWINS, "limit of 2 seconds"), (DOUBLING + "{% endfor %}", "limit of 384 MiB")],
     ids=["one call into C", "memory"],
 )
 def test_the_command_ends_with_one_message_within_a_gibibyte(job, tmp_path, source, expected):

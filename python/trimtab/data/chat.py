@@ -52,14 +52,14 @@ class Chats:
             return Draft(text, chat, wanted, None, note, hidden)
         hidden = sorted(hidden + self._unlearned_requests(chat, text, restores))
         prompt = self._prompt(chat)
-        asked = chat.turns[: chat.prompt_turns]
+        asked = [turn["content"] for turn in chat.turns[: chat.prompt_turns]]
         if prompt is not None and (restores or (self._checks and _rewrites(prompt, text, asked))):
             spans = spans or self._replies(chat, text, False)[1]
             rest = [(spans[index][0], len(text)) for index in replies if index >= len(asked)]
             return Draft(text, chat, rest[:1], None, note, hidden)
         return Draft(text, chat, None, prompt, note, hidden)
 
-    def response(self, chat: Chat, with_history: bool) -> Draft:
+    def response(self, chat: Chat, instruction: str, with_history: bool) -> Draft:
         """An instruction's row. Its last reply is supervised, and `with_history` each other."""
         chat, text, restores = self._written(chat)
         last = len(chat.turns) - 1
@@ -70,7 +70,7 @@ class Chats:
             asked = chat.turns[:last]
             prompt = self._tokenizer.render(asked, True, chat.variables)
             start = common_prefix(prompt, text)
-            if _rewrites(prompt, text, asked):
+            if _rewrites(prompt, text, [instruction]):
                 marked = [*asked, {"role": "assistant", "content": _MARK}]
                 start = common_prefix(self._text(chat._replace(turns=marked)), text)
             spans = [(start, len(text))]
@@ -179,10 +179,10 @@ class Chats:
         return list(zip(edges[::2], edges[1::2], strict=False))
 
 
-def _rewrites(prompt: str, text: str, asked: list[Row]) -> bool:
-    """Whether the whole `text` departs from the `prompt` before the last words of its turns."""
+def _rewrites(prompt: str, text: str, asked: list[str]) -> bool:
+    """Whether the whole `text` departs from the `prompt` before some of what it `asked`."""
     rest = prompt[common_prefix(prompt, text) :]
-    return any(content in rest for turn in asked if (content := turn["content"].strip()))
+    return any(words in rest for words in map(str.strip, asked) if words)
 
 
 def _encoded(function: Row) -> str:

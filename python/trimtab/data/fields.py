@@ -6,7 +6,6 @@ from typing import Any
 from trimtab.data.rows import OPAQUE, Row, RowError, excerpt, is_whole, unpacked
 
 WEIGHTS = ("weight", "loss", "loss_weight")
-_LEARNED = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def way_out(name: str) -> str:
@@ -36,13 +35,22 @@ def is_learned(fields: Row, owner: str) -> bool:
     learned = True
     for name in WEIGHTS:
         if name in fields and not is_empty(value := fields[name]):
-            if (word := str(value).strip().lower()) not in _LEARNED:
+            if (weight := _number(value)) not in (0, 1):
                 raise RowError(
                     f'the "{name}" of {owner} is {excerpt(value)}, but a token is supervised '
                     f"or not; write 1 or 0, or {way_out(name)}"
                 )
-            learned &= _LEARNED[word]
+            learned &= weight == 1
     return learned
+
+
+def _number(value: Any) -> float | None:
+    """In a table, it comes as text."""
+    word = str(value).strip().lower()
+    try:
+        return float({"true": "1", "false": "0"}.get(word, word))
+    except ValueError:
+        return None
 
 
 def structured(value: Any) -> Any:

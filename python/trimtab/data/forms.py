@@ -142,7 +142,7 @@ class Forms:
             if name == "chat":
                 asked = [{"role": "user", "content": instructions.request(row)}]
                 chat = self._reading.chat(row, asked, [{"role": "assistant", "content": reply}])
-                draft = self._chats.response(chat, with_history)
+                draft = self._chats.response(chat, string(row, "instruction"), with_history)
                 return replace(draft, spans=draft.spans if self._masks_prompt else None, note=note)
             if template:
                 written = template.write(response, row, reply)

@@ -135,13 +135,14 @@ class Reading:
             beside = {key: call.pop(key) for key in ("id", "type", "index") if key in call}
             call = beside | {"function": call}
         function = unpacked(call["function"])
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or not name.strip():
             raise RowError(f'{place} must spell a call as JSON with a "name" and "arguments"')
-        function = dict(self.drop.kept(function)) | {"name": function["name"]}
+        function = dict(self.drop.kept(function)) | {"name": name}
         spelled = function.pop("arguments" if "arguments" in function else "parameters", None)
         if not isinstance(arguments := _decoded(spelled), dict):
             raise RowError(
-                f"the arguments of {excerpt(function['name'])} in {place} must be a JSON object, "
+                f"the arguments of {excerpt(name)} in {place} must be a JSON object, "
                 f"but are {excerpt(spelled)}"
             )
         function["arguments"] = arguments

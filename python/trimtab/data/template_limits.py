@@ -13,7 +13,7 @@ from pathlib import Path
 from trimtab.data.rows import RowError
 from trimtab.errors import InputError, reason_of
 
-SECONDS = 3
+SECONDS = 2
 BYTES = 384 * 2**20
 ADDED_CHARACTERS = 2**20  # to GROWTH times those of the row
 GROWTH = 8
