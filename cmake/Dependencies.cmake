@@ -36,7 +36,7 @@ endif()
 find_python_package(nanobind nanobind_dir)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_dir}/cmake NO_DEFAULT_PATH)
 
-find_package(nlohmann_json 3.11 CONFIG QUIET)
+find_package(nlohmann_json 3.12 CONFIG QUIET)
 if(NOT nlohmann_json_FOUND)
   find_python_package(nlohmann_json json_dir)
   add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)

@@ -16,7 +16,7 @@ export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 install() { "$python" -m pip install --no-index --no-deps --upgrade --target "$work/site" "$@"; }
 
 stage_pack() {
-  "$python" -m pip download --no-deps --only-binary :all: --dest wheels "nlohmann-json>=3.11"
+  "$python" -m pip download --no-deps --only-binary :all: --dest wheels "nlohmann-json>=3.12"
 }
 
 stage_build() {

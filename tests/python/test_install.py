@@ -16,6 +16,7 @@ from pathlib import Path
 
 import datasets
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 from peft import PeftModel
@@ -117,7 +118,7 @@ def write_in_each_format(folder):
     folder.mkdir()
     lines = table.to_json(orient="records", lines=True).encode()
     (folder / "rows.jsonl.gz").write_bytes(gzip.compress(lines))
-    table.to_json(folder / "rows.jsonl.zst", orient="records", lines=True)
+    (folder / "rows.jsonl.zst").write_bytes(pyarrow.compress(lines, "zstd", asbytes=True))
     table.to_csv(folder / "rows.csv", index=False, encoding="cp1252")
     table.to_excel(folder / "rows.xlsx", index=False)
     table.to_parquet(folder / "rows.parquet")
