@@ -86,11 +86,13 @@ class _Loader(yaml.SafeLoader):
             raise _RefusedError(f"the value is no {kind}; quote it", node.start_mark) from None
 
 
+def _as_text(loader: _Loader, node: yaml.ScalarNode) -> str:
+    return loader.construct_scalar(node)
+
+
 # YAML 1.1 would read 0100 as octal, and 2025-01-31 as a date. The settings' parsers take the text.
-for _kind in ("int", "timestamp"):
-    _Loader.add_constructor(
-        f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node)
-    )
+_Loader.add_constructor("tag:yaml.org,2002:int", _as_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
 
 
 def _read_yaml(path: Path) -> Any:
