@@ -23,6 +23,7 @@ _GARBLED = re.compile(
     r"[a-z][À-ÞŠŽŒŸ]|[a-z][‚ƒ„“”†‡ˆ‰‹›˜§³¹º¼¾¿][a-z]|[ÃÂ](?!\w)|â€"  # noqa: RUF001
     rf"|[^\0-\x7f{_PUNCTUATION}]{{3}}|[À-Þ][^\0-\x7fÀ-Þ{_PUNCTUATION}](?![a-z])"
 )
+_SAMPLE = 2**18
 _ENOUGH = 200  # bytes beyond ASCII, for the statistics of another script
 
 
@@ -33,6 +34,7 @@ def find(lines: list[bytes], least: int) -> str | None:
     damaged = unread.count("\ufffd")
     if damaged < least or _beyond_ascii(unread) >= 2 * damaged or any(map(_is_utf8, lines)):
         return None  # UTF-8 with some damage, or joined with something else
+    data = data[: data.rfind(b"\n", 0, _SAMPLE) + 1 or _SAMPLE] if len(data) > _SAMPLE else data
     if _beyond_ascii(unread) == damaged and _is_western(data):
         return _WESTERN
     matches = from_bytes(data, cp_isolation=[*_OTHER_SCRIPTS, "koi8_r", *_ALPHABETS])

@@ -63,7 +63,8 @@ def _survey(source: TextFile, known: Collection[str]) -> dict[str, _Member]:
             for key in window.children():
                 if key in members:
                     raise RowError(f"{key!r} is given twice; keep one")
-                if (member := _survey_member(window, key, known)) is None:
+                after_column = _names_a_column(members, known)
+                if (member := _survey_member(window, key, known, after_column)) is None:
                     return {}
                 members[key] = member
                 if len(members) > MOST_COLUMNS:  # these can only be rows, under their index
@@ -75,24 +76,25 @@ def _survey(source: TextFile, known: Collection[str]) -> dict[str, _Member]:
         return {} if window.peek() else members
 
 
-def _survey_member(window: Window, key: str, known: Collection[str]) -> _Member | None:
-    kind, is_column = window.peek(), _names_a_column([key], known)
+def _survey_member(
+    window: Window, key: str, known: Collection[str], after_column: bool
+) -> _Member | None:
+    """None if it shows the object to be a row."""
+    kind, inner, is_column = window.peek(), window.peek_inside(), _names_a_column([key], known)
     offset, first, has_columns = window.offset, None, False
-    if kind not in ("[", "{"):
-        if is_column:
-            return None
-        window.value()
-        return _Member(offset, kind, first, has_columns)
-    for number, name in enumerate(window.children()):
-        value = window.value()[0]
-        has_columns = has_columns or _names_a_column([name], known)
-        if number == 0:
-            first = value
-            is_ids = isinstance(first, int) and key.strip().lower() == "input_ids"
-            if is_column and kind == "[" and (isinstance(first, dict) or is_ids):
-                return None
-        elif kind == "[" and isinstance(first, int | float) and number > LONGEST_ROW // 16:
-            return None  # no column, but a row's tokens
+    of_numbers = kind == "[" and (inner.isdigit() or inner == "-")
+    if is_column and kind != "{" and (kind != "[" or inner == "{"):
+        return None
+    if of_numbers and key.strip().lower() == "input_ids":
+        return None
+    may_hold_rows = inner == "{" or (not of_numbers and (is_column or after_column or key == "data"))
+    if kind == "{" or (kind == "[" and may_hold_rows):
+        for number, name in enumerate(window.children()):
+            value = window.value()[0]
+            first = first if number else value
+            has_columns = has_columns or (kind == "{" and _names_a_column([name], known))
+    else:
+        window.value()  # at once, which is far quicker, but within a row's limit
     return _Member(offset, kind, first, has_columns)
 
 

@@ -65,6 +65,14 @@ class Window:
         self._advance(match.start())
         return match[0]
 
+    def peek_inside(self) -> str:
+        """The visible character after the next."""
+        self.peek()
+        while not (match := _VISIBLE.search(self._text, self._position + 1)):
+            if len(self._text) - self._position > _CHUNK + 2**10 or not self._extend(_CHUNK):
+                return ""
+        return match[0]
+
     def take(self, character: str) -> bool:
         if found := self.peek() == character:
             self._advance(self._position + 1)

@@ -16,7 +16,7 @@ HEADER_LINES = 20  # the header is among the first so many
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"
 _OPTIONAL = ("", "context", "input", "tools", "chat_template_kwargs")
-_MAY_BE_CUT = (*_OPTIONAL, "system", "history")  # from a row's end
+_MAY_BE_CUT = (*_OPTIONAL, "system", "history", "functions")  # from a row's end
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _QUOTING = 'put a cell in "quotes" if it has the delimiter, a line break or a quote, written as ""'
 
@@ -149,6 +149,8 @@ def _records(
 
 
 def _row(names: list[str], cells: list[str]) -> Row:
+    if cells == ["```"] and len(names) > 1:
+        raise RowError("``` is a Markdown code fence; remove it")
     if any(cells[len(names) :]) or any(name not in _MAY_BE_CUT for name in names[len(cells) :]):
         raise RowError(f"the header has {len(names)} cells, but this row {len(cells)}; {_QUOTING}")
     return tidied(

@@ -80,8 +80,10 @@ def read(source: TextFile, notes: Counter[str]) -> Iterator[Placed]:
                 check_encoding(line)
             except RowError as error:
                 raise InputError(f"{place}: {error}") from None
-            if line.strip():
-                yield place, {"text": line.removesuffix("\n")}
+            if (text := line.removesuffix("\n")).strip():
+                if text[-1].isspace():
+                    notes["with spaces at the end, which are kept"] += 1
+                yield place, {"text": text}
             else:
                 notes["skipped, as blank lines"] += 1
 
