@@ -103,7 +103,7 @@ def test_a_bomb_is_refused_before_its_first_row(saved):
     for name, data in {
         "a.jsonl.gz": gzip.compress(rows) * 1000,
         "a.zip": zipped({"a.jsonl": rows * 150}),
-        "a.parquet": pd.DataFrame({"text": ["a" * 2**27]}).to_parquet(compression="zstd"),
+        "a.parquet": pd.DataFrame({"text": ["a" * 2**20 * 70]}).to_parquet(compression="zstd"),
     }.items():
         with pytest.raises(InputError, match=f"{name} unpacks to more than the limit"):
             saved(name, data)

@@ -132,6 +132,13 @@ def test_a_card_cannot_name_what_is_not_in_its_folder(folder):
         read(folder)
 
 
+def test_a_card_of_endless_aliases_is_refused(folder):
+    levels = ", ".join(f"&a{i + 1} [*a{i}, *a{i}]" for i in range(20))
+    write_files(folder, {"README.md": card(f"[&a0 [a], {levels}]")})
+    with pytest.raises(InputError, match="with aliases written out, they pass"):
+        read(folder)
+
+
 # What Arrow would change: the order of keys, a null, a whole number beside a fraction, a date.
 CALLS = [
     {"messages": [{"arguments": {"b": 1, "a": None, "day": "2024-03-01"}}]},

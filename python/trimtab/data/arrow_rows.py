@@ -58,7 +58,9 @@ def _batches(content: Content) -> Iterator[Any]:
             parts = [group.column(i) for group in groups for i in range(group.num_columns)]
             if any(is_bomb(p.total_uncompressed_size, p.total_compressed_size) for p in parts):
                 raise InputError(f"{content} {TOO_PACKED}; if it is sound, write it uncompressed")
-            if any(p.total_uncompressed_size > 2 * LONGEST_ROW * (p.num_values or 1) for p in parts):
+            if any(
+                p.total_uncompressed_size > 2 * LONGEST_ROW * (p.num_values or 1) for p in parts
+            ):
                 raise InputError(f"{content} has a row {TOO_LONG}; remove it")
             batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
         else:

@@ -87,7 +87,9 @@ def _survey_member(
         return None
     if of_numbers and key.strip().lower() == "input_ids":
         return None
-    may_hold_rows = inner == "{" or (not of_numbers and (is_column or after_column or key == "data"))
+    may_hold_rows = inner == "{" or (
+        not of_numbers and (is_column or after_column or key == "data")
+    )
     if kind == "{" or (kind == "[" and may_hold_rows):
         for number, name in enumerate(window.children()):
             value = window.value()[0]

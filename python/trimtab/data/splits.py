@@ -16,7 +16,7 @@ from trimtab.errors import InputError, reason_of
 from trimtab.files import read_json_object, read_text
 
 MOST_FILES = 100_000
-LARGEST_CARD = 4 * 2**20
+LARGEST_CARD, MOST_CARD_VALUES = 4 * 2**20, 500_000
 
 _PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version"}
 
@@ -103,11 +103,29 @@ def _configs(folder: Folder) -> Any:
     text = read_text(card, LARGEST_CARD)
     metadata = split_names.import_datasets().utils.metadata
     try:
+        _check_aliases(text.partition("---")[2].partition("\n---")[0])
         return metadata.MetadataConfigs.from_dataset_card_data(DatasetCard(text).data)
     except Exception as error:  # its errors have no common base
         raise InputError(
             f"the configs in {folder.label}/README.md are not valid ({reason_of(error)})"
         ) from None
+
+
+def _check_aliases(front_matter: str) -> None:
+    """An alias counts for all that it stands for."""
+    import yaml
+
+    total, opened = 0, []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(front_matter, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if total > MOST_CARD_VALUES:
+            raise ValueError(f"with aliases written out, they pass {MOST_CARD_VALUES:,} values")
 
 
 def _config(folder: Folder, configs: Any, name: str | None) -> dict[str, Any]:
