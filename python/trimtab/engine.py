@@ -10,9 +10,6 @@ from trimtab.errors import TrimtabError
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
-# NCCL would otherwise take buffers when it first uses an algorithm, after the plan is made.
-os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-
 import torch
 
 

@@ -7,12 +7,14 @@ from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
+from trimtab.settings.rules import gpus_have_bf16
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
 def kernels(config: SFTConfig) -> engine.Kernels:
-    has_own = config.device == "cpu" or engine.has_cuda_kernels()
+    """The cuda set needs the cards that bf16 does. A launch checks that the build holds it."""
+    has_own = config.device == "cpu" or gpus_have_bf16(config)
     return engine.Kernels[config.device if config.kernels == "auto" and has_own else "aten"]
 
 

@@ -40,7 +40,7 @@ def search(
         plan = Plan(chosen, choices.left_open(config), found, lengths, workload, site)
         if plan.fits or not plan.choice.fits or site.card_bytes is None:
             return plan
-        reserve = plan.runtime_bytes - site.card_bytes
+        reserve = plan.page_table_bytes
 
 
 def _workload(config: SFTConfig, lengths: Lengths, frozen: bool) -> engine.Workload:
@@ -60,4 +60,5 @@ def _budget(config: SFTConfig, site: Site, reserve: int) -> engine.Budget:
         None if device is None else device - (site.card_bytes or site.process_bytes) - reserve,
         min(of_node.values()) - config.nproc_per_node * site.process_bytes if of_node else None,
         disk,
+        site.communicator_bytes,
     )

@@ -17,6 +17,8 @@ FREE_DISK = "free space of nvme_path"
 TIME_PARTS = ("compute", "traffic", "copies", "host")
 # A GPU keeps 8 bytes of page table for each pinned page of 4 KiB.
 _PINNED_PER_TABLE_BYTE = 512
+# What is assumed of a GPU's memory for the rings of a communicator that is not yet measured.
+COMMUNICATOR_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Site:
     process_bytes: int  # what a rank holds of its node's memory outside the arenas
     card_bytes: int | None  # the same of its GPU's memory
     limits: dict[str, int]  # of one device, or else of a node
+    communicator_bytes: int = 0  # for each, where card_bytes leaves them out
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,18 @@ class Plan:
         return self._bytes(engine.Arena.disk, engine.Arena.shared_disk)
 
     @property
+    def page_table_bytes(self) -> int:
+        return self.host_bytes // _PINNED_PER_TABLE_BYTE
+
+    @property
     def runtime_bytes(self) -> int:
+        return self.runtime_bytes_of(self.choice)
+
+    def runtime_bytes_of(self, candidate: engine.Candidate) -> int:
         if self.site.card_bytes is None:
             return self.site.process_bytes
-        return self.site.card_bytes + self.host_bytes // _PINNED_PER_TABLE_BYTE
+        communicators = candidate.needs.communicators * self.site.communicator_bytes
+        return self.site.card_bytes + communicators + self.page_table_bytes
 
     @property
     def peak_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from trimtab import choices
 from trimtab.engine import engine
+from trimtab.engine_settings import kernels
 from trimtab.errors import DoesNotFitError
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
 from trimtab.plan_outline import method_of
@@ -49,6 +50,8 @@ def print_plan(plan: Plan) -> None:
         f"{plan.lengths.longest:,}, {job.recomputed_layers} of {model.layers} layers recomputed"
     )
     say(f"Ranks  {_layout(plan)}")
+    if config.kernels == "auto" and kernels(config) == engine.Kernels.aten:
+        notice("the fused kernels need a GPU of sm_80 or later, so the slower aten set runs")
     was_open = "tensor_parallel_size" in plan.chosen and config.nproc_per_node > 1
     if was_open and config.sequence_parallel and config.tensor_parallel_size == 1:
         notice("sequence_parallel has no effect, as the tensor size that was chosen is 1")
@@ -122,7 +125,7 @@ def _print_candidates(plan: Plan) -> None:
             " ".join(names) or "-",
             f"{candidate.micro_batch_tokens:,}",
             candidate.recomputed_layers,
-            size_text(candidate.needs.device + plan.runtime_bytes),
+            size_text(candidate.needs.device + plan.runtime_bytes_of(candidate)),
             seconds_text(candidate.estimate.seconds),
         )
     if fitting and fitting[0].estimate.seconds < first.estimate.seconds:

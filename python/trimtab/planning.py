@@ -10,16 +10,24 @@ from trimtab.engine_settings import target
 from trimtab.errors import InputError
 from trimtab.fitting import fit
 from trimtab.model import SourceModel
-from trimtab.plan import DEVICE_MEMORY, FREE_DISK, FREE_MEMORY, Lengths, Plan, Site
+from trimtab.plan import (
+    COMMUNICATOR_BYTES,
+    DEVICE_MEMORY,
+    FREE_DISK,
+    FREE_MEMORY,
+    Lengths,
+    Plan,
+    Site,
+)
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.presets import GPUS
 from trimtab.settings.rules import gpus_have_bf16
-from trimtab.terminal import notice
+from trimtab.terminal import notice, size_text
 
 _MIB = 2**20
-# What `plan` assumes for a CUDA context with its libraries' buffers.
-_CUDA_RUNTIME = 1536 * _MIB
+# What `plan` assumes for a CUDA context with its libraries' buffers, without NCCL's.
+_CUDA_RUNTIME = 1024 * _MIB
 # What a GPU still gains after it is measured: the code of kernels that is loaded when first run.
 _CUDA_ALLOWANCE = 96 * _MIB
 
@@ -34,6 +42,8 @@ def make_plan(
     """A team that is `launching` measures the runtime's share, and respects what is free. Its ranks
     plan with the least budget and the most runtime among them, and so come to the same plan."""
     team = launching or Team()
+    if launching is None:
+        _check_gpu_to_plan_for(config)
     here = launching is not None or not _is_for_another_machine(config)
     config = _as_all_ranks_have_it(config, team) if here else config
     site = _survey(config, model, launching, here)
@@ -74,10 +84,25 @@ def plan_for_launch(
     return make_plan(config, model, lengths, team, advising)
 
 
-def _is_for_another_machine(config: SFTConfig) -> bool:
+def _describes_a_machine(config: SFTConfig) -> bool:
     named = (config.device_memory, config.host_memory, config.hardware)
+    return config.nnodes > 1 or any(value is not None for value in named)
+
+
+def _is_for_another_machine(config: SFTConfig) -> bool:
     lacks_gpus = config.device == "cuda" and card.count() < config.nproc_per_node
-    return lacks_gpus or config.nnodes > 1 or any(value is not None for value in named)
+    return lacks_gpus or _describes_a_machine(config)
+
+
+def _check_gpu_to_plan_for(config: SFTConfig) -> None:
+    if (
+        config.device == "cuda"
+        and "device" not in config.given
+        and not _describes_a_machine(config)
+    ):
+        card.require(bf16=False)
+    if config.hardware and not GPUS[config.hardware].in_cuda_13:
+        notice(f"torch's usual build has no code for a {config.hardware}; {card.older_torch()} has")
 
 
 def _as_all_ranks_have_it(config: SFTConfig, team: Team) -> SFTConfig:
@@ -114,7 +139,17 @@ def _survey(config: SFTConfig, model: SourceModel, launching: Team | None, here:
     limits: dict[str, int] = {}
     for found in team.gather(_limits(config, launching is not None, here)):
         limits |= {name: min(limit, limits.get(name, limit)) for name, limit in found.items()}
-    return Site(rates, threads, process, on_card, limits)
+    _note_lowered_budget(config, limits)
+    unmeasured = COMMUNICATOR_BYTES if on_card and not launching else 0
+    return Site(rates, threads, process, on_card, limits, unmeasured)
+
+
+def _note_lowered_budget(config: SFTConfig, limits: dict[str, int]) -> None:
+    if config.device_memory is not None and limits[DEVICE_MEMORY] < config.device_memory:
+        notice(
+            f"device_memory is {size_text(config.device_memory)}, but a GPU has room for "
+            f"{size_text(limits[DEVICE_MEMORY])}, so the plan is for that"
+        )
 
 
 def _card_runtime(config: SFTConfig, launching: Team | None) -> int | None:
@@ -145,17 +180,23 @@ def _allowance(threads: int) -> int:
     return min(60 + 2 * threads, 96) * _MIB
 
 
+def _less_margin(free: int) -> int:
+    """Auto-fit fills a budget, so a card's leaves room for what the driver may still take."""
+    return max(0, free - max(512 * _MIB, free // 50))
+
+
 def _limits(config: SFTConfig, launching: bool, here: bool) -> dict[str, int]:
     given = {DEVICE_MEMORY: config.device_memory, "host_memory": config.host_memory}
     limits = {name: limit for name, limit in given.items() if limit is not None}
     if not here:
         if config.hardware:
-            limits.setdefault(DEVICE_MEMORY, int(GPUS[config.hardware].gibibytes * 1024) * _MIB)
+            offered = int(GPUS[config.hardware].gibibytes * 1024) * _MIB
+            limits.setdefault(DEVICE_MEMORY, _less_margin(offered))
         return limits
-    if config.device == "cuda" and config.device_memory is None:
-        limits[DEVICE_MEMORY] = (
-            meter.card_capacity() if launching else card.least_free(config.ranks)
-        )
+    if config.device == "cuda":
+        free = meter.card_capacity() if launching else card.least_free(config.ranks)
+        if config.device_memory is None or config.device_memory > free:
+            limits[DEVICE_MEMORY] = _less_margin(free)
     if config.host_memory is None:
         running = config.nproc_per_node if launching else 1
         limits[FREE_MEMORY] = machine.free_memory() + running * engine.resident_bytes()

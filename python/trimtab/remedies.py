@@ -12,7 +12,7 @@ from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.fitting import search
 from trimtab.model import SourceModel
-from trimtab.plan import FREE_DISK, FREE_MEMORY, Lengths, Plan
+from trimtab.plan import COMMUNICATOR_BYTES, FREE_DISK, FREE_MEMORY, Lengths, Plan
 from trimtab.plan_terms import Remedy
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.rules import gpus_have_bf16
@@ -58,6 +58,8 @@ class _Search:
         lengths, site = self._closest.lengths, self._closest.site
         if longest := changes.get("max_length"):
             lengths = Lengths(longest, min(longest, lengths.mean), lengths.supervised_share)
+        if self._config.ranks == 1 < config.ranks:  # so no communicator has been measured
+            site = replace(site, communicator_bytes=COMMUNICATOR_BYTES)
         limits = site.limits | {name: changes[name] for name in _BUDGETS & changes.keys()}
         if "nvme_path" in changes and FREE_MEMORY in limits:  # the plan is for this machine
             limits[FREE_DISK] = shutil.disk_usage(changes["nvme_path"]).free
@@ -148,7 +150,8 @@ class _Search:
     def _larger_budgets(self) -> Iterator[Settings]:
         """With a little to spare, since the runtime's share differs between two starts."""
         short = [budget for budget in self._closest.budgets if budget.needed > budget.limit]
-        if all(budget.name in _BUDGETS & self._config.given for budget in short):
+        given = {name: getattr(self._config, name) for name in _BUDGETS}
+        if all(budget.limit == given.get(budget.name) for budget in short):
             yield {budget.name: (budget.needed // (32 * _MIB) + 2) * 32 * _MIB for budget in short}
 
 

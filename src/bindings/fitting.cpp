@@ -23,8 +23,8 @@ void bind_fitting(nb::module_& module) {
 
   using Limit = std::optional<int64_t>;
   nb::class_<Budget>(module, "Budget")
-      .def(nb::init<Limit, Limit, Limit>(), nb::arg("device") = nb::none(),
-           nb::arg("node") = nb::none(), nb::arg("disk") = nb::none());
+      .def(nb::init<Limit, Limit, Limit, int64_t>(), nb::arg("device") = nb::none(),
+           nb::arg("node") = nb::none(), nb::arg("disk") = nb::none(), nb::arg("communicator") = 0);
   nb::class_<Workload>(module, "Workload")
       .def(nb::init<double, double, double>())
       .def_ro("rows", &Workload::rows)
@@ -41,7 +41,8 @@ void bind_fitting(nb::module_& module) {
   nb::class_<Needs>(module, "Needs")
       .def_ro("device", &Needs::device)
       .def_ro("node", &Needs::node)
-      .def_ro("disk", &Needs::disk);
+      .def_ro("disk", &Needs::disk)
+      .def_ro("communicators", &Needs::communicators);
   nb::class_<Candidate>(module, "Candidate")
       .def_ro("distribution", &Candidate::distribution)
       .def_prop_ro("micro_batch_tokens",

@@ -1,6 +1,9 @@
+#include <c10/util/Exception.h>
+
 #include <cstring>
 
 #include "bindings/bindings.h"
+#include "runtime/library_errors.h"
 #include "trimtab/error.h"
 
 namespace {
@@ -15,9 +18,21 @@ void raise(const char* name, const std::exception& error) {
   PyErr_SetObject(type.ptr(), message.ptr());
 }
 
-void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+/// CUDA's own errors can come from any call that touches the GPU.
+[[noreturn]] void rethrow_as_engines(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const c10::Error& error) {
+    trimtab::refuse_full_card(error.what_without_backtrace());
+    const std::string cause = trimtab::cause_of(error.what_without_backtrace());
+    if (cause.starts_with("CUDA error")) throw trimtab::Error(cause);
+    throw;
+  }
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    rethrow_as_engines(thrown);
   } catch (const trimtab::DamagedCheckpoint& error) {
     raise("DamagedCheckpointError", error);
   } catch (const trimtab::InputError& error) {

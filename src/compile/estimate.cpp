@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "compile/traffic.h"
+#include "compile/unfused_work.h"
 #include "ops/cost.h"
 
 namespace trimtab {
@@ -58,9 +59,17 @@ class Clock {
     const bool attends = op.kind == OpKind::Attention || op.kind == OpKind::AttentionBackward;
     const bool multiplies = work.flops > 0 && !attends;
     return {&Estimate::compute,
-            hardware_.launch_seconds +
+            hardware_.launch_seconds + unfused(op) +
                 work.flops / (hardware_.flops * (attends ? kAttentionShareOfRate : 1)) +
                 work.bytes / (multiplies ? hardware_.matmul_bytes : hardware_.memory_bytes)};
+  }
+
+  /// A CPU's rates are measured on the set that is to run.
+  [[nodiscard]] double unfused(const Op& op) const {
+    const Target& target = program_.target;
+    if (target.device == Device::Cpu || target.kernels != Kernels::Aten) return 0;
+    const auto [launches, bytes] = unfused_work(op, contents_, program_.mesh.tensor_ranks);
+    return launches * hardware_.launch_seconds + bytes / hardware_.memory_bytes;
   }
 
   [[nodiscard]] double copy(const Op& op) const {

@@ -159,7 +159,8 @@ class Search {
       const auto between = [&](int64_t Needs::* part) {
         return from.needs.*part + (to.needs.*part - from.needs.*part) * step / steps;
       };
-      const Needs needs{between(&Needs::device), between(&Needs::node), between(&Needs::disk)};
+      const Needs needs{between(&Needs::device), between(&Needs::node), between(&Needs::disk),
+                        to.needs.communicators};
       if (question_.budget.shortage(needs) > 0) continue;
       const double share = static_cast<double>(step) / static_cast<double>(steps);
       Estimate estimate;

@@ -10,6 +10,14 @@ namespace {
 
 using ArenaBytes = std::array<int64_t, kArenas>;
 
+/// Axes with the same ranks share one.
+int communicators_of(const Program& program) {
+  const Mesh& mesh = program.mesh;
+  const bool both_axes = mesh.tensor_ranks > 1 && mesh.data_ranks() > 1;
+  const bool copies = program.kv_copies > 1 && program.kv_copies < mesh.tensor_ranks;
+  return (mesh.ranks > 1 ? 1 : 0) + (both_axes ? 2 : 0) + (copies ? 1 : 0);
+}
+
 Needs of_arenas(const Program& program, const ArenaBytes& bytes) {
   const auto of_node = [&](Arena own, Arena shared) {
     return program.mesh.ranks_per_node * bytes[index_of(own)] +
@@ -18,7 +26,7 @@ Needs of_arenas(const Program& program, const ArenaBytes& bytes) {
   const int64_t device = bytes[index_of(Arena::Device)];
   const int64_t on_host = program.target.device == Device::Cpu ? device : 0;
   return {device, program.mesh.ranks_per_node * on_host + of_node(Arena::Host, Arena::SharedHost),
-          of_node(Arena::Disk, Arena::SharedDisk)};
+          of_node(Arena::Disk, Arena::SharedDisk), communicators_of(program)};
 }
 
 }  // namespace
@@ -27,8 +35,8 @@ int64_t Budget::shortage(const Needs& needs) const {
   const auto excess = [](int64_t needed, std::optional<int64_t> limit) {
     return std::max<int64_t>(0, needed - limit.value_or(needed));
   };
-  return excess(needs.device, device_bytes) + excess(needs.node, node_bytes) +
-         excess(needs.disk, disk_bytes);
+  return excess(needs.device + needs.communicators * communicator_bytes, device_bytes) +
+         excess(needs.node, node_bytes) + excess(needs.disk, disk_bytes);
 }
 
 Needs needs_of(const Job& job) {

@@ -12,6 +12,7 @@ struct Needs {
   int64_t device = 0;
   int64_t node = 0;
   int64_t disk = 0;
+  int communicators = 0;  ///< That a rank is in.
 };
 
 /// What they may take; none for no limit.
@@ -19,6 +20,7 @@ struct Budget {
   std::optional<int64_t> device_bytes;
   std::optional<int64_t> node_bytes;
   std::optional<int64_t> disk_bytes;
+  int64_t communicator_bytes = 0;  ///< What each takes of the device's.
 
   /// The bytes that are missing, of all three together.
   [[nodiscard]] int64_t shortage(const Needs& needs) const;

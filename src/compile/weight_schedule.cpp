@@ -1,5 +1,8 @@
 #include "compile/weight_schedule.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "compile/transfers.h"
 
 namespace trimtab {
@@ -67,9 +70,11 @@ View WeightSchedule::gradient(const Fused& parameters) {
 }
 
 void WeightSchedule::end_layer() {
+  const std::vector<Arrival> arrived = std::exchange(arrivals_, {});
   while (!present_.empty()) let_go(present_.begin()->first);
   slice_.reset();
   builder_.end_stretch();
+  for (const auto& [part, gradient] : arrived) add_on_host(part, *gradient, Stream::Copy);
 }
 
 View WeightSchedule::whole_buffer(const Stored& stored) {
@@ -89,31 +94,44 @@ View WeightSchedule::gather(const Stored& weights) {
 
 void WeightSchedule::let_go(std::size_t group) {
   const View gradient = present_.extract(group).mapped().gradient;
-  if (gradient) send_home(gradient, store_.groups()[group].gradient);
+  if (gradient) send_home(gradient, store_.groups()[group]);
 }
 
-void WeightSchedule::send_home(const View& whole, const Stored& gradient) {
-  const Stream stream = stream_for(gradient);
-  const auto add = [&](const View& in, const View& total) {
-    builder_.emit({.kind = OpKind::Add, .operands = {in, total}, .stream = stream});
-  };
+void WeightSchedule::send_home(const View& whole, const ParameterGroup& group) {
+  const Stored& gradient = group.gradient;
   reduce_scatter(builder_, whole);
   const View own = whole.share(gradient.home.parts);
+  // Beside a GPU, the host's sums keep off the stream that brings the weights.
+  const bool on_gpu = !builder_.program().target.host_reaches_device();
+  const Stream stream = on_gpu ? Stream::Communication : stream_for(gradient);
   if (gradient.home.arena == Arena::Device) {
-    add(own, gradient.buffer);
-    return;
+    builder_.emit({.kind = OpKind::Add, .operands = {own, gradient.buffer}, .stream = stream});
+  } else if (on_gpu && stream_for(group.weights) == stream &&
+             std::ranges::count(model_.layers, group.block, &DecoderLayer::block) > 0) {
+    // Only compute orders two streams. A layer later it has waited for this copy in any case.
+    const View part = buffer_like(builder_, own, Arena::Host);
+    copy(builder_, own, part, stream);
+    arrivals_.push_back({part, &gradient});
+  } else {
+    add_on_host(own, gradient, stream);
   }
-  const View first = gradient.buffer.piece(0, 1, std::min(own.cols, store_.piece()));
-  const View arriving = buffer_like(builder_, first, Arena::Host);
-  const View from_disk =
-      gradient.home.arena == Arena::Disk ? buffer_like(builder_, first, Arena::Host) : View{};
-  for_pieces(own.cols, first.cols, [&](const auto& piece) {
+}
+
+void WeightSchedule::add_on_host(const View& part, const Stored& gradient, Stream stream) {
+  const View first = gradient.buffer.piece(0, 1, std::min(part.cols, store_.piece()));
+  const auto staging = [&](const View& view) {
+    const bool on_host = builder_.program().medium(view) == Arena::Host;
+    return on_host ? View{} : buffer_like(builder_, first, Arena::Host);
+  };
+  const View from_device = staging(part);
+  const View from_disk = staging(gradient.buffer);
+  for_pieces(part.cols, first.cols, [&](const auto& piece) {
     const View home = piece(gradient.buffer);
-    const View in = arriving.piece(0, 1, home.cols);
+    const View in = from_device ? from_device.piece(0, 1, home.cols) : piece(part);
     const View total = from_disk ? from_disk.piece(0, 1, home.cols) : home;
-    copy(builder_, piece(own), in, stream);
+    copy(builder_, piece(part), in, stream);
     copy(builder_, home, total, stream);
-    add(in, total);
+    builder_.emit({.kind = OpKind::Add, .operands = {in, total}, .stream = stream});
     copy(builder_, total, home, stream);
   });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "compile/parameter_store.h"
 #include "model/pass.h"
@@ -21,7 +22,8 @@ class WeightSchedule : public Weights {
   View value(const Fused& parameters) override;
   View gradient(const Fused& parameters) override;
 
-  /// Lets go of all that the layer made present.
+  /// Lets go of all that the layer made present. A decoder layer's gradient may reach its home
+  /// only with the next call, so that of the embedding has to follow the lowest layer's.
   void end_layer();
 
  private:
@@ -31,12 +33,19 @@ class WeightSchedule : public Weights {
     View gradient;
   };
 
+  /// A rank's part of a gradient that has been sent to the host, and is still to be added there.
+  struct Arrival {
+    View part;
+    const Stored* gradient;
+  };
+
   Present& present(ParameterId parameter);
   View whole_buffer(const Stored& stored);
   View dequantize(const Fused& parameters, const View& words);
   View gather(const Stored& weights);
   void let_go(std::size_t group);
-  void send_home(const View& whole, const Stored& gradient);
+  void send_home(const View& whole, const ParameterGroup& group);
+  void add_on_host(const View& part, const Stored& gradient, Stream stream);
 
   Builder& builder_;
   const Model& model_;
@@ -44,6 +53,7 @@ class WeightSchedule : public Weights {
   DType dtype_;                             ///< That packed weights are computed in.
   std::map<std::size_t, Present> present_;  ///< By group.
   std::optional<std::size_t> slice_;        ///< The group of the slice that is present.
+  std::vector<Arrival> arrivals_;
 };
 
 }  // namespace trimtab

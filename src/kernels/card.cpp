@@ -5,6 +5,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <cstdlib>
+
 #include "kernels/driver.h"
 #include "ops/workspace.h"
 #include "trimtab/error.h"
@@ -21,10 +23,15 @@ const c10::impl::DeviceGuardImplInterface& cards() {
 bool has_card() { return at::hasCUDA(); }
 
 void prepare_card() {
-  if (!has_card()) throw InputError("torch finds no usable NVIDIA GPU; set device to cpu");
-  at::globalContext().lazyInitDevice(at::kCUDA);
+  // NVIDIA's containers turn TF32 on in torch, and this variable can do so in cuBLAS itself.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): replacing a value moves no other
+  if (std::getenv("NVIDIA_TF32_OVERRIDE") != nullptr) setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
+  at::globalContext().setAllowTF32CuBLAS(false);
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
+  at::globalContext().setAllowFP16AccumulationCuBLAS(false);
+  if (!has_card()) throw InputError("torch finds no usable NVIDIA GPU; set device to cpu");
+  at::globalContext().lazyInitDevice(at::kCUDA);
 }
 
 int current_card() { return static_cast<unsigned char>(cards().getDevice().index()); }

@@ -1,6 +1,7 @@
 #include "runtime/arenas.h"
 
 #include <cstring>
+#include <filesystem>
 
 #include "core/text.h"
 #include "kernels/card.h"
@@ -9,6 +10,31 @@
 #include "trimtab/error.h"
 
 namespace trimtab {
+namespace {
+
+/// An arena's file has no name, so a failure within `body` is told by the file's folder.
+template <class Body>
+void on_disk(const File& file, const Body& body) {
+  const auto place = [&] {
+    std::error_code ignored;
+    const auto target =
+        std::filesystem::read_symlink(cat("/proc/self/fd/", file.descriptor()), ignored);
+    return cat("the offload file in ", target.parent_path().string());
+  };
+  try {
+    body();
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(cat("cannot make ", place(), ": ", error.what()));
+  } catch (const Error& error) {
+    std::string message = error.what();
+    if (const auto at = message.find(file.path()); at != std::string::npos)
+      message.replace(at, file.path().size(), place());
+    throw Error(cat(message, "; check that disk, or give another nvme_path"));
+  }
+}
+
+}  // namespace
+
 Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const ArenaFiles& files)
     : program_(program), plan_(plan), rank_(rank) {
   for (const auto& [arena, path] : {std::pair{Arena::SharedHost, files.shared_host},
@@ -16,7 +42,9 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
                                     {Arena::SharedDisk, files.shared_disk}}) {
     if (plan.arena_bytes(arena) == 0) continue;
     files_[index_of(arena)] = std::make_unique<File>(File::update(path));
-    files_[index_of(arena)]->reserve(plan.arena_bytes(arena));
+    const File& file = *files_[index_of(arena)];
+    const auto reserve = [&, bytes = plan.arena_bytes(arena)] { file.reserve(bytes); };
+    arena == Arena::SharedHost ? reserve() : on_disk(file, reserve);
   }
   const bool on_gpu = program.target.device == Device::Cuda;
   for (const Arena arena : {Arena::Device, Arena::Host, Arena::SharedHost}) {
@@ -65,9 +93,11 @@ Matrix Arenas::bind(const View& view, const Sizes& sizes) const {
 void Arenas::copy(const View& from, const View& to, const Sizes& sizes, void* stream) const {
   const int64_t bytes = present(from.rows, sizes) * from.cols * size_of(from.dtype);
   if (program_.medium(from) == Arena::Disk) {
-    files_[arena_of(from)]->read(offset_of(from), bind(to, sizes).data, bytes);
+    const File& file = *files_[arena_of(from)];
+    on_disk(file, [&] { file.read(offset_of(from), bind(to, sizes).data, bytes); });
   } else if (program_.medium(to) == Arena::Disk) {
-    files_[arena_of(to)]->write(offset_of(to), bind(from, sizes).data, bytes);
+    const File& file = *files_[arena_of(to)];
+    on_disk(file, [&] { file.write(offset_of(to), bind(from, sizes).data, bytes); });
   } else if (const Matrix in = bind(from, sizes), out = bind(to, sizes);
              in.device == Device::Cpu && out.device == Device::Cpu) {
     std::memcpy(out.data, in.data, static_cast<std::size_t>(bytes));

@@ -2,6 +2,8 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <vector>
+
 #include "core/text.h"
 #include "kernels/card.h"
 #include "kernels/driver.h"
@@ -35,19 +37,27 @@ std::shared_ptr<void> pin(void* data, int64_t bytes) {
   constexpr unsigned kPortable = 1;
   const driver::Function<void*, std::size_t, unsigned> register_host("cuMemHostRegister_v2");
   const auto unregister = reinterpret_cast<int (*)(void*)>(driver::find("cuMemHostUnregister"));
+  const auto pieces = std::make_shared<std::vector<std::shared_ptr<void>>>();
   try {
-    register_host(data, static_cast<std::size_t>(bytes), kPortable);
+    for_pinned_pieces(data, data, bytes, [&](int64_t offset, int64_t count) {
+      void* piece = static_cast<char*>(data) + offset;
+      register_host(piece, static_cast<std::size_t>(count), kPortable);
+      pieces->emplace_back(piece, unregister);
+    });
   } catch (const Error& error) {
     throw OutOfMemory(cat("the system refused to pin the planned ", bytes / kMib,
                           " MiB of host memory (", error.what(),
                           "); raise `ulimit -l`, or offload less to cpu"));
   }
-  return {data, unregister};
+  return pieces;
 }
 
 void copy(void* to, const void* from, int64_t bytes, void* stream) {
   static const driver::Function<void*, const void*, std::size_t, void*> start("cuMemcpyAsync");
-  start(to, from, static_cast<std::size_t>(bytes), stream);
+  for_pinned_pieces(to, from, bytes, [&](int64_t offset, int64_t count) {
+    start(static_cast<char*>(to) + offset, static_cast<const char*>(from) + offset,
+          static_cast<std::size_t>(count), stream);
+  });
 }
 
 void fill(void* data, unsigned char value, int64_t bytes, void* stream) {

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "kernels/aten/tensors.h"
+#include "runtime/library_errors.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -14,16 +15,14 @@ namespace {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-/// Turns the library's error, which ends in pages of advice and frames, into one of the engine's.
+/// Turns the library's error into one of the engine's.
 template <class Body>
 void guarded(const char* name, const Body& body) {
   try {
     body();
   } catch (const std::exception& error) {
-    std::string_view reason = error.what();
-    reason = reason.substr(0, std::min(reason.find('\n'), reason.find(". ")));
-    if (reason.starts_with('[')) reason.remove_prefix(reason.find("] ") + 2);
-    throw CommunicationError(cat(name, " failed: ", reason));
+    refuse_full_card(error.what());
+    throw CommunicationError(cat(name, " failed: ", cause_of(error.what())));
   }
 }
 

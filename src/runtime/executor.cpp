@@ -1,9 +1,14 @@
 #include "runtime/executor.h"
 
+#include <omp.h>
+
+#include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "core/text.h"
 #include "kernels/card.h"
+#include "runtime/library_errors.h"
 #include "runtime/own_cut.h"
 #include "trimtab/error.h"
 
@@ -22,6 +27,18 @@ Seat checked(Seat seat, const Program& program) {
   }
   return seat;
 }
+
+/// While it lives, the calling thread's kernels run on that many threads.
+class Threads {
+ public:
+  explicit Threads(int count) { omp_set_num_threads(count); }
+  Threads(const Threads&) = delete;
+  Threads& operator=(const Threads&) = delete;
+  ~Threads() { omp_set_num_threads(before_); }
+
+ private:
+  int before_ = omp_get_max_threads();
+};
 
 }  // namespace
 
@@ -51,10 +68,17 @@ void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& s
   const Phase phase = program_.segments[segment].phase;
   if (poison_ && (segment == 0 || program_.segments[segment - 1].phase != phase))
     poison_dead_buffers(phase);
-  for (const Op& op : program_.segments[segment].ops) {
-    if (op.kind != OpKind::Release || poison_) issue(op, host);
+  try {
+    for (const Op& op : program_.segments[segment].ops) {
+      if (op.kind != OpKind::Release || poison_) issue(op, host);
+    }
+    synchronize();
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const std::exception& error) {
+    refuse_full_card(error.what());
+    throw;
   }
-  synchronize();
 }
 
 /// When a phase starts, only the run's buffers hold values, and before the load not even they.
@@ -140,6 +164,10 @@ void Executor::compute(const Call& call) const {
   const int index = program_.mesh.tensor_index(seat_.rank());
   if (index % op.copies != 0) return;
   const Kernel kernel = (program_.runs_on_host(op) ? host_kernels_ : kernels_)[op.kind];
+  // Beside a GPU the cores are idle, but for the one that drives it. On a CPU they are compute's.
+  std::optional<Threads> threads;
+  if (op.stream != Stream::Compute && !program_.target.host_reaches_device())
+    threads.emplace(std::max(1, program_.target.threads - 1));
   if (op.cut == 0) {
     kernel(call);
   } else {

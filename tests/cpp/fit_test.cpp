@@ -133,5 +133,28 @@ TEST_CASE("a GPU hides traffic behind compute until the link is too slow, and a 
   CHECK(waited({}, 1e4) == doctest::Approx(1e6 * waited({}, 1e10)));
 }
 
+TEST_CASE("a GPU's aten set is priced by its passes, and a matmul alike in both sets") {
+  const auto seconds = [](Kernels kernels, const Hardware& hardware) {
+    JobSettings settings = small_job();
+    settings.target = {Device::Cuda, kernels};
+    return estimate_step(compile_job(settings, {800, 0}), 800, {4, 200}, hardware).seconds();
+  };
+  const Hardware arithmetic{.matmul_bytes = 1e30, .memory_bytes = 1e30, .launch_seconds = 0};
+  const Hardware memory{.flops = 1e30, .matmul_bytes = 1e30, .launch_seconds = 0};
+  CHECK(seconds(Kernels::Aten, arithmetic) == doctest::Approx(seconds(Kernels::Cuda, arithmetic)));
+  CHECK(seconds(Kernels::Aten, memory) > 3 * seconds(Kernels::Cuda, memory));
+}
+
+TEST_CASE("each communicator of a mesh counts against the device's budget") {
+  for (const auto& [mesh, communicators] :
+       {std::pair{Mesh{}, 0}, {{4, 4}, 1}, {{2, 2, 2}, 1}, {{4, 4, 2}, 3}, {{12, 6, 6}, 4}}) {
+    JobSettings settings = small_job();
+    settings.distribution.mesh = mesh;
+    const Needs needs = needs_of(compile_job(settings, {200, 0}));
+    const Budget budget{.device_bytes = needs.device, .communicator_bytes = 100};
+    CHECK(budget.shortage(needs) == 100 * communicators);
+  }
+}
+
 }  // namespace
 }  // namespace trimtab::test

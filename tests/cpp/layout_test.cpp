@@ -73,6 +73,35 @@ TEST_CASE("gathers, copies and reductions run beside the layers") {
   CHECK(overlapped(offloaded, offloaded.segments.eval_micro_batch, OpKind::Copy) == 4);
 }
 
+TEST_CASE("beside a GPU, no prefetch of weights queues behind a sum on the host") {
+  for (const Distribution& distribution : {Distribution{{}, 2, Offload::Host, Offload::Host},
+                                           {{2, 2}, 2, Offload::Host, Offload::Host},
+                                           {{2, 2}, 3, Offload::Host, Offload::None},
+                                           {{2, 2}, 3, Offload::Disk, Offload::Disk}}) {
+    CAPTURE(distribution.zero_stage);
+    JobSettings settings = small_job();
+    settings.target = {Device::Cuda, Kernels::Cuda};
+    settings.distribution = distribution;
+    const Job job = compile_job(settings, {256, 0});
+    const Program& program = job.program;
+    std::array<int, 3> layer_sums{};
+    std::array<int, 3> prefetches{};
+    for (const Op& op : program.segments[job.segments.micro_batch].ops) {
+      if (op.stream == Stream::Compute) continue;
+      const Buffer& buffer = program.buffer(op.operands[1].buffer);
+      const auto holds = [&](const DecoderLayer& layer) {
+        return buffer.name.starts_with(cat("block", layer.block, "."));
+      };
+      if (buffer.purpose == Purpose::Weights) ++prefetches[index_of(op.stream)];
+      if (op.kind == OpKind::Add && std::ranges::any_of(job.model.layers, holds))
+        ++layer_sums[index_of(op.stream)];
+    }
+    CHECK(std::reduce(layer_sums.begin(), layer_sums.end()) == 4);
+    CHECK(std::reduce(prefetches.begin(), prefetches.end()) >= 8);
+    for (const std::size_t stream : {1, 2}) CHECK(layer_sums[stream] * prefetches[stream] == 0);
+  }
+}
+
 TEST_CASE("no weight is gathered for a backward that does not run") {
   const Job job = compiled({{2, 2}, 3}, {"model.layers.3.mlp.down_proj"});
   // The frozen blocks forward, and the adapter forward and backward.

@@ -1,14 +1,24 @@
 // A GPU's program, with its streams and events, rehearsed on the CPU. The same on several ranks is
 // in tests/python/test_gpu_rehearsal.py.
 
+#include <c10/util/ScopeExit.h>
 #include <doctest/doctest.h>
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <bit>
+#include <csignal>
+#include <filesystem>
+#include <random>
 
 #include "core/text.h"
 #include "memory/race_checker.h"
 #include "program/verifier.h"
+#include "runtime/card_memory.h"
+#include "runtime/library_errors.h"
 #include "support.h"
 #include "train/session.h"
 #include "trimtab/error.h"
@@ -109,8 +119,12 @@ TEST_CASE("with one await removed, a run fails exactly if the race checker has s
   const std::vector<Op>& ops = sound.program.segments[sound.segments.micro_batch].ops;
   int needed = 0;
   for (auto await = ops.begin(); await != ops.end(); ++await) {
-    // Of several in a row, the last stands for all.
-    if (await->kind != OpKind::Await || (await + 1)->kind == OpKind::Await) continue;
+    if (await->kind != OpKind::Await) continue;
+    // Of several in a row for one stream, the last stands for all.
+    const auto stream_of = [&](const Op& op) {
+      return std::ranges::find(ops, op.ticket, &Op::ticket)->stream;
+    };
+    if ((await + 1)->kind == OpKind::Await && stream_of(await[1]) == stream_of(*await)) continue;
     Job job = sound;
     std::vector<Op>& broken = job.program.segments[job.segments.micro_batch].ops;
     broken.erase(broken.begin() + (await - ops.begin()));
@@ -163,6 +177,100 @@ TEST_CASE("the verifier keeps the host out of a GPU's memory") {
     program.target.apart = true;
     check_rejected([&] { verify(program); }, "where the host cannot read or write it");
   }
+}
+
+TEST_CASE("beside a GPU, offloaded gradients are summed on all threads but one") {
+  const auto threads_started = [](bool apart) {
+    const auto count = [] {
+      return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+    };
+    JobSettings settings = small_job();
+    settings.distribution = {{}, 2, Offload::Host};
+    settings.target = {.threads = 4, .apart = apart};
+    const Job job = compile_job(settings, {200, 0});
+    Session session(job, WeightSource(settings.model, {}, {}), {});
+    const auto before = count();
+    session.train_step(random_rows({20}), {0}, 1, 1e-2);
+    return count() - before;
+  };
+  CHECK(threads_started(/*apart=*/false) <= 0);
+  CHECK(threads_started(/*apart=*/true) >= 2);  // beside the stream's own
+}
+
+TEST_CASE("a failed write to an offload file names its folder") {
+  const Job job = rehearsed(kOffloaded);
+  const std::filesystem::path folder = std::filesystem::temp_directory_path();
+  const int disk = open(folder.c_str(), O_TMPFILE | O_RDWR, 0600);
+  const Seat seat{.files = {.disk = cat("/proc/self/fd/", disk)}};
+  const Arenas arenas(job.program, job.plan, 0, seat.files);
+  const std::vector<Op>& ops = job.program.segments[job.segments.begin].ops;
+  const Op& write = *std::ranges::find(ops, OpKind::Copy, &Op::kind);
+
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit none{0, before.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  check_rejected(
+      [&] {
+        setrlimit(RLIMIT_FSIZE, &none);
+        const auto restore = c10::make_scope_exit([&] { setrlimit(RLIMIT_FSIZE, &before); });
+        arenas.copy(write.operands[0], write.operands[1], {}, nullptr);
+      },
+      cat("cannot write the offload file in ", std::filesystem::canonical(folder).string(), ": "));
+  static_cast<void>(std::signal(SIGXFSZ, handler));
+  close(disk);
+}
+
+TEST_CASE("property: each run of a copy lies in one pinned piece, and the runs cover it") {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    const auto host = static_cast<std::intptr_t>(random() >> 18U);
+    const auto device = trial % 2 == 0 ? host : static_cast<std::intptr_t>(random() >> 18U);
+    const auto bytes = static_cast<int64_t>(random() >> (24 + trial % 40));  // up to 1 TiB
+    int64_t covered = 0;
+    bool sound = true;
+    card::for_pinned_pieces(std::bit_cast<void*>(device), std::bit_cast<void*>(host), bytes,
+                            [&](int64_t offset, int64_t count) {
+                              sound &= offset == covered && count > 0;
+                              covered += count;
+                              for (const std::intptr_t start : {host, device})
+                                sound &= (start + offset) / card::kPinnedPiece ==
+                                         (start + covered - 1) / card::kPinnedPiece;
+                            });
+    CHECK(sound);
+    CHECK(covered == bytes);
+  }
+}
+
+TEST_CASE("a library's error keeps its cause, and loses its frames and advice") {
+  CHECK(cause_of("NCCL error in: /src/NCCLUtils.cpp:94, unhandled cuda error, NCCL version 2.28.9\n"
+                 "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+                 "Cuda failure 101 'invalid device ordinal'\n"
+                 "Exception raised from create at /src/NCCLUtils.cpp:94:\nframe #0: c10") ==
+        "unhandled cuda error, NCCL version 2.28.9 ncclUnhandledCudaError: Call to CUDA function "
+        "failed. Last error: Cuda failure 101 'invalid device ordinal'");
+  CHECK(cause_of("[/src/pair.cc:544] Connection closed by peer [::1]:4. This is typically") ==
+        "Connection closed by peer [::1]:4");
+}
+
+TEST_CASE("whichever library finds the GPU full, a segment fails with the remedy") {
+  const Job job = compile_job(small_job(), {200, 0});
+  Executor executor(job.program, job.plan, kernels_for(job.settings.target), /*poison=*/false);
+  const auto run = [&](const char* message) {
+    executor.run(job.segments.load, {}, {}, [&](const Call&) { throw std::range_error(message); });
+  };
+  for (const char* message :
+       {"CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has",
+        "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "a CUDA kernel failed to launch: out of memory",
+        "NCCL error in: a.cpp:1, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
+        "NCCL error in: a.cpp:1, unhandled cuda error\nLast error:\nFailed to CUDA calloc 8 "
+        "bytes"}) {
+    CHECK_THROWS_AS(run(message), OutOfMemory);
+    check_rejected([&] { run(message); }, "set device_memory below");
+  }
+  CHECK_THROWS_AS(run("CUDA error: misaligned address"), std::range_error);
 }
 
 }  // namespace

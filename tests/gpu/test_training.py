@@ -136,6 +136,6 @@ def test_the_promise(device, rows, tmp_path, options):
 def test_the_profile_times_ops_on_the_card(trimtab, job, tmp_path):
     out = trimtab.train(job | OFFLOADED, nvme_path=tmp_path, profile=True)
     (rank,) = read_json(out / "profile.json")["ranks"]
-    assert {op["stream"] for op in rank["ops"]} == {"compute", "copy"}
+    assert {op["stream"] for op in rank["ops"]} == {"compute", "communication", "copy"}
     assert all(op["seconds"] > 0 for op in rank["ops"] if op["flops"])
     assert sum(op["seconds"] for op in rank["ops"] if op["stream"] == "compute") <= rank["seconds"]

@@ -44,7 +44,7 @@ def test_shrinking_budgets_cost_time_and_never_the_result(trimtab, billion):
 
 def test_given_settings_stay(trimtab, billion):
     given = {"zero_stage": 2, "offload_optimizer": "none", "micro_batch_tokens": 5000}
-    found = trimtab.plan(**billion | given, nproc_per_node=4, device_memory="7GiB")
+    found = trimtab.plan(**billion | given, nproc_per_node=4, device_memory="7424MiB")
     assert found["fits"]
     assert not given.keys() & found["chosen"]
     for candidate in found["candidates"]:
@@ -64,7 +64,7 @@ def test_a_preset_gives_device_precision_and_budget(trimtab, billion):
     job = billion | {"hardware": "t4", "max_length": 512}
     out = trimtab.ok("plan", **job).out
     assert "fp32 on cuda" in out
-    assert "Fits device_memory of 14.50 GiB" in out
+    assert "Fits device_memory of 14.00 GiB" in out
     assert "Estimated step time" in out
     trimtab.refuses("plan", job | {"bf16": True}, "t4", "--fp16")
     trimtab.refuses("plan", job | {"device": "cpu"}, "a GPU")

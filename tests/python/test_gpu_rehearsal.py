@@ -20,6 +20,7 @@ from trimtab.settings.config import SFTConfig
         (0, "none", "none", {}),
         (1, "cpu", "cpu", {"bf16": True}),
         (2, "nvme", "none", {"use_peft": True}),
+        (3, "nvme", "none", {}),
         (3, "cpu", "nvme", {"tensor_parallel_size": 2, "sequence_parallel": True}),
     ],
 )
@@ -71,7 +72,7 @@ def test_the_best_device_its_precision_and_its_free_memory(trimtab, job, cards, 
     model = job["model_name_or_path"]
     settings = trimtab.plan(model_name_or_path=model)["settings"]
     assert (settings["device"], settings["bf16"]) == ("cuda", bf16)
-    assert "Fits device_memory of 8.00 GiB" in trimtab.ok("plan", model_name_or_path=model).out
+    assert "Fits device_memory of 7.50 GiB" in trimtab.ok("plan", model_name_or_path=model).out
 
 
 @pytest.mark.parametrize("twin_fails", [False, True])

@@ -9,8 +9,8 @@ from importlib import metadata
 
 from trimtab import card, rehearsal
 from trimtab.engine import DEFAULT_THREADS, engine, torch
-from trimtab.errors import CommunicationError, Failure, TrimtabError
-from trimtab.kernel_checks import verdict
+from trimtab.errors import CommunicationError, DoesNotFitError, Failure, TrimtabError
+from trimtab.kernel_checks import NOT_BUILT, verdict
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import say, size_text
@@ -53,7 +53,7 @@ def _versions() -> Iterator[str]:
     parts = [f"Python {platform.python_version()}", f"CUDA {torch.version.cuda or 'absent'}"]
     if torch.distributed.is_nccl_available():
         parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
-    built = "built" if engine.has_cuda_kernels() else "not built, as no nvcc was found"
+    built = "built" if engine.has_cuda_kernels() else "not built"
     yield f"{', '.join(parts)}; the cuda kernels are {built}"
 
 
@@ -68,7 +68,7 @@ def _device(config: SFTConfig) -> str:
 def _problems(check: Callable[[], list[str]]) -> list[str]:
     try:
         return check()
-    except CommunicationError:
+    except (CommunicationError, DoesNotFitError):
         raise
     except Exception as error:  # the remaining checks may tell why
         return [Failure.of(error).message.splitlines()[0]]
@@ -82,8 +82,11 @@ def _dtypes(config: SFTConfig) -> list[engine.DType]:
 def _device_checks(config: SFTConfig) -> Iterator[Check]:
     threads = max(1, DEFAULT_THREADS // config.nproc_per_node)
     sets = [engine.Kernels.cpu] if config.device == "cpu" else [engine.Kernels.aten]
-    if config.device == "cuda" and engine.has_cuda_kernels() and card.taken().capability >= (8, 0):
-        sets.append(engine.Kernels.cuda)
+    if config.device == "cuda" and card.taken().has_bf16:
+        if engine.has_cuda_kernels():
+            sets.append(engine.Kernels.cuda)
+        else:
+            yield "the cuda set", lambda: [NOT_BUILT]
     for kernels in sets:
         target = engine.Target(engine.Device[config.device], kernels, threads)
         for dtype in _dtypes(config):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 from typing import IO
@@ -12,6 +13,9 @@ _HINTS: dict[int, str] = {
     signal.SIGKILL: "; if not by you, then for lack of memory",
     signal.SIGABRT: "; on GPUs, NCCL does that when a collective outlasts ddp_timeout",
 }
+_CRASHES = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
+# NCCL's errors of a rank's own machine or settings. That of a lost peer is ncclRemoteError.
+_LASTING = re.compile(r"nccl(UnhandledCuda|System|Internal)Error|ncclInvalid(Usage|Argument)")
 _tokens: list[socket.socket] = []
 
 
@@ -28,11 +32,17 @@ def decode(text: str | bytes) -> Failure:
     return (Loss if is_loss else Failure)(message, status)
 
 
+def of_collective(failure: Failure) -> Failure:
+    """A loss, unless the same would happen again."""
+    return failure if _LASTING.search(failure.message) else Loss(*failure)
+
+
 def of_exit(who: str, status: int, reports: IO[str]) -> Failure:
     """Why a child has failed, by Popen's `status` and the file that it reports to."""
     if status < 0:
         signal_text = f"signal {-status} ({signal.strsignal(-status)})"
-        return Loss(f"{who} was ended by {signal_text}{_HINTS.get(-status, '')}", 1)
+        kind = Failure if -status in _CRASHES else Loss
+        return kind(f"{who} was ended by {signal_text}{_HINTS.get(-status, '')}", 1)
     reports.seek(0)
     if reported := reports.readline():
         return decode(reported)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
-from trimtab.ranks import network
+from trimtab.ranks import nccl, network
 from trimtab.ranks.meeting import meet
 from trimtab.ranks.team import T, Team
 from trimtab.ranks.watch import Watch
@@ -53,6 +53,8 @@ class Group(Team):
         self._watch.all_started = True
         super().connect(device)
         self._choose_interface()
+        if device == "cuda":
+            nccl.configure()
         dist.init_process_group(
             "gloo" if device == "cpu" else "nccl",
             store=self._store,

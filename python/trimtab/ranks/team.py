@@ -7,7 +7,8 @@ from typing import Any, NoReturn, TypeVar
 
 from trimtab import card
 from trimtab.engine import engine
-from trimtab.errors import DamagedCheckpointError, Failure, InputError, TrimtabError
+from trimtab.errors import DamagedCheckpointError, Failure, TrimtabError
+from trimtab.ranks import nccl
 from trimtab.ranks.spawn import report
 from trimtab.settings.launcher import Seat
 
@@ -32,12 +33,8 @@ class Team:
         """Takes the rank's GPU, if it is to have one."""
         if device == "cuda":
             uuids = self.on_node(card.take(self.seat.local_rank).uuid)
-            if (found := len(set(uuids))) < len(uuids):
-                with self.unanimous():
-                    raise InputError(
-                        f"a node has {len(uuids)} ranks, but they see only {found} GPU"
-                        f"{'s' * (found > 1)}; each needs its own, so lower nproc_per_node"
-                    )
+            with self.unanimous():
+                nccl.require_peers(uuids)
 
     def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
         """Of the `size` ranks, `stride` apart, that this one is among; None if it is alone."""

@@ -73,7 +73,7 @@ class Watch:
         if self._seat.rank != 0 and not (interrupted or getattr(error, "of_all_ranks", False)):
             failure = Failure(f"rank {self._seat.rank}: {failure.message}", failure.status)
         if isinstance(error, CommunicationError):
-            failure = causes.Loss(*failure)
+            failure = causes.of_collective(failure)
         # Either is what a rank sees when another has died: launchers then stop the rest.
         if interrupted or isinstance(error, CommunicationError):
             failure = self._find_lost_rank() or failure

@@ -12,12 +12,13 @@ class Gpu(NamedTuple):
     host_link: float
     peer_link: float
     has_bf16: bool = True
+    in_cuda_13: bool = True
 
 
 GPUS = {
     "t4": Gpu(14.5, 65, 8.1, 320, 16, 16, has_bf16=False),
-    "v100-16gb": Gpu(15.7, 125, 15.7, 900, 16, 150, has_bf16=False),
-    "v100-32gb": Gpu(31.7, 125, 15.7, 900, 16, 150, has_bf16=False),
+    "v100-16gb": Gpu(15.7, 125, 15.7, 900, 16, 150, has_bf16=False, in_cuda_13=False),
+    "v100-32gb": Gpu(31.7, 125, 15.7, 900, 16, 150, has_bf16=False, in_cuda_13=False),
     "a10": Gpu(22, 125, 31.2, 600, 32, 32),
     "l4": Gpu(22, 121, 30.3, 300, 32, 32),
     "l40s": Gpu(44.3, 362, 91.6, 864, 32, 32),
