@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
 # Trains on all nodes of a job, saves before the time limit, and goes on in a requeued job:
 #
-#   sbatch --nodes 4 --ntasks-per-node 8 train.sbatch --config job.yaml
+#   sbatch --nodes 4 --cpus-per-task 8 train.sbatch --config job.yaml
 #
+# For other nodes, give --ntasks-per-node and --gpus-per-node the same number. GPUs are asked for by
+# node: with --gpus-per-task, Slurm would hide from each rank the others' GPUs, which NCCL needs.
 # The lead of --signal has to cover a step and a save.
 #
 #SBATCH --job-name=trimtab
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

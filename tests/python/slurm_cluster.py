@@ -24,9 +24,10 @@ KillWait=2
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
+GresTypes=gpu
 SlurmdParameters=config_overrides
-NodeName={names[0]} NodeAddr={addresses[0]} CPUs=2
-NodeName={names[1]} NodeAddr={addresses[1]} CPUs=2
+NodeName={names[0]} NodeAddr={addresses[0]} CPUs=2 Gres=gpu:8
+NodeName={names[1]} NodeAddr={addresses[1]} CPUs=2 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -38,6 +39,9 @@ class Slurm:
         folder = hosts.folder
         config = folder / "slurm.conf"
         config.write_text(_CONFIG.format(folder=folder, names=NAMES, addresses=ADDRESSES))
+        for index in range(8):  # Slurm hands out any device as it would a GPU
+            (folder / f"gpu{index}").symlink_to(os.devnull)
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
         hosts.environment["SLURM_CONF"] = str(config)
 
         folder.chmod(0o755)  # munged wants its socket within everyone's reach

@@ -12,6 +12,7 @@ from support import flags, read_json
 from trimtab.errors import InputError
 from trimtab.settings.launcher import Seat, launched, meeting_address
 
+SCRIPT = EXAMPLES / "slurm" / "train.sbatch"
 STEP = {"JOB_ID": 12, "STEP_ID": 0, "STEP_NUM_TASKS": 6, "STEP_TASKS_PER_NODE": "2(x3)"}
 STEP |= {"STEP_NODELIST": "n[1-3]", "NODEID": 1, "PROCID": 3, "LOCALID": 1, "GTIDS": "2,3"}
 
@@ -102,7 +103,8 @@ def slurm():
 def test_the_batch_script_saves_at_the_warning_and_resumes(slurm, job, tmp_path):
     job |= LONG
     log = tmp_path / "log"
-    number = slurm.submit(log, "--nodes=2", EXAMPLES / "slurm" / "train.sbatch", *flags(job))
+    place = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=0"]
+    number = slurm.submit(log, *place, SCRIPT, *flags(job | {"device": "cpu"}))
     wait_until((job["output_dir"] / "metrics.jsonl").exists)
     slurm.ask("scancel", "--batch", "--signal=USR1", number)  # as before the time limit
     assert slurm.wait_for(number, "PENDING") == "PENDING", log.read_text()
@@ -110,6 +112,19 @@ def test_the_batch_script_saves_at_the_warning_and_resumes(slurm, job, tmp_path)
     (saved,) = set(re.findall(r"stopped by SIGUSR1; step (\d+) is saved", log.read_text()))
     assert f"checkpoint-{saved}, after step {saved}" in log.read_text()
     check_same_as_undisturbed(job)
+
+
+def test_the_batch_script_shows_each_rank_all_gpus_of_its_node(slurm, tmp_path):
+    (tmp_path / "trimtab").write_text('#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES"\n')
+    (tmp_path / "trimtab").chmod(0o755)
+    path = f"--export=ALL,PATH={tmp_path}:{slurm.hosts.environment['PATH']}"
+    log = tmp_path / "log"
+    number = slurm.submit(log, "--nodes=2", "--ntasks-per-node=2", path, SCRIPT)
+    assert slurm.wait_for(number) == "COMPLETED", log.read_text()
+    assert log.read_text().splitlines() == ["sees 0,1,2,3,4,5,6,7"] * 4
+
+    bound = ["srun", "--nodes=1", "--ntasks=2", "--gpus-per-task=1"]  # which the script avoids
+    assert sorted(slurm.ask(*bound, tmp_path / "trimtab").splitlines()) == ["sees 0", "sees 1"]
 
 
 def test_a_task_on_each_node_starts_that_nodes_ranks(slurm, job):
@@ -145,7 +160,7 @@ def test_each_node_refuses_a_placement_once(slurm, job, placement, words):
 def test_the_batch_script_that_starts_ray(slurm, job, tmp_path):
     log = tmp_path / "log"
     script = EXAMPLES / "ray" / "train.sbatch"
-    job |= {"max_steps": 10**6, "nproc_per_node": 2}
+    job |= {"max_steps": 10**6, "nproc_per_node": 2, "device": "cpu"}
     number = slurm.submit(log, "--nodes=1", "--cpus-per-task=2", script, *flags(job))
     wait_until(lambda: log.exists() and re.search("^(step|error)", log.read_text(), re.M), 180)
     slurm.ask("scancel", "--batch", "--signal=USR1", number)
