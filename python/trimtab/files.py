@@ -71,7 +71,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return "JSON has no comments; remove it"
     if before.endswith(",") and rest[0] in "]}":
         return f"remove the comma before {rest[0]}"
-    return f"{error.msg.removesuffix(' at')} at {rest.splitlines()[0][:20]!a}"
+    # No more than a character is quoted, as the rest may be a secret.
+    return f"{error.msg.removesuffix(' at')} at {rest[0]!a}, column {error.colno}"
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

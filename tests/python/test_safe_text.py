@@ -75,6 +75,12 @@ def test_no_refusal_repeats_a_secret(line, file):
     assert SECRET not in refusal(f"{line} --config job.yaml")
 
 
+@pytest.mark.usefixtures("environment")
+def test_nor_does_that_of_a_json_whose_secret_lacks_its_quotes():
+    Path("ds.json").write_text(f'{{"comet": {{"api_key": {SECRET}}}}}')
+    assert refusal("--deepspeed ds.json").endswith("Expecting value at 's', column 23")
+
+
 def test_a_librarys_error_loses_its_credentials():
     error = ConnectionError(f"no route to http://me:p@{SECRET}@proxy:3128/a?token={SECRET}&b=1")
     assert Failure.of(error).message == "no route to http://***@proxy:3128/a?token=***&b=1"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import column, make_model, make_tokenizer, write_rows
+from support import column, make_model, make_tokenizer, metrics, read_json, write_rows
 from trimtab.errors import InputError
 from trimtab.settings import reference
 from trimtab.settings.sources import load_config, split_flags
@@ -39,6 +39,7 @@ def test_defaults_are_those_of_trl():
         "gradient_checkpointing",
         "optim",
         "eval_strategy",
+        "use_cache",
     }
     shared = (set(vars(ours)) & set(theirs)) - own
     assert len(shared) > 25
@@ -185,6 +186,14 @@ def test_trls_other_words_for_settings(trimtab, job):
     assert "device" in config.given
     trimtab.refuses("train", job | {"use_cpu": True, "device": "cuda"}, "--use_cpu", "keep one")
     trimtab.refuses("train", job | {"report_to": "mlflow"}, "tensorboard, wandb")
+
+
+@pytest.mark.parametrize(("every", "logged"), [(3, [1, 3]), (1, [1, 2, 3])])
+def test_trls_settings_of_what_is_saved(trimtab, job, one_thread, every, logged):
+    out = trimtab.train(job, use_cache=False, logging_first_step=True, logging_steps=every)
+    assert [line["step"] for line in metrics(out)] == logged
+    assert read_json(job["model_name_or_path"] / "config.json")["use_cache"] is True
+    assert read_json(out / "config.json")["use_cache"] is False
 
 
 def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path, one_thread):

@@ -80,7 +80,7 @@ class SFTConfig:
     drop_fields: list[str] | None = _setting(
         None,
         v.module_names,
-        "Columns, or fields of messages, to leave out on purpose, such as reasoning_content.",
+        "Columns, fields or roles of messages, or types of content, to leave out on purpose.",
     )
     prompt_format: str = _setting(
         "auto",
@@ -294,6 +294,7 @@ class SFTConfig:
     )
     logging_strategy: str = _setting("steps", _STRATEGY, "When to log: no, steps or epoch.")
     logging_steps: float = _setting(10, v.count_or_fraction(), "Steps, or a fraction of them.")
+    logging_first_step: bool = _setting(False, v.boolean, "Log the first step too.")
     eval_strategy: str | None = _setting(
         None,
         _STRATEGY,
@@ -328,6 +329,9 @@ class SFTConfig:
         None,
         v.choice("float32", "bfloat16", "float16", **_DTYPES),
         "By default the source's dtype for a model, and float32 for an adapter.",
+    )
+    use_cache: bool | None = _setting(
+        None, v.boolean, "For a saved model's config.json; by default the source's value stays."
     )
 
     given: frozenset[str] = frozenset()

@@ -102,7 +102,6 @@ SPEED_ONLY = frozenset(
         "log_level",
         "log_level_replica",
         "log_on_each_node",
-        "logging_first_step",
         "logging_nan_inf_filter",
         "pad_to_multiple_of",
         "padding_free",
@@ -114,7 +113,6 @@ SPEED_ONLY = frozenset(
         "torch_compile_backend",
         "torch_compile_mode",
         "torch_empty_cache_steps",
-        "use_cache",
         "use_liger_kernel",
     }
 )
