@@ -172,7 +172,6 @@ class Model:
     embedding_module: str
     tied_head: bool
     transposed: bool
-    dropouts: list[str]
     quantisation: Quantisation
     modules: list[str]
     linear_modules: list[str]
@@ -298,7 +297,8 @@ class BaseWeights:
     matrix_dtype: DType
     unties_head: bool
     unused: list[str]
-    def fingerprint(self) -> dict[str, str]: ...
+    def checksums(self, share: int, shares: int, threads: int, /) -> dict[str, str]: ...
+    def sampled_checksums(self) -> dict[str, str]: ...
 
 class WeightSource:
     base: BaseWeights
@@ -311,6 +311,7 @@ def stored_shape(paths: Sequence[str], tensor: str, /) -> list[int]: ...
 class Progress:
     step: int
     evaluation_pending: bool
+    sound_step: int
     best_step: int
     best_loss: float
 
@@ -320,14 +321,15 @@ class Checkpoint:
     def verify_documents(self) -> None: ...
 
 class ModelFormat:
-    def __init__(self, stem: str, dtype: DType, shard_bytes: int, /) -> None: ...
+    def __init__(
+        self, stem: str, dtype: DType, shard_bytes: int, seed: int, base_dtype: DType | None
+    ) -> None: ...
 
-def export_checkpoint(
-    checkpoint: Checkpoint, folder: str, format: ModelFormat, threads: int, /
-) -> None: ...
+def export_checkpoint(checkpoint: Checkpoint, folder: str, format: ModelFormat, /) -> None: ...
 def export_merged(
     settings: ModelSettings,
     weights: WeightSource,
+    source_dtype: DType,
     folder: str,
     format: ModelFormat,
     threads: int,
@@ -417,5 +419,6 @@ class Session:
     def load(self, weights: WeightSource, checkpoint: Checkpoint, /) -> None: ...
     def save_model(self, folder: str, format: ModelFormat, /) -> None: ...
     def save_checkpoint(self, folder: str, run: str, /) -> None: ...
+    def judge_last_update(self, sampler: Sampler, /) -> None: ...
     def evaluate(self, rows: RowFile, go_on: Callable[[int], bool], /) -> float | None: ...
     def train(self, sampler: Sampler, eval_rows: RowFile | None, events: Events) -> bool: ...

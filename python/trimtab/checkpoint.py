@@ -11,7 +11,7 @@ from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.facts import Facts, difference
 from trimtab.files import read_json_object
-from trimtab.identity import of_model, without_config
+from trimtab.identity import of_model_by_samples, without_config
 from trimtab.model import SourceModel
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.terminal import notice
@@ -46,10 +46,25 @@ class Checkpoint:
         if not all(isinstance(self.job.get(part), dict) for part in _OF_A_JOB):
             raise DamagedCheckpointError(f"{path / hub.MANIFEST} does not describe its job")
 
+    @property
+    def is_of_first_release(self) -> bool:
+        """Those know their model by samples of its tensors, and read some rows otherwise."""
+        return "first_reading" not in self.job
+
     def require_same(self, part: str, facts: Facts, advice: str) -> None:
-        recorded = self.job[part]
-        if part == "model" and any(side == without_config(side) for side in (facts, recorded)):
+        self._require_equal(facts, self.job[part], advice)
+
+    def require_same_model(self, model: SourceModel, facts: Facts, advice: str) -> None:
+        """`facts` lack the config if a script has loaded the model."""
+        recorded = self.job["model"]
+        has_configs = all(side != without_config(side) for side in (facts, recorded))
+        if self.is_of_first_release:
+            facts = of_model_by_samples(model)
+        if not has_configs:
             facts, recorded = without_config(facts), without_config(recorded)
+        self._require_equal(facts, recorded, advice)
+
+    def _require_equal(self, facts: Facts, recorded: Facts, advice: str) -> None:
         if found := difference(facts, recorded):
             name, ours, theirs = found
             raise InputError(
@@ -95,10 +110,3 @@ def _recipe_in(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: settings.get(name) for name in _RECIPE} | {
         f"DeepSpeed's {key}": document.get(key) for key in ("optimizer", "scheduler")
     }
-
-
-def require_its_base(model: SourceModel) -> None:
-    """An adapter that comes from a checkpoint knows which model it was trained on."""
-    if model.lora and model.lora.folder and hub.is_checkpoint(model.lora.folder):
-        advice = "give its own base model as model_name_or_path"
-        Checkpoint(model.lora.folder).require_same("model", of_model(model), advice)

@@ -4,17 +4,32 @@ Checkpoints store them, so a name or a value that changes here needs a migration
 """
 
 from trimtab.data.dataset import Dataset
-from trimtab.engine import engine
+from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.facts import Facts
 from trimtab.model import SourceModel
+from trimtab.ranks.team import Team
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
 _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
-def of_model(model: SourceModel) -> Facts:
+def of_model(model: SourceModel, team: Team) -> Facts:
+    """It reads every weight. The ranks of a node that have the same files divide them."""
+    base, seat = model.weights().base, team.seat
+    folders = team.on_node(str(model.repository.folder.resolve()))
+    share, shares = (seat.local_rank, seat.local_ranks) if len(set(folders)) == 1 else (0, 1)
+    own = base.checksums(share, shares, max(1, DEFAULT_THREADS // seat.local_ranks))
+    found = team.on_node(own)
+    sums = own if shares == 1 else {name: part[name] for part in found for name in part}
+    return _of_model(model, dict(sorted(sums.items())))
+
+
+def of_model_by_samples(model: SourceModel) -> Facts:
+    return _of_model(model, model.weights().base.sampled_checksums())
+
+
+def _of_model(model: SourceModel, sums: dict[str, str]) -> Facts:
     config = {key: value for key, value in model.config.items() if key not in _INCIDENTAL}
-    sums = model.fingerprint
     return (
         {f"config.json's {key}": value for key, value in config.items()}
         | {"random_weights": not sums}

@@ -3,15 +3,16 @@
 import contextlib
 import copy
 import json
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from trimtab import hub, mesh, vocabulary
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object
 from trimtab.lora import Lora, resolve_lora
+from trimtab.provenance import Provenance, run_settings
 from trimtab.settings.config import SFTConfig
 from trimtab.terminal import notice
 
@@ -47,6 +48,9 @@ class SourceModel:
 
         name = config.adapter_name_or_path
         self._adapter = hub.open_adapter(name) if name is not None else None
+        self.adapter_folder = self._adapter.folder if self._adapter else None
+        self.provenance = Provenance.of(self._adapter.folder) if self._adapter else Provenance()
+        self._job = config = self._quantised_as_trained(config, frozen)
         self.tokenizer_folder = tokenizer_folder or self._own_tokenizer_folder()
         self._tokens = vocabulary.new_tokens(config, self.tokenizer_folder, self._stored.vocabulary)
         self.lora: Lora | None = None
@@ -59,6 +63,15 @@ class SourceModel:
         self._weights: engine.WeightSource | None = None
         with contextlib.suppress(InputError):
             self.weights(fetch=False)
+
+    def _quantised_as_trained(self, config: SFTConfig, frozen: bool) -> SFTConfig:
+        """An adapter has learned on its base's quantisation, and partly to make up for it."""
+        recorded = self.provenance.settings
+        if frozen and self.adapter_folder and not recorded:
+            recorded = run_settings(self.adapter_folder)
+        names = {"load_in_4bit", "use_bnb_nested_quant"} - config.given
+        found: dict[str, Any] = {name: True for name in names if recorded.get(name) is True}
+        return replace(config, **found)
 
     def _own_tokenizer_folder(self) -> Path:
         """Where the tokenizer is that the model, with its adapter, was trained with."""
@@ -130,10 +143,25 @@ class SourceModel:
         """Whether config.json ties the head to the embedding."""
         return self._stored.tied_head
 
-    @cached_property
-    def fingerprint(self) -> dict[str, str]:
-        """The checksum of a sample of each stored tensor."""
-        return self.weights().base.fingerprint()
+    @property
+    def frozen_dtype(self) -> engine.DType:
+        """That to which the job rounds frozen weights."""
+        wanted = self._job.dtype
+        return engine.DType[wanted] if wanted in ("bfloat16", "float16") else self.dtype
+
+    @property
+    def base_settings(self) -> dict[str, Any]:
+        """The settings that give the frozen weights as this job has them."""
+        kinds, kind = engine.Quantisation, self.settings.quantisation
+        return {
+            "dtype": self._job.dtype,
+            "load_in_4bit": kind != kinds.none,
+            "use_bnb_nested_quant": kind == kinds.nested_nf4,
+        }
+
+    @property
+    def quantised_in_files(self) -> bool:
+        return self._stored.quantisation != engine.Quantisation.none
 
     def weights(self, fetch: bool = True) -> engine.WeightSource:
         """Opens the weights' files, and checks their headers against the config."""

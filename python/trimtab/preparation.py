@@ -1,16 +1,20 @@
 """Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
 
+import contextlib
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab import choices, hub, identity, offload
+from trimtab import adapter_base, choices, hub, identity, offload
 from trimtab.checkpoint import Checkpoint
+from trimtab.data.dataset import Dataset
 from trimtab.disk_space import require_room
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
 from trimtab.errors import DamagedCheckpointError, InputError
+from trimtab.facts import Facts
 from trimtab.handover import Handover
 from trimtab.model import SourceModel
 from trimtab.plan import Lengths, Plan
@@ -53,6 +57,7 @@ class Preparation:
         self._team = team
         self._folder = folder
         self._origin = handover.origin
+        self._facts: Facts = {}
         self.wrote_records = False
         agreement.same_settings(team, config)
         self._candidates = [Path(name) for name in team.from_leader(self._find_checkpoints)]
@@ -60,11 +65,12 @@ class Preparation:
         if isinstance(config.resume_from_checkpoint, str):
             visibility.require_shared_checkpoint(team, self._candidates[0])
         offload.disk_folder(config)  # refused now, not after tokenising
-        self._model = handover.model(config)
+        earlier = self._first_readable()
+        self._model = handover.model(self._pinned(earlier))
         if origin := self._origin.get("model_name_or_path"):
             self._model.require_fits_origin(origin)
         vocabulary = self._model.description.vocabulary
-        with handover.dataset(config, self._model) as dataset:
+        with self._read_rows(handover, earlier) as dataset:
             self._data = identity.of_rows(dataset, "train")
             self._eval_data = identity.of_rows(dataset, "eval")
             agreement.same_rows(team, self._data | self._eval_data)
@@ -81,6 +87,41 @@ class Preparation:
         }
         for line in dataset.describe():
             say(line)
+
+    def _first_readable(self) -> Checkpoint | None:
+        for path in self._candidates:
+            with contextlib.suppress(InputError):  # which `load` reports
+                return Checkpoint(path)
+        return None
+
+    def _pinned(self, checkpoint: Checkpoint | None) -> SFTConfig:
+        """A resumed run takes its hub model at the commit that it was started on."""
+        config, before = self._config, checkpoint.job["settings"] if checkpoint else {}
+        name, commit = config.model_name_or_path, before.get("model_revision")
+        named_commit = _is_commit(config.model_revision)
+        if before.get("model_name_or_path") == name and _is_commit(commit) and not named_commit:
+            return replace(config, model_revision=commit)
+        return config
+
+    def _read_rows(self, handover: Handover, checkpoint: Checkpoint | None) -> Dataset:
+        """A run that the first release has started goes on with the tokens that it started with."""
+        config = self._config
+        if checkpoint is None or checkpoint.job.get("first_reading") is False:
+            return handover.dataset(config, self._model)
+        for first_reading in (False, True):
+            with contextlib.suppress(InputError), contextlib.ExitStack() as opened:
+                reading = replace(config, first_reading=first_reading)
+                dataset = opened.enter_context(handover.dataset(reading, self._model))
+                if _has_rows_of(checkpoint, dataset, first_reading):
+                    opened.pop_all()
+                    self._config = reading
+                    if first_reading:
+                        notice(
+                            "the run goes on with its rows as an earlier release read them; a new "
+                            "run would read them otherwise, as `trimtab data` shows"
+                        )
+                    return dataset
+        return handover.dataset(config, self._model)  # which is refused, with the reason
 
     def _find_checkpoints(self) -> list[str]:
         """Those to try, in order."""
@@ -142,25 +183,28 @@ class Preparation:
             require_fit(plan)
         say()
 
-        saver = Saver(config, model, self._dataset.eos_token_id)
-        if saver.adapter and "model_name_or_path" in self._origin:
-            base = self._origin["model_name_or_path"]
-            saver.documents[hub.ADAPTER_CONFIG]["base_model_name_or_path"] = base
+        facts = self._identity()
+        saver = self._saver(config, facts)
         job: dict[str, Any] = {
-            "model": identity.of_model(model),
+            "model": facts,
             "adapter": identity.of_adapter(model),
             "data": self._data,
             "eval_data": self._eval_data,
+            "first_reading": config.first_reading,
             "rows_per_step": config.rows_per_step,
+            "base_dtype": saver.base_dtype,
             "settings": _resolved_settings(plan, model, saver) | self._origin,
             "earlier_folders": _earlier_folders(checkpoint),
         }
         agreement.same_model(team, job["model"] | job["adapter"])
         if "model_name_or_path" in self._origin:
             job["model"] = identity.without_config(job["model"])
-        if checkpoint:
-            with team.unanimous():
+        with team.unanimous():
+            if checkpoint:
+                checkpoint.require_same_model(model, job["model"], "resume with the same model")
                 _require_continuation(checkpoint, job, remainder.steps)
+            else:
+                adapter_base.require_its_base(model, facts)
         if team.leads:
             require_room(plan, self._folder, saver, remainder.checkpoints, step)
             self._record(job["settings"], plan)
@@ -177,6 +221,24 @@ class Preparation:
         if checkpoint:
             say(f"Resumed from {checkpoint.path}, after step {step}")
         return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, remainder.steps)
+
+    def _identity(self) -> Facts:
+        """Found once, though a damaged checkpoint may give way to another."""
+        self._facts = self._facts or identity.of_model(self._model, self._team)
+        return self._facts
+
+    def _saver(self, config: SFTConfig, base: Facts) -> Saver:
+        saver = Saver(config, self._model, self._dataset)
+        if not saver.adapter:
+            return saver
+        saver.provenance.bases.append(base)
+        if "model_name_or_path" in self._origin:
+            name, revision = self._origin["model_name_or_path"], self._origin.get("model_revision")
+            origin = {"base_model_name_or_path": name, "revision": revision}
+            saver.documents[hub.ADAPTER_CONFIG] |= origin
+            if name and self._team.leads:
+                saver.provenance.bases.extend(adapter_base.of_origin(self._model, name, revision))
+        return saver
 
     def _plan(self, config: SFTConfig, checkpoint: Checkpoint | None) -> Plan:
         lengths = Lengths.of(self._dataset)
@@ -198,8 +260,20 @@ class Preparation:
         resumed = self._candidates[0] if self._candidates else self._config.resume_from_checkpoint
         self._folder.check(resumed if isinstance(resumed, Path) else bool(resumed))  # again, locked
         self.wrote_records = True
-        self._folder.record("training_config.json", settings)
-        self._folder.record("plan.json", plan.to_json())
+        self._folder.begin({"training_config.json": settings, "plan.json": plan.to_json()})
+
+
+def _is_commit(revision: Any) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", str(revision)) is not None
+
+
+def _has_rows_of(checkpoint: Checkpoint, dataset: Dataset, first_reading: bool) -> bool:
+    """Evaluation rows may change as a run resumes, unless they choose its best model."""
+    job = checkpoint.job
+    if not identity.of_rows(dataset, "train").items() <= job["data"].items():
+        return False
+    chooses_best = job["settings"].get("load_best_model_at_end") and not first_reading
+    return not chooses_best or identity.of_rows(dataset, "eval") == job["eval_data"]
 
 
 def _earlier_folders(checkpoint: Checkpoint | None) -> list[str]:
@@ -211,7 +285,6 @@ def _earlier_folders(checkpoint: Checkpoint | None) -> list[str]:
 
 
 def _require_continuation(checkpoint: Checkpoint, job: dict[str, Any], steps_left: int) -> None:
-    checkpoint.require_same("model", job["model"], "resume with the same model")
     step = checkpoint.state.progress.step
     if steps_left < 0:
         raise InputError(
@@ -236,4 +309,8 @@ def _resolved_settings(plan: Plan, model: SourceModel, saver: Saver) -> dict[str
     settings["resume_from_checkpoint"] = bool(plan.config.resume_from_checkpoint) or None
     settings |= dict.fromkeys(unused_settings(plan.config).keys() - BATCH_SETTINGS)
     settings |= model.lora.settings() if model.lora else {}
-    return settings | {"save_dtype": saver.dtype.name}
+    if model.settings.quantisation != engine.Quantisation.none:  # perhaps as its adapter records
+        settings |= model.base_settings
+    settings["model_revision"] = model.repository.commit
+    # Given, it would also hold for what an adapter saves in its base's dtype.
+    return settings | {"save_dtype": None if saver.base_dtype else saver.dtype.name}

@@ -13,25 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import hub
-from trimtab.errors import InputError
+from trimtab.errors import InputError, writing
 from trimtab.files import sync
+from trimtab.provenance import Provenance
 from trimtab.terminal import notice
 
 _RECORDS = ("plan.json", "metrics.jsonl", "memory.json", "training_config.json")
 _MODEL_FILES = (hub.MODEL_INDEX, hub.MODEL_WEIGHTS, "model-*-of-*.safetensors")
 # What a run writes besides its records, or what would be loaded in place of that.
-_RESULTS = (
-    "checkpoint-*",
-    *("config.json", "generation_config.json", "*.safetensors", hub.MODEL_INDEX),
-    hub.ADAPTER_CONFIG,
-    *hub.TOKENIZER_FILES,
+SAVED = (
+    *("config.json", hub.GENERATION_CONFIG, "*.safetensors", hub.MODEL_INDEX),
+    *(hub.ADAPTER_CONFIG, hub.ORIGIN, *hub.TOKENIZER_FILES),
 )
+_RESULTS = ("checkpoint-*", *SAVED, *hub.PICKLED_ENTRIES)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
+        self._earlier: dict[str, bytes] = {}  # the records that were here, until `rewind`
 
     @property
     def nearest_existing(self) -> Path:
@@ -98,41 +99,73 @@ class RunFolder:
             self._remove_partial()
             os.close(lock)
 
+    def begin(self, records: dict[str, dict[str, Any]]) -> None:
+        """Writes a run's first records, and holds on to those that are here."""
+        self._earlier = self._earlier or {
+            name: (self.path / name).read_bytes()
+            for name in _RECORDS
+            if (self.path / name).is_file()
+        }
+        for name, content in records.items():
+            self.record(name, content)
+
     def record(self, name: str, content: dict[str, Any]) -> None:
-        self._replace(name, json.dumps(content, indent=2) + "\n")
+        self._replace(name, (json.dumps(content, indent=2) + "\n").encode())
 
     def abandon(self) -> None:
-        """Removes the records, so that a run that trained nothing does not block the next."""
+        """A run that trained nothing leaves the records as they were, and blocks no later run."""
         for name in _RECORDS:
-            (self.path / name).unlink(missing_ok=True)
+            if name in self._earlier:
+                with contextlib.suppress(OSError):  # which may be why the run has ended
+                    self._replace(name, self._earlier[name])
+            elif not self.checkpoints():
+                (self.path / name).unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        path = self.path / "metrics.jsonl"
+        with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
     def rewind(self, step: int, evaluated: bool) -> None:
-        """Takes the folder back to just after `step`, whose evaluation may be yet to come."""
-        # The newest first and the metrics last, so that a crash leaves a run that is consistent.
-        if later := [path for number, path in self.checkpoints().items() if number > step]:
+        """Takes the folder back to just after `step`, whose evaluation may be yet to come.
+
+        All that is of a later step moves to a folder of its own.
+        """
+        kept, dropped = [], 0
+        for line in self._earlier.get("metrics.jsonl", b"").splitlines():
+            with contextlib.suppress(ValueError, TypeError, KeyError):  # cut off by a crash
+                metrics = json.loads(line)
+                if metrics["step"] + ("eval_loss" in metrics and not evaluated) <= step:
+                    kept.append(json.dumps(metrics) + "\n")
+                dropped += metrics["step"] > step
+        later = [path for number, path in self.checkpoints().items() if number > step]
+        model = self._model_after(step)
+        if later or model or dropped:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copy(self.path / "metrics.jsonl", aside)
-            for path in reversed(later):
-                path.rename(aside / path.name)
+            for name, content in self._earlier.items():
+                self._replace(f"{aside.name}/{name}", content)
+            # The newest first and the metrics last, so that a crash leaves a consistent run.
+            for path in (*model, *reversed(later)):
+                moved = aside / path.relative_to(self.path)
+                moved.parent.mkdir(exist_ok=True)
+                path.rename(moved)
+            sync(aside)
             sync(self.path)
-            names = ", ".join(path.name for path in later)
-            notice(f"moved to {aside}, as they are of later steps: {names}")
-        kept = []
-        with (
-            contextlib.suppress(FileNotFoundError),
-            (self.path / "metrics.jsonl").open("rb") as log,
-        ):
-            for line in log:
-                with contextlib.suppress(ValueError, TypeError, KeyError):  # cut off by a crash
-                    metrics = json.loads(line)
-                    if metrics["step"] + ("eval_loss" in metrics and not evaluated) <= step:
-                        kept.append(json.dumps(metrics) + "\n")
-        self._replace("metrics.jsonl", "".join(kept))
+            names = [*["the saved model"] * bool(model), *(path.name for path in later)]
+            names += [f"{dropped:,} line{'s' * (dropped > 1)} of metrics"] * bool(dropped)
+            notice(f"moved to {aside}, as they are of later steps: {', '.join(names)}")
+        self._replace("metrics.jsonl", "".join(kept).encode())
+        self._earlier = {}
+
+    def _model_after(self, step: int) -> list[Path]:
+        """The files of the final model, unless it is known to be of that step or an earlier one."""
+        if not any((self.path / name).exists() for name in hub.WEIGHT_ENTRIES):
+            return []
+        with contextlib.suppress(InputError):
+            if (saved := Provenance.of(self.path).step) is not None and saved <= step:
+                return []
+        paths = [path for pattern in SAVED for path in sorted(self.path.glob(pattern))]
+        return sorted(paths, key=lambda path: path.name not in hub.WEIGHT_ENTRIES)
 
     @contextlib.contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:
@@ -144,10 +177,14 @@ class RunFolder:
             folder.rename(self.path / f"checkpoint-{step}")
             sync(self.path)
 
-    def prune(self, limit: int | None, best_step: int) -> None:
-        """Removes the oldest checkpoints beyond `limit`, but never the newest or the best."""
-        checkpoints = self.checkpoints()
-        removable = [path for step, path in list(checkpoints.items())[:-1] if step != best_step]
+    def sound_checkpoint(self, sound_step: int) -> int | None:
+        """The step of the last from which a later step went well."""
+        return max((step for step in self.checkpoints() if step <= sound_step), default=None)
+
+    def prune(self, limit: int | None, best_step: int, sound_step: int) -> None:
+        """Removes the oldest beyond `limit`, but never the newest, the best or the last sound."""
+        checkpoints, spared = self.checkpoints(), (best_step, self.sound_checkpoint(sound_step))
+        removable = [path for step, path in list(checkpoints.items())[:-1] if step not in spared]
         for path in removable[: max(0, len(checkpoints) - (limit or len(checkpoints)))]:
             with self._partial() as doomed:
                 path.rename(doomed / path.name)
@@ -191,8 +228,8 @@ class RunFolder:
             with contextlib.suppress(OSError):
                 shutil.rmtree(folder.rename(f"{folder}-removed"), ignore_errors=True)
 
-    def _replace(self, name: str, text: str) -> None:
-        with self._partial() as folder:
-            (folder / name).write_text(text, encoding="utf-8")
-            sync(folder / name)
-            (folder / name).replace(self.path / name)
+    def _replace(self, name: str, content: bytes) -> None:
+        with writing(self.path / name), self._partial() as folder:
+            (folder / "record").write_bytes(content)
+            sync(folder / "record")
+            (folder / "record").replace(self.path / name)

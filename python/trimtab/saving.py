@@ -1,26 +1,37 @@
 """What goes into a folder that Transformers or PEFT loads, besides the weights."""
 
+import io
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from trimtab import hub
 from trimtab.data.added_tokens import tokenizer_files
+from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
+from trimtab.errors import writing
 from trimtab.files import read_json_object, sync, write_json
 from trimtab.model import SourceModel
+from trimtab.provenance import Provenance
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
+from trimtab.special_tokens import SpecialTokens, generation_from
 
-_GENERATION = "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
+_NAMING_TOKENS = ("tokenizer_config.json", "special_tokens_map.json")
 
 
-def model_format(adapter: bool, dtype: engine.DType, shard_bytes: int) -> engine.ModelFormat:
+def model_format(
+    adapter: bool, dtype: engine.DType, shard_bytes: int, seed: int, base_dtype: str | None
+) -> engine.ModelFormat:
     """PEFT reads an adapter from one file only."""
     stem, limit = ("adapter_model", 2**62) if adapter else ("model", shard_bytes)
-    return engine.ModelFormat(stem, dtype, limit)
+    return engine.ModelFormat(
+        stem, dtype, limit, seed, engine.DType[base_dtype] if base_dtype else None
+    )
 
 
 def bytes_of(dtype: engine.DType) -> int:
@@ -35,59 +46,57 @@ def with_dtype(config: dict[str, Any], dtype: engine.DType) -> dict[str, Any]:
 def copy_into(path: Path, source: IO[bytes]) -> None:
     path.parent.mkdir(exist_ok=True)
     source.seek(0)
-    with path.open("wb") as copy:
+    with writing(path), path.open("wb") as copy:
         shutil.copyfileobj(source, copy)
     sync(path)
 
 
 class Saver:
-    def __init__(
-        self,
-        config: SFTConfig,
-        model: SourceModel,
-        eos_token_id: int | None,
-        merged: bool = False,
-    ) -> None:
-        """Reads or opens all that a save needs now: the source may be gone by then."""
+    def __init__(self, config: SFTConfig, model: SourceModel, dataset: Dataset | None) -> None:
+        """For a run on the dataset, or without one for a merge.
+
+        Reads or opens all that a save needs now: the source may be gone by then.
+        """
         self._model = model
-        self._source = model.tokenizer_folder
-        self._copied = tokenizer_files(config, self._source)
+        self._copied = tokenizer_files(config, model.tokenizer_folder)
+        if config.chat_template_path:
+            self._copied[_TEMPLATE] = io.BytesIO(read_template(config.chat_template_path).encode())
         self._copied_bytes = sum(file.seek(0, os.SEEK_END) for file in self._copied.values())
-        self._template = (
-            read_template(config.chat_template_path) if config.chat_template_path else None
-        )
-        self.adapter = model.lora is not None and not merged
+
+        self.adapter = model.lora is not None and dataset is not None
         default = engine.DType.float32 if self.adapter else model.dtype
         self.dtype = engine.DType[config.save_dtype] if config.save_dtype else default
-        self.format = model_format(self.adapter, self.dtype, config.max_shard_size)
-        self.documents = (
-            self._adapter_documents(config) if self.adapter else self._model_documents()
+        # Of what an adapter trains in place of its base's weights, if that is not `dtype`.
+        self.base_dtype: str | None = None
+        if self.adapter and config.save_dtype is None and model.frozen_dtype != self.dtype:
+            self.base_dtype = model.frozen_dtype.name
+        self.format = model_format(
+            self.adapter, self.dtype, config.max_shard_size, config.seed, self.base_dtype
         )
-        if config.eos_token is not None:
-            self._set_end_token(config.eos_token, eos_token_id)
+        self.documents = self._adapter_documents() if self.adapter else self._model_documents()
+        if config.use_cache is not None and not self.adapter:
+            self.documents["config.json"]["use_cache"] = config.use_cache
+        self.provenance = Provenance(settings=model.base_settings if self.adapter else {})
+        self._set_tokens(
+            SpecialTokens.of_run(config, dataset)
+            if dataset
+            else SpecialTokens.of_generation(self._generation(model.adapter_folder))
+        )
+        if dataset is None and (end := model.provenance.settings.get("eos_token")):
+            self.provenance.settings["eos_token"] = end
 
     def bytes_for(self, parameters: int) -> int:
         return self._copied_bytes + parameters * bytes_of(self.dtype)
 
-    def _source_document(self, name: str) -> dict[str, Any]:
-        for folder in (self._source, self._model.repository.folder):
-            if (folder / name).is_file():
-                return read_json_object(folder / name)
-        return {}
-
-    def _adapter_documents(self, config: SFTConfig) -> dict[str, dict[str, Any]]:
+    def _adapter_documents(self) -> dict[str, dict[str, Any]]:
         assert self._model.lora is not None
         repository = self._model.repository
         origin = {
             "base_model_name_or_path": repository.name,
-            "revision": config.model_revision if repository.on_hub else None,
+            "revision": repository.commit,
             "inference_mode": True,
         }
-        documents = {hub.ADAPTER_CONFIG: self._model.lora.peft_config | origin}
-        inherited = self._source != repository.folder and (self._source / _GENERATION).is_file()
-        if config.eos_token is not None or inherited:  # for a merge to find
-            documents[_GENERATION] = self._source_document(_GENERATION)
-        return documents
+        return {hub.ADAPTER_CONFIG: self._model.lora.peft_config | origin}
 
     def _model_documents(self) -> dict[str, dict[str, Any]]:
         config = with_dtype(self._model.config, self.dtype)
@@ -96,34 +105,43 @@ class Saver:
             config["vocab_size"] = self._model.description.vocabulary
         if self._model.settings.untie_head:
             config["tie_word_embeddings"] = False
-        documents = {"config.json": config}
-        if generation := self._source_document(_GENERATION):
-            documents[_GENERATION] = generation
-        return documents
+        return {"config.json": config}
 
-    def _set_end_token(self, token: str, token_id: int | None) -> None:
-        """The tokenizer names the new token, and generation stops at it as well as the old ones."""
-        for name in {"config.json", _GENERATION} & self.documents.keys():
-            old = self.documents[name].get("eos_token_id")
-            others = [
-                i for i in (old if isinstance(old, list) else [old]) if i not in (None, token_id)
-            ]
-            self.documents[name]["eos_token_id"] = [token_id, *others] if others else token_id
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            self.documents[name] = self._tokenizer_document(name) | {"eos_token": token}
+    @staticmethod
+    def _generation(*folders: Path | None) -> dict[str, Any]:
+        paths = (folder / hub.GENERATION_CONFIG for folder in folders if folder)
+        return next((read_json_object(path) for path in paths if path.is_file()), {})
 
-    def _tokenizer_document(self, name: str) -> dict[str, Any]:
+    def _set_tokens(self, tokens: SpecialTokens) -> None:
+        model = self._model
+        generation = self._generation(model.adapter_folder, model.repository.folder)
+        generation = tokens.in_config(generation or generation_from(model.config))
+        if generation:
+            self.documents[hub.GENERATION_CONFIG] = generation
+        if not self.adapter:
+            self.documents["config.json"] = tokens.in_config(self.documents["config.json"])
+
+        named = {name: json.loads(self._copied_text(name) or "{}") for name in _NAMING_TOKENS}
+        own_end = next(filter(None, (keys.get("eos_token") for keys in named.values())), None)
+        own_end = own_end.get("content") if isinstance(own_end, dict) else own_end
+        template = self._copied_text(_TEMPLATE) or named[_NAMING_TOKENS[0]].get("chat_template")
+        # An end token that only the tokenizer's class knows could not be put back for `eval`.
+        tokens = tokens if own_end else replace(tokens, reply_end=None)
+        if changes := tokens.in_tokenizer(own_end, str(template)):
+            self.documents |= {name: keys | changes for name, keys in named.items()}
+        if "eos_token" in changes and tokens.eos is None:
+            self.provenance.settings["eos_token"] = own_end
+
+    def _copied_text(self, name: str) -> str:
         if name not in self._copied:
-            return {}
+            return ""
         self._copied[name].seek(0)
-        return dict(json.load(self._copied[name]))
+        return self._copied[name].read().decode("utf-8-sig")
 
-    def write_documents(self, folder: Path) -> None:
+    def write_documents(self, folder: Path, step: int | None = None) -> None:
         """Returns once they are on disk."""
         for relative, file in self._copied.items():
             copy_into(folder / relative, file)
         for name, document in self.documents.items():
             write_json(folder / name, document)
-        if self._template is not None:
-            (folder / "chat_template.jinja").write_text(self._template, encoding="utf-8")
-            sync(folder / "chat_template.jinja")
+        write_json(folder / hub.ORIGIN, vars(replace(self.provenance, step=step)))

@@ -47,8 +47,11 @@ class Training:
             prepared, team, listeners, self._tell, self._evaluated, self._save_checkpoint
         )
         self._slow_steps = SlowSteps(team)
+        self._logged_step = 0
         self._stop = StopRequest(team)
         self._bar = RunProgress(self._config.run_name or "train", self._config.device, self.step)
+        self._awaits_sound_step = 0  # that of the newest checkpoint, while it may have diverged
+        self._first_step = self.step
         self._measured: list[dict[str, Any]] = []
 
     @property
@@ -71,11 +74,13 @@ class Training:
         with signals.listening(self._stop.on_signal):
             self._tell(self._outline)
             self._tell(lambda listener: listener.on_start(self.step))
-            with self._bar:
+            with self._naming_sound_checkpoint(), self._bar:
                 finished = self._session.train(
                     self._prepared.sampler, self._prepared.eval_rows, events
                 )
-            finished |= self._steering.finishing
+                finished |= self._steering.finishing
+                if finished and checkpoint_limit(self._config):
+                    self._prune_at_end()
             if finished:
                 self._save_final_model()
             if profile and profile.steps:
@@ -130,8 +135,15 @@ class Training:
         metrics = {name: getattr(report, name) for name in _METRICS}
         self._tell(lambda listener: listener.on_step(dict(metrics)))
         self._bar.step(report)
+        if report.step == 1 and self._config.logging_first_step:
+            self._log(report)
+        if self._awaits_sound_step and self._session.progress.sound_step >= self._awaits_sound_step:
+            self._prune()
 
     def _log(self, report: engine.StepReport) -> None:
+        if report.step == self._logged_step:
+            return
+        self._logged_step = report.step
         metrics = {name: getattr(report, name) for name in _METRICS}
         if report.loss_scale is not None:
             metrics["loss_scale"] = report.loss_scale
@@ -155,7 +167,7 @@ class Training:
         """Rank 0 opens the folder, adds the documents, and publishes it."""
         with new_folder() if self._team.leads else contextlib.nullcontext(Path()) as own:
             if self._team.leads:
-                self._prepared.saver.write_documents(own)
+                self._prepared.saver.write_documents(own, self.step)
             yield self._team.from_leader(lambda: str(own.absolute()))
 
     def _save_checkpoint(self, step: int) -> None:
@@ -191,8 +203,42 @@ class Training:
         progress.best_step = 0
 
     def _prune(self) -> None:
+        progress = self._session.progress
         if self._team.leads:
-            self._folder.prune(checkpoint_limit(self._config), self._session.progress.best_step)
+            limit = checkpoint_limit(self._config)
+            self._folder.prune(limit, progress.best_step, progress.sound_step)
+            newest = max(self._folder.checkpoints(), default=0)
+            self._awaits_sound_step = newest if newest > progress.sound_step else 0
+
+    def _prune_at_end(self) -> None:
+        self._session.judge_last_update(self._prepared.sampler)
+        self._prune()
+        if self._awaits_sound_step and (path := self._sound_checkpoint()):
+            notice(f"{path} is kept too, as the loss has been far higher since")
+
+    def _sound_checkpoint(self) -> Path | None:
+        sound_step = self._session.progress.sound_step
+        for folder in (self._folder.path, *self._prepared.job["earlier_folders"][:1]):
+            if step := RunFolder(Path(folder)).sound_checkpoint(sound_step):
+                return Path(folder, f"checkpoint-{step}")
+            sound_step = min(sound_step, self._first_step)  # its later ones are of another run
+        return None
+
+    @contextlib.contextmanager
+    def _naming_sound_checkpoint(self) -> Iterator[None]:
+        """After a divergence the newest checkpoint may be of no use, whatever the rate."""
+        try:
+            yield
+        except TrimtabError as error:
+            if "try a lower learning_rate" in str(error):
+                path = self._sound_checkpoint()
+                error.args = (
+                    f"{error}, with --resume_from_checkpoint {path}, the last from which a step "
+                    "went well"
+                    if path
+                    else f"{error}, in a new run",
+                )
+            raise
 
     def _best_checkpoint(self) -> str | None:
         """A folder of that name counts only if it is this run's."""
@@ -201,9 +247,9 @@ class Training:
             with contextlib.suppress(InputError):
                 found = Checkpoint(Path(folder, f"checkpoint-{progress.best_step}").absolute())
                 saved = found.state.progress
-                same_job = all(
-                    found.job[part] == job[part] for part in ("model", "adapter", "data")
-                )
+                # Checksums of samples cannot be held against those of whole tensors.
+                parts = ["adapter", "data", *["model"] * (not found.is_of_first_release)]
+                same_job = all(found.job[part] == job[part] for part in parts)
                 if same_job and (saved.best_loss == progress.best_loss or saved.evaluation_pending):
                     return str(found.path)
         return None

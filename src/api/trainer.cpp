@@ -191,10 +191,11 @@ struct Trainer::State {
 
   void save_model(const std::string& folder) {
     if (settings.lora) {
-      loaded().save_model(folder, {"adapter_model", DType::F32});
+      loaded().save_model(folder, {.stem = "adapter_model"});
       write_adapter_config(folder, settings, model);
     } else {
-      loaded().save_model(folder, {"model", job.settings.source_dtype});
+      loaded().save_model(
+          folder, {.stem = "model", .dtype = job.settings.source_dtype, .seed = settings.run.seed});
       write_config(folder, model, job.settings.source_dtype);
     }
   }

@@ -12,7 +12,8 @@ void bind_files(nb::module_& module) {
       .def_prop_ro("matrix_dtype", &BaseWeights::matrix_dtype)
       .def_prop_ro("unties_head", &BaseWeights::unties_head)
       .def_prop_ro("unused", &BaseWeights::unused)
-      .def("fingerprint", &BaseWeights::fingerprint, kUnlocked);
+      .def("checksums", &BaseWeights::checksums, kUnlocked)
+      .def("sampled_checksums", &BaseWeights::sampled_checksums, kUnlocked);
   nb::class_<WeightSource>(module, "WeightSource")
       .def(nb::init<const ModelSettings&, const Paths&, const Paths&>(), kUnlocked)
       .def_prop_ro("base", &WeightSource::base);
@@ -23,6 +24,7 @@ void bind_files(nb::module_& module) {
   nb::class_<Progress>(module, "Progress")
       .def_ro("step", &Progress::step)
       .def_ro("evaluation_pending", &Progress::evaluation_pending)
+      .def_ro("sound_step", &Progress::sound_step)
       .def_rw("best_step", &Progress::best_step)
       .def_ro("best_loss", &Progress::best_loss);
 
@@ -32,7 +34,10 @@ void bind_files(nb::module_& module) {
                    [](const Checkpoint& checkpoint) { return checkpoint.manifest().progress; })
       .def("verify_documents", &Checkpoint::verify_documents, kUnlocked);
 
-  nb::class_<ModelFormat>(module, "ModelFormat").def(nb::init<std::string, DType, int64_t>());
+  nb::class_<ModelFormat>(module, "ModelFormat")
+      .def(nb::init<std::string, DType, int64_t, std::uint64_t, std::optional<DType>>(),
+           nb::arg("stem"), nb::arg("dtype"), nb::arg("shard_bytes"), nb::arg("seed"),
+           nb::arg("base_dtype").none());
   module.def("export_checkpoint", export_checkpoint, kUnlocked);
   module.def("export_merged", export_merged, kUnlocked);
 }

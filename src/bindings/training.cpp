@@ -90,6 +90,7 @@ void bind_training(nb::module_& module) {
       .def("load", &Session::load, kUnlocked)
       .def("save_model", &Session::save_model, kUnlocked)
       .def("save_checkpoint", &Session::save_checkpoint, kUnlocked)
+      .def("judge_last_update", judge_last_update, kUnlocked)
       .def("evaluate", evaluate, kUnlocked)
       .def("train", train, nb::arg("sampler"), nb::arg("eval_rows").none(), nb::arg("events"),
            kUnlocked);

@@ -4,6 +4,7 @@
 
 #include "core/checksum.h"
 #include "core/text.h"
+#include "kernels/cpu/parallel.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -74,26 +75,60 @@ void BaseWeights::resolve(const Model& model) {
   }
 }
 
-std::map<std::string, std::string> BaseWeights::fingerprint() const {
-  static constexpr int64_t kRun = 4096;
-  const auto sample = [](int64_t size, const auto& floats) {
+std::vector<std::string> BaseWeights::stored_names() const {
+  std::vector<std::string> names;
+  names.reserve(plain_.size() + quantised_.size());
+  for (const auto& [name, tensor] : plain_) names.push_back(name);
+  for (const auto& [name, tensor] : quantised_) names.push_back(name);
+  return names;
+}
+
+std::pair<BaseWeights::Values, int64_t> BaseWeights::values_of(const std::string& name) const {
+  if (const auto found = plain_.find(name); found != plain_.end())
+    return {std::bind_front(&StoredTensor::floats, &found->second), found->second.size};
+  const std::vector<int64_t>& shape = quantised_.at(name).shape;
+  const auto dequantised = [tensor = std::shared_ptr(quantised(name))](int64_t first,
+                                                                       int64_t count) {
+    std::vector<float> values(static_cast<std::size_t>(count));
+    tensor->dequantise(first, count, values.data());
+    return values;
+  };
+  return {dequantised, shape.front() * shape.back()};
+}
+
+BaseWeights::Checksums BaseWeights::checksums(int share, int shares, int threads) const {
+  constexpr int64_t kPiece = 16384;  // a part of the checksum's definition
+  std::vector<std::string> names = stored_names();
+  std::erase_if(names, [&](const std::string& name) { return canonical(name) != name; });
+  std::vector<Checksums::value_type*> own;
+  Checksums sums;
+  for (int64_t i = share; i < std::ssize(names); i += shares)
+    own.push_back(&*sums.emplace(names.begin()[i], "").first);
+  // A checkpoint's reader is for one thread, and more than a few only wait for the disk.
+  threads = files_.is_checkpoint() ? 1 : std::min(threads, 8);
+  cpu::parallel_tasks(std::ssize(own), threads, [&](int64_t task, int /*thread*/) {
+    auto& [name, text] = *own.begin()[task];
+    const auto [values, size] = values_of(name);
+    std::uint64_t sum = 0;
+    for (int64_t first = 0; first < size; first += kPiece) {
+      const int64_t count = std::min(kPiece, size - first);
+      sum = checksum(values(first, count).data(), count * size_of(DType::F32), sum);
+    }
+    text = hex(sum);
+  });
+  return sums;
+}
+
+BaseWeights::Checksums BaseWeights::sampled_checksums() const {
+  constexpr int64_t kRun = 4096;
+  Checksums sums;
+  for (const std::string& name : stored_names()) {
+    const auto [values, size] = values_of(name);
     const int64_t count = std::min(kRun, size);
     std::uint64_t sum = 0;
     for (const int64_t first : {int64_t{0}, (size - count) / 2, size - count})
-      sum = checksum(floats(first, count).data(), count * size_of(DType::F32), sum);
-    return hex(sum);
-  };
-  std::map<std::string, std::string> sums;
-  for (const auto& [name, tensor] : plain_)
-    sums[name] = sample(tensor.size, std::bind_front(&StoredTensor::floats, &tensor));
-  for (const auto& [name, stored] : quantised_) {
-    const auto tensor = quantised(name);
-    sums[name] =
-        sample(stored.shape.front() * stored.shape.back(), [&](int64_t first, int64_t count) {
-          std::vector<float> values(static_cast<std::size_t>(count));
-          tensor->dequantise(first, count, values.data());
-          return values;
-        });
+      sum = checksum(values(first, count).data(), count * size_of(DType::F32), sum);
+    sums[name] = hex(sum);
   }
   return sums;
 }

@@ -15,6 +15,8 @@ namespace trimtab {
 /// spell those. With no files, there are none.
 class BaseWeights {
  public:
+  using Checksums = std::map<std::string, std::string>;
+
   /// Checks every tensor's name, shape and dtype against the config.
   BaseWeights(const std::string& config, const std::vector<std::string>& paths);
 
@@ -24,9 +26,11 @@ class BaseWeights {
   [[nodiscard]] bool unties_head() const { return unties_head_; }
   /// Tensors in the files that the config has no place for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
-  /// A checksum of a sample of each tensor, by name. It tells models apart without reading them,
-  /// however their files are cut.
-  [[nodiscard]] std::map<std::string, std::string> fingerprint() const;
+  /// The checksum of all values of every `shares`-th tensor from the `share`-th, by name. It does
+  /// not depend on the files' dtype, nor on how they are cut.
+  [[nodiscard]] Checksums checksums(int share, int shares, int threads) const;
+  /// The checksum of a sample of each tensor, by which the first checkpoints know their model.
+  [[nodiscard]] Checksums sampled_checksums() const;
 
   /// A tied head is the embedding.
   [[nodiscard]] std::string canonical(const std::string& name) const;
@@ -41,6 +45,12 @@ class BaseWeights {
     std::vector<int64_t> shape;
   };
 
+  /// Gives `count` of a tensor's values, from the `first`.
+  using Values = std::function<std::vector<float>(int64_t first, int64_t count)>;
+
+  /// With its size. A quantised tensor is dequantised.
+  [[nodiscard]] std::pair<Values, int64_t> values_of(const std::string& name) const;
+  [[nodiscard]] std::vector<std::string> stored_names() const;
   void resolve(const Model& model);
   [[nodiscard]] std::string spelling_of(const std::string& name) const;
 

@@ -57,29 +57,25 @@ std::vector<Merged> merged_tensors(const Model& model) {
 }  // namespace
 
 void export_checkpoint(const Checkpoint& checkpoint, const std::string& folder,
-                       const ModelFormat& format, int threads) {
-  const KernelSet kernels = kernels_for({.threads = threads});
+                       const ModelFormat& format) {
   std::vector<TensorSpec> tensors;
   for (const auto& [name, shape] : checkpoint.manifest().tensors) tensors.push_back({name, shape});
   ModelWriter writer(folder, tensors, format);
   writer.create();
   Floats values;
-  Floats staging;
   for (const TensorSpec& tensor : tensors) {
     const int64_t size = tensor.bytes() / size_of(tensor.dtype);
     for (int64_t first = 0; first < size; first += tile::kStaging) {
       const int64_t count = std::min(tile::kStaging, size - first);
-      const Matrix piece = values(count).matrix(1, count);
-      const Matrix stored = staging(count).matrix(1, count, format.dtype);
-      checkpoint.read(Role::Weights, tensor.name, {first, count}, piece.row<float>(0));
-      kernels.convert(piece, stored);
-      writer.write(tensor.name, {first, count}, stored);
+      float* piece = values(count).data;
+      checkpoint.read(Role::Weights, tensor.name, {first, count}, piece);
+      writer.write(tensor.name, {first, count}, piece);
     }
   }
   writer.finish();
 }
 
-bool export_merged(const ModelSettings& settings, const WeightSource& weights,
+bool export_merged(const ModelSettings& settings, const WeightSource& weights, DType source_dtype,
                    const std::string& folder, const ModelFormat& format, int threads) {
   const KernelSet kernels = kernels_for({.threads = threads});
   const Model model = build_model(settings);
@@ -95,9 +91,12 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
                            Floats& memory) {
     const int64_t count = rows * parameter.cols.size;
     const Scratch wide = memory(count);
-    kernels.convert(
-        weights.read(parameter, {first * parameter.cols.size, count}, staging(count), 0),
-        wide.matrix(1, count));
+    const Range range{first * parameter.cols.size, count};
+    if (parameter.packed) {
+      weights.read_dequantised(parameter, range, source_dtype, wide.data);
+    } else {
+      kernels.convert(weights.read(parameter, range, staging(count), 0), wide.matrix(1, count));
+    }
     return wide.matrix(rows, parameter.cols.size);
   };
   Floats of_a;
@@ -130,10 +129,7 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights,
              {strips(threads * cpu_tile::kRows * cpu_tile::kDepth),
               panels(threads * cpu_tile::kBlock)}});
       }
-      const int64_t count = sum.rows * sum.cols;
-      const Matrix stored = staging(count).matrix(1, count, format.dtype);
-      kernels.convert(of_base(count).matrix(1, count), stored);
-      writer.write(name, {first * sum.cols, count}, stored);
+      writer.write(name, {first * sum.cols, sum.rows * sum.cols}, sum.row<float>(0));
     }
   }
   writer.finish();

@@ -74,7 +74,9 @@ class Reader {
         real("unlogged_loss"),
         field(object, "evaluation_pending", &json::is_boolean).get<bool>(),
         count(object, "best_step"),
-        real("best_loss")};
+        real("best_loss"),
+        object.contains("sound_step") ? count(object, "sound_step") : 0,
+        object.contains("usual_loss") ? real("usual_loss") : 0};
   }
 
   [[nodiscard]] Shapes tensors(const json& object) const {
@@ -164,7 +166,9 @@ void write_manifest(const std::string& path, const Manifest& manifest, const std
                            {"unlogged_loss", progress.unlogged_loss},
                            {"evaluation_pending", progress.evaluation_pending},
                            {"best_step", progress.best_step},
-                           {"best_loss", progress.best_loss}}},
+                           {"best_loss", progress.best_loss},
+                           {"sound_step", progress.sound_step},
+                           {"usual_loss", progress.usual_loss}}},
                          {"run", json::parse(run)},
                          {"tensors", manifest.tensors},
                          {"shards", to_json(manifest.shards)},

@@ -4,17 +4,22 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/rounding.h"
 #include "core/text.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
 
-bool has_infinite_half(const Matrix& piece) {
-  constexpr unsigned kExponent = 0x7C00;
-  const std::uint16_t* bits = piece.row<std::uint16_t>(0);
-  return std::any_of(bits, bits + piece.cols,
-                     [](unsigned half) { return (half & kExponent) == kExponent; });
+bool has_infinite_half(const float* values, int64_t count) {
+  constexpr float kRoundsToInfinity = 65520;
+  return std::any_of(values, values + count,
+                     [](float value) { return !(std::abs(value) < kRoundsToInfinity); });
+}
+
+DType dtype_of(const std::string& tensor, const ModelFormat& format) {
+  const bool is_factor = tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight");
+  return is_factor ? format.dtype : format.base_dtype.value_or(format.dtype);
 }
 
 void write_new(const std::string& path, const std::string& text) {
@@ -30,19 +35,20 @@ ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, Mo
   std::vector<std::vector<TensorSpec>> files;
   int64_t room = -1;
   for (TensorSpec& tensor : tensors) {
-    tensor.dtype = format_.dtype;
+    tensor.dtype = dtype_of(tensor.name, format_);
     if (tensor.bytes() > room) {
       files.emplace_back();
       room = format_.shard_bytes;
     }
     room -= tensor.bytes();
     total_bytes_ += tensor.bytes();
+    total_parameters_ += tensor.bytes() / size_of(tensor.dtype);
     files.back().push_back(std::move(tensor));
   }
   for (const std::vector<TensorSpec>& held : files) {
     SafetensorsLayout layout = lay_out(held);
     for (std::size_t i = 0; i < held.size(); ++i)
-      places_[held[i].name] = {headers_.size(), layout.offsets[i], held[i].width()};
+      places_[held[i].name] = {headers_.size(), layout.offsets[i], held[i].width(), held[i].dtype};
     headers_.push_back(std::move(layout.header));
   }
 }
@@ -61,27 +67,28 @@ void ModelWriter::create() const {
   for (std::size_t file = 0; file < headers_.size(); ++file)
     write_new(path_of(file), headers_[file]);
   if (headers_.size() == 1) return;
-  nlohmann::json index = {{"metadata",
-                           {{"total_size", total_bytes_},
-                            {"total_parameters", total_bytes_ / size_of(format_.dtype)}}}};
+  nlohmann::json index = {
+      {"metadata", {{"total_size", total_bytes_}, {"total_parameters", total_parameters_}}}};
   for (const auto& [tensor, place] : places_)
     index["weight_map"][tensor] = name_of_file(place.file);
   write_new(cat(folder_, "/", format_.stem, ".safetensors.index.json"), index.dump(2) + "\n");
 }
 
-void ModelWriter::write(const std::string& tensor, const Range& range, const Matrix& values) {
-  if (values.dtype == DType::F16 && has_infinite_half(values)) {
+void ModelWriter::write(const std::string& tensor, const Range& range, float* values) {
+  const Place& place = places_.at(tensor);
+  if (place.dtype == DType::F16 && has_infinite_half(values, range.count)) {
     throw Error(cat(tensor,
                     " has grown beyond the range of float16, so it cannot be saved as that; "
                     "lower learning_rate, or set save_dtype to float32"));
   }
-  const Place& place = places_.at(tensor);
+  round_stochastically(values, range, place.width, place.dtype,
+                       RandomKey(format_.seed, RandomUse::Initialise).with("rounding " + tensor));
+  const auto* bytes = static_cast<const std::byte*>(static_cast<const void*>(values));
   if (const std::string path = path_of(place.file); !open_ || open_->path() != path)
     open_ = std::make_unique<File>(File::update(path));
-  const int64_t size = size_of(values.dtype);
+  const int64_t size = size_of(place.dtype);
   range.for_stretches(place.width, [&](int64_t first, int64_t done, int64_t count) {
-    open_->write_through(place.offset + first * size, values.block(0, 1, done, count).data,
-                         count * size);
+    open_->write_through(place.offset + first * size, bytes + done * size, count * size);
   });
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "checkpoint/range.h"
 #include "checkpoint/safetensors.h"
-#include "kernels/call.h"
 
 namespace trimtab {
 
@@ -13,6 +13,9 @@ struct ModelFormat {
   std::string stem;  ///< "model" or "adapter_model".
   DType dtype = DType::F32;
   int64_t shard_bytes = INT64_MAX;  ///< A larger tensor gets a file to itself.
+  std::uint64_t seed = 0;           ///< Of the rounding.
+  /// For an adapter's tensors that replace its base's, which PEFT casts to the base's dtype.
+  std::optional<DType> base_dtype;
 };
 
 /// Streams whole tensors into Transformers' files: one, or several with an index.
@@ -25,8 +28,8 @@ class ModelWriter {
 
   /// One of the writers does this, before any writes.
   void create() const;
-  /// `values` are a row in the format's dtype.
-  void write(const std::string& tensor, const Range& range, const Matrix& values);
+  /// Rounds the values stochastically where the format is narrower, and spoils them in doing so.
+  void write(const std::string& tensor, const Range& range, float* values);
   /// Returns once what this writer wrote is on disk, and its files are closed.
   void finish();
 
@@ -35,6 +38,7 @@ class ModelWriter {
     std::size_t file;
     int64_t offset;
     int64_t width;
+    DType dtype;
   };
 
   [[nodiscard]] std::string name_of_file(std::size_t file) const;
@@ -45,6 +49,7 @@ class ModelWriter {
   std::vector<std::string> headers_;
   std::map<std::string, Place> places_;
   int64_t total_bytes_ = 0;
+  int64_t total_parameters_ = 0;
   std::unique_ptr<File> open_;
 };
 

@@ -21,6 +21,8 @@ struct Progress {
   bool evaluation_pending = false;  ///< The run stopped before an evaluation that was due.
   std::int64_t best_step = 0;       ///< That of the lowest evaluation loss; 0 for none.
   double best_loss = 0;
+  std::int64_t sound_step = 0;  ///< The last from whose weights a later step went well.
+  double usual_loss = 0;        ///< A moving average over such steps; 0 before the first.
 };
 
 }  // namespace trimtab

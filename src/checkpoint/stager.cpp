@@ -26,8 +26,8 @@ void Stager::zero_up_to(int64_t end) {
   filled_ = end;
 }
 
-Matrix Stager::take(const Run& run, DType dtype) const {
-  const Matrix values = call_.scratch[0].matrix(1, run.range.count, dtype);
+Matrix Stager::take(const Run& run) const {
+  const Matrix values = call_.scratch[0].matrix(1, run.range.count);
   const int64_t room = run.parameter->cols.size;
   run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
     kernels_.convert(call_.matrices[0].block(0, 1, run.box_offset + first, count),

@@ -14,7 +14,7 @@ class Stager {
   void put(const Run& run, const Matrix& values);
   void zero_the_rest();
 
-  [[nodiscard]] Matrix take(const Run& run, DType dtype) const;
+  [[nodiscard]] Matrix take(const Run& run) const;
 
  private:
   void zero_up_to(int64_t end);

@@ -47,6 +47,7 @@ class TensorFiles {
   TensorFiles& operator=(const TensorFiles&) = delete;
 
   [[nodiscard]] bool empty() const { return readers_.empty() && !checkpoint_; }
+  [[nodiscard]] bool is_checkpoint() const { return checkpoint_ != nullptr; }
   [[nodiscard]] bool contains(const std::string& name) const { return owners_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
   /// Throws an InputError unless the tensor is there, with this shape and a weight's dtype.

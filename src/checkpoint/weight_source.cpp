@@ -208,8 +208,8 @@ Matrix WeightSource::read(const Parameter& parameter, const Range& range, const 
   return piece;
 }
 
-Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, const Range& words,
-                                 const Scratch& staging, std::uint64_t seed, DType dtype) const {
+const Nf4Tensor& WeightSource::packed(const Parameter& parameter, std::uint64_t seed,
+                                      DType dtype) const {
   const std::string& name = parameter.base_name;
   if (packed_.first != name) {
     packed_ = {name, base_.quantised(name)};
@@ -226,10 +226,20 @@ Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, c
                                       parameter.packed.value_or(Nf4Layout{}).nested_block > 0);
     }
   }
+  return *packed_.second;
+}
+
+Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, const Range& words,
+                                 const Scratch& staging, std::uint64_t seed, DType dtype) const {
   const Matrix piece = staging.matrix(1, words.count, DType::I32);
-  packed_.second->pack(parameter, tensor_index / parameter.copies, words.first, words.count,
-                       piece.data);
+  packed(parameter, seed, dtype)
+      .pack(parameter, tensor_index / parameter.copies, words.first, words.count, piece.data);
   return piece;
+}
+
+void WeightSource::read_dequantised(const Parameter& parameter, const Range& range, DType dtype,
+                                    float* out) const {
+  packed(parameter, 0, dtype).dequantise(range.first, range.count, out);
 }
 
 }  // namespace trimtab

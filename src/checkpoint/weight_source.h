@@ -28,8 +28,13 @@ class WeightSource {
   /// `dtype` before they are quantised.
   [[nodiscard]] Matrix read_packed(const Parameter& parameter, int tensor_index, const Range& words,
                                    const Scratch& staging, std::uint64_t seed, DType dtype) const;
+  /// Whole rows of a packed parameter's tensor, with the values that a run computes with.
+  void read_dequantised(const Parameter& parameter, const Range& range, DType dtype,
+                        float* out) const;
 
  private:
+  [[nodiscard]] const Nf4Tensor& packed(const Parameter& parameter, std::uint64_t seed,
+                                        DType dtype) const;
   void resolve_adapter(const Model& model);
   /// An adapter's copy of a frozen embedding or head may not differ from the model's own.
   void require_bases_table(const Parameter& table) const;

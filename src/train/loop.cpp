@@ -6,6 +6,7 @@
 
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "train/divergence.h"
 #include "train/schedule.h"
 #include "trimtab/error.h"
 
@@ -59,6 +60,8 @@ class Loop {
     const StepResult result =
         session_.train_step(sampler_.rows(), sampler_.rows_of(step - 1), step, rate);
     const double seconds = watch.seconds();
+    if (is_usual(result.loss, session_.vocabulary(), progress_))
+      went_well(result.loss, step - 1, progress_);
     const auto tokens = static_cast<double>(result.tokens);
     const double epoch =
         static_cast<double>(step) / static_cast<double>(sampler_.steps_per_epoch());
@@ -136,6 +139,21 @@ std::optional<double> evaluate(Session& session, const RowFile& file,
                   " is not finite; try a lower learning_rate"));
   }
   return loss / static_cast<double>(std::max<int64_t>(supervised, 1));
+}
+
+void judge_last_update(Session& session, Sampler& sampler) {
+  Progress& progress = session.progress();
+  if (progress.sound_step == progress.step) return;
+  const RowList rows = sampler.rows_of(progress.sound_step);  // whose loss was usual
+  int64_t supervised = 0;
+  for (const int64_t row : rows) supervised += sampler.rows().supervised(row);
+  const double loss = session.loss_sum(sampler.rows(), rows) /
+                      static_cast<double>(std::max<int64_t>(supervised, 1));
+  if (!std::isfinite(loss)) {
+    throw Error(
+        cat("the loss after step ", progress.step, " is not finite; try a lower learning_rate"));
+  }
+  if (is_usual(loss, session.vocabulary(), progress)) went_well(loss, progress.step, progress);
 }
 
 Remainder remainder_of(const Sampler& sampler, const RunSettings& settings, int64_t done) {

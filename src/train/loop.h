@@ -35,6 +35,10 @@ struct Events {
 std::optional<double> evaluate(Session& session, const RowFile& file,
                                const std::function<bool(int64_t)>& go_on);
 
+/// No step follows a run's last update, so a forward pass says whether `sound_step` can be that
+/// step. It throws if the loss is not finite.
+void judge_last_update(Session& session, Sampler& sampler);
+
 /// What is left of a run after `done` steps.
 struct Remainder {
   int64_t steps;

@@ -64,6 +64,7 @@ class Session {
   Profile& start_profile(std::size_t most_spans);
 
   [[nodiscard]] bool on_any_rank(bool holds) const;
+  [[nodiscard]] int64_t vocabulary() const { return job_.model.architecture.vocabulary; }
   [[nodiscard]] Progress& progress() { return progress_; }
   [[nodiscard]] const RunSettings& settings() const { return settings_; }
   [[nodiscard]] const MemoryMeter& meter() const { return meter_; }
@@ -75,9 +76,10 @@ class Session {
   double run_micro_batches(std::size_t segment, std::size_t last_segment, const RowFile& file,
                            const RowList& rows, int64_t step);
   void load_part(const Call& call, const WeightSource& weights, const Checkpoint* checkpoint) const;
-  /// Runs a segment of the save phase, and hands `sink` the values of each piece that it stores.
+  /// Runs a segment of the save phase, and hands `sink` the fp32 values of each piece that it
+  /// stores.
   using Sink = c10::function_ref<void(const Run&, const Matrix&)>;
-  void store(std::size_t segment, int64_t piece_size, DType dtype, const Sink& sink);
+  void store(std::size_t segment, int64_t piece_size, const Sink& sink);
   void barrier() const;
 
   const Job& job_;

@@ -64,11 +64,11 @@ void Session::load_part(const Call& call, const WeightSource& weights,
   stager.zero_the_rest();
 }
 
-void Session::store(std::size_t segment, int64_t piece_size, DType dtype, const Sink& sink) {
+void Session::store(std::size_t segment, int64_t piece_size, const Sink& sink) {
   executor_.run(segment, {}, scalars_, [&](const Call& call) {
     const Stager stager(call, executor_.host_kernels());
     for (const Run& run : runs_of(call.op, job_.model, seat_.rank()))
-      run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece, dtype)); });
+      run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece)); });
   });
 }
 
@@ -81,10 +81,9 @@ void Session::save_model(const std::string& folder, const ModelFormat& format) {
   // closed is seen by the next to open it.
   for (int node = 0; node < mesh.ranks / mesh.ranks_per_node; ++node) {
     if (node == seat_.rank() / mesh.ranks_per_node) {
-      store(job_.segments.save, tile::kStaging, format.dtype,
-            [&](const Run& piece, const Matrix& values) {
-              writer.write(piece.parameter->name, piece.range, values);
-            });
+      store(job_.segments.save, tile::kStaging, [&](const Run& piece, const Matrix& values) {
+        writer.write(piece.parameter->name, piece.range, values.row<float>(0));
+      });
       writer.finish();
     }
     barrier();
@@ -107,7 +106,7 @@ void Session::save_checkpoint(const std::string& folder, const std::string& run)
   }
   ShardWriter writer(cat(folder, "/", shard_name(seat_.rank(), mesh.ranks)), pieces, chunk_bytes);
   for (const std::size_t segment : segments) {
-    store(segment, chunk_size(mesh), DType::F32, [&](const Run& /*piece*/, const Matrix& values) {
+    store(segment, chunk_size(mesh), [&](const Run& /*piece*/, const Matrix& values) {
       writer.append(values.data, values.cols * size_of(values.dtype));
     });
   }

@@ -155,7 +155,10 @@ def test_malformed_row(refused, tmp_path, line, expected):
         ([{"question": "a"}], "(question) fit no form"),
         ([{"instruction": "a", "input": "b", "context": "c", "output": "d"}], "has both"),
         ([{"messages": [{"role": "user"}]}], 'message 1 of "messages" must have'),
-        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "only text is trained"),
+        (
+            [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}],
+            "only text is trained",
+        ),
         ([{"conversations": [{"from": "human.", "value": "a"}]}], 'is from "human."'),
         ([{"conversations": [], "id": 1}], "has no message"),
         ([{"text": "half an emoji \ud83d"}], "line 1: the text has half of"),

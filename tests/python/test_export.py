@@ -40,11 +40,10 @@ def test_a_checkpoint_exports_to_what_the_run_saved(workers, trimtab, job, tmp_p
 
     trimtab.ok("export", out / "checkpoint-3", output_dir=tmp_path / "narrow", save_dtype="bf16")
     narrow = AutoModelForCausalLM.from_pretrained(tmp_path / "narrow", dtype="auto")
+    assert narrow.dtype == torch.bfloat16
+    # Each weight is one of its two neighbours; test_saved_result.py holds which.
     torch.testing.assert_close(
-        narrow.state_dict(),
-        {k: v.bfloat16() for k, v in load(out).state_dict().items()},
-        rtol=0,
-        atol=0,
+        narrow.float().state_dict(), load(out).state_dict(), rtol=2**-7, atol=0
     )
 
 

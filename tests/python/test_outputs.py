@@ -85,10 +85,10 @@ def test_a_model_is_saved_in_the_dtype_of_its_source(trimtab, job, tmp_path):
         "bfloat16",
         "float32",
     ]
-    rounded = {
-        name: tensor.bfloat16() for name, tensor in load_file(wide / "model.safetensors").items()
-    }
-    torch.testing.assert_close(load_file(narrow / "model.safetensors"), rounded, rtol=0, atol=0)
+    saved, exact = (load_file(out / "model.safetensors") for out in (narrow, wide))
+    assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
+    # Each weight is one of its two neighbours; test_saved_result.py holds which.
+    torch.testing.assert_close(saved, exact, rtol=2**-7, atol=0, check_dtype=False)
 
 
 def test_the_saved_tokenizer_has_the_template_and_end_token_used(trimtab, job, tmp_path):

@@ -58,7 +58,7 @@ def test_in_the_second_epoch_no_bit_changes(trimtab, job, tmp_path, options):
     assert sorted(path.name for path in aside.iterdir()) == [
         "checkpoint-15",
         "checkpoint-16",
-        "metrics.jsonl",
+        *("memory.json", "metrics.jsonl", "plan.json", "training_config.json"),
     ]
 
 

@@ -2,10 +2,11 @@
 
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
 from trimtab import identity, offload
-from trimtab.checkpoint import require_its_base
+from trimtab.adapter_base import require_its_base
 from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
@@ -14,6 +15,7 @@ from trimtab.plan import Lengths
 from trimtab.plan_report import require_fit
 from trimtab.planning import plan_for_launch
 from trimtab.progress import RunProgress
+from trimtab.provenance import Provenance
 from trimtab.ranks import agreement
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SETTINGS, SFTConfig
@@ -36,6 +38,10 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
     split = "train" if config.test_size is None else "eval"
 
     model = handover.model(config, frozen=True)
+    if config.eos_token is None and handover.tokenizer_folder is None:
+        # The saved tokenizer may end a text with another token than the one that training used.
+        end = Provenance.of(model.tokenizer_folder).settings.get("eos_token")
+        config = replace(config, eos_token=end if isinstance(end, str) else None)
     vocabulary = model.description.vocabulary
     with handover.dataset(config, model, evaluating=True) as dataset:
         agreement.same_rows(team, identity.of_rows(dataset, split))
@@ -44,10 +50,13 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
     plan = plan_for_launch(config, model, Lengths.of(dataset, split), team)
     with team.unanimous():
         require_fit(plan)
-        require_its_base(model)
-    agreement.same_model(team, identity.of_model(model) | identity.of_adapter(model))
+    if model.adapter_folder or team.seat.ranks > 1:
+        facts = identity.of_model(model, team)
+        agreement.same_model(team, facts | identity.of_adapter(model))
+        with team.unanimous():
+            require_its_base(model, facts)
     if shown:
-        for line in summary_lines("Rows", summary):
+        for line in summary_lines("Rows", summary, dataset.files.get("train", ())):
             say(line)
         say(f"Planned peak {size_text(plan.peak_bytes)}")
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trimtab import hub
-from trimtab.checkpoint import Checkpoint, require_its_base
+from trimtab import hub, identity
+from trimtab.adapter_base import require_its_base
+from trimtab.checkpoint import Checkpoint
 from trimtab.disk_space import require_bytes
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object, write_json
 from trimtab.model import SourceModel
+from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver, bytes_of, copy_into, model_format, with_dtype
 from trimtab.settings.config import SFTConfig
@@ -25,6 +27,8 @@ def run(config: SFTConfig, options: set[str]) -> None:
     assert source is not None
     if "merge" in options and config.adapter_name_or_path is None:
         raise InputError(f"{source} is a whole model, so there is no adapter to --merge")
+    if "merge" not in options and "load_in_4bit" in config.given:
+        raise InputError("load_in_4bit says which base to --merge into; add that, or leave it out")
     write, size = _merger(config) if "merge" in options else _copier(config, Path(source))
     require_bytes(folder, size, "the export")
     folder.claim()
@@ -47,7 +51,9 @@ def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
         )
     checkpoint = Checkpoint(path)
     checkpoint.state.verify_documents()
-    dtype = engine.DType[config.save_dtype or checkpoint.job["settings"]["save_dtype"]]
+    settings = checkpoint.job["settings"]
+    dtype = engine.DType[config.save_dtype or settings["save_dtype"] or "float32"]
+    base_dtype = None if config.save_dtype else checkpoint.job.get("base_dtype")
 
     def write(folder: Path) -> None:
         for name in set(checkpoint.documents) - {hub.ADAPTER_WEIGHTS}:
@@ -65,8 +71,10 @@ def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
             write_json(
                 folder / "config.json", with_dtype(read_json_object(path / "config.json"), dtype)
             )
-        stored_as = model_format(adapter, dtype, config.max_shard_size)
-        engine.export_checkpoint(checkpoint.state, str(folder), stored_as, DEFAULT_THREADS)
+        stored_as = model_format(
+            adapter, dtype, config.max_shard_size, settings["seed"], base_dtype
+        )
+        engine.export_checkpoint(checkpoint.state, str(folder), stored_as)
 
     return write, checkpoint.parameters * bytes_of(dtype)
 
@@ -74,12 +82,12 @@ def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
 def _merger(config: SFTConfig) -> tuple[Writer, int]:
     model = SourceModel(config, frozen=True, tokenizer=True)
     weights = model.weights()
-    require_its_base(model)
-    saver = Saver(config, model, None, merged=True)
+    require_its_base(model, identity.of_model(model, Team()))
+    saver = Saver(config, model, None)
 
     def write(folder: Path) -> None:
         own_head = engine.export_merged(
-            model.settings, weights, str(folder), saver.format, DEFAULT_THREADS
+            model.settings, weights, model.frozen_dtype, str(folder), saver.format, DEFAULT_THREADS
         )
         if own_head and model.stored_tied and not model.settings.untie_head:
             notice(

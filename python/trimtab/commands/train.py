@@ -35,7 +35,7 @@ def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover
             preparation.wrote_records = False
             if training and training.step > 0:
                 training.close()
-            elif not folder.checkpoints():
+            else:
                 folder.abandon()
         folder.release()
 

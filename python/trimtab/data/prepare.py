@@ -118,7 +118,9 @@ class _Preparer:
         self._tokenise_batch()
         if form is None:
             raise InputError(f"{source.label} has no rows")
-        if missing := [old for old in self._renamed if old not in columns]:
+        if missing := [
+            old for old, new in self._renamed.items() if not {old, new} & columns.keys()
+        ]:
             raise InputError(
                 f"dataset_columns renames {missing[0]}, but {source.label} has no such column"
             )

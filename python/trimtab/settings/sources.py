@@ -78,8 +78,11 @@ def load_config(
     with problems.noting(*SETTINGS):
         entries |= named(_file_entries(flags), problems)
     entries = {name: entry for name, entry in entries.items() if name not in superseded}
-    entries |= named(of_flags((flag for flag in flags if flag[0] != "config"), problems), problems)
-    return _resolved(entries, problems, (), check)
+    own = named(of_flags((flag for flag in flags if flag[0] != "config"), problems), problems)
+    model, other = (side.get("model_name_or_path") for side in (entries, own))
+    if model and other and model.value != other.value:
+        entries.pop("model_revision", None)  # which is of the file's model
+    return _resolved(entries | own, problems, (), check)
 
 
 def _file_entries(flags: list[tuple[str, list[str]]]) -> list[Entry]:

@@ -1,0 +1,46 @@
+"""How a saved model, adapter or checkpoint was trained, as far as its folder says."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from trimtab import hub
+from trimtab.errors import InputError
+from trimtab.facts import Facts
+from trimtab.files import read_json_object
+
+RUN_SETTINGS = "training_config.json"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The content of trimtab.json, which travels with a result where its run's records do not."""
+
+    step: int | None = None  # at which the run saved it
+    # Those that its other files do not show, and without which it gives other numbers.
+    settings: dict[str, Any] = field(default_factory=dict)
+    bases: list[Facts] = field(default_factory=list)  # an adapter belongs to any of these models
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        """Empty for a folder that has none."""
+        path = folder / hub.ORIGIN
+        found = read_json_object(path) if path.is_file() else {}
+        own = cls(found.get("step"), found.get("settings", {}), found.get("bases", []))
+        if not (
+            isinstance(own.step, int | None)
+            and isinstance(own.bases, list)
+            and all(isinstance(part, dict) for part in (own.settings, *own.bases))
+        ):
+            raise InputError(f"{path} is not as trimtab writes it; copy it again, or remove it")
+        return own
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """Those of the run whose output folder or checkpoint this is, if it is either."""
+    if hub.is_checkpoint(folder):
+        try:
+            return dict(read_json_object(folder / hub.MANIFEST)["run"]["settings"])
+        except (InputError, KeyError, TypeError, ValueError):
+            return {}  # the damage is named when its weights are opened
+    return read_json_object(folder / RUN_SETTINGS) if (folder / RUN_SETTINGS).is_file() else {}

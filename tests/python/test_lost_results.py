@@ -1,0 +1,81 @@
+"""Neither a resume nor a divergence costs a result."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import column, read_json, weights_of, write_rows
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("logging", ["steps", "no"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_later_model_is_set_aside(trimtab, job, lora, logging):
+    job |= {"use_peft": lora, "logging_strategy": logging, "resume_from_checkpoint": True}
+    out = trimtab.train(job)
+    early = weights_of(out)
+    trimtab.train(job, max_steps=6, save_strategy="no")
+    assert not list(out.glob("set-aside-*"))
+    late, losses = weights_of(out), column(out, "loss")
+    tokenizer = read_json(out / "tokenizer.json")
+
+    assert "the saved model" in trimtab.ok("train", **job).err
+    (aside,) = out.glob("set-aside-*")
+    assert (weights_of(out), column(out, "loss")) == (early, losses[:3])
+    assert (weights_of(aside), column(aside, "loss")) == (late, losses)
+    assert read_json(aside / "training_config.json")["max_steps"] == 6
+    assert read_json(aside / "tokenizer.json") == tokenizer
+    trimtab.ok("eval", aside)
+
+
+def test_a_resume_that_fails_to_load_leaves_the_records(trimtab, job):
+    out = trimtab.train(job)
+    shard = next((out / "checkpoint-3").glob("state-*"))
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    trimtab.refuses("train", job | {"resume_from_checkpoint": True, "max_steps": 9}, "altered")
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("rate", [1e9, 1e3, 1])
+@pytest.mark.parametrize("steps", [4, 9], ids=["in the last step", "earlier"])
+def test_the_last_sound_checkpoint_survives_a_divergence(trimtab, job, tmp_path, rate, steps):
+    if rate == 1:  # which shows only against a model that has learned something
+        easy = write_rows(tmp_path / "easy.jsonl", [{"input_ids": list(range(20))}] * 4)
+        job |= {"dataset_name": easy, "learning_rate": 1e-2}
+    job |= {"resume_from_checkpoint": True, "save_steps": 1, "save_total_limit": 1}
+    out = trimtab.train(job)
+    assert checkpoints(out) == ["checkpoint-3"]
+    diverging = job | {"max_steps": steps, "learning_rate": rate, "lr_scheduler_type": "constant"}
+    outcome = trimtab.run("train", **diverging)
+    assert "checkpoint-3" in checkpoints(out)
+    assert len(checkpoints(out)) == 2
+    (named,) = re.findall(r"\S*checkpoint-\d+", outcome.err.splitlines()[-1])
+    assert named == str(out / "checkpoint-3")
+
+    trimtab.train(job, max_steps=steps, resume_from_checkpoint=named)
+    assert checkpoints(out) == [f"checkpoint-{steps}"]
+    assert max(column(out, "loss")) < 7
+
+
+def test_a_stored_run_goes_on_with_the_tokens_that_it_started_with(trimtab, tmp_path):
+    """Release 0.1 wrote the fixture, from rows that are read otherwise now."""
+    fixture = Path(__file__).parents[1] / "fixtures" / "first-reading"
+    job = {"config": fixture / "job.yaml", "output_dir": tmp_path / "out"}
+    stored = job | {"resume_from_checkpoint": fixture / "checkpoint-2"}
+    assert "as an earlier release read them" in trimtab.ok("train", **stored, max_steps=3).err
+    out = trimtab.train(job, resume_from_checkpoint=True)
+    expected = read_json(fixture / "expected.json")
+    assert column(out, "loss") == pytest.approx(expected, rel=1e-5)
+
+    other = shutil.copytree(fixture / "rows", tmp_path / "rows")
+    (other / "testing.jsonl").unlink()
+    elsewhere = {"dataset_name": other, "output_dir": tmp_path / "elsewhere"}
+    trimtab.refuses("train", stored | elsewhere, "the train data is")
