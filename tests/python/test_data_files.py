@@ -241,7 +241,7 @@ def test_cells_that_were_joined_with_tabs_keep_their_quotes(saved):
 @pytest.mark.parametrize("delimiter", "\t,")
 def test_a_written_table_is_read_back_or_names_a_quote(saved, delimiter):
     generator, refused = random.Random(0), 0
-    pieces = ["a", "b c", "d", '"', "\n", ", ", "\t", "1,000"]
+    pieces = ["a", "b c", "d", '"', "\n", ", ", "\t", "1,000", "\ufeff"]
     for _ in range(300):
         cells = ["x" + "".join(generator.choices(pieces, k=3)) for _ in range(6)]
         rows = [dict(zip(TABLE[0], cells[i : i + 2], strict=True)) for i in (0, 2, 4)]

@@ -32,6 +32,7 @@ CASES = {
         "a.tsv",
         [{"prompt": "a", "completion": '5"'}],
     ),
+    "a mark in a cell": ({"a.csv": 'text\n"a\n\ufeffb"\n'}, "a.csv", named("a\nb")),
     "JSON as text": ({"a.txt": "[]\n" + lines({"text": "a"})}, "a.txt", named("a")),
     "one object": ({"a.json": lines({"text": ["a"]})}, "a.json", named(["a"])),
     "through Arrow": (

@@ -20,6 +20,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
+from trimtab.cache_folder import folder_for as folder_for
 from trimtab.errors import InputError, writing
 from trimtab.settings import values
 from trimtab.terminal import notice
@@ -99,18 +100,6 @@ def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entr
             )
     place = f"a temporary file of tokens in {tempfile.gettempdir()}"
     return _build(names, lambda _: tempfile.TemporaryFile(), build_unchanged, place)
-
-
-def folder_for(kind: str) -> Path | None:
-    """None if nothing is to be kept."""
-    given = os.environ.get("TRIMTAB_CACHE")
-    if given == "off":
-        return None
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    try:
-        return Path(given or f"{caches}/trimtab").expanduser() / kind
-    except RuntimeError:  # a container's user may have no home
-        return None
 
 
 def _size_limit() -> int:

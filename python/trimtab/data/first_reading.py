@@ -47,7 +47,7 @@ def read(content: Content, known: Collection[str], notes: Counter[str]) -> Itera
     start, suffix = content.start(4), content.path.suffix.lower()
     source = TextFile(content, unicode_encoding(start))
     if suffix in _TABLES:
-        return table_rows.read(source, known, notes, trust_quotes=True)
+        return table_rows.read(source, known, notes, first_reading=True)
     if start == b"PAR1" or suffix in _ARROW:
         return arrow_rows.read(content, str(content), as_stored=True)
     return json_rows.read(source)

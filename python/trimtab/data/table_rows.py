@@ -32,17 +32,17 @@ class _Header(NamedTuple):
 
 
 def read(
-    source: TextFile, known: Collection[str], notes: Counter[str], trust_quotes: bool = False
+    source: TextFile, known: Collection[str], notes: Counter[str], first_reading: bool = False
 ) -> Iterator[Placed]:
     """`known` are the names that mark a line as the header. Skipped lines go into `notes`."""
     with source.open() as file:
-        lines = text_file.lines(file, source)
+        lines = text_file.lines(file, source, keep_marks=not first_reading)
         first = list(itertools.islice(lines, HEADER_LINES))
-        if (header := _find_header(first, known)) is None:
+        if (header := _find_header([line.lstrip("\ufeff") for line in first], known)) is None:
             return
         titles = sum(bool(line.strip(_DELIMITERS + " \n")) for line in first[: header.line])
         quoting = quotes.Quoting(header.delimiter, len(header.cells))
-        if not trust_quotes and header.delimiter != _NO_DELIMITER:
+        if not first_reading and header.delimiter != _NO_DELIMITER:
             quoting = quoting.judged(source, header.line)
         records = _records(itertools.chain(first[header.line :], lines), header, quoting, source)
         for place, row in rows_under(header.names, titles, records, notes):
@@ -127,7 +127,7 @@ def _records(
             if size > LONGEST_ROW:
                 raise RowError(f"{TOO_LONG}; look for a quote that is never closed")
             taken.append(line)
-            yield line
+            yield line if len(taken) > 1 else line.lstrip("\ufeff")  # inside a cell it is text
 
     spaced = all(cell.startswith(" ") for cell in header.cells)
     reader = quoting.reader(checked(), spaced)

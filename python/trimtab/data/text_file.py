@@ -62,13 +62,14 @@ class TextFile(NamedTuple):
             return file.read(characters)
 
 
-def lines(file: TextIO, label: object) -> Iterator[str]:
+def lines(file: TextIO, label: object, keep_marks: bool = False) -> Iterator[str]:
+    """Files joined with `cat` have a byte-order mark where each began."""
     number = 0
     while line := file.readline(LONGEST_ROW + 1):
         number += 1
         if len(line) > LONGEST_ROW:
             raise InputError(f"{label}, line {number}: {TOO_LONG}; split or remove it")
-        yield line.lstrip("\ufeff")  # files joined with `cat` have a mark where each began
+        yield line if keep_marks else line.lstrip("\ufeff")
 
 
 def read(source: TextFile, notes: Counter[str]) -> Iterator[Placed]:
