@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import reference
-from support import edit_json, make_model, make_tokenizer
+from support import CHAT_TEMPLATE, column, edit_json, make_model, make_tokenizer
 from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError, scratch
 from trimtab.api import driver, loaded_model, parking, trained_model
 
@@ -61,7 +61,7 @@ def loss_of(model, rows):
     ],
     ids=["plain", "prepared, nested, in bf16 words, with whole modules"],
 )
-def test_the_usual_qlora_script(base, rows, tmp_path, options, lora):
+def test_the_usual_qlora_script(trimtab, base, rows, tmp_path, options, lora):
     def wrapped():
         model = in_4bit(base)
         if options:
@@ -79,6 +79,7 @@ def test_the_usual_qlora_script(base, rows, tmp_path, options, lora):
     expected.check(tmp_path, ours)
     assert loss_of(ours, rows[:4]) == pytest.approx(loss_of(theirs, rows[:4]), rel=1e-4)
     assert ours.generate(IDS, max_new_tokens=2, do_sample=False).shape[1] > IDS.shape[1]
+    trimtab.ok("export", tmp_path, "--merge", output_dir=tmp_path / "merged")
 
 
 @pytest.mark.parametrize("given", ["by name", "loaded in full"])
@@ -162,6 +163,26 @@ def test_the_result_stops_where_its_files_say(base, tmp_path, lora):
     assert model.generation_config.pad_token_id == 7
     assert not lora or model.config.eos_token_id == [first, 1]
     assert not any(module.training for module in model.modules())
+
+
+def test_a_script_gets_the_stop_token_of_its_chats(base, tmp_path):
+    """The template ends a turn with another token than the tokenizer's EOS."""
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("</s>", "<end>")
+    turns = [{"role": "user", "content": "the sky"}, {"role": "assistant", "content": "is blue"}]
+    chats = [{"messages": turns}]
+    args = SFTConfig(tmp_path, max_steps=40, learning_rate=1e-2, eval_steps=40)
+    trainer = SFTTrainer(reference.load(base), args, None, chats, chats, tokenizer)
+    trainer.train()
+    prompt = tokenizer.apply_chat_template(
+        turns[:1], add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )["input_ids"]
+    reply = trainer.model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :]
+    assert tokenizer.decode(reply) == "is blue<end>"
+    assert [trainer.evaluate()["eval_loss"]] == pytest.approx(
+        column(tmp_path, "eval_loss"), rel=1e-4
+    )
 
 
 def test_changes_after_the_trainer_is_made_count(base, rows, tmp_path, capfd):

@@ -158,6 +158,8 @@ class SFTTrainer:
         replaced = [name for name, _ in flags]
         entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
         entries += [Entry(name, words[0]) for name, words in flags]
+        if config.eos_token is None and (end := saved.recorded.get("eos_token")):
+            entries.append(Entry("eos_token", end))  # of the rows; the saved tokenizer has another
         reporting = self._reporting(config)
         found = self._run(self._request("evaluate", entries, rows, replaced))
 
