@@ -57,7 +57,6 @@ void bind_planning(nb::module_& module) {
                    [](const Model& model) { return model.architecture.names.embedding; })
       .def_prop_ro("tied_head", [](const Model& model) { return model.architecture.tied_head; })
       .def_prop_ro("transposed", [](const Model& model) { return model.architecture.transposed; })
-      .def_prop_ro("dropouts", [](const Model& model) { return model.architecture.dropouts; })
       .def_ro("quantisation", &Model::quantisation)
       .def_ro("modules", &Model::modules)
       .def_ro("linear_modules", &Model::linear_modules)

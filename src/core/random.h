@@ -65,12 +65,16 @@ inline constexpr std::uint32_t kSpread = 0x9E3779B9U;
 inline constexpr std::uint32_t kFirstMultiplier = 0x85EBCA6BU;
 inline constexpr std::uint32_t kSecondMultiplier = 0xC2B2AE35U;
 
-/// 24 random bits for one channel of the token whose key is (`low`, `high`).
-constexpr std::int32_t draw(std::uint32_t low, std::uint32_t high, std::uint32_t channel) {
+/// A random word for one channel of the token whose key is (`low`, `high`).
+constexpr std::uint32_t word(std::uint32_t low, std::uint32_t high, std::uint32_t channel) {
   std::uint32_t x = (channel * kSpread + low) ^ high;
   x = (x ^ (x >> 16U)) * kFirstMultiplier;
-  x = (x ^ (x >> 13U)) * kSecondMultiplier;
-  return static_cast<std::int32_t>(x >> 8U);
+  return (x ^ (x >> 13U)) * kSecondMultiplier;
+}
+
+/// Its upper 24 bits.
+constexpr std::int32_t draw(std::uint32_t low, std::uint32_t high, std::uint32_t channel) {
+  return static_cast<std::int32_t>(word(low, high, channel) >> 8U);
 }
 
 /// A channel is kept when its draw is at least this.

@@ -80,6 +80,9 @@ struct Call {
     return std::get<T>(op.attrs);
   }
 
+  /// The last operand of either attention op, which is left out without dropout.
+  [[nodiscard]] const Matrix& head_keys() const { return matrices[op.operands.size() - 1]; }
+
   /// The same attributes and scratch, for a part of an op's work.
   [[nodiscard]] Call with(const std::array<Matrix, kMostOperands>& others) const {
     Call call = *this;

@@ -10,6 +10,7 @@ struct Family {
   std::string_view model_type;
   std::string_view transformers_class;
   Architecture (*describe)(const ConfigReader&);
+  const char* layers_key = "num_hidden_layers";
 };
 
 constexpr Family kFamilies[] = {
@@ -18,7 +19,7 @@ constexpr Family kFamilies[] = {
     {"qwen3", "Qwen3ForCausalLM", describe_qwen3},
     {"mistral", "MistralForCausalLM", describe_mistral},
     {"gpt_neox", "GPTNeoXForCausalLM", describe_gpt_neox},
-    {"gpt2", "GPT2LMHeadModel", describe_gpt2},
+    {"gpt2", "GPT2LMHeadModel", describe_gpt2, "n_layer"},
 };
 
 const Family& family_of(const ConfigReader& config) {
@@ -30,6 +31,23 @@ const Family& family_of(const ConfigReader& config) {
   config.reject("model_type", cat("this architecture is not supported, as no mixture-of-experts or "
                                   "vision model is; use a model of type ",
                                   known));
+}
+
+/// Sizes that are each within their limit can still make too large a model between them.
+void limit_weights(const ConfigReader& config, const Family& family, const Architecture& a) {
+  for (const auto& [key, rows] :
+       {std::pair{"vocab_size", a.vocabulary}, {"n_positions", a.positions}}) {
+    if (rows * a.hidden > limit::kTableWeights) {
+      config.reject(key, cat("with a hidden size of ", a.hidden, " its table has ", rows * a.hidden,
+                             " weights, and the limit is ", limit::kTableWeights));
+    }
+  }
+  if (const int64_t weights = a.layers * a.layer_weights(); weights > limit::kLayerWeights) {
+    config.reject(family.layers_key,
+                  cat("with a hidden size of ", a.hidden, ", ", a.heads, " heads of ", a.head_dim,
+                      " and an MLP of ", a.intermediate, " the layers have ", weights,
+                      " weights, and the limit is ", limit::kLayerWeights));
+  }
 }
 
 DType stored_dtype(const ConfigReader& config) {
@@ -66,7 +84,15 @@ Architecture read_architecture(const std::string& config_text) {
     }
   }
   if (!config.flag("is_causal", true)) config.reject("is_causal", "attention is always causal");
+  if (!config.object("per_layer_config").empty())
+    config.reject("per_layer_config", "all layers must have the same settings");
+  if (config.has("transformers_weights")) {
+    config.reject(
+        "transformers_weights",
+        "weights are read under their usual names only; rename that file, and remove this key");
+  }
   Architecture architecture = family.describe(config);
+  limit_weights(config, family, architecture);
   if (config.has("quantization_config")) read_quantisation(config, architecture);
   architecture.family = family.model_type;
   architecture.dtype = stored_dtype(config);

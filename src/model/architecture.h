@@ -74,7 +74,11 @@ struct Architecture {
   std::vector<int64_t> windows;  ///< By layer, as in AttentionAttrs; empty for none.
   /// Transformers gives this token's embedding no gradient from the input side; -1 for none.
   int64_t padding_id = -1;
-  std::vector<std::string> dropouts;  ///< Keys of the config that ask for one. None is applied.
+
+  // The probabilities of dropout, in training.
+  float embedding_dropout = 0;
+  float attention_dropout = 0;  ///< Of the weights, after the softmax.
+  float residual_dropout = 0;   ///< Of what attention and the MLP add to the residual stream.
 
   float initializer_range = 0;
   DType dtype = DType::F32;  ///< What the config says that its weights are stored as.

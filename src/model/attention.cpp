@@ -33,7 +33,22 @@ View reordered(Pass& pass, const std::string& name, const View& in, int64_t oute
 
 AttentionAttrs attrs_of(const Pass& pass, const DecoderLayer& layer) {
   return {pass.model.architecture.head_dim, pass.longest_row,
-          layer.window < pass.longest_row ? layer.window : 0};
+          layer.window < pass.longest_row ? layer.window : 0,
+          pass.training ? layer.attention_dropout.probability : 0};
+}
+
+/// The dropout keys of the rank's heads, if any. The backward derives them again.
+View head_keys(Pass& pass, const DecoderLayer& layer) {
+  if (!pass.drops(layer.attention_dropout)) return {};
+  const Model& model = pass.model;
+  const View keys = pass.builder.activation(layer.name + "head_keys", DType::I32,
+                                            pass.inputs.keys.rows, 2 * model.heads());
+  pass.builder.emit(
+      {.kind = OpKind::SplitKeys,
+       .operands = {pass.inputs.keys, keys},
+       .attrs = layer.attention_dropout,
+       .cut = Span{2 * model.architecture.heads, model.partition.tensor_ranks}.cut()});
+  return keys;
 }
 
 }  // namespace
@@ -57,7 +72,8 @@ Attended attention_forward(Pass& pass, const DecoderLayer& layer, const View& pr
   saved.logsumexp =
       builder.activation(layer.name + "logsumexp", DType::F32, projected.rows, pass.model.heads());
   builder.emit(OpKind::Attention,
-               {seen[0], seen[1], raw[2], pass.inputs.row_ends, saved.out, saved.logsumexp},
+               {seen[0], seen[1], raw[2], pass.inputs.row_ends, saved.out, saved.logsumexp,
+                head_keys(pass, layer)},
                attrs_of(pass, layer));
   return saved;
 }
@@ -72,7 +88,7 @@ View attention_backward(Pass& pass, const DecoderLayer& layer, const Attended& s
   const auto dseen = split_heads(pass.model, drotated);
   pass.builder.emit(OpKind::AttentionBackward,
                     {seen[0], seen[1], raw[2], pass.inputs.row_ends, saved.out, saved.logsumexp,
-                     dout, dseen[0], dseen[1], draw[2]},
+                     dout, dseen[0], dseen[1], draw[2], head_keys(pass, layer)},
                     attrs_of(pass, layer));
   rotate(pass, drotated, /*inverse=*/true);
   for (std::size_t i = 0; i < layer.head_norms.size(); ++i) {

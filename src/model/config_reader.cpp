@@ -1,6 +1,7 @@
 #include "model/config_reader.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -12,8 +13,19 @@ namespace {
 
 using nlohmann::json;
 
-/// Keeps every product of sizes well inside 64 bits, and every index inside 32.
-constexpr std::int64_t kLargestSize = 4 * 1024 * 1024;
+/// Copying or printing a value recurses, so a deep one would overflow the stack.
+constexpr int kDeepest = 64;
+
+std::string shown(const json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80);
+}
+
+bool nests_beyond(const json& value, int levels) {
+  if (!value.is_structured()) return false;
+  return levels == 0 || std::ranges::any_of(value, [&](const json& item) {
+           return nests_beyond(item, levels - 1);
+         });
+}
 
 }  // namespace
 
@@ -24,12 +36,14 @@ ConfigReader::ConfigReader(const std::string& text)
     : values_(
           std::make_shared<const json>(json::parse(text, nullptr, /*allow_exceptions=*/false))) {
   if (!values_->is_object()) throw InputError("the model's config is not a JSON object");
+  for (const auto& [key, value] : values_->items()) {
+    if (nests_beyond(value, kDeepest))
+      throw InputError(cat(shown(key), " is nested more than ", kDeepest, " levels deep"));
+  }
 }
 
 void ConfigReader::reject(const std::string& key, std::string_view problem) const {
-  const std::string value =
-      has(key) ? cat(" is ", values_->at(key).dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80))
-               : " is missing";
+  const std::string value = has(key) ? cat(" is ", shown(values_->at(key))) : " is missing";
   throw InputError(cat('"', prefix_, key, '"', value, ": ", problem));
 }
 
@@ -41,17 +55,20 @@ bool ConfigReader::has(const std::string& key) const {
   return mentions(key) && !values_->at(key).is_null();
 }
 
-std::int64_t ConfigReader::size(const std::string& key,
+std::int64_t ConfigReader::size(const std::string& key, std::int64_t most,
                                 std::optional<std::int64_t> fallback) const {
-  const std::int64_t value = integer(key, fallback.value_or(0));
-  if (value < 1 || value > kLargestSize)
-    reject(key, cat("expected a whole number from 1 to ", kLargestSize));
+  const bool whole = !has(key) || values_->at(key).is_number_integer();
+  const std::int64_t value = whole ? integer(key, fallback.value_or(0)) : 0;
+  if (value < 1 || value > most) reject(key, cat("expected a whole number from 1 to ", most));
   return value;
 }
 
 std::int64_t ConfigReader::integer(const std::string& key, std::int64_t fallback) const {
   if (!has(key)) return fallback;
   if (!values_->at(key).is_number_integer()) reject(key, "expected a whole number");
+  if (values_->at(key).is_number_unsigned())
+    return static_cast<std::int64_t>(
+        std::min<std::uint64_t>(values_->at(key).get<std::uint64_t>(), INT64_MAX));
   return values_->at(key).get<std::int64_t>();
 }
 
@@ -60,6 +77,7 @@ double ConfigReader::number(const std::string& key, std::optional<double> fallba
   if (!has(key) || !values_->at(key).is_number() || values_->at(key).get<double>() < 0) {
     reject(key, "expected a number of at least 0");
   }
+  if (values_->at(key).get<double>() > FLT_MAX) reject(key, "it is too large for fp32");
   return values_->at(key).get<double>();
 }
 

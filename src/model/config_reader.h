@@ -10,6 +10,25 @@
 
 namespace trimtab {
 
+/// The largest sizes that a config may give, as docs/models.md states them. They keep every product
+/// inside 64 bits, every index inside 32, and a job's program short enough to plan.
+namespace limit {
+
+inline constexpr std::int64_t kLayers = 1024;
+inline constexpr std::int64_t kHeads = 1024;
+inline constexpr std::int64_t kHeadDim = 4096;
+inline constexpr std::int64_t kHidden = 65536;
+inline constexpr std::int64_t kIntermediate = 1048576;
+/// Of the vocabulary, and of learned positions.
+inline constexpr std::int64_t kTableRows = 4194304;
+inline constexpr std::int64_t kTableWeights = std::int64_t{1} << 34U;
+/// Of all layers together.
+inline constexpr std::int64_t kLayerWeights = std::int64_t{1} << 40U;
+/// In a window, or in the context that RoPE is scaled for.
+inline constexpr std::int64_t kTokens = INT32_MAX;
+
+}  // namespace limit
+
 /// Typed access to an object of config.json. A null counts as absent, and a value of the wrong
 /// type is an InputError that names the key.
 class ConfigReader {
@@ -20,11 +39,11 @@ class ConfigReader {
   [[nodiscard]] bool empty() const;
   /// True if the key is written out, even as null.
   [[nodiscard]] bool mentions(const std::string& key) const;
-  /// A positive whole number; required unless there is a fallback.
-  [[nodiscard]] std::int64_t size(const std::string& key,
+  /// A whole number from 1 to `most`; required unless there is a fallback.
+  [[nodiscard]] std::int64_t size(const std::string& key, std::int64_t most,
                                   std::optional<std::int64_t> fallback = {}) const;
   [[nodiscard]] std::int64_t integer(const std::string& key, std::int64_t fallback) const;
-  /// A number of at least 0; required unless there is a fallback.
+  /// A number of at least 0 that fp32 can hold; required unless there is a fallback.
   [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
   [[nodiscard]] std::string text(const std::string& key, const std::string& fallback) const;

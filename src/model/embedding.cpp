@@ -47,12 +47,12 @@ View embedding_forward(Pass& pass) {
   }
   if (pass.model.positions)
     look_up(pass, *pass.model.positions, pass.inputs.positions, x, /*adding=*/true);
-  return sum_tokens(pass, x);
+  return sum_tokens(pass, pass.dropped(pass.model.embedding_dropout, x));
 }
 
 void embedding_backward(Pass& pass, const View& dy) {
   const WordTable& table = pass.model.embedding;
-  const View dx = gather_tokens(pass, dy);
+  const View dx = pass.dropped(pass.model.embedding_dropout, gather_tokens(pass, dy));
   for (const ParameterId slice : table.slices)
     look_up_backward(pass, slice, pass.inputs.ids, dx, pass.model.architecture.padding_id);
   if (table.lora) {

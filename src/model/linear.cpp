@@ -29,6 +29,32 @@ void accumulate(Pass& pass, const View& a, const View& b, const View& out, Matmu
   pass.builder.emit(OpKind::Matmul, {a, b, {}, out, out}, attrs);
 }
 
+/// The outputs, or the rank's term of them, with those of the adapters.
+LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_bias,
+                     const View& addend) {
+  LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
+  for (const Projection& projection : linear.projections) {
+    const View weight = pass.weights.value(projection.weight);
+    const View y = result.y.columns(projection.first_output, projection.outputs);
+    const View bias = with_bias ? pass.weights.value(projection.bias) : View{};
+    pass.builder.emit(OpKind::Matmul, {x, weight, bias, addend, y},
+                      MatmulAttrs{.transpose_b = !pass.model.architecture.transposed});
+  }
+  for (const Lora& lora : linear.loras) {
+    const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
+    const View b = pass.weights.value(lora.b);
+    accumulate(pass, reduced, b, result.y.columns(lora.first_output, b.rows.capacity),
+               {.transpose_b = true, .alpha = lora.scale});
+    result.reduced.push_back(reduced);
+  }
+  return result;
+}
+
+/// Of a layer with one projection.
+View bias_of(Pass& pass, const Linear& linear) {
+  return pass.weights.value(linear.projections.front().bias);
+}
+
 }  // namespace
 
 View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys) {
@@ -55,35 +81,37 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
 }
 
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, const View& residual) {
-  // The cuda set adds the residual in the pass of the norm that follows.
-  const bool adds_later =
-      linear.partial || (residual && pass.builder.program().target.kernels == Kernels::Cuda);
-  LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
-  for (const Projection& projection : linear.projections) {
-    const View weight = pass.weights.value(projection.weight);
-    const View y = result.y.columns(projection.first_output, projection.outputs);
-    const View bias = adds_later ? View{} : pass.weights.value(projection.bias);
-    pass.builder.emit(OpKind::Matmul, {x, weight, bias, adds_later ? View{} : residual, y},
-                      MatmulAttrs{.transpose_b = !pass.model.architecture.transposed});
+  if (!pass.drops(linear.dropout)) {
+    // The cuda set adds the residual in the pass of the norm that follows.
+    const bool adds_later =
+        linear.partial || (residual && pass.builder.program().target.kernels == Kernels::Cuda);
+    LinearResult result = project(pass, linear, x, !adds_later, adds_later ? View{} : residual);
+    if (linear.partial) result.y = sum_tokens(pass, result.y);
+    if (adds_later)
+      pass.builder.emit(OpKind::Residual, {result.y, bias_of(pass, linear), residual});
+    return result;
   }
-  for (const Lora& lora : linear.loras) {
-    const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
-    const View b = pass.weights.value(lora.b);
-    accumulate(pass, reduced, b, result.y.columns(lora.first_output, b.rows.capacity),
-               {.transpose_b = true, .alpha = lora.scale});
-    result.reduced.push_back(reduced);
+
+  LinearResult result = project(pass, linear, x, !linear.partial, {});
+  if (!linear.partial) {
+    result.y = pass.dropped(linear.dropout, result.y, residual);
+    return result;
   }
-  if (linear.partial) result.y = sum_tokens(pass, result.y);
-  if (adds_later) {
-    const View bias = pass.weights.value(linear.projections.front().bias);
-    pass.builder.emit(OpKind::Residual, {result.y, bias, residual});
+  // Each rank drops its own term, in which it has all tokens. The bias belongs to the first rank's.
+  if (const View bias = bias_of(pass, linear)) {
+    pass.builder.emit({.kind = OpKind::Residual,
+                       .operands = {result.y, bias, {}},
+                       .copies = pass.model.partition.tensor_ranks});
   }
+  result.y = sum_tokens(pass, pass.dropped(linear.dropout, result.y));
+  pass.builder.emit(OpKind::Residual, {result.y, {}, residual});
   return result;
 }
 
 View linear_backward(Pass& pass, const Linear& linear, const View& x,
                      const std::vector<View>& reduced, const View& doutput) {
-  const View dy = linear.partial ? gather_tokens(pass, doutput) : doutput;
+  const View dy =
+      pass.dropped(linear.dropout, linear.partial ? gather_tokens(pass, doutput) : doutput);
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
   for (const Projection& projection : linear.projections) {
     const bool transposed = pass.model.architecture.transposed;

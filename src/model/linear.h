@@ -13,8 +13,8 @@ struct LinearResult {
   std::vector<View> reduced;  ///< dropout(x) A' of each adapter, kept for the backward.
 };
 
-/// `residual`, if given, is added to y. x has all tokens, and so has y unless the layer is partial:
-/// then it is summed over the tensor group, and is part of the residual stream.
+/// `residual`, if given, is added to y after any dropout. x has all tokens, and so has y unless the
+/// layer is partial: then it is summed over the tensor group, and is part of the residual stream.
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x,
                             const View& residual = {});
 

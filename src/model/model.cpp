@@ -54,6 +54,7 @@ class ModelBuilder {
                                       matrix({a_.positions, ranks_}, {a_.hidden}));
       list_.end_block();
     }
+    model_.embedding_dropout = dropout(a_.embedding_dropout, a_.hidden);
     for (int64_t i = 0; i < a_.layers; ++i) {
       model_.layers.push_back(layer(i));
       list_.end_block();
@@ -126,6 +127,11 @@ class ModelBuilder {
     return norm;
   }
 
+  DropoutAttrs dropout(float probability, int64_t channels) {
+    const std::uint32_t next = base_channels_ + static_cast<std::uint32_t>(channels);
+    return {probability, std::exchange(base_channels_, next)};
+  }
+
   [[nodiscard]] bool stored_alike(ParameterId first, ParameterId second) const {
     const auto traits = [&](ParameterId id) {
       const Parameter& parameter = model_.parameter(id);
@@ -174,8 +180,8 @@ class ModelBuilder {
 
   std::optional<Lora> adapter(const Module& module, Span inputs, int64_t first_output) {
     model_.linear_modules.push_back(module.name);
-    const std::uint32_t first_channel = dropout_channels_;
-    dropout_channels_ += static_cast<std::uint32_t>(inputs.total);
+    const std::uint32_t first_channel = lora_channels_;
+    lora_channels_ += static_cast<std::uint32_t>(inputs.total);
     const auto claimed = unclaimed_.extract(module.name);
     if (!claimed) return {};
     const LoraTarget& target = claimed.mapped();
@@ -236,6 +242,10 @@ class ModelBuilder {
     if (!names.gate.empty()) widening.insert(widening.begin(), {prefix + names.gate, {wide}});
     layer.mlp_in = linear(prefix + "mlp_in", widening, hidden, a_.mlp_bias);
     layer.down = linear(prefix + "down", {{prefix + names.down, {hidden}}}, wide, a_.mlp_bias);
+
+    layer.attention_dropout = dropout(a_.attention_dropout, 2 * a_.heads);
+    layer.attention_out.dropout = dropout(a_.residual_dropout, a_.hidden);
+    layer.down.dropout = dropout(a_.residual_dropout, a_.hidden);
     return layer;
   }
 
@@ -245,7 +255,9 @@ class ModelBuilder {
   Architecture& a_ = model_.architecture;
   ParameterList list_;
   std::map<std::string, LoraTarget> unclaimed_;
-  std::uint32_t dropout_channels_ = 0;
+  // The next channels for the adapters' dropouts, and for those of the model itself.
+  std::uint32_t lora_channels_ = 0;
+  std::uint32_t base_channels_ = 1U << 31U;
 };
 
 }  // namespace

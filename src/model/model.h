@@ -49,6 +49,7 @@ struct Linear {
   /// A tensor group has cut its inputs, so that each rank gets a term of the outputs. Otherwise a
   /// tensor group cuts the outputs, and each rank gets a term of the input's gradient.
   bool partial = false;
+  DropoutAttrs dropout;  ///< Of the outputs, before a residual is added.
 };
 
 struct Norm {
@@ -63,6 +64,7 @@ struct DecoderLayer {
   Linear qkv;
   std::vector<ParameterId> head_norms;  ///< Of the queries and of the keys, or none.
   int64_t window = 0;
+  DropoutAttrs attention_dropout;  ///< Two channels give a head its key.
   Linear attention_out;
   Norm mlp_norm;
   Linear mlp_in;  ///< The gate, if there is one, and up.
@@ -88,6 +90,7 @@ struct Model {
 
   WordTable embedding;
   std::optional<ParameterId> positions;
+  DropoutAttrs embedding_dropout;
   std::vector<DecoderLayer> layers;
   Norm final_norm;
   WordTable head;

@@ -38,6 +38,21 @@ struct Pass {
   int64_t longest_row;
   bool training;
   Inputs inputs;
+
+  [[nodiscard]] bool drops(const DropoutAttrs& dropout) const {
+    return training && dropout.probability > 0;
+  }
+
+  /// mask x + addend in a new buffer, or just x if nothing is dropped. x has all tokens. As dropout
+  /// is linear, x may be a rank's term of a sum, and the backward is the same.
+  [[nodiscard]] View dropped(const DropoutAttrs& dropout, const View& x,
+                             const View& addend = {}) const {
+    if (!drops(dropout)) return x;
+    const View out =
+        builder.activation_like(builder.program().buffer(x.buffer).name + ".dropped", x);
+    builder.emit(OpKind::Dropout, {x, inputs.keys, addend, out}, dropout);
+    return out;
+  }
 };
 
 }  // namespace trimtab

@@ -12,7 +12,8 @@ namespace {
 double positive(const ConfigReader& place, const std::string& key,
                 std::optional<double> fallback = {}) {
   const double value = place.number(key, fallback);
-  if (value <= 0) place.reject(key, "expected a positive number");
+  // A smaller base or factor could make an angle overflow.
+  if (value < 1e-6) place.reject(key, "expected a number of at least 1e-6");
   return value;
 }
 
@@ -27,9 +28,10 @@ void slow_down(Rope& rope, double factor, const Kept& kept) {
 
 double original_context(const ConfigReader& config, const ConfigReader& scaling) {
   const std::string key = "original_max_position_embeddings";
-  if (config.has(key)) return static_cast<double>(config.size(key));
-  return static_cast<double>(scaling.has(key) ? scaling.size(key)
-                                              : config.size("max_position_embeddings"));
+  if (config.has(key)) return static_cast<double>(config.size(key, limit::kTokens));
+  return static_cast<double>(scaling.has(key)
+                                 ? scaling.size(key, limit::kTokens)
+                                 : config.size("max_position_embeddings", limit::kTokens));
 }
 
 /// Slows the frequencies whose wavelength exceeds the original context, with a smooth transition.
@@ -47,9 +49,10 @@ void scale_llama3(const ConfigReader& config, const ConfigReader& scaling, Rope&
 /// The same with a transition that is linear in the channel, and with sharper attention.
 void scale_yarn(const ConfigReader& config, const ConfigReader& scaling, double theta, Rope& rope) {
   const double context = original_context(config, scaling);
-  const double factor = scaling.has("factor")
-                            ? positive(scaling, "factor")
-                            : static_cast<double>(config.size("max_position_embeddings")) / context;
+  const double factor =
+      scaling.has("factor")
+          ? positive(scaling, "factor")
+          : static_cast<double>(config.size("max_position_embeddings", limit::kTokens)) / context;
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto pair_that_turns = [&](const char* key, double fallback) {
     const double turns = scaling.number(key, 0) > 0 ? scaling.number(key) : fallback;
@@ -81,6 +84,9 @@ Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults&
   // Transformers 4 has rope_scaling and top-level keys; 5 merges them into rope_parameters.
   const ConfigReader scaling =
       config.object(config.object("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
+  for (const char* key : {"full_attention", "sliding_attention"}) {
+    if (scaling.has(key)) scaling.reject(key, "all layers must have the same RoPE");
+  }
   const auto place_of = [&](const char* key) { return scaling.has(key) ? scaling : config; };
   const double theta = positive(place_of("rope_theta"), "rope_theta", defaults.theta);
   const char* share_key = "partial_rotary_factor";
@@ -107,6 +113,7 @@ Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults&
   } else if (type == "llama3") {
     scale_llama3(config, scaling, rope);
   } else if (type == "yarn") {
+    if (theta <= 1) place_of("rope_theta").reject("rope_theta", "YaRN needs a number above 1");
     scale_yarn(config, scaling, theta, rope);
   } else if (type != "default") {
     scaling.reject(key, "only default, linear, llama3 and yarn RoPE are supported");

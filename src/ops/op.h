@@ -33,6 +33,7 @@ enum class OpKind : std::uint8_t {
   Matmul,
   ColumnSum,
   Dropout,
+  SplitKeys,
   Residual,
   RmsNorm,
   ResidualNorm,
@@ -108,8 +109,8 @@ struct MatmulAttrs {
   float alpha = 1;
 };
 struct DropoutAttrs {
-  float probability;
-  std::uint32_t first_channel;  ///< Each module has its own range, and so its own masks.
+  float probability = 0;
+  std::uint32_t first_channel = 0;  ///< Each module has its own range, and so its own masks.
 };
 struct NormAttrs {
   float epsilon;
@@ -126,6 +127,7 @@ struct AttentionAttrs {
   int64_t head_dim;
   int64_t longest_row;
   int64_t window = 0;  ///< If positive, a query sees only this many keys, its own included.
+  float dropout = 0;   ///< The probability that a weight is dropped, after the softmax.
 };
 struct TransposeHeadsAttrs {
   int64_t outer;

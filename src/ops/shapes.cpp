@@ -207,6 +207,13 @@ void dropout(const Op& op) {
   expect_like("out", out, in);
 }
 
+void split_keys(const Op& op) {
+  attrs_of<DropoutAttrs>(op);
+  const auto [keys, out] = operands_of<2>(op);
+  expect("keys", keys, DType::I32, out.rows, 2);
+  expect("out", out, DType::I32, out.rows, out.cols);
+}
+
 void residual(const Op& op) {
   const auto [x, bias, addend] = operands_of<3>(op);
   expect_real("x", x);
@@ -298,6 +305,11 @@ void attention(const Op& op) {
   expect("row_ends", row_ends, DType::I32, {row_ends.rows.capacity, Symbol::Rows}, 1);
   expect_like("out", out, q);
   expect("logsumexp", logsumexp, DType::F32, q.rows, q.cols / attrs.head_dim);
+  const View& head_keys = op.operands.back();
+  require(attrs.dropout >= 0 && attrs.dropout < 1, "the probability must be in [0, 1)");
+  require(static_cast<bool>(head_keys) == (attrs.dropout > 0),
+          "dropout and head_keys come together");
+  expect("head_keys", head_keys, DType::I32, q.rows, 2 * logsumexp.cols);
 }
 
 void attention_backward(const Op& op) {

@@ -31,6 +31,7 @@ void scatter_add_rows(const Op& op);
 void matmul(const Op& op);
 void column_sum(const Op& op);
 void dropout(const Op& op);
+void split_keys(const Op& op);
 void residual(const Op& op);
 void rms_norm(const Op& op);
 void residual_norm(const Op& op);

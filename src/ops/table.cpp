@@ -66,6 +66,9 @@ std::vector<OpSpec> make_table() {
       {OpKind::Dropout, "dropout", Kernel,
        {{"in", Read}, {"keys", Read}, {"addend", Addend, kOptional}, {"out", Write}},
        shapes::dropout},
+      // out[i][j] = the random word of token i for channel j. Two make the key of a head.
+      {OpKind::SplitKeys, "split_keys", Kernel, {{"keys", Read}, {"out", Write}},
+       shapes::split_keys},
       // x += bias + addend
       {OpKind::Residual, "residual", Kernel,
        {{"x", Update}, {"bias", Read, kOptional}, {"addend", Read, kOptional}}, shapes::residual},
@@ -102,14 +105,16 @@ std::vector<OpSpec> make_table() {
       // Rotates channel i of each head with that half the table's width further on. The inverse is
       // the backward.
       {OpKind::Rope, "rope", Kernel, {{"x", Update}, {"table", Read}}, shapes::rope},
-      // Causal attention within each packed row. Heads share keys and values in groups.
+      // Causal attention within each packed row. Heads share keys and values in groups. Dropout
+      // masks a query's weights by its head's own of the head_keys, with the positions in the row
+      // for channels.
       {OpKind::Attention, "attention", Kernel,
        {{"q", Read}, {"k", Read}, {"v", Read}, {"row_ends", Read}, {"out", Write},
-        {"logsumexp", Write}}, shapes::attention},
+        {"logsumexp", Write}, {"head_keys", Read, kOptional}}, shapes::attention},
       {OpKind::AttentionBackward, "attention_backward", Kernel,
        {{"q", Read}, {"k", Read}, {"v", Read}, {"row_ends", Read}, {"out", Read},
-        {"logsumexp", Read}, {"dout", Read}, {"dq", Write}, {"dk", Write}, {"dv", Write}},
-       shapes::attention_backward},
+        {"logsumexp", Read}, {"dout", Read}, {"dq", Write}, {"dk", Write}, {"dv", Write},
+        {"head_keys", Read, kOptional}}, shapes::attention_backward},
       // out = silu(gate) up, for gate_up = [gate, up]
       {OpKind::SwiGlu, "swiglu", Kernel, {{"gate_up", Read}, {"out", Write}}, shapes::swiglu},
       // Replaces gate_up by its gradient.

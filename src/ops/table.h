@@ -43,7 +43,7 @@ struct OpSpec {
   void (*check_shapes)(const Op&);
 };
 
-inline constexpr std::size_t kMostOperands = 10;
+inline constexpr std::size_t kMostOperands = 11;
 
 const OpSpec& spec_of(OpKind kind);
 

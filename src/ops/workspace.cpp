@@ -146,6 +146,41 @@ Workspace aten_attention(const Op& op, int64_t threads) {
           4 * (q + 2 * k + statistics + 2 * threads * block)};
 }
 
+/// What the caching allocator hands out for a tensor, at most.
+int64_t gpu_block_bytes(int64_t bytes) { return round_up(bytes, bytes <= kMiB ? 512 : 2 * kMiB); }
+
+/// No library's attention takes a given dropout mask, so the aten set works out the weights of all
+/// heads for a tile of queries at a time.
+Workspace dropout_attention(const Op& op, Device device) {
+  const auto& attrs = std::get<AttentionAttrs>(op.attrs);
+  const auto [q, k] = operands_of<2>(op);
+  const int64_t tokens = q.rows.capacity;
+  const int64_t heads = q.cols / attrs.head_dim;
+  const int64_t reach = keys_seen(attrs, 1);
+  const int64_t elements = device == Device::Cpu ? tile::kAtenElements : tile::kGpuElements;
+  const int64_t queries = std::clamp<int64_t>(elements / (heads * (reach + tile::kAtenRows)), 1,
+                                              min(tokens, tile::kAtenRows));
+  const int64_t pairs = queries * min(tokens, reach + queries - 1);
+  const int64_t block = queries * q.cols;
+  const int64_t all = tokens * k.cols;
+  Workspace workspace{{{"queries", block},
+                       {"keys", all},
+                       {"values", all},
+                       {"mask", heads * pairs},
+                       {"scores", heads * pairs},
+                       {"positions", pairs}}};
+  if (op.kind == OpKind::AttentionBackward) {
+    workspace.scratch.insert(
+        workspace.scratch.end(),
+        {{"dout", block}, {"dscores", heads * pairs}, {"dkeys", all}, {"dvalues", all}});
+  }
+  // What a query does not see, integers that place each token in its row, and sums for each head.
+  for (const int64_t bytes : {pairs, pairs, 4 * tokens, 4 * tokens, 4 * tokens, 4 * tokens + 4,
+                              4 * heads * queries, 4 * heads * queries})
+    workspace.library_bytes += device == Device::Cpu ? bytes : gpu_block_bytes(bytes);
+  return workspace;
+}
+
 /// The mean of each token, which a LayerNorm's fused backward keeps for the weight's gradient.
 ScratchPart token_means(const Op& op) {
   return {"means", op.operands[6] ? op.operands[0].rows.capacity : 0};
@@ -155,9 +190,6 @@ int64_t block_rows(int64_t cols, Device device) {
   if (device == Device::Cpu) return tile::kAtenRows;
   return std::clamp<int64_t>(tile::kGpuElements / cols, tile::kPartialSums, 8192);
 }
-
-/// What the caching allocator hands out for a tensor, at most.
-int64_t gpu_block_bytes(int64_t bytes) { return round_up(bytes, bytes <= kMiB ? 512 : 2 * kMiB); }
 
 Workspace gpu_attention(const Op& op) {
   const auto of = [&](bool flash) {
@@ -217,6 +249,8 @@ Workspace aten_workspace(const Op& op, const Target& target) {
       return {blocks(1, op.operands[2])};
     case OpKind::Dropout:
       return {blocks(2, first), 4 * first.cols};
+    case OpKind::SplitKeys:
+      return {blocks(1, op.operands[1]), 4 * op.operands[1].cols};
     case OpKind::ColumnSum:
     case OpKind::RmsNorm:
     case OpKind::LayerNorm:
@@ -230,6 +264,7 @@ Workspace aten_workspace(const Op& op, const Target& target) {
       return {blocks(2, first)};
     case OpKind::Attention:
     case OpKind::AttentionBackward:
+      if (op.operands.back()) return dropout_attention(op, target.device);
       return on_cpu ? aten_attention(op, target.threads) : gpu_attention(op);
     case OpKind::SwiGlu:
       return {blocks(2, op.operands[1])};

@@ -34,7 +34,9 @@ target_compile_options(cuda_on_host PRIVATE
 set_source_files_properties(emulation/fibers.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
 target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
-add_test_program(kernel_tests doctor_test.cpp formulas_test.cpp kernels_test.cpp emulation/cuda_only_ops.cpp)
+add_test_program(kernel_tests
+  attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp kernels_test.cpp matmul_test.cpp
+  emulation/cuda_only_ops.cpp)
 target_link_libraries(kernel_tests PRIVATE cuda_on_host)
 target_compile_options(kernel_tests PRIVATE -O0)  # quicker to build, and its time goes to the kernels
 

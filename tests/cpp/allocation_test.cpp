@@ -132,12 +132,14 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
   }
 }
 
-TEST_CASE("nor do NF4 weights, LayerNorm, GELU, normed heads and windows") {
+TEST_CASE("nor do NF4 weights, LayerNorm, GELU, normed heads, windows and dropout") {
   const RowFile file = random_rows({200, 31, 90});
   const RowList rows = {0, 1, 2};
   for (const Kernels kernels : {Kernels::Cpu, Kernels::Aten}) {
     for (const auto& [family, module] :
          {std::pair{R"("gpt_neox")", "gpt_neox.layers.0.attention.query_key_value"},
+          {R"("gpt_neox", "attention_dropout": 0.1, "hidden_dropout": 0.1)",
+           "gpt_neox.layers.0.mlp.dense_4h_to_h"},
           {R"("qwen3", "head_dim": 16)", "model.layers.0.self_attn.k_proj"},
           {R"("mistral", "sliding_window": 70)", "model.layers.0.self_attn.k_proj"}}) {
       INFO("kernels ", index_of(kernels), ", ", std::string(family));

@@ -1,4 +1,4 @@
-// The sets against each other, and the oracle against plain fp64 formulas and their autograd.
+// The sets against the float64 reference, and that against ATen's own functions and autograd.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -16,7 +16,7 @@ using enum DType;
 /// Calls body(dtype, rows, cols) for sizes that leave tails, fill vectors and span several blocks.
 template <class Body>
 void for_sizes(const Body& body) {
-  at::manual_seed(0);
+  seed_inputs();
   for (const DType dtype : {F32, BF16, F16}) {
     for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>{0, 8},
                                      {1, 6},
@@ -42,13 +42,12 @@ TEST_CASE("LayerNorm and its gradients") {
     const Operand addend = tokens(rows, cols, dtype);
     const Operand weight = fixed(1, cols);
     const Operand bias = fixed(1, cols);
-    const auto forward = check_sets_agree(OpKind::LayerNorm, {x, weight, x, tokens(rows, 1), bias},
-                                          NormAttrs{0.25F});
+    const auto forward =
+        check_sets(OpKind::LayerNorm, {x, weight, x, tokens(rows, 1), bias}, NormAttrs{0.25F});
     const Operand rstd = like(tokens(rows, 1), forward[3]);
-    const auto alone =
-        check_sets_agree(OpKind::LayerNormBackward, {dy, x, weight, rstd, {}, x, {}});
+    const auto alone = check_sets(OpKind::LayerNormBackward, {dy, x, weight, rstd, {}, x, {}});
     const auto adding =
-        check_sets_agree(OpKind::LayerNormBackward, {dy, x, weight, rstd, addend, x, bias});
+        check_sets(OpKind::LayerNormBackward, {dy, x, weight, rstd, addend, x, bias});
 
     const at::Tensor in = leaf(x);
     const at::Tensor w = leaf(weight);
@@ -69,10 +68,9 @@ TEST_CASE("the norm of each head, and its gradients") {
     const Operand weight = fixed(1, dim);
     const Operand dweight = fixed(1, dim);
     const auto forward =
-        check_sets_agree(OpKind::HeadNorm, {x, weight, x, tokens(rows, heads)}, NormAttrs{0.25F});
+        check_sets(OpKind::HeadNorm, {x, weight, x, tokens(rows, heads)}, NormAttrs{0.25F});
     const Operand rstd = like(tokens(rows, heads), forward[3]);
-    const auto backward =
-        check_sets_agree(OpKind::HeadNormBackward, {dy, x, weight, rstd, x, dweight});
+    const auto backward = check_sets(OpKind::HeadNormBackward, {dy, x, weight, rstd, x, dweight});
 
     const at::Tensor in = leaf(x);
     const at::Tensor w = leaf(weight);
@@ -86,11 +84,11 @@ TEST_CASE("the norm of each head, and its gradients") {
   });
 }
 
-TEST_CASE("the oracle declares its numbers for each of many heads") {
+TEST_CASE("the aten set declares its numbers for each of many heads") {
   const Operand x = tokens(tile::kAtenRows, 200);
   const Operand rstd = tokens(tile::kAtenRows, 100);
-  run_op(oracle_bench(), OpKind::HeadNorm, {x, fixed(1, 2), x, rstd}, NormAttrs{0.25F});
-  run_op(oracle_bench(), OpKind::HeadNormBackward, {x, x, fixed(1, 2), rstd, x, {}}, {});
+  run_op(aten_bench(), OpKind::HeadNorm, {x, fixed(1, 2), x, rstd}, NormAttrs{0.25F});
+  run_op(aten_bench(), OpKind::HeadNormBackward, {x, x, fixed(1, 2), rstd, x, {}}, {});
 }
 
 TEST_CASE("GELU in both forms, and its gradient") {
@@ -102,9 +100,8 @@ TEST_CASE("GELU in both forms, and its gradient") {
       const at::Tensor in = leaf(x);
       const at::Tensor y = at::gelu(in, by_tanh ? "tanh" : "none");
       y.mul(wide(dy)).sum().backward();
-      check_close(check_sets_agree(OpKind::Gelu, {x, x}, GeluAttrs{by_tanh})[1], y);
-      check_close(check_sets_agree(OpKind::GeluBackward, {x, dy}, GeluAttrs{by_tanh})[0],
-                  in.grad());
+      check_close(check_sets(OpKind::Gelu, {x, x}, GeluAttrs{by_tanh})[1], y);
+      check_close(check_sets(OpKind::GeluBackward, {x, dy}, GeluAttrs{by_tanh})[0], in.grad());
     }
   });
 }
@@ -115,13 +112,13 @@ TEST_CASE("heads change their order") {
     std::vector<at::Tensor> heads;
     for (const int64_t head : {0, 3, 1, 4, 2, 5})
       heads.push_back(x.values.narrow(1, head * dim, dim));
-    CHECK(check_sets_agree(OpKind::TransposeHeads, {x, x}, TransposeHeadsAttrs{2, dim})[1].equal(
+    CHECK(check_sets(OpKind::TransposeHeads, {x, x}, TransposeHeadsAttrs{2, dim})[1].equal(
         at::cat(heads, 1)));
   });
 }
 
 TEST_CASE("a scaled RoPE on the first channels of each head") {
-  at::manual_seed(0);
+  seed_inputs();
   const Operand positions = integers(at::arange(5).unsqueeze(1));
   // Halves and heads that are whole vectors, and each that is not.
   for (const auto& [half, dim] : {std::pair<int64_t, int64_t>{8, 32}, {8, 21}, {3, 16}}) {
@@ -129,8 +126,8 @@ TEST_CASE("a scaled RoPE on the first channels of each head") {
     for (int64_t j = 1; j <= half; ++j) frequencies.push_back(0.125F * static_cast<float>(j));
     const at::Tensor angles = wide(positions) * at::tensor(frequencies);
     Operand table = tokens(5, 2 * half);
-    table.values = check_sets_agree(OpKind::RopeTable, {positions, table},
-                                    RopeTableAttrs{frequencies, 1.5F})[1];
+    table.values =
+        check_sets(OpKind::RopeTable, {positions, table}, RopeTableAttrs{frequencies, 1.5F})[1];
     for (const DType dtype : {F32, BF16}) {
       const Operand x = tokens(5, 3 * dim, dtype);
       const at::Tensor in = leaf(x);
@@ -143,8 +140,8 @@ TEST_CASE("a scaled RoPE on the first channels of each head") {
       }
       const at::Tensor y = at::cat(parts, 1);
       y.mul(wide(x)).sum().backward();
-      check_close(check_sets_agree(OpKind::Rope, {x, table}, RopeAttrs{false, dim})[0], y);
-      check_close(check_sets_agree(OpKind::Rope, {x, table}, RopeAttrs{true, dim})[0], in.grad());
+      check_close(check_sets(OpKind::Rope, {x, table}, RopeAttrs{false, dim})[0], y);
+      check_close(check_sets(OpKind::Rope, {x, table}, RopeAttrs{true, dim})[0], in.grad());
     }
   }
 }
@@ -169,12 +166,11 @@ at::Tensor unpacked(const Nf4Layout& layout, const Operand& packed) {
   return at::tensor(values);
 }
 
-void check_unpacking(const Nf4Layout& layout, const Operand& out, std::vector<Bench> sets) {
+void check_unpacking(const Nf4Layout& layout, const Operand& out, const std::vector<Bench>& sets) {
   INFO(layout.elements, " ", layout.block, " ", layout.nested_block, " ",
        std::string(name_of(out.dtype)));
   const Operand packed = random_nf4(layout);
   const at::Tensor expected = unpacked(layout, packed).to(out.values.dtype());
-  sets.push_back(oracle_bench());
   for (const Bench& bench : sets) {
     INFO(label_of(bench));
     CHECK(run_op(bench, OpKind::Dequantize, {packed, out}, layout)[1].flatten().equal(expected));
@@ -182,7 +178,7 @@ void check_unpacking(const Nf4Layout& layout, const Operand& out, std::vector<Be
 }
 
 TEST_CASE("every set unpacks NF4 to the same bits") {
-  at::manual_seed(0);
+  seed_inputs();
   using Sizes = std::pair<int64_t, int64_t>;
   for (const DType dtype : {F32, BF16, F16}) {
     for (const auto& [rows, cols] : {Sizes{1, 1}, {7, 93}, {8, 136}}) {
@@ -194,16 +190,17 @@ TEST_CASE("every set unpacks NF4 to the same bits") {
     misaligned.offset = 1;
     check_unpacking({128, 64, 0}, misaligned, benches());
   }
-  // More than a piece of the oracle's, and enough for several threads.
+  // More than a piece of the aten set's, and enough for several threads.
   constexpr int64_t kLarge = tile::kAtenElements + 16384 + 77;
   for (const int64_t nested : {int64_t{0}, int64_t{16384}, 2 * tile::kAtenElements})
-    check_unpacking({kLarge, 64, nested}, fixed(1, kLarge, BF16), {benches().front()});
+    check_unpacking({kLarge, 64, nested}, fixed(1, kLarge, BF16),
+                    {benches().front(), aten_bench()});
 }
 
 TEST_CASE("NF4 blocks that the kernels would misread are refused") {
   for (const Nf4Layout& layout : {Nf4Layout{96, 48}, {96, 8, 24}, {96, 8, 4}}) {
     CHECK_THROWS_WITH(
-        run_trial(oracle_bench(), OpKind::Dequantize, {random_nf4(layout), fixed(1, 96)}, layout),
+        run_trial(aten_bench(), OpKind::Dequantize, {random_nf4(layout), fixed(1, 96)}, layout),
         doctest::Contains("powers of two"));
   }
 }

@@ -5,12 +5,15 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <dlfcn.h>
 #include <doctest/doctest.h>
 
+#include <map>
+
 #include "kernels/aten/tensors.h"
-#include "kernels/check/trial.h"
+#include "kernels/check/reference.h"
 
 namespace trimtab::cuda::host {
 void fuse_kernels(KernelSet& set);
@@ -22,6 +25,12 @@ inline constexpr int kThreads = 3;
 
 /// Of a CUDA build of torch. It has to be loaded before ATen first asks for a card.
 inline void* const torch_cuda = dlopen("libtorch_cuda.so", RTLD_LAZY);
+
+/// `kernel_tests --rand-seed=N` tries other inputs, and must pass for any.
+inline void seed_inputs() {
+  at::set_num_threads(kThreads);
+  at::manual_seed(doctest::getContextOptions()->rand_seed);
+}
 
 inline Operand fixed(int64_t rows, int64_t cols, DType dtype = DType::F32) {
   return {at::randn({rows, cols}).to(aten::scalar_type(dtype)), dtype};
@@ -35,6 +44,14 @@ inline Operand tokens(int64_t rows, int64_t cols, DType dtype = DType::F32) {
 
 inline Operand integers(const at::Tensor& values, Symbol symbol = Symbol::Tokens) {
   return {values.to(at::kInt), DType::I32, symbol};
+}
+
+inline Operand indices(int64_t rows, int64_t below) {
+  return integers(at::randint(below, {rows, 1}));
+}
+
+inline Operand random_keys(int64_t rows, int64_t count = 1) {
+  return integers(at::randint(INT32_MIN, INT32_MAX, {rows, 2 * count}, at::kLong));
 }
 
 inline Operand in_place(Operand addend) {
@@ -55,12 +72,16 @@ inline Bench emulated(Kernels kernels, bool flash = true) {
   return bench;
 }
 
-/// Each build of the cpu set, and a GPU's two sets: emulated, and on the card if there is one.
+inline Bench aten_bench() { return {aten_kernels(), {Device::Cpu, Kernels::Aten, kThreads}}; }
+
+/// Each build of the cpu set, the aten set, and a GPU's two sets: emulated, and on the card if
+/// there is one.
 inline std::vector<Bench> benches() {
   at::set_num_threads(kThreads);
   std::vector<Bench> all;
   for (const KernelSet& set : cpu_kernel_sets())
     all.push_back({set, {Device::Cpu, Kernels::Cpu, kThreads}});
+  all.push_back(aten_bench());
   for (const Kernels kernels : {Kernels::Aten, Kernels::Cuda}) all.push_back(emulated(kernels));
   if (!has_card()) return all;
   for (const Kernels kernels : {Kernels::Aten, Kernels::Cuda}) {
@@ -75,39 +96,55 @@ inline std::string label_of(const Bench& bench) {
   return std::string(bench.set.name) + (bench.target.device == Device::Cuda ? place : "");
 }
 
+inline Trial checked_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
+                           const Attrs& attrs) {
+  Trial trial = run_trial(bench, kind, operands, attrs);
+  CHECK(trial.allocated <= trial.declared);
+  CHECK(trial.margins_intact);
+  return trial;
+}
+
 /// Returns the operands after the op.
 inline std::vector<at::Tensor> run_op(const Bench& bench, OpKind kind,
                                       const std::vector<Operand>& operands, const Attrs& attrs) {
-  const Trial trial = run_trial(bench, kind, operands, attrs);
-  CHECK(trial.allocated <= trial.declared);
-  CHECK(trial.margins_intact);
-  return trial.results;
+  return checked_trial(bench, kind, operands, attrs).results;
 }
 
-/// The distance, relative to the size of `expected`, within what rounding to the dtype explains.
-inline void check_close(const at::Tensor& actual, const at::Tensor& expected, bool narrow = false) {
-  CHECK(relative_error(actual, expected) <= (narrow || actual.element_size() == 2 ? 6e-3 : 3e-6));
+/// The distance, relative to the size of `expected`.
+inline double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
+  const at::Tensor exact = expected.to(at::kDouble);
+  const double apart = actual.to(at::kDouble).sub(exact).norm().item<double>();
+  return apart == 0 ? 0 : apart / exact.norm().item<double>();
 }
 
-/// Checks each set against the aten set on the CPU, and returns that one's results.
-inline std::vector<at::Tensor> check_sets_agree(OpKind kind, const std::vector<Operand>& operands,
-                                                const Attrs& attrs = {},
-                                                const std::vector<Bench>& sets = benches()) {
+/// For two ways of working out the same thing in float64, of which the first was then rounded.
+inline void check_close(const at::Tensor& rounded, const at::Tensor& expected) {
+  CHECK(relative_error(rounded, expected) <= (rounded.element_size() == 2 ? 6e-3 : 3e-6));
+}
+
+/// Checks each set against float64. Returns the exact results, rounded to their dtypes.
+inline std::vector<at::Tensor> check_sets(OpKind kind, const std::vector<Operand>& operands,
+                                          const Attrs& attrs = {},
+                                          const std::vector<Bench>& sets = benches()) {
   INFO(std::string(spec_of(kind).name));
-  const std::vector<at::Tensor> expected = run_op(oracle_bench(), kind, operands, attrs);
+  std::map<DType, Reference> references;
+  const auto reference = [&](DType narrow) -> const Reference& {
+    return references.try_emplace(narrow, kind, operands, attrs, narrow).first->second;
+  };
   for (const Bench* last = nullptr; const Bench& bench : sets) {
     if (last != nullptr && last->set[kind] == bench.set[kind] && last->memory == bench.memory)
       continue;
     last = &bench;
     INFO(label_of(bench));
-    const std::vector<at::Tensor> actual = run_op(bench, kind, operands, attrs);
+    const std::vector<Distance> distances =
+        reference(Reference::narrow_dtype(bench, kind, operands))
+            .distances(bench, checked_trial(bench, kind, operands, attrs));
     for (std::size_t i = 0; i < operands.size(); ++i) {
       INFO(std::string(spec_of(kind).operands[i].name));
-      if (actual[i].defined())
-        check_close(actual[i], expected[i], is_narrow(bench, kind, operands, i));
+      CHECK(distances[i].error <= distances[i].bound);
     }
   }
-  return expected;
+  return reference(DType::F32).results();
 }
 
 }  // namespace trimtab::test

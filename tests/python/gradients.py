@@ -24,11 +24,15 @@ ONE_STEP = {
 
 
 class Gradients:
-    """Of a model of Transformers or PEFT, on the rows of that step."""
+    """Of a model of Transformers or PEFT, on the rows of that step. Only `masks` drop anything."""
 
-    def __init__(self, model, rows):
+    def __init__(self, model, rows, masks=None):
         batch = rows[: ONE_STEP["per_device_train_batch_size"]]
-        loss = sum(row_loss(model.eval(), row, supervised(batch)) for row in batch)
+        loss = 0
+        for index, row in enumerate(batch):
+            if masks:
+                masks.start_row(1, index)
+            loss += row_loss(model.train(masks is not None), row, supervised(batch))
         loss.backward()
         self._loss = loss.item()
         self._start = {name: p for name, p in model.named_parameters() if p.grad is not None}

@@ -43,6 +43,8 @@ def make_model(family, **changes):
     if family == "llama":
         rope = LLAMA3_ROPE | {"rope_theta": 5000.0}
         shape |= {"tie_word_embeddings": True, "rope_parameters": rope, "head_dim": 20}
+    if family == "gpt2":
+        shape |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
     with torch.no_grad():

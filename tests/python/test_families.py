@@ -130,7 +130,7 @@ def test_pythias_config_and_old_buffers(trimtab, job, folder_of, rows, tmp_path)
 
 def test_gpt2s_limits_are_told(trimtab, folder_of):
     settings = {"model_name_or_path": folder_of("gpt2"), "max_length": 151}
-    assert "not applied: attn_pdrop, embd_pdrop, resid_pdrop" in trimtab.ok("plan", **settings).err
+    trimtab.ok("plan", **settings)
     trimtab.refuses("plan", settings | {"max_length": 152}, "has learned 151 positions")
 
 
@@ -157,12 +157,13 @@ def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
     }
     run = {"max_steps": 2, "learning_rate": 5e-5, "logging_steps": 1, "save_strategy": "no"}
     run |= {"eval_dataset_name": data["dataset_name"], "output_dir": tmp_path / "out"}
-    out = trimtab.train(data | run)
+    out = trimtab.train(data | run, eval_on_start=True)
 
     ids = AutoTokenizer.from_pretrained(out)(text + "<|endoftext|>").input_ids
     row = [{"input_ids": ids, "labels": ids}]
-    before, (after,) = column(out, "loss")[0], column(out, "eval_loss")
+    before, after = column(out, "eval_loss")
     print(f"loss {before:.4f} before, {after:.4f} after")
     assert before == pytest.approx(mean_loss(load(folder), row), rel=1e-5)
     assert after == pytest.approx(mean_loss(load(out), row), rel=1e-4)
-    assert after < before - 1
+    assert after < before - 0.5
+    assert column(out, "loss")[0] != pytest.approx(before, rel=1e-3)  # its config has dropout

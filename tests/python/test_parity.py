@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import reference
+from masks import KnownMasks
 from reference import SETTINGS, load, make_adapter
 from support import LLAMA3_ROPE, column, make_model, read_json, write_rows
 
@@ -165,51 +166,15 @@ def test_a_new_adapter_starts_as_peft_does(trimtab, job, models, rows, tmp_path)
     reference.train(load(models["llama"], start), rows).check(out, load(models["llama"], out))
 
 
-class KnownDropout(torch.nn.Module):
-    """trimtab's mask, worked out again from its definition, for autograd to differentiate."""
-
-    def __init__(self, probability, first_channel):
-        super().__init__()
-        self.probability, self.first_channel, self.key = probability, first_channel, 0
-
-    @staticmethod
-    def mix(x):
-        x = (x + 0x9E3779B97F4A7C15) % 2**64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        return x ^ x >> 31
-
-    def start_row(self, seed, step, row):
-        self.key = self.mix(self.mix(seed) + 1)
-        for counter in (step, row):
-            self.key = self.mix(self.key ^ self.mix(counter))
-
-    def forward(self, x):
-        keys = [self.mix(self.key ^ self.mix(position)) for position in range(x.shape[1])]
-        low, high = torch.tensor([(key % 2**32, key >> 32) for key in keys]).split(1, dim=1)
-        bits = ((torch.arange(x.shape[2]) + self.first_channel) * 0x9E3779B9 + low) % 2**32 ^ high
-        bits = (bits ^ bits >> 16) * 0x85EBCA6B % 2**32
-        bits = (bits ^ bits >> 13) * 0xC2B2AE35 % 2**32
-        return x * (bits >> 8 >= self.probability * 2**24) / (1 - self.probability)
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @both_kernel_sets
-def test_dropout_against_autograd(trimtab, job, models, rows, tmp_path, kernels):
+def test_dropout_against_autograd(trimtab, job, models, rows, tmp_path, kernels, monkeypatch):
     base = models["qwen2"]
     adapter = make_adapter(
         base, tmp_path / "adapter", target_modules=".*_proj|lm_head", lora_dropout=0.25
     )
     model = load(base, adapter)
-    masks, channel = [], 0
-    for module in model.modules():
-        if hasattr(module, "lora_dropout"):
-            masks.append(KnownDropout(0.25, channel))
-            module.lora_dropout["default"] = masks[-1]
-            channel += module.in_features
-    run = reference.train(
-        model, rows, before_row=lambda step, row: [m.start_row(7, step, row) for m in masks]
-    )
+    run = reference.train(model, rows, before_row=KnownMasks(model, 7, monkeypatch).start_row)
     out = trimtab.train(
         job | SETTINGS,
         model_name_or_path=base,

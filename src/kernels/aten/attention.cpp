@@ -127,11 +127,16 @@ void attention_backward(const Call& call) {
   });
 }
 
+template <Kernel kByLibrary>
+void attend(const Call& call) {
+  call.head_keys() ? attend_with_dropout(call) : kByLibrary(call);
+}
+
 }  // namespace
 
 void add_attention_kernels(KernelSet& set) {
-  set[OpKind::Attention] = attention;
-  set[OpKind::AttentionBackward] = attention_backward;
+  set[OpKind::Attention] = attend<attention>;
+  set[OpKind::AttentionBackward] = attend<attention_backward>;
 }
 
 }  // namespace trimtab::aten

@@ -203,7 +203,9 @@ void efficient_backward(const Piece& piece) {
 template <bool kHasFlash>
 void attend(const Call& call) {
   const bool backward = call.op.kind == OpKind::AttentionBackward;
-  if (kHasFlash && flash_takes(call.op)) {
+  if (call.head_keys()) {
+    attend_with_dropout(call);
+  } else if (kHasFlash && flash_takes(call.op)) {
     for_pieces(call, /*flash=*/true, backward ? flash_backward : flash_forward);
   } else {
     for_pieces(call, /*flash=*/false, backward ? efficient_backward : efficient_forward);

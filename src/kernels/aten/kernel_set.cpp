@@ -105,6 +105,7 @@ KernelSet aten_kernels() {
   set[OpKind::ColumnSum] = aten::column_sum;
   set[OpKind::Sum] = aten::sum;
   set[OpKind::AdamW] = aten::adamw;
+  aten::add_dropout_kernels(set);
   aten::add_matmul_kernels(set);
   aten::add_attention_kernels(set);
   aten::add_layer_kernels(set);

@@ -1,48 +1,12 @@
 // The ops that work on each token by itself.
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/mul.h>
 
-#include "core/random.h"
 #include "kernels/aten/tensors.h"
 #include "kernels/gelu.h"
 
 namespace trimtab::aten {
 namespace {
-
-std::int32_t as_signed(std::uint32_t bits) { return static_cast<std::int32_t>(bits); }
-
-/// dropout::draw on tensors. ATen has no unsigned shift, so the sign's bits are masked away.
-at::Tensor draws(const Call& call, const Matrix& keys, int64_t cols) {
-  const at::Tensor x = tensor(call.scratch[0].matrix(keys.rows, cols, DType::I32));
-  const at::Tensor shifted = tensor(call.scratch[1].matrix(keys.rows, cols, DType::I32));
-  const auto shift = [&](unsigned bits) {
-    return shifted.copy_(x)
-        .bitwise_right_shift_(static_cast<int>(bits))
-        .bitwise_and_(as_signed(~0U >> bits));
-  };
-  x.copy_(at::arange(cols, x.options())).add_(as_signed(call.attrs<DropoutAttrs>().first_channel));
-  x.mul_(as_signed(dropout::kSpread))
-      .add_(tensor(keys).narrow(1, 0, 1))
-      .bitwise_xor_(tensor(keys).narrow(1, 1, 1));
-  x.bitwise_xor_(shift(16)).mul_(as_signed(dropout::kFirstMultiplier));
-  x.bitwise_xor_(shift(13)).mul_(as_signed(dropout::kSecondMultiplier));
-  return shift(8);
-}
-
-void apply_dropout(const Call& call) {
-  const auto [in, keys, addend, out] = call.operands<4>();
-  const float probability = call.attrs<DropoutAttrs>().probability;
-  for_row_blocks(call, in, [&](const auto& block) {
-    const at::Tensor drawn = draws(call, block(keys), in.cols);
-    const at::Tensor y = tensor(call.scratch[0].matrix(block(in).rows, in.cols)).copy_(drawn);
-    y.ge_(dropout::threshold(probability))
-        .mul_(1 / (1 - probability))
-        .mul_(widened(block(in), call.scratch[1]));
-    if (addend) y.add_(widened(block(addend), call.scratch[1]));
-    tensor(block(out)).copy_(y);
-  });
-}
 
 void residual(const Call& call) {
   const auto [x, bias, addend] = call.operands<3>();
@@ -209,7 +173,6 @@ void gelu_backward(const Call& call) {
 }  // namespace
 
 void add_layer_kernels(KernelSet& set) {
-  set[OpKind::Dropout] = apply_dropout;
   set[OpKind::Residual] = residual;
   set[OpKind::RmsNorm] = set[OpKind::HeadNorm] = set[OpKind::LayerNorm] = norm;
   set[OpKind::ResidualNorm] = residual_norm;

@@ -69,6 +69,10 @@ void for_row_blocks(const Call& call, const Matrix& like, const Body& body) {
 
 void dequantize(const Call& call);
 
+/// The forward or the backward of attention with dropout, on any device.
+void attend_with_dropout(const Call& call);
+
+void add_dropout_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);

@@ -5,22 +5,16 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 
-#include <cmath>
 #include <map>
 
 #include "core/text.h"
 #include "kernels/aten/tensors.h"
 #include "kernels/card.h"
-#include "kernels/check/trial.h"
+#include "kernels/check/reference.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
-
-// A failure here stops a job, on hardware whose order of summing nobody has seen. These allow
-// several times what rounding explains, and a wrong kernel is off by far more.
-constexpr double kNarrowTolerance = 1.5e-2;
-constexpr double kWideTolerance = 3e-5;
 
 struct Shape {
   int64_t tokens;
@@ -30,8 +24,9 @@ struct Shape {
 };
 constexpr Shape kAligned{40, 128, 64, 264};
 constexpr Shape kRagged{21, 30, 10, 101};
-/// More than one block of rows, and one chunk of logits, on a GPU.
-constexpr Shape kLarge{1100, 4096, 128, 4104};
+/// More than one block of rows, and one chunk of logits.
+constexpr Shape kLargeOnCpu{530, 2048, 128, 2056};
+constexpr Shape kLargeOnGpu{1100, 4096, 128, 4104};
 
 class Checker {
  public:
@@ -43,8 +38,9 @@ class Checker {
     check_norms();
     check_layers();
     check_matmuls();
-    check_attention(/*window=*/0);
-    check_attention(shape.tokens / 4);
+    check_attention(/*window=*/0, /*dropout=*/0);
+    check_attention(shape.tokens / 4, /*dropout=*/0);
+    check_attention(shape.tokens / 4, /*dropout=*/0.2F);
     check_head();
   }
 
@@ -73,27 +69,22 @@ class Checker {
     return addend;
   }
 
-  /// Returns the oracle's results.
+  /// Returns the exact results, rounded to their dtypes.
   std::vector<at::Tensor> run(OpKind kind, const std::vector<Operand>& operands,
                               const Attrs& attrs = {}) {
-    std::vector<at::Tensor> expected = run_trial(oracle_, kind, operands, attrs).results;
-    KernelCheck& worst =
-        worst_.try_emplace(kind, KernelCheck{kind, 0, kWideTolerance}).first->second;
+    const Reference reference(kind, operands, attrs,
+                              Reference::narrow_dtype(bench_, kind, operands));
+    KernelCheck& worst = worst_.try_emplace(kind, KernelCheck{kind}).first->second;
     try {
       const Trial trial = run_trial(bench_, kind, operands, attrs);
       if (!trial.margins_intact) worst.problem = "it writes outside its operands";
       if (trial.allocated > trial.declared)
         worst.problem =
             cat("it allocates ", trial.allocated, " bytes, but declares ", trial.declared);
-      for (std::size_t i = 0; i < operands.size(); ++i) {
-        if (!expected[i].defined()) continue;
-        double error = relative_error(trial.results[i], expected[i]);
-        if (std::isnan(error)) error = INFINITY;
-        const double tolerance =
-            is_narrow(bench_, kind, operands, i) ? kNarrowTolerance : kWideTolerance;
-        if (error / tolerance <= worst.error / worst.tolerance) continue;
-        worst.error = error;
-        worst.tolerance = tolerance;
+      for (const Distance& found : reference.distances(bench_, trial)) {
+        if (found.share() <= Distance{worst.error, worst.tolerance}.share()) continue;
+        worst.error = found.error;
+        worst.tolerance = found.bound;
       }
     } catch (const std::exception& error) {
       const std::string_view message = error.what();  // ATen's go on with a stack trace
@@ -103,7 +94,7 @@ class Checker {
                         "; try --kernels aten"));
       }
     }
-    return expected;
+    return reference.results();
   }
 
   void check_buffers() {
@@ -149,6 +140,7 @@ class Checker {
     const Operand x = tokens(shape_.width);
     const Operand y = tokens(shape_.width);
     run(OpKind::Dropout, {x, indices(INT32_MAX, 2), in_place(y), y}, DropoutAttrs{0.3F, 17});
+    run(OpKind::SplitKeys, {indices(INT32_MAX, 2), indices(1, 6)}, DropoutAttrs{0, 17});
     run(OpKind::TransposeHeads, {x, y}, TransposeHeadsAttrs{2, shape_.head_dim / 2});
     run(OpKind::RopeTable, {indices(100000), per_token(6)},
         RopeTableAttrs{{1, 0.03F, 1e-4F}, 1.2F});
@@ -180,22 +172,23 @@ class Checker {
   }
 
   /// Nine short rows and a long one: more than one call of a GPU's library takes.
-  void check_attention(int64_t window) {
+  void check_attention(int64_t window, float dropout) {
     constexpr int64_t kHeads = 6;
     const auto last = static_cast<int>(shape_.tokens);
     const Operand ends{at::tensor({1, 2, 3, 4, 5, 6, 7, 9, 12, last}).unsqueeze(1), DType::I32,
                        Symbol::Rows};
-    const AttentionAttrs attrs{shape_.head_dim, shape_.tokens - 12, window};
+    const AttentionAttrs attrs{shape_.head_dim, shape_.tokens - 12, window, dropout};
+    const Operand keys = dropout > 0 ? indices(INT32_MAX, 2 * kHeads) : Operand{};
     const Operand q = tokens(kHeads * shape_.head_dim);
     const Operand k = tokens(2 * shape_.head_dim);
     const Operand v = tokens(2 * shape_.head_dim);
     Operand out = q;
     Operand logsumexp = per_token(kHeads);
-    const auto forward = run(OpKind::Attention, {q, k, v, ends, out, logsumexp}, attrs);
+    const auto forward = run(OpKind::Attention, {q, k, v, ends, out, logsumexp, keys}, attrs);
     out.values = forward[4];
     logsumexp.values = forward[5];
     run(OpKind::AttentionBackward,
-        {q, k, v, ends, out, logsumexp, tokens(kHeads * shape_.head_dim), q, k, v}, attrs);
+        {q, k, v, ends, out, logsumexp, tokens(kHeads * shape_.head_dim), q, k, v, keys}, attrs);
   }
 
   void check_head() {
@@ -225,7 +218,6 @@ class Checker {
   const Bench& bench_;
   DType dtype_;
   Shape shape_{};
-  Bench oracle_ = oracle_bench();
   at::Generator random_ = at::detail::createCPUGenerator(/*seed_val=*/1);
   std::map<OpKind, KernelCheck> worst_;
 };
@@ -236,7 +228,7 @@ std::vector<KernelCheck> check_kernels(const Bench& bench, DType dtype, bool tho
   Checker checker(bench, dtype);
   checker.check(kAligned);
   checker.check(kRagged);
-  if (thorough) checker.check(kLarge);
+  if (thorough) checker.check(bench.target.device == Device::Cpu ? kLargeOnCpu : kLargeOnGpu);
   return checker.checks();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Checks kernels, on the device that they are to run on, against the aten set on the CPU.
+// Checks kernels, on the device that they are to run on, against float64 on the CPU.
 
 #include <string>
 #include <vector>
@@ -12,9 +12,9 @@ namespace trimtab {
 /// The worst of a kernel's results.
 struct KernelCheck {
   OpKind kind;
-  double error = 0;  ///< The distance from the oracle's result, relative to its size.
-  double tolerance = 0;
-  std::string problem;  ///< An exception, a write outside an operand, or undeclared memory.
+  double error = 0;      ///< The distance from the exact result, relative to its size.
+  double tolerance = 0;  ///< What rounding can explain of that.
+  std::string problem;   ///< An exception, a write outside an operand, or undeclared memory.
 
   [[nodiscard]] bool passed() const { return problem.empty() && error <= tolerance; }
 };

@@ -1,6 +1,5 @@
 #include "kernels/check/trial.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/randn.h>
 #include <c10/core/CPUAllocator.h>
@@ -104,16 +103,10 @@ bool all_nan(const at::Tensor& tensor) { return tensor.isnan().all().item<bool>(
 
 }  // namespace
 
-Bench oracle_bench() {
-  return {aten_kernels(), {Device::Cpu, Kernels::Aten, at::get_num_threads()}};
-}
-
 Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
                 const Attrs& attrs) {
-  const StepScalars scalars{
-      .loss_scale = 0.5F, .gradient_scale = 0.7F, .learning_rate = 0.1, .step = 3};
   Op op{kind, std::vector<View>(operands.size()), attrs};
-  Call call{op, scalars, bench.target.threads};
+  Call call{op, kTrialScalars, bench.target.threads};
 
   const auto addend = std::ranges::find_if(operands, &Operand::in_place);
   std::vector<Placed> placed(operands.size());
@@ -169,20 +162,6 @@ Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& 
   const int64_t bytes_end = layout.nested_block > 0 ? layout.nested_scales() : layout.scales();
   words.slice(1, Nf4Layout::kCodes, bytes_end).view(at::kByte).random_(random);
   return {words.view(at::kInt), DType::I32};
-}
-
-double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
-  const at::Tensor wide = expected.to(at::kDouble);
-  const double distance = actual.to(at::kDouble).sub(wide).norm().item<double>();
-  return distance == 0 ? 0 : distance / wide.norm().item<double>();
-}
-
-bool is_narrow(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
-               std::size_t result) {
-  constexpr std::size_t kFirstGradient = 6;
-  const bool from_logits = bench.target.device == Device::Cuda && result >= kFirstGradient &&
-                           (kind == OpKind::HeadLoss || kind == OpKind::HeadBackward);
-  return size_of(operands[from_logits ? 0 : result].dtype) == 2;
 }
 
 }  // namespace trimtab

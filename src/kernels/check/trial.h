@@ -28,8 +28,8 @@ struct Bench {
   Device memory = target.device;
 };
 
-/// The aten set on the CPU.
-Bench oracle_bench();
+inline constexpr StepScalars kTrialScalars{
+    .loss_scale = 0.5F, .gradient_scale = 0.7F, .learning_rate = 0.1, .step = 3};
 
 struct Trial {
   std::vector<at::Tensor> results;  ///< The operands after the op, on the CPU.
@@ -45,14 +45,6 @@ Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& ope
 
 /// A packed NF4 matrix whose codes, tables and scales are all random.
 Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random = {});
-
-/// The distance, relative to the size of `expected`.
-double relative_error(const at::Tensor& actual, const at::Tensor& expected);
-
-/// Whether a result has only the precision of a narrow dtype. A GPU rounds the gradient of the
-/// logits to x's dtype, and so what follows from it has no more, even in fp32.
-bool is_narrow(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
-               std::size_t result);
 
 std::vector<KernelCheck> check_kernels(const Bench& bench, DType dtype, bool thorough);
 

@@ -3,14 +3,19 @@
 
 namespace trimtab {
 
-int64_t read_layers(const ConfigReader& config, const std::string& key) {
-  constexpr int64_t kMostLayers = 1024;
-  if (config.size(key) > kMostLayers) config.reject(key, cat("the limit is ", kMostLayers));
-  return config.size(key);
+int64_t read_kv_heads(const ConfigReader& config, int64_t heads, int64_t fallback) {
+  const std::string key = "num_key_value_heads";
+  const int64_t kv_heads = config.size(key, limit::kHeads, config.mentions(key) ? heads : fallback);
+  if (heads % kv_heads != 0)
+    config.reject(key, cat(kv_heads, " must divide the ", heads, " attention heads"));
+  return kv_heads;
 }
 
 int64_t read_even_heads(const ConfigReader& config, const std::string& key, const Architecture& a) {
   if (a.hidden % a.heads != 0) config.reject(key, cat("the ", a.heads, " heads must divide it"));
+  if (a.hidden / a.heads > limit::kHeadDim)
+    config.reject(key, cat("each of the ", a.heads, " heads may have ", limit::kHeadDim,
+                           " channels at most"));
   return a.hidden / a.heads;
 }
 
@@ -24,16 +29,13 @@ Activation read_gelu(const ConfigReader& config, const std::string& key, const c
 
 int64_t read_window(const ConfigReader& config) {
   const bool is_null = config.mentions("sliding_window") && !config.has("sliding_window");
-  return is_null ? 0 : config.size("sliding_window", 4096);
+  return is_null ? 0 : config.size("sliding_window", limit::kTokens, 4096);
 }
 
-std::vector<std::string> read_dropouts(const ConfigReader& config,
-                                       const std::vector<std::string>& keys, double fallback) {
-  std::vector<std::string> on;
-  for (const std::string& key : keys) {
-    if (config.number(key, fallback) > 0) on.push_back(key);
-  }
-  return on;
+float read_dropout(const ConfigReader& config, const std::string& key, double fallback) {
+  const auto probability = static_cast<float>(config.number(key, fallback));
+  if (probability >= 1) config.reject(key, "expected a probability below 1");
+  return probability;
 }
 
 }  // namespace trimtab

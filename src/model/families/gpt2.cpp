@@ -1,3 +1,6 @@
+#include <tuple>
+
+#include "core/text.h"
 #include "model/families/families.h"
 
 namespace trimtab {
@@ -17,20 +20,29 @@ Architecture describe_gpt2(const ConfigReader& config) {
              .final_norm = "transformer.ln_f"};
   a.default_lora_targets = {"c_attn"};
 
-  a.vocabulary = config.size("vocab_size");
-  a.positions = config.size("n_positions", 1024);
-  a.hidden = config.size("n_embd");
-  a.intermediate = config.size("n_inner", 4 * a.hidden);
-  a.layers = read_layers(config, "n_layer");
-  a.heads = a.kv_heads = config.size("n_head");
+  a.vocabulary = config.size("vocab_size", limit::kTableRows);
+  a.positions = config.size("n_positions", limit::kTableRows, 1024);
+  a.hidden = config.size("n_embd", limit::kHidden);
+  a.intermediate = config.size("n_inner", limit::kIntermediate, 4 * a.hidden);
+  a.layers = config.size("n_layer", limit::kLayers);
+  a.heads = a.kv_heads = config.size("n_head", limit::kHeads);
   a.head_dim = read_even_heads(config, "n_embd", a);
+  for (const auto& [alias, key, value] : {std::tuple{"hidden_size", "n_embd", a.hidden},
+                                          {"max_position_embeddings", "n_positions", a.positions},
+                                          {"num_attention_heads", "n_head", a.heads},
+                                          {"num_hidden_layers", "n_layer", a.layers}}) {
+    if (config.integer(alias, value) != value)
+      config.reject(alias, cat("it is another name for ", key, ", which is ", value));
+  }
 
   a.layer_norm = a.transposed = a.qkv_bias = a.attention_out_bias = a.mlp_bias = true;
   a.norm_epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
   a.activation = read_gelu(config, "activation_function", "gelu_new");
   a.qkv_form = QkvForm::InTurn;
   a.tied_head = config.flag("tie_word_embeddings", true);
-  a.dropouts = read_dropouts(config, {"attn_pdrop", "embd_pdrop", "resid_pdrop"}, 0.1);
+  a.embedding_dropout = read_dropout(config, "embd_pdrop", 0.1);
+  a.attention_dropout = read_dropout(config, "attn_pdrop", 0.1);
+  a.residual_dropout = read_dropout(config, "resid_pdrop", 0.1);
 
   if (!config.flag("scale_attn_weights", true))
     config.reject("scale_attn_weights", "only true is supported");

@@ -18,12 +18,14 @@ Architecture describe_gpt_neox(const ConfigReader& config) {
              .head_in_files = "embed_out"};
   a.default_lora_targets = {"query_key_value"};
 
-  a.vocabulary = config.size("vocab_size");
-  a.hidden = config.size("hidden_size");
-  a.intermediate = config.size("intermediate_size");
-  a.layers = read_layers(config, "num_hidden_layers");
-  a.heads = a.kv_heads = config.size("num_attention_heads");
+  a.vocabulary = config.size("vocab_size", limit::kTableRows);
+  a.hidden = config.size("hidden_size", limit::kHidden);
+  a.intermediate = config.size("intermediate_size", limit::kIntermediate);
+  a.layers = config.size("num_hidden_layers", limit::kLayers);
+  a.heads = a.kv_heads = config.size("num_attention_heads", limit::kHeads);
   a.head_dim = read_even_heads(config, "hidden_size", a);
+  if (config.integer("head_dim", a.head_dim) != a.head_dim)
+    config.reject("head_dim", "it must be hidden_size over num_attention_heads, or left out");
 
   a.layer_norm = a.mlp_bias = true;
   a.norm_epsilon = static_cast<float>(config.number("layer_norm_eps", 1e-5));
@@ -40,7 +42,8 @@ Architecture describe_gpt_neox(const ConfigReader& config) {
       config.reject(key, "it disagrees with rotary_emb_base or rotary_pct, which count here");
   }
   a.rope = read_rope(config, a.head_dim, {theta, share});
-  a.dropouts = read_dropouts(config, {"attention_dropout", "hidden_dropout"}, 0);
+  a.attention_dropout = read_dropout(config, "attention_dropout", 0);
+  a.embedding_dropout = a.residual_dropout = read_dropout(config, "hidden_dropout", 0);
   return a;
 }
 

@@ -1,4 +1,3 @@
-#include "core/text.h"
 #include "model/families/families.h"
 #include "model/rope.h"
 
@@ -21,27 +20,22 @@ Architecture describe_llama(const ConfigReader& config) {
              .final_norm = "model.norm"};
   a.default_lora_targets = {"q_proj", "v_proj"};
 
-  a.vocabulary = config.size("vocab_size");
-  a.hidden = config.size("hidden_size");
-  a.intermediate = config.size("intermediate_size");
-  a.layers = read_layers(config, "num_hidden_layers");
-  a.heads = config.size("num_attention_heads");
-  a.kv_heads = config.size("num_key_value_heads", a.heads);
-  a.head_dim = config.size("head_dim", a.hidden / a.heads);
+  a.vocabulary = config.size("vocab_size", limit::kTableRows);
+  a.hidden = config.size("hidden_size", limit::kHidden);
+  a.intermediate = config.size("intermediate_size", limit::kIntermediate);
+  a.layers = config.size("num_hidden_layers", limit::kLayers);
+  a.heads = config.size("num_attention_heads", limit::kHeads);
+  a.kv_heads = read_kv_heads(config, a.heads, a.heads);
+  a.head_dim = config.size("head_dim", limit::kHeadDim, a.hidden / a.heads);
   a.qkv_bias = a.attention_out_bias = config.flag("attention_bias", false);
   a.mlp_bias = config.flag("mlp_bias", false);
   a.tied_head = config.flag("tie_word_embeddings", false);
   a.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
+  a.attention_dropout = read_dropout(config, "attention_dropout", 0);
 
-  if (a.heads % a.kv_heads != 0) {
-    config.reject("num_key_value_heads", cat("it must divide the ", a.heads, " attention heads"));
-  }
   if (const std::string activation = config.text("hidden_act", "silu");
       activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "only \"silu\" is supported");
-  }
-  if (config.number("attention_dropout", 0) != 0) {
-    config.reject("attention_dropout", "attention dropout is not supported; set it to 0");
   }
   if (config.has("pad_token_id")) {
     // As in torch.nn.Embedding, a negative id counts from the end.

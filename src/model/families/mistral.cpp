@@ -4,6 +4,7 @@ namespace trimtab {
 
 Architecture describe_mistral(const ConfigReader& config) {
   Architecture a = describe_llama(config);
+  a.kv_heads = read_kv_heads(config, a.heads, 8);
   a.qkv_bias = a.attention_out_bias = a.mlp_bias = false;
   a.windows.assign(static_cast<std::size_t>(a.layers), read_window(config));
   if (config.has("layer_types"))

@@ -4,6 +4,7 @@ namespace trimtab {
 
 Architecture describe_qwen2(const ConfigReader& config) {
   Architecture a = describe_llama(config);
+  a.kv_heads = read_kv_heads(config, a.heads, 32);
   a.qkv_bias = true;
   a.attention_out_bias = a.mlp_bias = false;
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/random.h"
 #include "kernels/cpu/isa/panels.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
@@ -52,8 +53,9 @@ class Task {
       const int64_t end = std::min(begin + queries_, length_);
       const Matrix p = dots(widened(mine(q, begin, end), kQueries), keys, begin, scale_, kScores);
       for (int64_t i = begin; i < end; ++i) {
-        logsumexp.row<float>(first_ + i)[head_] =
-            softmax(keep_visible(p, begin, i, kMasked), padded(i), 1);
+        float* weights = keep_visible(p, begin, i, kMasked);
+        logsumexp.row<float>(first_ + i)[head_] = softmax(weights, padded(i), 1);
+        drop(weights, i);
       }
       write_product(p, values.from(block_start(begin), 0), mine(out, begin, end));
     }
@@ -83,8 +85,11 @@ class Task {
       const Matrix p = dots(queries, keys, begin, scale_, kScores);
       const Matrix ds = dots(d, values, begin, 1, kDscores);
       for (int64_t i = begin; i < end; ++i) {
-        softmax_backward(keep_visible(p, begin, i, kMasked), keep_visible(ds, begin, i, 0),
-                         padded(i), logsumexp.row<float>(first_ + i)[head_]);
+        float* weights = keep_visible(p, begin, i, kMasked);
+        float* dweights = keep_visible(ds, begin, i, 0);
+        drop(dweights, i);
+        softmax_backward(weights, dweights, padded(i), logsumexp.row<float>(first_ + i)[head_]);
+        drop(weights, i);
       }
       add_product(p, d, dvalues);
       add_product(ds, queries, dkeys);
@@ -142,6 +147,27 @@ class Task {
     std::fill(start + visible(query), row + block.cols, 0.0F);
     std::fill(start + visible(query), start + padded(query), padding);
     return start;
+  }
+
+  /// Applies any dropout to a query's visible weights, or to their gradient.
+  void drop(float* weights, int64_t query) const {
+    const float probability = call_.attrs<AttentionAttrs>().dropout;
+    if (probability == 0) return;
+    const float kept = 1 / (1 - probability);
+    const std::int32_t threshold = dropout::threshold(probability);
+    const std::uint32_t* key = call_.head_keys().row<std::uint32_t>(first_ + query) + 2 * head_;
+    const std::uint32_t low = key[0];
+    const std::uint32_t high = key[1];
+    const auto first = static_cast<std::uint32_t>(first_key(query));
+    const int64_t count = padded(query);
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const std::uint32_t position = first + static_cast<std::uint32_t>(j);
+      float mask[kLanes];
+#pragma GCC unroll 1  // left a loop, it becomes one vector operation
+      for (std::uint32_t lane = 0; lane < kLanes; ++lane)
+        mask[lane] = dropout::draw(low, high, position + lane) >= threshold ? kept : 0;
+      (Vec::loadu(weights + j) * Vec::loadu(mask)).store(weights + j);
+    }
   }
 
   /// Of each row of the block from `begin` with the keys, or values, that the block sees.

@@ -36,6 +36,18 @@ void apply_dropout(const Call& call) {
   });
 }
 
+void split_keys(const Call& call) {
+  const auto [keys, out] = call.operands<2>();
+  const std::uint32_t first = call.attrs<DropoutAttrs>().first_channel;
+  parallel_ranges(out.rows, out.cols, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const std::uint32_t* key = keys.row<std::uint32_t>(i);
+      for (std::uint32_t j = 0; j < out.cols; ++j)
+        out.row<std::uint32_t>(i)[j] = dropout::word(key[0], key[1], first + j);
+    }
+  });
+}
+
 void transpose_heads(const Call& call) {
   const auto [in, out] = call.operands<2>();
   const auto [outer, head_dim] = call.attrs<TransposeHeadsAttrs>();
@@ -182,6 +194,7 @@ void gelu_backward(const Call& call) {
 
 void add_layer_kernels(KernelSet& set) {
   set[OpKind::Dropout] = apply_dropout;
+  set[OpKind::SplitKeys] = split_keys;
   set[OpKind::TransposeHeads] = transpose_heads;
   set[OpKind::RopeTable] = rope_table;
   set[OpKind::Rope] = rope;

@@ -1,0 +1,225 @@
+// Dropout, of activations and of attention's weights.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sub.h>
+
+#include <cmath>
+
+#include "core/random.h"
+#include "kernels/aten/tensors.h"
+
+namespace trimtab::aten {
+namespace {
+
+std::int32_t as_signed(std::uint32_t bits) { return static_cast<std::int32_t>(bits); }
+
+/// ATen has no unsigned shift, so the sign's bits are masked away.
+at::Tensor shifted(const at::Tensor& x, unsigned bits, const at::Tensor& room) {
+  return room.copy_(x)
+      .bitwise_right_shift_(static_cast<int>(bits))
+      .bitwise_and_(as_signed(~0U >> bits));
+}
+
+/// Replaces channels by their dropout::word. A key lies along the last dimension of `keys`.
+at::Tensor words(const at::Tensor& x, const at::Tensor& keys, const at::Tensor& room) {
+  x.mul_(as_signed(dropout::kSpread))
+      .add_(keys.narrow(-1, 0, 1))
+      .bitwise_xor_(keys.narrow(-1, 1, 1));
+  x.bitwise_xor_(shifted(x, 16, room)).mul_(as_signed(dropout::kFirstMultiplier));
+  return x.bitwise_xor_(shifted(x, 13, room)).mul_(as_signed(dropout::kSecondMultiplier));
+}
+
+/// Replaces channels by the fp32 factors that dropout puts on them.
+at::Tensor mask_of(const at::Tensor& x, const at::Tensor& keys, float probability,
+                   const at::Tensor& room) {
+  const at::Tensor draws = shifted(words(x, keys, room), 8, room);
+  return x.view(at::kFloat)
+      .copy_(draws)
+      .ge_(dropout::threshold(probability))
+      .mul_(1 / (1 - probability));
+}
+
+at::Tensor integers(const Scratch& scratch, const Matrix& like) {
+  return tensor(scratch.matrix(like.rows, like.cols, DType::I32));
+}
+
+/// Fills each row with the op's channels.
+at::Tensor channels(const Call& call, const at::Tensor& x) {
+  return x.copy_(at::arange(x.size(1), x.options()))
+      .add_(as_signed(call.attrs<DropoutAttrs>().first_channel));
+}
+
+void apply_dropout(const Call& call) {
+  const auto [in, keys, addend, out] = call.operands<4>();
+  for_row_blocks(call, in, [&](const auto& block) {
+    const at::Tensor y =
+        mask_of(channels(call, integers(call.scratch[0], block(in))), tensor(block(keys)),
+                call.attrs<DropoutAttrs>().probability, integers(call.scratch[1], block(in)));
+    y.mul_(widened(block(in), call.scratch[1]));
+    if (addend) y.add_(widened(block(addend), call.scratch[1]));
+    tensor(block(out)).copy_(y);
+  });
+}
+
+void split_keys(const Call& call) {
+  const auto [keys, out] = call.operands<2>();
+  for_row_blocks(call, out, [&](const auto& block) {
+    words(channels(call, tensor(block(out))), tensor(block(keys)),
+          integers(call.scratch[0], block(out)));
+  });
+}
+
+/// Attention in fp32, for all heads and a tile of queries at a time. A GPU's host never learns
+/// where a row ends, so a tile takes every key that the longest row would reach, and hides those of
+/// other rows. Tensors are [key heads, query heads of each, tokens, width].
+class TiledAttention {
+ public:
+  explicit TiledAttention(const Call& call)
+      : call_(call),
+        attrs_(call.attrs<AttentionAttrs>()),
+        tokens_(call.matrices[0].rows),
+        kv_heads_(call.matrices[1].cols / attrs_.head_dim),
+        reach_(attrs_.window > 0 ? std::min(attrs_.window, attrs_.longest_row)
+                                 : attrs_.longest_row),
+        scale_(1 / std::sqrt(static_cast<double>(attrs_.head_dim))),
+        keys_(copy(by_head(call.matrices[1]), kKeys)),
+        values_(copy(by_head(call.matrices[2]), kValues)) {
+    const at::Tensor ends = tensor(call.matrices[3]).squeeze(1);
+    index_ = at::arange(tokens_, ends.options());
+    const at::Tensor row = at::searchsorted(ends, index_, /*out_int32=*/true, /*right=*/true);
+    row_starts_ = at::cat({ends.new_zeros({1}), ends}).index_select(0, row).unsqueeze(1);
+  }
+
+  void forward() {
+    const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
+    while (next_tile()) {
+      const at::Tensor queries = copy(mine(q), kQueries);
+      const auto [p, mask] = scores_and_mask(queries);
+      const at::Tensor top = p.amax(3, /*keepdim=*/true);
+      const at::Tensor total = p.sub_(top).exp_().sum(3, /*keepdim=*/true);
+      p.div_(total).mul_(mask);
+      mine(logsumexp).copy_(total.log_().add_(top));
+      mine(out).copy_(product(p, seen(values_), kQueries));
+    }
+  }
+
+  void backward() {
+    const auto [q, k, v, row_ends, out, logsumexp, dout, dq, dk, dv] = call_.operands<10>();
+    const at::Tensor dkeys = room(kDkeys, keys_.sizes()).zero_();
+    const at::Tensor dvalues = room(kDvalues, values_.sizes()).zero_();
+    while (next_tile()) {
+      const at::Tensor queries = copy(mine(q), kQueries);
+      const at::Tensor d = copy(mine(dout), kDout);
+      const auto [p, mask] = scores_and_mask(queries);
+      p.sub_(mine(logsumexp)).exp_();
+      const at::Tensor dropped = mask.mul_(p);
+      const at::Tensor ds = product(d, seen(values_).mT(), kDscores).mul_(dropped);
+      ds.addcmul_(p, ds.sum(3, /*keepdim=*/true), -1).mul_(scale_);
+      seen(dvalues).baddbmm_(dropped.flatten(1, 2).mT(), d.flatten(1, 2));
+      seen(dkeys).baddbmm_(ds.flatten(1, 2).mT(), queries.flatten(1, 2));
+      mine(dq).copy_(product(ds, seen(keys_), kQueries));
+    }
+    by_head(dk).copy_(dkeys);
+    by_head(dv).copy_(dvalues);
+  }
+
+ private:
+  /// The scratch parts, in the order that ops/workspace.cpp declares them.
+  enum Part : std::uint8_t {
+    kQueries,
+    kKeys,
+    kValues,
+    kMask,
+    kScores,
+    kPositions,
+    kDout,
+    kDscores,
+    kDkeys,
+    kDvalues
+  };
+
+  bool next_tile() {
+    begin_ = end_;
+    end_ = std::min(tokens_, begin_ + call_.scratch[kQueries].floats / call_.matrices[0].cols);
+    first_key_ = std::max<int64_t>(0, begin_ - reach_ + 1);
+    return begin_ < tokens_;
+  }
+
+  [[nodiscard]] at::Tensor room(Part part, at::IntArrayRef sizes, DType dtype = DType::F32) const {
+    return tensor(call_.scratch[part].matrix(1, c10::multiply_integers(sizes), dtype)).view(sizes);
+  }
+  [[nodiscard]] at::Tensor copy(const at::Tensor& source, Part part) const {
+    return room(part, source.sizes()).copy_(source);
+  }
+
+  /// Of an operand with as many heads as `like`.
+  [[nodiscard]] at::Tensor by_head(const Matrix& matrix, const Matrix& like) const {
+    const int64_t group = like.cols / attrs_.head_dim / kv_heads_;
+    return tensor(matrix).unflatten(1, {kv_heads_, group, -1}).permute({1, 2, 0, 3});
+  }
+  [[nodiscard]] at::Tensor by_head(const Matrix& matrix) const { return by_head(matrix, matrix); }
+
+  /// The tile's part of an operand with columns for each query head.
+  [[nodiscard]] at::Tensor mine(const Matrix& matrix) const {
+    return by_head(matrix, call_.matrices[0]).slice(2, begin_, end_);
+  }
+  /// What the tile reaches of the keys or values, as [key heads, tokens, width].
+  [[nodiscard]] at::Tensor seen(const at::Tensor& all) const {
+    return all.squeeze(1).slice(1, first_key_, end_);
+  }
+
+  [[nodiscard]] at::Tensor product(const at::Tensor& a, const at::Tensor& b, Part part) const {
+    at::Tensor out = room(part, {kv_heads_, a.size(1) * a.size(2), b.size(2)});
+    return at::bmm_out(out, a.flatten(1, 2), b).unflatten(1, {a.size(1), a.size(2)});
+  }
+
+  /// A key that a query does not see scores minus infinity.
+  [[nodiscard]] std::pair<at::Tensor, at::Tensor> scores_and_mask(const at::Tensor& queries) const {
+    const at::Tensor key = index_.slice(0, first_key_, end_);
+    const at::Tensor query = index_.slice(0, begin_, end_).unsqueeze(1);
+    at::Tensor positions = room(kPositions, {query.size(0), key.size(0)}, DType::I32);
+    at::sub_out(positions, key, row_starts_.slice(0, begin_, end_));
+    const at::Tensor hidden = positions.lt(0);
+    hidden.logical_or_(key.gt(query));
+    hidden.logical_or_(key.le(query.sub(reach_)));
+
+    const int64_t sizes[] = {kv_heads_, queries.size(1), query.size(0), key.size(0)};
+    const at::Tensor mask =
+        mask_of(room(kMask, sizes, DType::I32).copy_(positions), mine(call_.head_keys()),
+                attrs_.dropout, room(kScores, sizes, DType::I32));
+    const at::Tensor scores = product(queries, seen(keys_).mT(), kScores).mul_(scale_);
+    return {scores.masked_fill_(hidden, -INFINITY), mask};
+  }
+
+  const Call& call_;
+  AttentionAttrs attrs_;
+  int64_t tokens_;
+  int64_t kv_heads_;
+  int64_t reach_;  ///< The most keys that a query sees.
+  double scale_;
+  at::Tensor keys_;
+  at::Tensor values_;
+  at::Tensor index_;       ///< Of each token.
+  at::Tensor row_starts_;  ///< For each token, the index at which its row starts.
+  int64_t begin_ = 0;      ///< The tile's first query.
+  int64_t end_ = 0;
+  int64_t first_key_ = 0;
+};
+
+}  // namespace
+
+void attend_with_dropout(const Call& call) {
+  if (call.matrices[0].rows == 0) return;
+  TiledAttention attention(call);
+  call.op.kind == OpKind::Attention ? attention.forward() : attention.backward();
+}
+
+void add_dropout_kernels(KernelSet& set) {
+  set[OpKind::Dropout] = apply_dropout;
+  set[OpKind::SplitKeys] = split_keys;
+}
+
+}  // namespace trimtab::aten

@@ -1,0 +1,189 @@
+// Matmul and the head, at sizes that span several tiles and chunks.
+
+#include "kernel_harness.h"
+#include "ops/cpu_tiles.h"
+
+namespace trimtab::test {
+namespace {
+
+using enum DType;
+
+TEST_CASE("matmul, over several tiles in each direction") {
+  seed_inputs();
+  using Sizes = std::array<int64_t, 3>;
+  using Types = std::array<DType, 3>;
+  for (const auto& [m, n, k] : {Sizes{1, 1, 1},
+                                {tile::kGemmM + 5, 9, 13},
+                                {6, tile::kGemmN + 3, 21},
+                                {5, tile::kGemmN + 1, tile::kGemmK + 7},
+                                {2 * cpu_tile::kRows + 7, 150, cpu_tile::kDepth},
+                                {cpu_tile::kRows + 6, 64, cpu_tile::kDepth + 1}}) {
+    for (const auto& [a_type, b_type, out_type] :
+         {Types{F32, F32, F32}, {F32, F16, F32}, {BF16, BF16, BF16}, {BF16, BF16, F32}}) {
+      for (const MatmulAttrs attrs : {MatmulAttrs{}, {true, false, 0.5F}, {false, true, 2}}) {
+        INFO(m, " ", n, " ", k, " ", attrs.alpha, " ", std::string(name_of(b_type)));
+        const Operand a = attrs.transpose_a ? fixed(k, m, a_type) : fixed(m, k, a_type);
+        const Operand b = attrs.transpose_b ? fixed(n, k, b_type) : fixed(k, n, b_type);
+        const Operand bias = fixed(1, n);
+        const Operand out = fixed(m, n, out_type);
+        const at::Tensor product = (attrs.transpose_a ? wide(a).t() : wide(a))
+                                       .mm(attrs.transpose_b ? wide(b).t() : wide(b)) *
+                                   attrs.alpha;
+        check_close(check_sets(OpKind::Matmul, {a, b, {}, {}, out}, attrs)[4], product);
+        check_close(check_sets(OpKind::Matmul, {a, b, bias, out, out}, attrs)[4],
+                    product + wide(bias) + wide(out));
+        check_close(check_sets(OpKind::Matmul, {a, b, {}, in_place(out), out}, attrs)[4],
+                    product + wide(out));
+      }
+    }
+  }
+}
+
+TEST_CASE("the cpu set's matmul gives the same bits on any number of threads") {
+  seed_inputs();
+  for (const KernelSet& set : cpu_kernel_sets()) {
+    const std::vector<Operand> operands{
+        tokens(131, 700), fixed(333, 700, BF16), {}, {}, tokens(131, 333)};
+    const auto on = [&](int threads) {
+      return run_op({set, {Device::Cpu, Kernels::Cpu, threads}}, OpKind::Matmul, operands,
+                    MatmulAttrs{.transpose_b = true})[4];
+    };
+    for (const int threads : {2, 7, 16}) CHECK(on(threads).equal(on(1)));
+  }
+}
+
+TEST_CASE("a weight's gradient over no tokens is its addend") {
+  const Operand gradient = fixed(4, 6);
+  for (const DType dtype : {F32, BF16}) {
+    const auto with = [&](const Operand& addend) {
+      return check_sets(OpKind::Matmul,
+                        {tokens(0, 4, dtype), tokens(0, 6, dtype), {}, addend, gradient},
+                        MatmulAttrs{.transpose_a = true})[4];
+    };
+    CHECK(with(gradient).equal(gradient.values));
+    CHECK(with(in_place(gradient)).equal(gradient.values));
+    CHECK(with({}).eq(0).all().item<bool>());
+    check_sets(OpKind::Matmul,
+               {tokens(0, 4, dtype), fixed(4, 6, dtype), fixed(1, 6), {}, tokens(0, 6, dtype)},
+               MatmulAttrs{});
+  }
+}
+
+TEST_CASE("the head's loss and gradients, over several chunks") {
+  seed_inputs();
+  using Sizes = std::pair<int64_t, int64_t>;
+  constexpr int64_t kRagged = tile::kGemmK + 51;
+  for (const DType dtype : {F32, BF16}) {
+    for (const auto& [rows, words] : {Sizes{1, kRagged},
+                                      {tile::logit_rows(kRagged) + 9, kRagged},
+                                      {3, 4104},
+                                      {tile::logit_rows(40, Device::Cuda) + 9, 40}}) {
+      INFO(std::string(name_of(dtype)), " ", rows);
+      const Operand x = tokens(rows, 5, dtype);
+      const Operand weight = fixed(words, 5, BF16);
+      const Operand u = tokens(rows, 3, dtype);
+      const Operand b = fixed(words, 3, dtype);
+      const Operand labels = indices(rows, words);
+      const Operand dweight = fixed(words, 5);
+      const Operand db = fixed(words, 3);
+      const auto results = check_sets(OpKind::HeadLoss,
+                                      {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
+                                      HeadAttrs{0.25F});
+
+      const at::Tensor index = labels.values.to(at::kLong);
+      const at::Tensor log_p =
+          (wide(x).mm(wide(weight).t()) + 0.25 * wide(u).mm(wide(b).t())).log_softmax(1);
+      const at::Tensor dlogits =
+          0.5 * (log_p.exp() - log_p.new_zeros(log_p.sizes()).scatter_(1, index, 1));
+      check_close(results[5], -log_p.gather(1, index));
+      check_close(results[6], dlogits.mm(wide(weight)));
+      check_close(results[7], wide(dweight) + dlogits.t().mm(wide(x)));
+      check_close(results[8], 0.25 * dlogits.mm(wide(b)));
+      check_close(results[9], wide(db) + 0.25 * dlogits.t().mm(wide(u)));
+    }
+  }
+}
+
+TEST_CASE("a head in slices gives what the whole head gives") {
+  seed_inputs();
+  constexpr int64_t kWords = 130;
+  const int64_t rows = tile::logit_rows(kWords) + 9;
+  const Operand x = tokens(rows, 5);
+  const Operand u = tokens(rows, 3);
+  const Operand weight = fixed(kWords, 5, BF16);
+  const Operand b = fixed(kWords, 3);
+  const Operand labels = indices(rows, kWords);
+  const Operand dweight = fixed(kWords, 5);
+  const Operand db = fixed(kWords, 3);
+  const auto whole =
+      check_sets(OpKind::HeadLoss, {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
+                 HeadAttrs{0.25F});
+
+  constexpr int64_t kEdges[] = {0, 1, 47, kWords};
+  const auto slice = [&](const Operand& matrix, int64_t i) {
+    return Operand{matrix.values.slice(0, kEdges[i], kEdges[i + 1]), matrix.dtype};
+  };
+  const Operand statistics = tokens(rows, 6);
+  for (int64_t i = 0; i < 3; ++i) {
+    statistics.values.narrow(1, 2 * i, 2)
+        .copy_(check_sets(OpKind::HeadStatistics,
+                          {x, slice(weight, i), u, slice(b, i), labels, tokens(rows, 2)},
+                          HeadAttrs{0.25F, kEdges[i]})[5]);
+  }
+  Operand logsumexp = tokens(rows, 1);
+  const auto combined = check_sets(OpKind::HeadCombine, {statistics, logsumexp, logsumexp});
+  check_close(combined[2], whole[5]);
+
+  logsumexp.values = combined[1];
+  Operand dx = tokens(rows, 5);
+  Operand du = tokens(rows, 3);
+  dx.values.zero_();
+  du.values.zero_();
+  for (int64_t i = 0; i < 3; ++i) {
+    const auto results = check_sets(OpKind::HeadBackward,
+                                    {x, slice(weight, i), u, slice(b, i), labels, logsumexp, dx,
+                                     slice(dweight, i), du, slice(db, i)},
+                                    HeadAttrs{0.25F, kEdges[i]});
+    dx.values = results[6];
+    du.values = results[8];
+    check_close(results[7], slice({whole[7]}, i).values);
+    check_close(results[9], slice({whole[9]}, i).values);
+  }
+  check_close(dx.values, whole[6]);
+  check_close(du.values, whole[8]);
+}
+
+TEST_CASE("a narrow head in slices, and one that only evaluates") {
+  seed_inputs();
+  for (const DType dtype : {BF16, F16}) {
+    for (const int64_t words : {37, 64}) {
+      const Operand x = tokens(9, 8, dtype);
+      const Operand weight = fixed(words, 8, dtype);
+      const Operand labels = indices(9, 2 * words);
+      const HeadAttrs slice{0, 5};
+      Operand logsumexp = tokens(9, 1);
+      logsumexp.values =
+          check_sets(OpKind::HeadStatistics, {x, weight, {}, {}, labels, tokens(9, 2)}, slice)[5]
+              .narrow(1, 0, 1);
+      check_sets(OpKind::HeadBackward,
+                 {x, weight, {}, {}, labels, logsumexp, tokens(9, 8), fixed(words, 8), {}, {}},
+                 slice);
+      check_sets(OpKind::HeadLoss,
+                 {x, weight, {}, {}, indices(9, words), tokens(9, 1), {}, {}, {}, {}}, HeadAttrs{});
+    }
+  }
+}
+
+TEST_CASE("one NaN among the logits reaches the loss") {
+  for (const Bench& set : benches()) {
+    const Operand weight = fixed(100, 4);
+    weight.values[50].fill_(NAN);
+    const auto results = run_op(
+        set, OpKind::HeadLoss,
+        {tokens(2, 4), weight, {}, {}, indices(2, 10), tokens(2, 1), {}, {}, {}, {}}, HeadAttrs{});
+    CHECK(results[5].isnan().all().item<bool>());
+  }
+}
+
+}  // namespace
+}  // namespace trimtab::test
