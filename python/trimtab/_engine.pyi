@@ -211,7 +211,11 @@ class Hardware:
 
 class Budget:
     def __init__(
-        self, device: int | None = None, node: int | None = None, disk: int | None = None
+        self,
+        device: int | None = None,
+        node: int | None = None,
+        disk: int | None = None,
+        communicator: int = 0,
     ) -> None: ...
 
 class Workload:
@@ -242,6 +246,7 @@ class Needs:
     device: int
     node: int
     disk: int
+    communicators: int
 
 class Candidate:
     distribution: Distribution

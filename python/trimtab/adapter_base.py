@@ -55,8 +55,9 @@ def of_origin(loaded: SourceModel, name: str, revision: str | None) -> list[Fact
     with contextlib.suppress(InputError):
         config = SFTConfig(model_name_or_path=name, model_revision=revision)
         origin = SourceModel(config, frozen=True)
+        origin.weights(fetch=not origin.repository.on_hub)  # which converts, but downloads nothing
         narrowed = loaded.dtype not in (origin.dtype, engine.DType.float32)
         resized = loaded.config.get("vocab_size") != origin.config.get("vocab_size")
-        if origin.has_weights and (narrowed or resized or loaded.quantised_in_files):
+        if narrowed or resized or loaded.quantised_in_files:
             return [identity.of_model(origin, Team())]
     return []

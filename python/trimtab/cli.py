@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
+from trimtab import scratch
 from trimtab.api import request
 from trimtab.errors import Failure, InputError, suggestion
 from trimtab.ranks import launch
@@ -186,6 +187,7 @@ def _parse(command: Command, arguments: list[str]) -> tuple[SFTConfig, set[str]]
 
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None:
+        scratch.sweep()
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.default_int_handler)  # so that they clean up too
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a name

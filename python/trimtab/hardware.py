@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab import card, engine_settings, machine
-from trimtab.data import cache
+from trimtab.cache_folder import folder_for
 from trimtab.engine import engine
 from trimtab.errors import TrimtabError
 from trimtab.ranks.team import Team
@@ -106,7 +106,7 @@ def _path_for(config: SFTConfig, threads: int, device_name: str) -> Path | None:
     kernels, dtype = engine_settings.kernels(config), engine_settings.compute_dtype(config)
     build = Path(engine.__file__).stat().st_mtime_ns
     key = json.dumps([device_name, threads, kernels.name, dtype.name, build])
-    folder = cache.folder_for("rates")
+    folder = folder_for("rates")
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json" if folder else None
 
 

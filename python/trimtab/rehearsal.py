@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 
+from trimtab import scratch
 from trimtab.data.row_file import Tokens, write_row
 from trimtab.engine import engine
 
@@ -33,7 +34,11 @@ def losses(target: engine.Target, dtype: engine.DType, offloaded: bool) -> list[
     events.on_evaluated = lambda _step, loss: found.append(loss)
     events.should_stop = lambda: False
 
-    with tempfile.NamedTemporaryFile() as file, tempfile.NamedTemporaryFile() as disk:
+    with (
+        scratch.Folder() as folder,
+        tempfile.NamedTemporaryFile(dir=folder) as file,
+        tempfile.NamedTemporaryFile(dir=folder) as disk,
+    ):
         draw = random.Random(0)
         for length in _LENGTHS:
             ids = [draw.randrange(100) for _ in range(length)]

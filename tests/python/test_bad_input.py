@@ -45,11 +45,6 @@ def test_missing_shard(refused, tmp_path):
     refused(f"has no {shard.name}", model_name_or_path=tmp_path / "sharded")
 
 
-def test_pickled_weights_are_not_read(refused, model):
-    (model / "model.safetensors").rename(model / "pytorch_model.bin")
-    refused("pickled")
-
-
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
 def test_truncated_weights(refused, model, kept):
     path = model / "model.safetensors"

@@ -20,7 +20,7 @@ from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError, writing
 from trimtab.files import copy_matching, read_json_object, write_json
 from trimtab.listeners import Listener
-from trimtab.run_folder import RunFolder
+from trimtab.run_folder import SAVED, RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
 from trimtab.settings.launcher import Seat, launched
@@ -29,10 +29,6 @@ from trimtab.settings.sources import Entry, by_name, config_of
 from trimtab.trackers.tracker import Tracker
 
 _NO_EVALUATION_ROWS = "give eval_dataset, test_size or eval_dataset_name"
-_SAVED = (
-    *("config.json", hub.GENERATION_CONFIG, hub.ADAPTER_CONFIG, hub.ORIGIN, "*.safetensors"),
-    *(hub.MODEL_INDEX, *hub.TOKENIZER_FILES),
-)
 
 
 class TrainOutput(NamedTuple):
@@ -184,7 +180,7 @@ class SFTTrainer:
         folder.claim()
         try:
             with folder.final_model() as destination:
-                copy_matching(self._output, _SAVED, destination)
+                copy_matching(self._output, SAVED, destination)
         finally:
             folder.release()
 

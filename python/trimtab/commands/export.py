@@ -44,7 +44,8 @@ def run(config: SFTConfig, options: set[str]) -> None:
 def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
     """Needs nothing but the checkpoint."""
     adapter = config.adapter_name_or_path is not None
-    if any((path / name).is_file() for name in hub.WEIGHT_ENTRIES) and not hub.is_checkpoint(path):
+    entries = (*hub.WEIGHT_ENTRIES, *hub.PICKLED_ENTRIES)
+    if any((path / name).is_file() for name in entries) and not hub.is_checkpoint(path):
         advice = "add --merge to fold it into its base" if adapter else "name a checkpoint-N folder"
         raise InputError(
             f"{path} already is {'a PEFT' if adapter else 'a Transformers'} folder; {advice}"

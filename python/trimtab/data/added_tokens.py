@@ -1,12 +1,11 @@
 """The tokens of additional_special_tokens: their ids, and a tokenizer that has them."""
 
-import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from trimtab import child, hub
+from trimtab import child, hub, scratch
 from trimtab.data import cache
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import writing
@@ -59,7 +58,7 @@ def add_tokens(folder: str, tokens: list[str], output: str) -> dict[str, Any]:
     backend = Tokenizer(Path(folder), SFTConfig(additional_special_tokens=tokens)).backend
     with (
         writing(f"the tokenizer with added tokens, in {Path(output).resolve().parent}"),
-        tempfile.TemporaryDirectory() as saved,
+        scratch.Folder() as saved,
         zipfile.ZipFile(output, "w") as archive,
     ):
         backend.save_pretrained(saved)

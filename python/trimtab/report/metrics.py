@@ -31,7 +31,7 @@ class Metrics:
 def read_metrics(path: Path) -> Metrics:
     """Of two lines for one step, the later counts."""
     metrics = Metrics()
-    lines = read_text(path).split("\n")
+    lines = read_text(path, limit=2**32).split("\n")
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.files import read_json_object
 from trimtab.provenance import Provenance, run_settings
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS
 
@@ -117,7 +116,7 @@ def for_export(subject: str | None, flags: Flags) -> Settings:
 
 def base_of(adapter: str) -> tuple[str | None, str | None]:
     """The name and revision of the model that an adapter in a folder says it belongs to."""
-    config = read_json_object(Path(adapter, hub.ADAPTER_CONFIG)) if _is_adapter(adapter) else {}
+    config = hub.read_adapter_config(Path(adapter)) if _is_adapter(adapter) else {}
     name, revision = (config.get(key) for key in ("base_model_name_or_path", "revision"))
     return name if name and isinstance(name, str) else None, revision if isinstance(
         revision, str
