@@ -1,15 +1,16 @@
 """Takes a job from its settings to a loaded session, new or resumed. Every rank does this."""
 
 import contextlib
+import functools
 import os
 import re
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from trimtab import adapter_base, choices, hub, identity, offload
+from trimtab import adapter_base, choices, hub, identity, offload, resumed_rows
 from trimtab.checkpoint import Checkpoint
-from trimtab.data.dataset import Dataset
 from trimtab.disk_space import require_room
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
@@ -70,7 +71,12 @@ class Preparation:
         if origin := self._origin.get("model_name_or_path"):
             self._model.require_fits_origin(origin)
         vocabulary = self._model.description.vocabulary
-        with self._read_rows(handover, earlier) as dataset:
+        config = replace(config, template_date=team.from_leader(date.today().isoformat))
+        read = functools.partial(handover.dataset, model=self._model)
+        self._config, dataset = (
+            resumed_rows.read(config, earlier, read) if earlier else (config, read(config))
+        )
+        with dataset:
             self._data = identity.of_rows(dataset, "train")
             self._eval_data = identity.of_rows(dataset, "eval")
             agreement.same_rows(team, self._data | self._eval_data)
@@ -102,26 +108,6 @@ class Preparation:
         if before.get("model_name_or_path") == name and _is_commit(commit) and not named_commit:
             return replace(config, model_revision=commit)
         return config
-
-    def _read_rows(self, handover: Handover, checkpoint: Checkpoint | None) -> Dataset:
-        """A run that the first release has started goes on with the tokens that it started with."""
-        config = self._config
-        if checkpoint is None or checkpoint.job.get("first_reading") is False:
-            return handover.dataset(config, self._model)
-        for first_reading in (False, True):
-            with contextlib.suppress(InputError), contextlib.ExitStack() as opened:
-                reading = replace(config, first_reading=first_reading)
-                dataset = opened.enter_context(handover.dataset(reading, self._model))
-                if _has_rows_of(checkpoint, dataset, first_reading):
-                    opened.pop_all()
-                    self._config = reading
-                    if first_reading:
-                        notice(
-                            "the run goes on with its rows as an earlier release read them; a new "
-                            "run would read them otherwise, as `trimtab data` shows"
-                        )
-                    return dataset
-        return handover.dataset(config, self._model)  # which is refused, with the reason
 
     def _find_checkpoints(self) -> list[str]:
         """Those to try, in order."""
@@ -191,6 +177,7 @@ class Preparation:
             "data": self._data,
             "eval_data": self._eval_data,
             "first_reading": config.first_reading,
+            "template_date": self._dataset.template_date,
             "rows_per_step": config.rows_per_step,
             "base_dtype": saver.base_dtype,
             "settings": _resolved_settings(plan, model, saver) | self._origin,
@@ -265,15 +252,6 @@ class Preparation:
 
 def _is_commit(revision: Any) -> bool:
     return re.fullmatch("[0-9a-f]{40}", str(revision)) is not None
-
-
-def _has_rows_of(checkpoint: Checkpoint, dataset: Dataset, first_reading: bool) -> bool:
-    """Evaluation rows may change as a run resumes, unless they choose its best model."""
-    job = checkpoint.job
-    if not identity.of_rows(dataset, "train").items() <= job["data"].items():
-        return False
-    chooses_best = job["settings"].get("load_best_model_at_end") and not first_reading
-    return not chooses_best or identity.of_rows(dataset, "eval") == job["eval_data"]
 
 
 def _earlier_folders(checkpoint: Checkpoint | None) -> list[str]:

@@ -10,6 +10,8 @@ from trimtab.facts import Facts
 from trimtab.files import read_json_object
 
 RUN_SETTINGS = "training_config.json"
+# The settings that the saved tokenizer needs to write the rows as training did.
+OF_ROWS = ("eos_token", "template_date")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from trimtab.engine import engine
 from trimtab.errors import writing
 from trimtab.files import read_json_object, sync, write_json
 from trimtab.model import SourceModel
-from trimtab.provenance import Provenance
+from trimtab.provenance import OF_ROWS, Provenance
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 from trimtab.special_tokens import SpecialTokens, generation_from
@@ -82,8 +82,11 @@ class Saver:
             if dataset
             else SpecialTokens.of_generation(self._generation(model.adapter_folder))
         )
-        if dataset is None and (end := model.provenance.settings.get("eos_token")):
-            self.provenance.settings["eos_token"] = end
+        if dataset is None:  # a merge's rows are written as its adapter's were
+            recorded = model.provenance.settings
+            self.provenance.settings.update({n: recorded[n] for n in OF_ROWS if n in recorded})
+        elif dataset.template_date:
+            self.provenance.settings["template_date"] = dataset.template_date
 
     def bytes_for(self, parameters: int) -> int:
         return self._copied_bytes + parameters * bytes_of(self.dtype)

@@ -1,12 +1,15 @@
 """Neither a resume nor a divergence costs a result."""
 
+import json
 import re
 import shutil
+from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
 
-from support import column, read_json, weights_of, write_rows
+from support import CHAT_TEMPLATE, column, read_json, weights_of, write_rows
+from trimtab.checkpoint import Checkpoint
 
 
 def checkpoints(folder):
@@ -79,3 +82,29 @@ def test_a_stored_run_goes_on_with_the_tokens_that_it_started_with(trimtab, tmp_
     (other / "testing.jsonl").unlink()
     elsewhere = {"dataset_name": other, "output_dir": tmp_path / "elsewhere"}
     trimtab.refuses("train", stored | elsewhere, "the train data is")
+
+
+@pytest.mark.parametrize("release", ["this", "first"])
+def test_a_template_keeps_the_date_of_the_runs_start(trimtab, job, tmp_path, monkeypatch, release):
+    class Earlier(date):
+        @classmethod
+        def today(cls):
+            return date.today() - timedelta(3)
+
+    (tmp_path / "dated.jinja").write_text('{{ strftime_now("%d %b") }}' + CHAT_TEMPLATE)
+    chat = [{"role": "user", "content": "sky?"}, {"role": "assistant", "content": "blue"}]
+    job |= {
+        "dataset_name": write_rows(tmp_path / "chats.jsonl", [{"messages": chat}] * 5),
+        "chat_template_path": tmp_path / "dated.jinja",
+        "test_size": 1,
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr("trimtab.preparation.date", Earlier)
+        out = trimtab.train(job)
+    if release == "first":
+        monkeypatch.setattr(Checkpoint, "is_of_first_release", True)
+        monkeypatch.setattr(Checkpoint, "require_same_model", lambda *_: None)
+    trimtab.train(job, max_steps=4, resume_from_checkpoint=True)
+    assert read_json(out / "trimtab.json")["settings"]["template_date"] == str(Earlier.today())
+    evaluated = json.loads(trimtab.ok("eval", out, "--json").out)
+    assert evaluated["eval_loss"] == pytest.approx(column(out, "eval_loss")[-1], rel=1e-6)

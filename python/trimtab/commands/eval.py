@@ -15,7 +15,7 @@ from trimtab.plan import Lengths
 from trimtab.plan_report import require_fit
 from trimtab.planning import plan_for_launch
 from trimtab.progress import RunProgress
-from trimtab.provenance import Provenance
+from trimtab.provenance import OF_ROWS, Provenance
 from trimtab.ranks import agreement
 from trimtab.ranks.team import Team
 from trimtab.settings.config import SETTINGS, SFTConfig
@@ -38,10 +38,10 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
     split = "train" if config.test_size is None else "eval"
 
     model = handover.model(config, frozen=True)
-    if config.eos_token is None and handover.tokenizer_folder is None:
-        # The saved tokenizer may end a text with another token than the one that training used.
-        end = Provenance.of(model.tokenizer_folder).settings.get("eos_token")
-        config = replace(config, eos_token=end if isinstance(end, str) else None)
+    if handover.tokenizer_folder is None:
+        recorded = Provenance.of(model.tokenizer_folder).settings
+        unset = [name for name in OF_ROWS if getattr(config, name) is None]
+        config = replace(config, **{name: recorded[name] for name in unset if name in recorded})
     vocabulary = model.description.vocabulary
     with handover.dataset(config, model, evaluating=True) as dataset:
         agreement.same_rows(team, identity.of_rows(dataset, split))

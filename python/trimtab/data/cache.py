@@ -20,7 +20,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from trimtab.cache_folder import folder_for as folder_for
+from trimtab.cache_folder import folder_for
 from trimtab.errors import InputError, writing
 from trimtab.settings import values
 from trimtab.terminal import notice
@@ -100,6 +100,16 @@ def fetch(inputs: Callable[[], Any], names: Sequence[str], build: Build) -> Entr
             )
     place = f"a temporary file of tokens in {tempfile.gettempdir()}"
     return _build(names, lambda _: tempfile.TemporaryFile(), build_unchanged, place)
+
+
+def built_at(digest: str) -> float | None:
+    """When the first kept entry was built that has a file whose digest starts so."""
+    root, times = folder_for("tokens"), []
+    for record in root.glob(f"*/{_RECORD}") if root else ():
+        with contextlib.suppress(OSError):
+            if f'"{digest}'.encode() in record.read_bytes():
+                times.append(record.stat().st_mtime)
+    return min(times, default=None)
 
 
 def _size_limit() -> int:

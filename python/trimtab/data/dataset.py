@@ -1,6 +1,8 @@
 """A job's tokenised rows, as the training process holds them."""
 
 import contextlib
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,6 +46,10 @@ class Dataset:
         self.vocabulary = vocabulary  # that all ids are below, with any added tokens
         if config.additional_special_tokens and (added := added_tokens(config, tokenizer_folder)):
             self.vocabulary = max(vocabulary, added.size)
+        self.template_date: str | None = None  # if the chat template writes one
+        if Tokenizer(tokenizer_folder, config).writes_date:
+            self.template_date = config.template_date or date.today().isoformat()
+        config = replace(config, template_date=self.template_date)
         _refuse_clashes(config, train_rows is not None, eval_rows is not None)
         with contextlib.ExitStack() as own:
 

@@ -25,7 +25,7 @@ SETTINGS_USED = (
     *("dataset_text_field", "dataset_columns", "prompt_format", "response_template"),
     *("completion_only_loss", "assistant_only_loss", "max_length", "overlong", "max_samples"),
     *("test_size", "seed", "chat_template_path", "eos_token", "additional_special_tokens"),
-    *("pad_token", "drop_fields", "first_reading"),
+    *("pad_token", "drop_fields", "first_reading", "template_date"),
 )
 
 _BATCH_ROWS = 1024

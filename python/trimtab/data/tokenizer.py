@@ -2,8 +2,10 @@
 
 import inspect
 import re
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from trimtab import auto_tokenizer, hub
@@ -17,6 +19,7 @@ from trimtab.settings.config import SFTConfig
 Span = tuple[int, int]  # of characters, without its end
 
 _MARGIN_TOKENS = 512
+_CLOCK = "strftime_now"  # Transformers' function for templates
 
 
 class Encoded(NamedTuple):
@@ -48,6 +51,15 @@ class Tokenizer:
             self._config.additional_special_tokens,
         ]
 
+    @property
+    def writes_date(self) -> bool:
+        """Whether its chat template may ask for the time, found without loading it."""
+        if path := self._config.chat_template_path:
+            return _CLOCK in read_template(path)
+        paths = hub.tokenizer_files(self._folder)
+        texts = (p.read_bytes() for p in paths if p.name.endswith((".jinja", "_config.json")))
+        return any(_CLOCK.encode() in text for text in texts)
+
     @cached_property
     def backend(self) -> Any:
         backend = auto_tokenizer.load(self._folder, self._config.model_name_or_path)
@@ -63,6 +75,8 @@ class Tokenizer:
                 setattr(backend, name, token)
         if path := self._config.chat_template_path:
             backend.chat_template = read_template(path)
+        if day := self._config.template_date:
+            _stop_clock(datetime.fromisoformat(day))
         return backend
 
     @property
@@ -147,6 +161,13 @@ class Tokenizer:
                 **self.backend.special_tokens_map | variables | options,
             )
         return list(spans)
+
+
+def _stop_clock(moment: datetime) -> None:
+    """For the rest of this process. Transformers hands a template no function of its caller's."""
+    from transformers.utils import chat_template_utils
+
+    chat_template_utils.datetime = SimpleNamespace(now=lambda: moment)
 
 
 @lru_cache(maxsize=8)

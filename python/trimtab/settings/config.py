@@ -346,6 +346,9 @@ class SFTConfig:
     first_reading: bool = False
     """Rows are read as they were for the checkpoints of formats 1 and 2, to resume such a run."""
 
+    template_date: str | None = None
+    """The day that a chat template takes for today, as 2025-01-31. A run keeps its first."""
+
     rows_in_memory: frozenset[str] = frozenset()
     """The splits, train and eval, whose rows a script has handed over."""
 
