@@ -13,7 +13,7 @@ std::shared_ptr<void> allocate(std::int64_t bytes);
 
 /// Host memory is pinned in pieces that end where an address is a multiple of this, as the driver
 /// refuses 512 GiB in one call. It also refuses a copy that spans two pieces.
-inline constexpr std::int64_t kPinnedPiece = std::int64_t{4} << 30;
+inline constexpr std::int64_t kPinnedPiece = std::int64_t{4} * 1024 * 1024 * 1024;
 
 /// Calls `body(offset, count)` for each run of `bytes` that lies in one piece, from both addresses.
 template <class Body>

@@ -226,7 +226,7 @@ TEST_CASE("property: each run of a copy lies in one pinned piece, and the runs c
   for (int trial = 0; trial < 200; ++trial) {
     const auto host = static_cast<std::intptr_t>(random() >> 18U);
     const auto device = trial % 2 == 0 ? host : static_cast<std::intptr_t>(random() >> 18U);
-    const auto bytes = static_cast<int64_t>(random() >> (24 + trial % 40));  // up to 1 TiB
+    const auto bytes = static_cast<int64_t>(random() >> (24 + random() % 40));  // up to 1 TiB
     int64_t covered = 0;
     bool sound = true;
     card::for_pinned_pieces(std::bit_cast<void*>(device), std::bit_cast<void*>(host), bytes,
@@ -264,9 +264,8 @@ TEST_CASE("whichever library finds the GPU full, a segment fails with the remedy
         "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "a CUDA kernel failed to launch: out of memory",
-        "NCCL error in: a.cpp:1, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
-        "NCCL error in: a.cpp:1, unhandled cuda error\nLast error:\nFailed to CUDA calloc 8 "
-        "bytes"}) {
+        "NCCL error in: a.cpp:1, cuda error\nLast error:\nCuda failure 2 'out of memory'",
+        "NCCL error in: a.cpp:1, cuda error\nLast error:\nFailed to CUDA calloc 8 bytes"}) {
     CHECK_THROWS_AS(run(message), OutOfMemory);
     check_rejected([&] { run(message); }, "set device_memory below");
   }
