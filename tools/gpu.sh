@@ -1,26 +1,30 @@
 #!/usr/bin/env bash
 # First contact with a GPU, on a machine with no network. See docs/gpu.md.
 #
-#   tools/gpu.sh pack     where there is a network: fetches the one library that may be missing
+#   tools/gpu.sh pack     where there is a network: fetches the two libraries that may be missing
 #   tools/gpu.sh [STAGE]  build, doctor, test, memory, benchmark; by default all, in that order
 #
 # Each stage is meant to take under ten minutes. They need the installed torch, Transformers, PEFT,
-# nanobind, scikit-build-core, CMake and pytest, and write only to build/gpu and to $OUT.
+# pyarrow, charset-normalizer, nanobind, scikit-build-core, CMake, nvcc and pytest, and write only
+# to build/gpu and to $OUT.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 work=$PWD/build/gpu
 out=${OUT:-$work/results}
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+packed=("nlohmann-json>=3.12" python-calamine)
 
 install() { "$python" -m pip install --no-index --no-deps --upgrade --target "$work/site" "$@"; }
 
 stage_pack() {
-  "$python" -m pip download --no-deps --only-binary :all: --dest wheels "nlohmann-json>=3.12"
+  for version in 3.11 3.12 3.13; do  # the other machine's Python may not be this one
+    "$python" -m pip download --no-deps --only-binary :all: --python-version $version --dest wheels "${packed[@]}"
+  done
 }
 
 stage_build() {
-  if compgen -G "wheels/*.whl" >/dev/null; then install wheels/*.whl; fi
+  if compgen -G "wheels/*.whl" >/dev/null; then install --find-links wheels "${packed[@]}"; fi
   install --no-build-isolation --config-settings "build-dir=$work/cmake" .
   "$python" -c "from trimtab.engine import engine, torch
 print('built for torch', torch.__version__, 'with' if engine.has_cuda_kernels() else 'without', 'the cuda kernels')"
