@@ -20,11 +20,12 @@ std::string shown(const json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than `levels`
 bool nests_beyond(const json& value, int levels) {
   if (!value.is_structured()) return false;
-  return levels == 0 || std::ranges::any_of(value, [&](const json& item) {
-           return nests_beyond(item, levels - 1);
-         });
+  bool beyond = levels == 0;
+  for (const json& item : value) beyond = beyond || nests_beyond(item, levels - 1);
+  return beyond;
 }
 
 }  // namespace

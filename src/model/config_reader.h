@@ -21,9 +21,9 @@ inline constexpr std::int64_t kHidden = 65536;
 inline constexpr std::int64_t kIntermediate = 1048576;
 /// Of the vocabulary, and of learned positions.
 inline constexpr std::int64_t kTableRows = 4194304;
-inline constexpr std::int64_t kTableWeights = std::int64_t{1} << 34U;
+inline constexpr std::int64_t kTableWeights = 1ULL << 34U;
 /// Of all layers together.
-inline constexpr std::int64_t kLayerWeights = std::int64_t{1} << 40U;
+inline constexpr std::int64_t kLayerWeights = 1ULL << 40U;
 /// In a window, or in the context that RoPE is scaled for.
 inline constexpr std::int64_t kTokens = INT32_MAX;
 
