@@ -143,6 +143,15 @@ PLAIN = {"prompt": "the sky", "completion": " is"}
             {"messages": calling(CALL)},
         ),
         ("qwen2_5", PLAIN | {"system": "be brief"}, "system", PLAIN),
+        ("qwen2_5", PLAIN | {"system_prompt": "be brief"}, "system_prompt", PLAIN),
+        ("qwen2_5", PLAIN | {"context": "at night"}, "context", PLAIN),
+        ("qwen2_5", PLAIN | {"reasoning_content": "hm"}, "reasoning_content", PLAIN),
+        ("qwen2_5", ALPACA | {"reasoning_content": "hm"}, "reasoning_content", ALPACA),
+        ("qwen3", ALPACA | {"Complex_CoT": "hm, well"}, "complex_cot", ALPACA),
+        ("qwen3", answered() | {"reasoning": "hm, well"}, "reasoning", answered()),
+        ("qwen3", {"messages": CHAT, "system_prompt": "x"}, "system_prompt", {"messages": CHAT}),
+        ("qwen3", {"messages": QUESTION, "response": "sky"}, "response", {"messages": QUESTION}),
+        ("qwen2_5", {"text": "a", "completion": "b"}, "completion", {"text": "a"}),
         ("qwen2_5", PLAIN | {"label": False}, "label", PLAIN),
         ("qwen2_5", PLAIN | {"weight": 2}, "weight", PLAIN),
         ("qwen2_5", {"text": "a", "history": [["b", "c"]]}, "history", {"text": "a"}),
@@ -156,6 +165,66 @@ def test_what_cannot_be_rendered_is_refused_until_it_is_dropped(models, name, ro
         rows_of()
     expected, actual = rows_of(drop_fields=[field])
     assert actual == expected
+
+
+def test_metadata_of_messages_is_listed_and_not_refused(trimtab, job, tokens, tmp_path):
+    noted = answered(id="m1", created_at=5, metadata={"by": "x"}, model="m", toxic=False)
+    assert tokens(noted) == tokens(answered())
+    cached = [{"type": "text", "text": "it is", "cache_control": {"type": "ephemeral"}}]
+    assert tokens(answered(content=cached)) == tokens(answered())
+    job["dataset_name"] = write_rows(tmp_path / "rows.jsonl", [answered(), answered(id="a")])
+    assert "columns not used: id of messages" in " ".join(trimtab.ok("data", **job).out.split())
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{m.id}}{{m.content}}</s>{%endfor%}")
+    assert "m1it is" in text_of(tokens(noted, chat_template_path=str(tmp_path / "t.jinja")))
+
+
+def test_columns_that_lose_nothing_are_not_refused(tokens):
+    for columns in (
+        {"reasoning": "off"},
+        {"response": "it is"},
+        {"chat_template_kwargs": {"custom_instructions": "", "python_tools": []}},
+    ):
+        assert tokens(answered() | columns) == tokens(answered())
+    told = {"messages": [{"role": "system", "content": f"use {TOOLS}"}, *QUESTION, *ANSWER]}
+    assert tokens(told | {"tools": TOOLS}, **template("smollm2")) == tokens(
+        told, **template("smollm2")
+    )
+    told["messages"][0]["content"] = "look"
+    with pytest.raises(InputError, match="drop_fields tools"):
+        tokens(told | {"tools": TOOLS}, **template("smollm2"))
+
+
+@pytest.mark.parametrize("name", ["system_prompt", "system_message"])
+def test_other_names_of_the_system_column(tokens, name):
+    for row, settings in ((ALPACA, {}), (ALPACA, {"prompt_format": "alpaca"}), (answered(), {})):
+        text = text_of(tokens(row | {name: "be brief"}, **settings))
+        assert text.count("be brief") == 1
+        assert text == text_of(tokens(row | {"system": "be brief", name: "be brief"}, **settings))
+
+
+def test_a_column_of_reasoning_is_that_of_the_last_reply(tokens):
+    thinking = answered(reasoning_content="hm")
+    settings = template("qwen3") | {"dataset_columns": {"reasoning": "reasoning_content"}}
+    for row in (
+        answered(),
+        thinking,
+        answered(content="<think>hm</think>it is"),
+        {"prompt": QUESTION, "completion": ANSWER},
+        {"instruction": QUESTION[0]["content"], "output": "it is"},
+    ):
+        row = tokens(row | {"reasoning": "hm"}, **settings)
+        assert text_of(row).strip() == rendered("qwen3", thinking["messages"]).strip()
+        assert "hm\n</think>" in supervised_text(row)
+    with pytest.raises(InputError, match="no reasoning of its own"):
+        tokens(thinking | {"reasoning": "well"}, **settings)
+
+
+def test_a_null_argument_stays_unless_it_may_be_padding(tokens):
+    turns = calling(call_with({"at": None, "by": {"eye": None}}, id=None))
+    row = tokens({"messages": turns}, **template("qwen2_5"))
+    assert '{"at": null, "by": {"eye": null}}' in text_of(row)
+    padded = [turns[0] | {"tool_calls": None}, turns[1]]
+    assert '{"by": {}}' in text_of(tokens({"messages": padded}, **template("qwen2_5")))
 
 
 def test_what_drop_fields_left_out_is_counted(trimtab, job, tmp_path):

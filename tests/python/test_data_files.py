@@ -226,7 +226,7 @@ def test_utf8_that_looks_garbled_is_still_utf8(saved):
     ['a|"He said\nb|second\nc|It is 5"\nd|last\n', '"He said|a\nb|c\nIt is 5"|d\n', 'a|"\nb|"\n'],
 )
 def test_stray_quotes_never_join_rows(saved, delimiter, body):
-    with pytest.raises(InputError, match="line 2: a quote opens a cell that ends"):
+    with pytest.raises(InputError, match="line 2: a quote opens a cell that spans"):
         saved("a.tsv", f"prompt|completion\n{body}".replace("|", delimiter))
 
 

@@ -58,6 +58,8 @@ def test_a_folder_gives_the_rows_that_datasets_gives(folder, files):
     [
         ("Train.csv", "TEST.csv"),
         ("trainset.jsonl", "testData.jsonl"),
+        ("myTrain.jsonl", "myTest.jsonl"),
+        ("trainingset.jsonl", "testingdataset.jsonl"),
         ("train(1).csv", "holdout.csv"),
         ("train/a.csv", "test.csv"),
         ("training_data/train.csv", "training_data/test.csv"),
@@ -68,6 +70,11 @@ def test_test_rows_that_datasets_would_train_or_lose(folder, train, test):
     found = sources(write_files(folder / "[a]", [train, test]), eval_strategy="epoch")
     assert texts(rows_of(found.training())) == [train]
     assert texts(rows_of(found.evaluation())) == [test]
+
+
+def test_rows_beside_a_test_file_are_named_instead_of_the_test_split(folder):
+    with pytest.raises(InputError, match=r"are: test; give the file, such as .*data\.jsonl"):
+        read(write_files(folder, ["data.jsonl", "test.jsonl"]))
 
 
 @pytest.mark.parametrize("files", [["train_test.csv"], ["training/a.csv", "training/test.csv"]])

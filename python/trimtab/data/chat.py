@@ -8,7 +8,7 @@ from functools import partial
 
 from trimtab.data import omissions
 from trimtab.data.drafts import Chat, Draft, Dropped, common_prefix
-from trimtab.data.fields import way_out
+from trimtab.data.fields import is_empty, way_out
 from trimtab.data.messages import USUAL_ROLES
 from trimtab.data.replies import find_replies
 from trimtab.data.rows import Row, RowError, excerpt
@@ -25,7 +25,7 @@ class Chats:
         self._tokenizer = tokenizer
         self._stops = stops
         self._checks = checks
-        self._omissions = omissions.Omissions()
+        self.omissions = omissions.Omissions()
 
     def draft(self, chat: Chat, assistant_only: bool) -> Draft | Dropped:
         """The prompt has no loss, and with `assistant_only` nor has any other role."""
@@ -98,12 +98,12 @@ class Chats:
         if not self._checks:
             return chat, self._text(chat), False
         chat, text = self._with_arguments(self._fitted(chat))
-        if (lost := self._omissions.first(chat, text, self._text, False)) is None:
+        if (lost := self.omissions.first(chat, text, self._text, False)) is None:
             return chat, text, False
         if lost.turn is not None and chat.turns[lost.turn]["role"] == "assistant":
             restored = partial(self._text, restores=True)
             with contextlib.suppress(RowError):
-                if (lost := self._omissions.first(chat, restored(chat), restored, True)) is None:
+                if (lost := self.omissions.first(chat, restored(chat), restored, True)) is None:
                     return chat, text, True
         assert lost is not None
         raise omissions.refusal(lost, chat)
@@ -117,7 +117,8 @@ class Chats:
                     f"of the template; {way_out(name)}"
                 )
         words = self._tokenizer.template_words(chat.variables)
-        for name in sorted(chat.variables.keys() - {"tools"} - words):
+        given = {name for name, value in chat.variables.items() if not is_empty(value)}
+        for name in sorted(given - {"tools"} - words):
             raise RowError(
                 f"chat_template_kwargs sets {excerpt(name)}, which the chat template does not use; "
                 f"give a chat_template_path that does, or {way_out(name)}"

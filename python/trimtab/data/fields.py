@@ -1,11 +1,23 @@
 """What a row says besides its text: its weight, and the fields that drop_fields leaves out."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from trimtab.data.rows import OPAQUE, Row, RowError, excerpt, is_whole, unpacked
 
 WEIGHTS = ("weight", "loss", "loss_weight")
+
+# What logs and exports record about a message. It says nothing to a model, or about the loss.
+_METADATA = re.compile(
+    r"(\w+_)?(id|uuid|identifier|index|timestamp|time|date|at|count|meta|metadata|lang|language)"
+    r"|created|model|model_name|finish_reason|stop_reason|usage|\w*logprobs|cache_control|status"
+    r"|country|state|hashed_ip|header|toxic|redacted"
+)
+
+
+def is_metadata(field: str) -> bool:
+    return bool(_METADATA.fullmatch(field))
 
 
 def way_out(name: str) -> str:
@@ -53,20 +65,24 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def structured(value: Any) -> Any:
+def structured(value: Any, keep_nulls: bool = False) -> Any:
     """Lists and objects, the same whether or not they were stored in Arrow.
 
     Arrow pads an object with nulls for the keys of others, and writes 1 as 1.0 beside a fraction.
     It leaves JSON in a string alone, so that is taken as it is.
     """
-    return unpacked(value) if isinstance(value, str) else _unpadded(value)
+    return unpacked(value) if isinstance(value, str) else _unpadded(value, keep_nulls)
 
 
-def _unpadded(value: Any) -> Any:
+def _unpadded(value: Any, keep_nulls: bool) -> Any:
     if isinstance(value, dict):
         if OPAQUE in value:
             raise RowError(f"a {value[OPAQUE]} is no text, number, list or dict; convert it to one")
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+        return {
+            key: _unpadded(item, keep_nulls)
+            for key, item in value.items()
+            if keep_nulls or item is not None
+        }
     if isinstance(value, list | tuple):
-        return [_unpadded(item) for item in value]
+        return [_unpadded(item, keep_nulls) for item in value]
     return int(value) if is_whole(value) else value

@@ -21,8 +21,10 @@ from trimtab.settings.values import PROMPT_FORMATS
 
 _CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT conversations"}
 _COLUMNS = ("input_ids", "labels", "instruction", "prompt", *CONTEXTS, *RESPONSES, *_CONVERSATIONS)
-_FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
-_PROMPTING = ("system", "history", *_FOR_TEMPLATES)
+_PROMPTING = (*messages.SYSTEMS, "history", *messages.FOR_TEMPLATES)
+_REPLIES = ("chosen", "answer", *RESPONSES)
+_THOUGHTS = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_of_thought")
+_SWITCHES = ("on", "off", "true", "false", "low", "medium", "high", "none")
 _MEDIA = ("images", "videos", "audios", "image", "video", "audio")
 
 
@@ -86,19 +88,41 @@ class Forms:
 
     def convert(self, form: Form, row: Row) -> Tokens | Draft | Dropped:
         """Also heeds the columns that mean the same in every form."""
-        if self._reading.checks:
-            rest = {name: value for name, value in row.items() if name not in form.columns}
-            if not is_learned(rest, "this row"):
-                return Dropped("with a weight of 0")
-            self._refuse_unplaced(rest, _MEDIA, "only text is trained, but this row has")
-            # As LlamaFactory and TRL mark a bad reply.
-            for name in ("kto_tag", "label") if "completion" in form.columns else ("kto_tag",):
-                if str(rest.get(name)).strip().lower() == "false":
-                    raise RowError(
-                        f'"{name}" is false, which marks a reply to avoid; remove such rows, or to '
-                        f"train on them, {way_out(name)}"
-                    )
-        return form.convert(row)
+        if not self._reading.checks:
+            return form.convert(row)
+        rest = {name: value for name, value in row.items() if name not in form.columns}
+        if not is_learned(rest, "this row"):
+            return Dropped("with a weight of 0")
+        self._refuse_unplaced(rest, _MEDIA, "only text is trained, but this row has")
+        # As LlamaFactory and TRL mark a bad reply.
+        for name in ("kto_tag", "label") if "completion" in form.columns else ("kto_tag",):
+            if str(rest.get(name)).strip().lower() == "false":
+                raise RowError(
+                    f'"{name}" is false, which marks a reply to avoid; remove such rows, or to '
+                    f"train on them, {way_out(name)}"
+                )
+        if isinstance(converted := form.convert(row), Draft):
+            self._refuse_thoughts(rest, converted.text)
+        return converted
+
+    def take_unused_fields(self) -> list[str]:
+        """The metadata of messages that the chat template has left out since the last call."""
+        unused = self._chats.omissions.unused
+        names = [f"{name} of messages" for name in sorted(unused)]
+        unused.clear()
+        return names
+
+    def _refuse_thoughts(self, unused: Row, text: str) -> None:
+        """Such a column may hold the reply's reasoning, or that of whoever judged the reply."""
+        for name in _THOUGHTS if self._text_field == "text" else ():
+            value = unused.get(name)
+            is_prose = isinstance(value, str) and value.strip().lower() not in _SWITCHES
+            if is_prose and not _holds(text, value):
+                raise RowError(
+                    f'"{name}" would not be trained; if it is the reasoning of a reply in a '
+                    f"chat, add --dataset_columns {name}=reasoning_content, or else "
+                    f"{way_out(name)}"
+                )
 
     def _refuse_unplaced(self, row: Row, names: Iterable[str], why: str, text: str = "") -> None:
         """A column that `text` already holds is not lost."""
@@ -151,7 +175,8 @@ class Forms:
                 ]
                 self._refuse_unplaced(row, unplaced, f"{name} does not place")
             else:
-                self._refuse_unplaced(row, _FOR_TEMPLATES, f"the {name} format has no place for")
+                why = f"the {name} format has no place for"
+                self._refuse_unplaced(row, messages.FOR_TEMPLATES, why)
                 written = instructions.plain(name, self._tokenizer.end_token, row, reply)
             text = self._tokenizer.ended(written.text)
             spans = [*(written.history if with_history else ()), (written.start, len(text))]
@@ -181,7 +206,11 @@ class Forms:
             return self._chats.draft(chat, assistant_only)
         text = string(row, "prompt")
         whole = text + self._tokenizer.ended(string(row, "completion"))
-        self._refuse_unplaced(row, _PROMPTING, "a prompt that is no list of messages lacks", text)
+        why = (
+            "without --dataset_columns prompt=instruction completion=output, which makes a chat of "
+            "the row, a prompt is trained as it is, and lacks"
+        )
+        self._refuse_unplaced(row, (*_PROMPTING, *CONTEXTS), why, whole)
         prompt_text = text if self._masks_prompt else None
         return Draft(whole, prompt=prompt_text, note=_if_empty(row, "completion"))
 
@@ -197,7 +226,9 @@ class Forms:
         def convert(row: Row) -> Draft | Dropped:
             turns = self._reading.turns(row, name)
             if turns and turns[-1]["role"] != "assistant":
-                self._refuse_unplaced(row, ["chosen"], "the messages do not end with the reply in")
+                said = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+                why = "the messages do not end with the reply in"
+                self._refuse_unplaced(row, _REPLIES, why, said)
             return self._chats.draft(self._reading.chat(row, [], turns), assistant_only)
 
         description = f"{_CONVERSATIONS[name]}, with loss on {loss}"
@@ -220,7 +251,8 @@ class Forms:
         text, marker = string(row, self._text_field), self._config.response_template
         whole = self._tokenizer.ended(text)
         if self._text_field == "text":  # or else the setting has left the other columns out
-            self._refuse_unplaced(row, _PROMPTING, "the text of this row lacks its", text)
+            parts = (*_PROMPTING, "completion", "response")
+            self._refuse_unplaced(row, parts, "the text of this row lacks its", text)
         if marker is None:
             return Draft(whole)
         if marker not in text:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.data.fields import structured
-from trimtab.data.messages import opening
+from trimtab.data.messages import SYSTEMS, opening
 from trimtab.data.rows import Row, RowError, string
 from trimtab.data.template_limits import TemplateLimits, failing_on_a_row
 from trimtab.data.tokenizer import Span
@@ -112,7 +112,7 @@ class TemplateFile:
             return _MARK
         if name in CONTEXTS and name not in row:
             return "" if set(CONTEXTS) <= set(self.columns) else _context(row)
-        if name not in row and name in ("system", "history", "tools"):
+        if name not in row and name in (*SYSTEMS, "history", "tools"):
             return ""
         if name not in row:
             raise RowError(f'{self._path} places "{name}", which is missing or null in this row')

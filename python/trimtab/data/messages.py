@@ -6,18 +6,29 @@ import re
 from typing import Any
 
 from trimtab.data.drafts import Chat
-from trimtab.data.fields import WEIGHTS, DropFields, is_empty, is_learned, structured, way_out
+from trimtab.data.fields import (
+    WEIGHTS,
+    DropFields,
+    is_empty,
+    is_learned,
+    is_metadata,
+    structured,
+    way_out,
+)
 from trimtab.data.rows import Row, RowError, as_text, column, excerpt, string, tidied, unpacked
 
 # The columns that a conversation may have besides its messages.
-COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs", "parallel_tool_calls")
+SYSTEMS = ("system", "system_prompt", "system_message")
+FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs", "reasoning_content")
+COLUMNS = (*SYSTEMS, "history", *FOR_TEMPLATES, "parallel_tool_calls")
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # Names that drop_fields has for parts of a content.
 THINK, CONTENT_WITH_CALLS = "think", "content_with_tool_calls"
 
 _KEYS = {"from": "role", "value": "content"}
-_BODIES = {"content", "tool_calls", "function_call", "refusal", "audio", *REASONING}
+_CALLS = ("tool_calls", "function_call")
+_BODIES = {"content", *_CALLS, "refusal", "audio", *REASONING}
 _ROLES = {"human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
@@ -35,12 +46,17 @@ class Reading:
         given = column(row, name, list, "a list of messages")
         if not given:
             raise RowError(f'"{name}" has no message; remove the row')
-        turns = (self._turn(turn, f'message {n} of "{name}"') for n, turn in enumerate(given, 1))
+        # Arrow gives all messages the same keys. Where they differ, no null is its padding.
+        unpadded = len({frozenset(turn) for turn in given if isinstance(turn, dict)}) > 1
+        turns = (
+            self._turn(turn, f'message {n} of "{name}"', unpadded)
+            for n, turn in enumerate(given, 1)
+        )
         return [turn for turn in turns if turn]
 
     def chat(self, row: Row, prompt: list[Row], rest: list[Row]) -> Chat:
         """The columns `system` and `history` come before the `prompt`, or else the `rest`."""
-        turns = _results_in_order(opening(row, [*prompt, *rest]))
+        turns = _results_in_order(opening(row, _with_reasoning(row, [*prompt, *rest])))
         unlearned = frozenset(i for i, turn in enumerate(turns) if not turn.pop("weight", True))
         return Chat(turns, self._variables(row), len(turns) - len(rest) if prompt else 0, unlearned)
 
@@ -55,7 +71,7 @@ class Reading:
         tools += _objects(others, "tools")
         return others | {"tools": tools or None}
 
-    def _turn(self, given: Any, place: str) -> Row | None:
+    def _turn(self, given: Any, place: str, unpadded: bool) -> Row | None:
         """None if drop_fields leaves nothing of it. One that is not learned has a weight of 0."""
         if _is_plain(given) and not self.drop.names:
             return {"role": given["role"], "content": given["content"]}
@@ -75,10 +91,15 @@ class Reading:
         said = any(not is_empty(turn.get(name)) for name in _BODIES)
         turn = self.drop.kept(turn)
         content = self._text(turn.pop("content", ""), place)
-        turn = {k: v if isinstance(v, str) else structured(v) for k, v in turn.items()}
+        turn = {
+            name: value
+            if isinstance(value, str)
+            else structured(value, unpadded and name in _CALLS)
+            for name, value in turn.items()
+        }
         turn = {name: value for name, value in turn.items() if not is_empty(value)}
         content += self._text(turn.pop("refusal", ""), place)
-        calls = [*_listed(turn.pop("tool_calls", [])), *_listed(turn.pop("function_call", []))]
+        calls = [call for name in _CALLS for call in _listed(turn.pop(name, []))]
         if spelled == "function_call":
             start = thought.end() if (thought := _THOUGHT.match(content)) else 0
             content, calls = content[:start], calls + _listed(content[start:])
@@ -119,7 +140,7 @@ class Reading:
         key = next((key for key in ("text", "refusal", "value") if key in part), None)
         text = as_text(part.pop(key)) if key else None
         for name, value in self.drop.kept(part).items():
-            if not is_empty(value):
+            if not is_empty(value) and not is_metadata(name):
                 raise RowError(
                     f"a part of {place} has {excerpt(name)}, but only its text is trained; "
                     f"{way_out(name)}"
@@ -130,12 +151,12 @@ class Reading:
 
     def _call(self, given: Any, place: str) -> Row:
         """As templates expect it: a `function` whose `arguments` are an object."""
-        call = dict(given) if isinstance(given, dict) else {}
+        call = _without_nulls(given)
         if "function" not in call:
             beside = {key: call.pop(key) for key in ("id", "type", "index") if key in call}
             call = beside | {"function": call}
-        function = unpacked(call["function"])
-        name = function.get("name") if isinstance(function, dict) else None
+        function = _without_nulls(unpacked(call["function"]))
+        name = function.get("name")
         if not isinstance(name, str) or not name.strip():
             raise RowError(f'{place} must spell a call as JSON with a "name" and "arguments"')
         function = dict(self.drop.kept(function)) | {"name": name}
@@ -152,12 +173,39 @@ class Reading:
 def opening(row: Row, turns: list[Row]) -> list[Row]:
     """`turns`, after those of the columns `system` and `history`."""
     own = list(itertools.takewhile(lambda turn: turn["role"] in ("system", "developer"), turns))
-    system = []
-    if not is_empty(row.get("system")):
-        text = string(row, "system")
-        if all(turn["content"].strip() != text.strip() for turn in own):
-            system = [{"role": "system", "content": text}]
-    return [*system, *own, *_history(row), *turns[len(own) :]]
+    system = own
+    for name in (name for name in SYSTEMS if not is_empty(row.get(name))):
+        text = string(row, name)
+        if any(turn["content"].strip() == text.strip() for turn in system):
+            continue
+        if system and name != "system":  # it may be that of the model that wrote the row
+            raise RowError(
+                f'"{name}" differs from the other system prompt of this row; keep one, or '
+                f"{way_out(name)}"
+            )
+        system = [{"role": "system", "content": text}, *system]
+    return [*system, *_history(row), *turns[len(own) :]]
+
+
+def _with_reasoning(row: Row, turns: list[Row]) -> list[Row]:
+    """The column reasoning_content belongs to the last reply."""
+    if is_empty(row.get(name := "reasoning_content")):
+        return turns
+    text, last = string(row, name), turns[-1] if turns else {}
+    if last.get("role") == "assistant":
+        thought = last["content"].rpartition("</think>")[0].replace("<think>", "").strip()
+        own = thought + "".join(str(last.get(field, "")) for field in REASONING)
+        if not own:
+            return [*turns[:-1], last | {name: text}]
+        if text.strip() in own:
+            return turns
+    raise RowError(
+        f'the column "{name}" is for a last reply that has no reasoning of its own; {way_out(name)}'
+    )
+
+
+def _without_nulls(given: Any) -> Row:
+    return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
 
 
 def _is_plain(turn: Any) -> bool:
@@ -181,12 +229,12 @@ def _history(row: Row) -> list[Row]:
 
 
 def _listed(value: Any) -> list[Any]:
-    found = structured(value)
+    found = unpacked(value)
     return [unpacked(item) for item in (found if isinstance(found, list) else [found])]
 
 
 def _objects(row: Row, name: str) -> list[Row]:
-    found = [] if is_empty(row.get(name)) else _listed(row[name])
+    found = [] if is_empty(row.get(name)) else _listed(structured(row[name]))
     if not all(isinstance(item, dict) for item in found):
         raise RowError(
             f'"{name}" must be a list of JSON schemas, but is {excerpt(row[name])}; correct it, or '

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trimtab.data.drafts import Chat
-from trimtab.data.fields import way_out
+from trimtab.data.fields import is_metadata, way_out
 from trimtab.data.messages import CONTENT_WITH_CALLS, REASONING, THINK
 from trimtab.data.rows import Row, RowError, excerpt
 
@@ -34,6 +34,7 @@ class Piece(NamedTuple):
 class Omissions:
     def __init__(self) -> None:
         self._written: dict[int, set[int] | None] = {}  # the tags, by the hash of a tagged copy
+        self.unused: set[str] = set()  # the metadata of messages that was not written
 
     def first(self, chat: Chat, text: str, write: Write, manner: object) -> Piece | None:
         """The first piece that is not in `text`, which `write` made in the given `manner`."""
@@ -52,7 +53,11 @@ class Omissions:
                 if position >= 0 or _is_rewritten(piece.text, text):
                     position = max(position, 0)
                     continue
-            if not _steers(piece, chat, text, write):
+            if piece.turn is None and _system_has_tools(chat):
+                continue
+            if is_metadata(piece.field):
+                self.unused.add(piece.field)
+            elif not _steers(piece, chat, text, write):
                 return piece
         return None
 
@@ -150,6 +155,15 @@ def _is_rewritten(piece: str, text: str) -> bool:
     folded = text.casefold()
     words = set(_WORD.findall(piece.casefold())) - set(_WORD.findall(folded))
     return all(word in folded for word in words)
+
+
+def _system_has_tools(chat: Chat) -> bool:
+    """Some datasets write the schemas into the system prompt, and keep a column of them too."""
+    system = " ".join(turn["content"] for turn in chat.turns if turn["role"] == "system")
+    words = set(_WORD.findall(system))
+    functions = [tool.get("function", tool) for tool in chat.variables["tools"]]
+    spellings = (json.dumps(functions), json.dumps(functions, ensure_ascii=False), repr(functions))
+    return any(words.issuperset(_WORD.findall(spelling)) for spelling in spellings)
 
 
 def _steers(piece: Piece, chat: Chat, text: str, write: Write) -> bool:

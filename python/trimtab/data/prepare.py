@@ -132,7 +132,7 @@ class _Preparer:
         used = {*form.columns, *drop.names, *(() if self._config.first_reading else WEIGHTS)}
         summary.unused_columns = [
             name for name in columns if self._renamed.get(name, name) not in used
-        ]
+        ] + self._forms.take_unused_fields()
 
     def _rename(self, row: Row) -> Row:
         if not self._renamed:

@@ -59,7 +59,7 @@ class Quoting(NamedTuple):
             return
         if len(taken) > 1 and self._are_rows(taken):
             raise RowError(
-                f"a quote opens a cell that ends {len(taken) - 1} lines later, though each of "
+                f"a quote opens a cell that spans {len(taken)} lines, though each of "
                 'these lines is a whole row; if the quote is text, write the cell as """He said", '
                 'or else put every cell of the file, and of its header, in "quotes"'
             )

@@ -122,6 +122,11 @@ class Sources:
             label, split = name, UNSPLIT
         if split not in found.splits:
             advice = "name one" if setting == _TRAIN else "name one, or give test_size"
+            unnamed = list(filter(formats.holds_rows, found.skipped))
+            if unnamed and setting == _TRAIN:
+                advice = (
+                    f'give the file, such as {Path(name, unnamed[0])}, or put "{split}" in its name'
+                )
             raise InputError(
                 f"{setting} is {split}, but the splits of {name} are: "
                 f"{', '.join(named) or 'none'}; {advice}"

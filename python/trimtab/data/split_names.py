@@ -124,14 +124,16 @@ def with_word(names: list[str], word: str) -> list[str]:
 
 
 def _plainly(name: str) -> str:
-    """`datasets` knows test.csv, but would train on Test.csv, testset.csv and test(1).csv."""
+    """`datasets` knows test.csv, but would train on myTest.csv, testset.csv and test(1).csv."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name) if "-of-" not in name else name
     name = re.sub(r"[^\w/.-]", "_", name.lower())
     name = (
-        re.sub(r"(?<![a-z])h[eo]ld[-_]?out(?![a-z])", "test", name) if "-of-" not in name else name
+        re.sub(r"(?<![a-z])h[eo]ld[-_]?out(set|data)?(?![a-z])", "test", name)
+        if "-of-" not in name
+        else name
     )
-    return re.sub(
-        r"(?<![a-z])(train|test|val|valid|dev|eval)(set|data|split)(?![a-z])", r"\1", name
-    )
+    words = "train|training|test|testing|val|valid|validation|dev|eval|evaluation"
+    return re.sub(rf"(?<![a-z])({words})(set|data|dataset|split)(?![a-z])", r"\1", name)
 
 
 @contextlib.contextmanager
