@@ -53,6 +53,9 @@ class Forms:
         self._masks_prompt = config.completion_only_loss is not False
         self._loss = "the response" if self._masks_prompt else "every token"
         self._text_field = config.dataset_text_field.lower()
+        # Whoever names the prompt's column has left the others out.
+        renamed = {new.strip().lower() for new in (config.dataset_columns or {}).values()}
+        self._contexts = () if "prompt" in renamed else CONTEXTS
         built_in = config.prompt_format in PROMPT_FORMATS
         first = config.first_reading
         self._template = None if built_in else TemplateFile(Path(config.prompt_format), first)
@@ -210,7 +213,7 @@ class Forms:
             "without --dataset_columns prompt=instruction completion=output, which makes a chat of "
             "the row, a prompt is trained as it is, and lacks"
         )
-        self._refuse_unplaced(row, (*_PROMPTING, *CONTEXTS), why, whole)
+        self._refuse_unplaced(row, (*_PROMPTING, *self._contexts), why, whole)
         prompt_text = text if self._masks_prompt else None
         return Draft(whole, prompt=prompt_text, note=_if_empty(row, "completion"))
 
