@@ -18,12 +18,12 @@ NOT_BUILT = (
 
 def verdict(check: engine.KernelCheck) -> str:
     return (
-        check.problem or f"it is off by {check.error:.1e}, where {check.tolerance:.0e} is allowed"
+        check.problem or f"it is off by {check.error:.1e}, where {check.tolerance:.1e} is allowed"
     )
 
 
 def unfused(config: SFTConfig) -> list[str]:
-    """The fused kernels that disagree with the oracle, and so give way to their aten twins."""
+    """The fused kernels that disagree with float64, and so give way to their aten twins."""
     if config.device == "cpu":
         return []
     kernels = engine_settings.kernels(config)

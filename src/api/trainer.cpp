@@ -44,7 +44,7 @@ std::vector<std::string> failing_kernels(const Target& target, DType dtype) {
   return names;
 }
 
-/// The fused kernels that disagree with the oracle, and so give way to their aten twins.
+/// The fused kernels that disagree with float64, and so give way to their aten twins.
 std::vector<std::string> unfused(const Target& target, DType dtype) {
   std::vector<std::string> names = failing_kernels(target, dtype);
   if (names.empty()) return names;
@@ -79,6 +79,8 @@ TrainerSettings checked(TrainerSettings settings) {
     require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_card(),
             "target.device is Cuda, but torch finds no GPU; set it to Cpu");
     prepare_card();
+    require(settings.target.kernels != Kernels::Cuda || has_cuda_kernels(),
+            "target.kernels is Cuda, but this build lacks that set; build it, or use Aten");
     require(settings.compute_dtype != DType::BF16 || compute_capability() >= 80,
             "compute_dtype is BF16, which this GPU lacks; use F16 or F32");
     settings.run.unfused = unfused(settings.target, settings.compute_dtype);

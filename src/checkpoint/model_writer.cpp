@@ -82,7 +82,7 @@ void ModelWriter::write(const std::string& tensor, const Range& range, float* va
                     "lower learning_rate, or set save_dtype to float32"));
   }
   round_stochastically(values, range, place.width, place.dtype,
-                       RandomKey(format_.seed, RandomUse::Initialise).with("rounding " + tensor));
+                       RandomKey(format_.seed, RandomUse::Rounding).with(tensor));
   const auto* bytes = static_cast<const std::byte*>(static_cast<const void*>(values));
   if (const std::string path = path_of(place.file); !open_ || open_->path() != path)
     open_ = std::make_unique<File>(File::update(path));

@@ -78,7 +78,7 @@ def test_damaged_weights(refused, model, header, expected):
         ({"rope_scaling": {"type": "dynamic"}}, '"rope_scaling.type" is "dynamic"'),
         ({"partial_rotary_factor": 0.5}, "partial rotation"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"attention_dropout": 1.0}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 3}, "layer_types"),
         ({"num_key_value_heads": 4}, "must divide"),

@@ -165,5 +165,5 @@ def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
     print(f"loss {before:.4f} before, {after:.4f} after")
     assert before == pytest.approx(mean_loss(load(folder), row), rel=1e-5)
     assert after == pytest.approx(mean_loss(load(out), row), rel=1e-4)
-    assert after < before - 0.5
+    assert after < before - 1
     assert column(out, "loss")[0] != pytest.approx(before, rel=1e-3)  # its config has dropout

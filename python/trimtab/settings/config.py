@@ -200,7 +200,7 @@ class SFTConfig:
         None,
         v.size,
         "The budget of the device, such as 6GiB, with the runtime's share. On a GPU, by default "
-        "what is free.",
+        "what is free, less a margin.",
     )
     host_memory: int | None = _setting(
         None, v.size, "The budget of the machine's memory. By default, what is free."
