@@ -1,5 +1,6 @@
 """A checkpoint: the engine's reader of its state, and what it records of its job."""
 
+import contextlib
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -103,6 +104,20 @@ class Checkpoint:
         if changed := [name for name in now if before[name] != now[name]]:
             changes = (f"{name} from {before[name]} to {now[name]}" for name in changed)
             notice(f"changed since the checkpoint: {', '.join(changes)}")
+
+
+def find_best(progress: engine.Progress, job: dict[str, Any], output: Path) -> str | None:
+    """The best checkpoint of a job. A folder of that name counts only if it is that job's."""
+    for folder in (output, *job["earlier_folders"]):
+        with contextlib.suppress(InputError):
+            found = Checkpoint(Path(folder, f"checkpoint-{progress.best_step}").absolute())
+            saved = found.state.progress
+            # Checksums of samples cannot be held against those of whole tensors.
+            parts = ["adapter", "data", *["model"] * (not found.is_of_first_release)]
+            same_job = all(found.job[part] == job[part] for part in parts)
+            if same_job and (saved.best_loss == progress.best_loss or saved.evaluation_pending):
+                return str(found.path)
+    return None
 
 
 def _recipe_in(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import adapter_base, choices, hub, identity, offload, resumed_rows
-from trimtab.checkpoint import Checkpoint
+from trimtab.checkpoint import Checkpoint, find_best
 from trimtab.disk_space import require_room
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
@@ -106,6 +106,8 @@ class Preparation:
         name, commit = config.model_name_or_path, before.get("model_revision")
         named_commit = _is_commit(config.model_revision)
         if before.get("model_name_or_path") == name and _is_commit(commit) and not named_commit:
+            if config.model_revision is not None:
+                notice(f"model_revision gives way to {commit}, the commit that the run started on")
             return replace(config, model_revision=commit)
         return config
 
@@ -191,7 +193,7 @@ class Preparation:
                 checkpoint.require_same_model(model, job["model"], "resume with the same model")
                 _require_continuation(checkpoint, job, remainder.steps)
             else:
-                adapter_base.require_its_base(model, facts)
+                adapter_base.require_its_base(model, facts, self._origin)
         if team.leads:
             require_room(plan, self._folder, saver, remainder.checkpoints, step)
             self._record(job["settings"], plan)
@@ -201,13 +203,32 @@ class Preparation:
         session = offload.load_session(
             plan.config, plan.job, team, model.weights(), settings, resumed
         )
+        progress = session.progress
+        best_step = progress.best_step
+        if best_step and not self._keeps_best(progress, job, remainder.steps):
+            progress.best_step = 0
         if team.leads:
             self._folder.rewind(
-                step, evaluated=step > 0 and not session.progress.evaluation_pending
+                step,
+                evaluated=step > 0 and not progress.evaluation_pending,
+                forgets_best=best_step not in (progress.best_step, step),
             )
         if checkpoint:
             say(f"Resumed from {checkpoint.path}, after step {step}")
         return Prepared(plan, model, saver, session, sampler, self._eval_rows, job, remainder.steps)
+
+    def _keeps_best(self, progress: engine.Progress, job: dict[str, Any], steps_left: int) -> bool:
+        """Whether the best checkpoint so far can still become the final model."""
+        if not self._config.load_best_model_at_end:
+            return False
+        if self._team.from_leader(lambda: find_best(progress, job, self._folder.path)):
+            return True
+        lost = f"checkpoint-{progress.best_step}, the best, is gone or damaged"
+        if steps_left == 0:
+            with self._team.unanimous():
+                raise InputError(f"{lost}; bring it back, or set load_best_model_at_end to false")
+        notice(f"{lost}; the best of the later ones will count")
+        return False
 
     def _identity(self) -> Facts:
         """Found once, though a damaged checkpoint may give way to another."""
@@ -223,8 +244,8 @@ class Preparation:
             name, revision = self._origin["model_name_or_path"], self._origin.get("model_revision")
             origin = {"base_model_name_or_path": name, "revision": revision}
             saver.documents[hub.ADAPTER_CONFIG] |= origin
-            if name and self._team.leads:
-                saver.provenance.bases.extend(adapter_base.of_origin(self._model, name, revision))
+            if self._team.leads and (source := adapter_base.origin_of(self._model, self._origin)):
+                saver.provenance.bases.append(identity.of_model(source, Team()))
         return saver
 
     def _plan(self, config: SFTConfig, checkpoint: Checkpoint | None) -> Plan:

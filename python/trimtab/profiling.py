@@ -9,6 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from trimtab.engine import engine
+from trimtab.errors import writing
 from trimtab.ranks.team import Team
 from trimtab.terminal import notice, out, say
 
@@ -36,7 +37,8 @@ def write(profile: engine.Profile, team: Team, folder: Path) -> None:
         TRACE: ("traceEvents", _events(profile, rank, delay)),
     }
     for name, (_, items) in files.items():
-        with (folder / f"{name}.{rank}").open("w", encoding="utf-8") as part:
+        path = folder / f"{name}.{rank}"
+        with writing(path), path.open("w", encoding="utf-8") as part:
             for index, item in enumerate(items):
                 part.write((",\n" if rank or index else "") + json.dumps(item))
     if any(team.gather(profile.trace_is_cut)):
@@ -104,7 +106,7 @@ def _events(profile: engine.Profile, rank: int, delay: float) -> Iterator[dict[s
 
 
 def _join(path: Path, key: str, ranks: int) -> None:
-    with path.open("w", encoding="utf-8") as whole:
+    with writing(path), path.open("w", encoding="utf-8") as whole:
         whole.write(f'{{"{key}": [\n')
         for rank in range(ranks):
             source = Path(f"{path}.{rank}")

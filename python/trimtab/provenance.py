@@ -1,6 +1,7 @@
 """How a saved model, adapter or checkpoint was trained, as far as its folder says."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,14 @@ from trimtab.files import read_json_object
 RUN_SETTINGS = "training_config.json"
 # The settings that the saved tokenizer needs to write the rows as training did.
 OF_ROWS = ("eos_token", "template_date")
+OF_A_BASE = ("dtype", "load_in_4bit", "use_bnb_nested_quant")  # that an adapter has learned on
+_KINDS = {
+    "load_in_4bit": bool,
+    "use_bnb_nested_quant": bool,
+    "dtype": str,
+    "eos_token": str,
+    "template_date": str,
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +38,27 @@ class Provenance:
         path = folder / hub.ORIGIN
         found = read_json_object(path) if path.is_file() else {}
         own = cls(found.get("step"), found.get("settings", {}), found.get("bases", []))
-        if not (
-            isinstance(own.step, int | None)
-            and isinstance(own.bases, list)
-            and all(isinstance(part, dict) for part in (own.settings, *own.bases))
-        ):
-            raise InputError(f"{path} is not as trimtab writes it; copy it again, or remove it")
+        if wrong := own._wrong_field():
+            raise InputError(
+                f"{path}: {wrong} is not as trimtab writes it; copy the file again, or remove it"
+            )
         return own
+
+    def _wrong_field(self) -> str | None:
+        if not isinstance(self.step, int | None):
+            return "step"
+        if not (isinstance(self.bases, list) and all(isinstance(b, dict) for b in self.bases)):
+            return "bases"
+        if not isinstance(self.settings, dict):
+            return "settings"
+        for name, kind in _KINDS.items():
+            if name in self.settings and not isinstance(self.settings[name], kind):
+                return name
+        try:
+            date.fromisoformat(self.settings.get("template_date", str(date.min)))
+        except ValueError:
+            return "template_date"
+        return None
 
 
 def run_settings(folder: Path) -> dict[str, Any]:
@@ -45,4 +68,5 @@ def run_settings(folder: Path) -> dict[str, Any]:
             return dict(read_json_object(folder / hub.MANIFEST)["run"]["settings"])
         except (InputError, KeyError, TypeError, ValueError):
             return {}  # the damage is named when its weights are opened
-    return read_json_object(folder / RUN_SETTINGS) if (folder / RUN_SETTINGS).is_file() else {}
+    found = read_json_object(folder / RUN_SETTINGS) if (folder / RUN_SETTINGS).is_file() else {}
+    return found if "micro_batch_tokens" in found else {}  # other trainers use that name too

@@ -126,10 +126,11 @@ class RunFolder:
         with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def rewind(self, step: int, evaluated: bool) -> None:
+    def rewind(self, step: int, evaluated: bool, forgets_best: bool) -> None:
         """Takes the folder back to just after `step`, whose evaluation may be yet to come.
 
-        All that is of a later step moves to a folder of its own.
+        All that is of a later step moves to a folder of its own. So does the final model if the run
+        `forgets_best`, as that may be the last copy of the best.
         """
         kept, dropped = [], 0
         for line in self._earlier.get("metrics.jsonl", b"").splitlines():
@@ -139,7 +140,7 @@ class RunFolder:
                     kept.append(json.dumps(metrics) + "\n")
                 dropped += metrics["step"] > step
         later = [path for number, path in self.checkpoints().items() if number > step]
-        model = self._model_after(step)
+        model = self._model_after(-1 if forgets_best else step)
         if later or model or dropped:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
             for name, content in self._earlier.items():
@@ -153,7 +154,7 @@ class RunFolder:
             sync(self.path)
             names = [*["the saved model"] * bool(model), *(path.name for path in later)]
             names += [f"{dropped:,} line{'s' * (dropped > 1)} of metrics"] * bool(dropped)
-            notice(f"moved to {aside}, as they are of later steps: {', '.join(names)}")
+            notice(f"moved to {aside}, as the run would replace them: {', '.join(names)}")
         self._replace("metrics.jsonl", "".join(kept).encode())
         self._earlier = {}
 

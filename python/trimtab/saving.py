@@ -123,7 +123,10 @@ class Saver:
             self.documents[hub.GENERATION_CONFIG] = generation
         if not self.adapter:
             self.documents["config.json"] = tokens.in_config(self.documents["config.json"])
+        if tokens.eos or tokens.pad or tokens.reply_end:
+            self._name_in_tokenizer(tokens)
 
+    def _name_in_tokenizer(self, tokens: SpecialTokens) -> None:
         named = {name: json.loads(self._copied_text(name) or "{}") for name in _NAMING_TOKENS}
         own_end = next(filter(None, (keys.get("eos_token") for keys in named.values())), None)
         own_end = own_end.get("content") if isinstance(own_end, dict) else own_end

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import meter, profiling, signals
-from trimtab.checkpoint import Checkpoint
+from trimtab.checkpoint import find_best
 from trimtab.engine import engine
 from trimtab.errors import (
     CommunicationError,
     DamagedCheckpointError,
     Failure,
-    InputError,
     TrimtabError,
 )
 from trimtab.listeners import Listener
@@ -59,7 +58,6 @@ class Training:
         return self._session.progress.step
 
     def run(self) -> None:
-        self._look_for_best()
         self._prune()  # the run may have been killed before it could
 
         profile = profiling.start(self._session, self._team) if self._config.profile else None
@@ -189,19 +187,6 @@ class Training:
         path = Path(self._team.from_leader(lambda: str(self._folder.checkpoints()[step])))
         self._tell(lambda listener: listener.on_save(step, path))
 
-    def _look_for_best(self) -> None:
-        progress = self._session.progress
-        if not self._config.load_best_model_at_end:
-            progress.best_step = 0
-        if progress.best_step == 0 or self._team.from_leader(self._best_checkpoint):
-            return
-        lost = f"checkpoint-{progress.best_step}, the best, is gone or damaged"
-        if self._prepared.steps_left == 0:
-            with self._team.unanimous():
-                raise InputError(f"{lost}; bring it back, or set load_best_model_at_end to false")
-        notice(f"{lost}; the best of the later ones will count")
-        progress.best_step = 0
-
     def _prune(self) -> None:
         progress = self._session.progress
         if self._team.leads:
@@ -240,24 +225,12 @@ class Training:
                 )
             raise
 
-    def _best_checkpoint(self) -> str | None:
-        """A folder of that name counts only if it is this run's."""
-        progress, job = self._session.progress, self._prepared.job
-        for folder in (self._folder.path, *job["earlier_folders"]):
-            with contextlib.suppress(InputError):
-                found = Checkpoint(Path(folder, f"checkpoint-{progress.best_step}").absolute())
-                saved = found.state.progress
-                # Checksums of samples cannot be held against those of whole tensors.
-                parts = ["adapter", "data", *["model"] * (not found.is_of_first_release)]
-                same_job = all(found.job[part] == job[part] for part in parts)
-                if same_job and (saved.best_loss == progress.best_loss or saved.evaluation_pending):
-                    return str(found.path)
-        return None
-
     def _save_final_model(self) -> None:
         progress = self._session.progress
         if progress.best_step not in (0, progress.step):
-            path = self._team.from_leader(self._best_checkpoint)
+            path = self._team.from_leader(
+                lambda: find_best(progress, self._prepared.job, self._folder.path)
+            )
             if path is None:
                 raise TrimtabError(f"checkpoint-{progress.best_step}, the best, is gone or damaged")
             best = engine.Checkpoint(path)

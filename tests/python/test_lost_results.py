@@ -2,13 +2,15 @@
 
 import json
 import re
+import resource
 import shutil
 from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
 
-from support import CHAT_TEMPLATE, column, read_json, weights_of, write_rows
+from support import CHAT_TEMPLATE, column, make_tokenizer, read_json, weights_of, write_rows
+from trimtab import SFTTrainer, TrimtabError
 from trimtab.checkpoint import Checkpoint
 
 
@@ -108,3 +110,40 @@ def test_a_template_keeps_the_date_of_the_runs_start(trimtab, job, tmp_path, mon
     assert read_json(out / "trimtab.json")["settings"]["template_date"] == str(Earlier.today())
     evaluated = json.loads(trimtab.ok("eval", out, "--json").out)
     assert evaluated["eval_loss"] == pytest.approx(column(out, "eval_loss")[-1], rel=1e-6)
+
+
+@pytest.mark.parametrize("cause", ["turned off", "checkpoint gone"])
+def test_a_best_model_that_a_resume_forgets_is_set_aside(trimtab, job, rows, tmp_path, cause):
+    job |= {"eval_dataset_name": write_rows(tmp_path / "held.jsonl", rows[:3]), "eval_steps": 1}
+    job |= {"load_best_model_at_end": True, "save_total_limit": 1, "learning_rate": 0.3}
+    job |= {"resume_from_checkpoint": True, "lr_scheduler_type": "constant"}
+    out = trimtab.train(job)
+    best, losses = weights_of(out), column(out, "eval_loss")
+    step = 1 + losses.index(min(losses))
+    assert step < 3
+    trimtab.train(job)
+    assert (weights_of(out), list(out.glob("set-aside-*"))) == (best, [])
+
+    if cause == "turned off":
+        trimtab.train(job, load_best_model_at_end=False)
+    else:
+        shutil.rmtree(out / f"checkpoint-{step}")
+        trimtab.refuses("train", job | {"learning_rate": 0.1}, "the best, is gone")
+        assert read_json(out / "training_config.json")["learning_rate"] == 0.3
+        trimtab.train(job, max_steps=4)
+    (aside,) = out.glob("set-aside-*")
+    assert weights_of(aside) == best != weights_of(out)
+
+
+def test_a_failed_write_names_its_file(trimtab, job, children):
+    job |= {"use_peft": True, "lora_r": 1, "save_strategy": "no", "profile": True, "max_steps": 12}
+    tokenizer, before = make_tokenizer(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, before[1]))
+        outcome = trimtab.run("train", **job)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, before[1]))
+        with pytest.raises(TrimtabError, match=r"copied to \S+: File too large"):
+            SFTTrainer(job["model_name_or_path"], processing_class=tokenizer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "profile-trace.json.0: File too large" in outcome.err

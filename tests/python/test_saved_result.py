@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from reference import load, mean_loss
 from support import column, edit_json, make_model, make_tokenizer, read_json, weights_of, write_rows
-from trimtab import hub
+from trimtab import SFTConfig, SFTTrainer, hub
+from trimtab.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -235,9 +237,90 @@ def test_a_hub_base_is_pinned_to_its_commit(trimtab, job, tmp_path, monkeypatch,
     job |= {"model_name_or_path": "some/model", "use_peft": True}
     out = trimtab.train(job)
     main.append(second)
-    trimtab.train(job, resume_from_checkpoint=True, max_steps=4)
+    again = job | {"resume_from_checkpoint": True, "max_steps": 4, "model_revision": "main"}
+    assert f"model_revision gives way to {first}" in trimtab.ok("train", **again).err
     trimtab.ok("export", out, "--merge", output_dir=tmp_path / "merged")
     assert read_json(out / "adapter_config.json")["revision"] == first
     assert read_json(out / "training_config.json")["model_revision"] == first
     other = {"model_name_or_path": tmp_path / second, "output_dir": tmp_path / "other"}
     trimtab.train(other, config=out / "training_config.json")
+
+
+def test_a_base_is_the_same_as_transformers_loads_it(trimtab, job, rows, tmp_path):
+    """Qwen2.5's configs name a window that they do not use, and Transformers saves it as null."""
+    base = tmp_path / "base"
+    make_model("qwen2").save_pretrained(base)
+    make_tokenizer().save_pretrained(base)
+    edit_json(base / "config.json", sliding_window=32768)
+    out = trimtab.train(job, model_name_or_path=base, use_peft=True)
+    load(base).save_pretrained(tmp_path / "again")
+    assert read_json(tmp_path / "again" / "config.json")["sliding_window"] is None
+    loss = evaluated(trimtab, out)
+    assert evaluated(trimtab, out, model_name_or_path=tmp_path / "again") == pytest.approx(loss)
+
+    narrow = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    trainer = SFTTrainer(narrow, SFTConfig(adapter_name_or_path=out), eval_dataset=rows)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-3)
+
+
+def test_a_stored_adapter_is_held_to_the_checkpoint_beside_it(trimtab, tmp_path):
+    fixtures, out = Path(__file__).parents[1] / "fixtures", tmp_path / "out"
+    trimtab.ok("export", fixtures / "checkpoint-v2/lora/checkpoint-2", output_dir=out)
+    (out / hub.ORIGIN).unlink()
+    shutil.copytree(fixtures / "checkpoint-v2/lora/checkpoint-2", out / "checkpoint-2")
+    base = shutil.copytree(fixtures / "checkpoint-v1/model", tmp_path / "base")
+    trimtab.ok("export", out, "--merge", model_name_or_path=base, output_dir=tmp_path / "right")
+
+    save_file({name: 2 * t for name, t in tensors(base).items()}, base / "model.safetensors")
+    to = {"model_name_or_path": base, "output_dir": tmp_path / "wrong"}
+    outcome = trimtab.run("export", out, "--merge", **to)
+    assert outcome.status == 2
+    assert "copy it away from its checkpoints" in outcome.err
+    shutil.rmtree(out / "checkpoint-2")
+    trimtab.ok("export", out, "--merge", **to)
+
+
+def test_a_stored_qlora_checkpoint_exports_its_quantisation(trimtab, job, tmp_path, monkeypatch):
+    out = trimtab.train(job, use_peft=True, load_in_4bit=True)
+    monkeypatch.setattr(Checkpoint, "is_of_first_release", True)
+    trimtab.ok("export", out / "checkpoint-3", output_dir=tmp_path / "adapter")
+    assert read_json(tmp_path / "adapter" / hub.ORIGIN)["bases"] == []
+    loss = evaluated(trimtab, tmp_path / "adapter", dataset_name=job["dataset_name"])
+    assert loss == evaluated(trimtab, out)
+
+
+def test_a_runs_settings_give_way_to_the_users(trimtab, job, tmp_path, children, environment):
+    texts = [{"body": f"the sky is {n} A: blue"} for n in range(8)]
+    rows = {"dataset_name": write_rows(tmp_path / "t.jsonl", texts), "dataset_text_field": "body"}
+    out = trimtab.train(job | rows, response_template=" A:", test_size=3)
+    plain = shutil.copytree(out, tmp_path / "plain")
+    (plain / "training_config.json").write_text('{"max_length": 2, "bf16": "of another trainer"}')
+    trained = rows | {"test_size": 3, "response_template": " A:"}
+
+    def file(name, text):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    for given, meant in [
+        ({"completion_only_loss": False}, {"response_template": None}),
+        ({"response_template": " is"}, {"response_template": " is"}),
+        ({"dataset_text_field": "body"}, {}),
+        ({"deepspeed": file("ds.json", '{"bf16": {"enabled": true}}')}, {"bf16": True}),
+        ({"config": file("layout.yaml", "zero_stage: 3")}, {}),
+        ({"config": file("rows.yaml", "dataset_name: t.jsonl")}, {"test_size": None}),
+    ]:
+        expected = evaluated(trimtab, plain, **trained | meant)
+        assert evaluated(trimtab, out, **given) == pytest.approx(expected, rel=1e-6), given
+    edit_json(out / "training_config.json", bf16=True)
+    trimtab.ok("eval", out, config=file("half.yaml", "fp16: true"))
+    environment["ACCELERATE_MIXED_PRECISION"] = "fp16"
+    assert "the run's dataset_text_field" in trimtab.ok("eval", out, dataset_name="t.jsonl").err
+
+
+def test_an_edited_record_is_named(trimtab, job, tmp_path):
+    out = trimtab.train(job, use_peft=True)
+    (out / "special_tokens_map.json").write_text("{,}")  # of which a merge needs nothing
+    trimtab.ok("export", out, "--merge", output_dir=tmp_path / "merged")
+    for name, value in [("load_in_4bit", "true"), ("eos_token", 5), ("template_date", "May")]:
+        edit_json(out / hub.ORIGIN, settings={name: value})
+        trimtab.refuses("eval", {"model_name_or_path": out}, f"{out / hub.ORIGIN}: {name} is not")

@@ -17,7 +17,7 @@ from trimtab.api.parking import parked
 from trimtab.api.request import Request
 from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
-from trimtab.errors import InputError, writing
+from trimtab.errors import InputError, TrimtabError, reason_of
 from trimtab.files import copy_matching, read_json_object, write_json
 from trimtab.listeners import Listener
 from trimtab.run_folder import SAVED, RunFolder
@@ -144,7 +144,7 @@ class SFTTrainer:
     ) -> dict[str, float]:
         """The loss and perplexity of the model that `train` has saved, or else of the given one."""
         config, rows = self._resolve(), self._rows
-        saved = subject.for_eval(str(self._output) if self._output else None, [])
+        saved = subject.as_settings(str(self._output) if self._output else None, [])
         flags, superseded = saved.flags, saved.superseded
         if eval_dataset is not None:
             rows = self._spool({"eval": eval_dataset})
@@ -154,8 +154,6 @@ class SFTTrainer:
         replaced = [name for name, _ in flags]
         entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
         entries += [Entry(name, words[0]) for name, words in flags]
-        if config.eos_token is None and (end := saved.recorded.get("eos_token")):
-            entries.append(Entry("eos_token", end))  # of the rows; the saved tokenizer has another
         reporting = self._reporting(config)
         found = self._run(self._request("evaluate", entries, rows, replaced))
 
@@ -331,8 +329,12 @@ class SFTTrainer:
         folder = self._folder / ("model" if self._origin else "tokenizer")
         for earlier in hub.tokenizer_files(folder):
             earlier.unlink()
-        with writing(folder):
+        try:
             self._tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises no narrower kind
+            raise TrimtabError(
+                f"the tokenizer cannot be copied to {folder}: {reason_of(error)}"
+            ) from error
         return str(folder)
 
     def _entries(self) -> list[Entry]:

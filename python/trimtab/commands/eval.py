@@ -54,7 +54,7 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
         facts = identity.of_model(model, team)
         agreement.same_model(team, facts | identity.of_adapter(model))
         with team.unanimous():
-            require_its_base(model, facts)
+            require_its_base(model, facts, handover.origin)
     if shown:
         for line in summary_lines("Rows", summary, dataset.files.get("train", ())):
             say(line)

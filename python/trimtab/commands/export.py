@@ -11,6 +11,7 @@ from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.errors import InputError
 from trimtab.files import read_json_object, write_json
 from trimtab.model import SourceModel
+from trimtab.provenance import OF_A_BASE, Provenance
 from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver, bytes_of, copy_into, model_format, with_dtype
@@ -68,6 +69,10 @@ def _copier(config: SFTConfig, path: Path) -> tuple[Writer, int]:
             write_json(
                 folder / hub.ADAPTER_CONFIG, read_json_object(path / hub.ADAPTER_CONFIG) | base
             )
+        if adapter and checkpoint.is_of_first_release:  # which wrote no such file
+            base_settings = {name: settings[name] for name in OF_A_BASE if settings.get(name)}
+            origin = Provenance(checkpoint.state.progress.step, base_settings)
+            write_json(folder / hub.ORIGIN, vars(origin))
         if not adapter:
             write_json(
                 folder / "config.json", with_dtype(read_json_object(path / "config.json"), dtype)

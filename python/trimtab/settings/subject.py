@@ -1,5 +1,7 @@
 """The model, adapter or checkpoint that `eval` and `export` are about, as settings."""
 
+import contextlib
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -8,7 +10,11 @@ from typing import Any, NamedTuple
 from trimtab import hub
 from trimtab.errors import InputError
 from trimtab.provenance import Provenance, run_settings
+from trimtab.settings import accelerate, values
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS
+from trimtab.settings.config_file import read_settings
+from trimtab.settings.entries import setting_of
+from trimtab.terminal import notice
 
 Flags = list[tuple[str, list[str]]]
 
@@ -38,13 +44,23 @@ _CHOOSING_ROWS = (
     *("dataset_name", "eval_dataset_name", "test_size", "max_samples", "dataset_config"),
     *("dataset_train_split", "dataset_test_split"),
 )
-_PRECISION = ("bf16", "fp16")
-_OF_A_RUN = (
-    *_CHOOSING_ROWS,
-    *("seed", "dataset_text_field", "dataset_columns", "drop_fields", "prompt_format"),
-    *("completion_only_loss", "assistant_only_loss", "response_template", "max_length", "overlong"),
-    *_PRECISION,
+_READING_ROWS = (
+    *("dataset_text_field", "dataset_columns", "drop_fields", "prompt_format"),
+    *("completion_only_loss", "assistant_only_loss", "response_template"),
 )
+_OF_A_RUN = (*_CHOOSING_ROWS, *_READING_ROWS, "seed", "max_length", "overlong", "bf16", "fp16")
+_NAMING_ROWS = ("dataset_name", "eval_dataset_name")
+_HOLDING_OUT = ("eval_dataset_name", "test_size", "dataset_test_split")
+# Each of the run's settings gives way to these of the user's, with which it could clash.
+_RIVALS = {
+    **dict.fromkeys(_CHOOSING_ROWS, _NAMING_ROWS),
+    **dict.fromkeys(_HOLDING_OUT, ("dataset_name", *_HOLDING_OUT)),
+    **dict.fromkeys(("bf16", "fp16"), ("bf16", "fp16", "deepspeed")),
+    "prompt_format": ("dataset_text_field", "response_template"),
+    "dataset_text_field": ("prompt_format",),
+    "response_template": ("prompt_format",),
+    "completion_only_loss": ("response_template",),
+}
 
 
 class Settings(NamedTuple):
@@ -61,20 +77,18 @@ def _names(flags: Flags) -> list[str]:
     return [key.replace("-", "_") for key, _ in flags]
 
 
-def for_eval(subject: str | None, flags: Flags) -> Settings:
+def as_settings(subject: str | None, flags: Flags) -> Settings:
     names = _names(flags)
     # The total stays, as a DeepSpeed JSON's batch may add up only with it.
     superseded = [name for name in ONLY_FOR_TRAINING if name != "total_train_batch_size"]
-    if {"dataset_name", "eval_dataset_name"} & set(names):
+    if not set(_NAMING_ROWS).isdisjoint(names):
         superseded += _CHOOSING_ROWS[1:]
     if subject is None and "model_name_or_path" in names:
         position = names.index("model_name_or_path")
         if len(words := flags[position][1]) == 1 and _is_adapter(words[0]):
             subject, flags = words[0], flags[:position] + flags[position + 1 :]
     if subject is None:
-        named = dict(zip(names, (words for _, words in flags), strict=True))
-        folder = named.get("adapter_name_or_path") or named.get("model_name_or_path")
-        return Settings(flags, superseded, _as_trained(folder[0], set(names)) if folder else {})
+        return Settings(flags, superseded)
 
     name = "adapter_name_or_path" if _is_adapter(subject) else "model_name_or_path"
     if name in _names(flags):
@@ -82,23 +96,54 @@ def for_eval(subject: str | None, flags: Flags) -> Settings:
     superseded += ["use_peft", "adapter_name_or_path", *LORA_SETTINGS]
     if name == "model_name_or_path":
         superseded += ["random_weights", "model_revision"]
-    return Settings([*flags, (name, [subject])], superseded, _as_trained(subject, set(names)))
+    return Settings([*flags, (name, [subject])], superseded)
 
 
-def _as_trained(subject: str, flagged: set[str]) -> dict[str, Any]:
-    """The settings that give the loss that training reported, less any that flags clash with."""
+def for_eval(subject: str | None, flags: Flags) -> Settings:
+    found = as_settings(subject, flags)
+    flagged = dict(zip(_names(found.flags), (words for _, words in found.flags), strict=True))
+    folder = flagged.get("adapter_name_or_path") or flagged.get("model_name_or_path")
+    if not folder:
+        return found
+    stated = _stated(flagged)
+    recorded = _as_trained(folder[0], stated)
+    reading = [name for name in _READING_ROWS if recorded.get(name) is not None]
+    if reading and not stated.keys().isdisjoint(_NAMING_ROWS):
+        notice(f"the rows are read with the run's {', '.join(reading)}; flags win over it")
+    return found._replace(recorded=recorded)
+
+
+def _stated(flagged: dict[str, list[str]]) -> dict[str, Any]:
+    """What the user sets, by flags, a --config file or Accelerate."""
+    written: dict[Any, Any] = {}
+    for name in flagged.get("config", [])[:1]:
+        with contextlib.suppress(InputError, ValueError):  # which `load_config` reports
+            written = read_settings(Path(values.location(name)))
+    written |= {key: words[0] if words else True for key, words in flagged.items()}
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        written[precision] = True
+    if accelerate.uses_deepspeed():
+        written["deepspeed"] = True
+    return {
+        setting_of(str(key).replace("-", "_")): value
+        for key, value in written.items()
+        if value is not None
+    }
+
+
+def _as_trained(subject: str, stated: dict[str, Any]) -> dict[str, Any]:
+    """The settings that give the loss that training reported, less any that the user's replace."""
     run = run_settings(Path(subject)) | Provenance.of(Path(subject)).settings
-    wanted = {*_OF_A_RUN, *["dtype"] * _is_adapter(subject)}
-    if "config" in flagged:  # whose rows are chosen by it alone
-        wanted -= set(_CHOOSING_ROWS)
-    for group in (
-        _PRECISION,
-        ("eval_dataset_name", "test_size", "dataset_test_split"),
-        ("prompt_format", "dataset_text_field", "response_template"),
-    ):
-        wanted -= set(group) if flagged & set(group) else set()
-    found = {name: run[name] for name in wanted & run.keys() if run[name] != SETTINGS[name].default}
-    if found.get("eval_dataset_name") and flagged.isdisjoint(_CHOOSING_ROWS):
+    found = {
+        name: run[name]
+        for name in (*_OF_A_RUN, *["dtype"] * _is_adapter(subject))
+        if run.get(name, SETTINGS[name].default) != SETTINGS[name].default
+        and stated.keys().isdisjoint((name, *_RIVALS.get(name, ())))
+    }
+    with contextlib.suppress(ValueError):  # which `load_config` reports
+        if not values.boolean(stated.get("completion_only_loss", True)):
+            found.pop("response_template", None)
+    if found.get("eval_dataset_name"):
         found.pop("dataset_train_split", None)  # of rows that are not read
     return found
 
@@ -110,14 +155,13 @@ def for_export(subject: str | None, flags: Flags) -> Settings:
     usable = EXPORT_SETTINGS if _is_adapter(subject) else EXPORT_SETTINGS[:3]
     if others := [name for name in _names(flags) if name not in usable]:
         raise InputError(f"export has no use for --{others[0]} here; it takes {', '.join(usable)}")
-    found = for_eval(subject, flags)
-    return found._replace(recorded={"dtype": found.recorded.get("dtype")})
+    dtype = _as_trained(subject, {}).get("dtype")
+    return as_settings(subject, flags)._replace(recorded={"dtype": dtype})
 
 
 def base_of(adapter: str) -> tuple[str | None, str | None]:
     """The name and revision of the model that an adapter in a folder says it belongs to."""
     config = hub.read_adapter_config(Path(adapter)) if _is_adapter(adapter) else {}
-    name, revision = (config.get(key) for key in ("base_model_name_or_path", "revision"))
-    return name if name and isinstance(name, str) else None, revision if isinstance(
-        revision, str
-    ) else None
+    found = (config.get(key) for key in ("base_model_name_or_path", "revision"))
+    name, revision = (text if text and isinstance(text, str) else None for text in found)
+    return name, revision
