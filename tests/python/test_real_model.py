@@ -3,7 +3,7 @@
 import pytest
 
 from reference import load, mean_loss
-from support import column, train_within_plan
+from support import column, read_json, train_within_plan
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,20 @@ def test_held_out_loss_falls_within_the_plan(trimtab, real_model, public_data, t
     held = [row for row in trimtab.rows(**data) if row["split"] == "eval"]
     trained = load(real_model, out) if "use_peft" in method else load(out)
     assert mean_loss(trained, held) == pytest.approx(after, rel=1e-4)
+
+
+def test_a_default_fine_tune_keeps_its_gain_in_bf16(trimtab, real_model, public_data, tmp_path):
+    data = {
+        "model_name_or_path": real_model,
+        "dataset_name": public_data / "datasets" / "dolly-2k.jsonl",
+        "max_samples": 28,
+        "test_size": 8,
+        "max_length": 128,
+    }
+    run = {"per_device_train_batch_size": 4, "max_steps": 5, "save_strategy": "no"}
+    out = trimtab.train(data | run, output_dir=tmp_path / "out", eval_on_start=True)
+    assert read_json(out / "config.json")["torch_dtype"] == "bfloat16"
+
+    before, after = column(out, "eval_loss")
+    held = [row for row in trimtab.rows(**data) if row["split"] == "eval"]
+    assert before - mean_loss(load(out), held) >= 0.97 * (before - after) > 0.01
