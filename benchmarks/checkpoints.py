@@ -25,11 +25,11 @@ from harness import print_machine
 from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
 from trimtab.handover import Handover
+from trimtab.host.terminal import mute, size_text
+from trimtab.launch.team import Team
 from trimtab.preparation import Preparation
-from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.settings.sources import load_config
-from trimtab.terminal import mute, size_text
 from trimtab.training import Training
 
 MODEL = {

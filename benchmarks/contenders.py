@@ -195,7 +195,7 @@ class Bench:
         job = replace(self._one_rank, rows=[shortest, longest], rows_a_step=1)
         own = SMALLEST | {"micro_batch_tokens": len(longest["input_ids"])}
         return {
-            "imports, trimtab": partial(self._imports, "trimtab.cli, trimtab.commands.train"),
+            "imports, trimtab": partial(self._imports, "trimtab.cli, trimtab.cli.train"),
             "smallest, trimtab": partial(self._trimtab, job, **own, **disk, vocabulary_slices=16),
             "smallest, trimtab without offload": partial(self._trimtab, job, **own),
             "imports, TRL": partial(self._imports, "trl_run"),

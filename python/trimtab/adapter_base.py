@@ -10,8 +10,8 @@ from trimtab.checkpoint import Checkpoint
 from trimtab.engine import engine
 from trimtab.errors import InputError
 from trimtab.facts import Facts, difference
+from trimtab.launch.team import Team
 from trimtab.model import SourceModel
-from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.settings.config import SFTConfig
 

@@ -11,11 +11,11 @@ from trimtab.choices import CHOOSABLE, LAYOUT
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.facts import Facts, difference
-from trimtab.files import read_json_object
+from trimtab.host.files import read_json_object
+from trimtab.host.terminal import notice
 from trimtab.identity import of_model_by_samples, without_config
 from trimtab.model import SourceModel
 from trimtab.settings.config import SETTINGS, SFTConfig
-from trimtab.terminal import notice
 
 _OF_A_JOB = ("model", "adapter", "data", "eval_data", "settings")
 # While these stay, so do the choices: others would change the rounding.

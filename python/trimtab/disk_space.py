@@ -3,12 +3,12 @@
 import shutil
 
 from trimtab.errors import DoesNotFitError
+from trimtab.host.terminal import size_text
 from trimtab.offload import disk_folder
 from trimtab.plan import Plan
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
 from trimtab.settings.rules import checkpoint_limit
-from trimtab.terminal import size_text
 
 
 def require_room(plan: Plan, folder: RunFolder, saver: Saver, saves: int, step: int) -> None:

@@ -9,11 +9,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab import card, engine_settings, machine
-from trimtab.cache_folder import folder_for
+from trimtab import engine_settings
 from trimtab.engine import engine
 from trimtab.errors import TrimtabError
-from trimtab.ranks.team import Team
+from trimtab.host import card, machine
+from trimtab.host.cache_folder import folder_for
+from trimtab.launch.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.presets import GPUS, Gpu
 

@@ -6,8 +6,8 @@ Checkpoints store them, so a name or a value that changes here needs a migration
 from trimtab.data.dataset import Dataset
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.facts import Facts
+from trimtab.launch.team import Team
 from trimtab.model import SourceModel
-from trimtab.ranks.team import Team
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
 _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")

@@ -3,11 +3,12 @@
 import functools
 import re
 
-from trimtab import card, engine_settings
+from trimtab import engine_settings
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
+from trimtab.host import card
+from trimtab.host.terminal import warn
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import warn
 
 _WRONG_BUILD = re.compile("driver version is insufficient|no kernel image|unsupported toolchain")
 NOT_BUILT = (

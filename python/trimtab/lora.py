@@ -10,7 +10,7 @@ from typing import Any
 from trimtab import hub, lora_extras
 from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
-from trimtab.module_names import first_matches, named_by
+from trimtab.hub.module_names import first_matches, named_by
 from trimtab.settings import values
 from trimtab.settings.config import SFTConfig
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from trimtab.engine import engine
 from trimtab.errors import InputError, suggestion
-from trimtab.module_names import suffixes
-from trimtab.terminal import notice
+from trimtab.host.terminal import notice
+from trimtab.hub.module_names import suffixes
 
 MOST_WORDS = 2**22
 

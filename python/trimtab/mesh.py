@@ -2,7 +2,7 @@
 
 from trimtab.engine import engine
 from trimtab.errors import InputError
-from trimtab.ranks.team import Team
+from trimtab.launch.team import Team
 from trimtab.settings.config import SFTConfig
 
 

@@ -2,8 +2,8 @@
 
 import functools
 
-from trimtab import card
 from trimtab.engine import engine
+from trimtab.host import card
 
 
 @functools.cache

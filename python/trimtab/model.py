@@ -10,11 +10,11 @@ from typing import Any, Self
 from trimtab import hub, mesh, vocabulary
 from trimtab.engine import engine
 from trimtab.errors import InputError
-from trimtab.files import read_json_object
+from trimtab.host.files import read_json_object
+from trimtab.host.terminal import notice
+from trimtab.hub.provenance import Provenance, run_settings
 from trimtab.lora import Lora, resolve_lora
-from trimtab.provenance import Provenance, run_settings
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import notice
 
 
 class SourceModel:

@@ -14,7 +14,7 @@ from trimtab import kernel_checks, mesh
 from trimtab.engine import engine
 from trimtab.engine_settings import stream_order
 from trimtab.errors import DamagedCheckpointError, InputError
-from trimtab.ranks.team import Team
+from trimtab.launch.team import Team
 from trimtab.settings.config import SFTConfig
 
 

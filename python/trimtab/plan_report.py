@@ -4,10 +4,10 @@ from trimtab import choices
 from trimtab.engine import engine
 from trimtab.engine_settings import kernels
 from trimtab.errors import DoesNotFitError
+from trimtab.host.terminal import notice, say, seconds_text, size_text
 from trimtab.plan import DEVICE_MEMORY, FREE_DISK, TIME_PARTS, Plan
 from trimtab.plan_outline import method_of
 from trimtab.plan_terms import PURPOSES
-from trimtab.terminal import notice, say, seconds_text, size_text
 
 _WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
 

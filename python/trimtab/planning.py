@@ -4,11 +4,14 @@ import os
 import shutil
 from dataclasses import replace
 
-from trimtab import card, choices, hardware, kernel_checks, machine, mesh, meter, offload, remedies
+from trimtab import choices, hardware, kernel_checks, mesh, meter, offload, remedies
 from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import target
 from trimtab.errors import InputError
 from trimtab.fitting import fit
+from trimtab.host import card, machine
+from trimtab.host.terminal import notice, size_text
+from trimtab.launch.team import Team
 from trimtab.model import SourceModel
 from trimtab.plan import (
     COMMUNICATOR_BYTES,
@@ -19,11 +22,9 @@ from trimtab.plan import (
     Plan,
     Site,
 )
-from trimtab.ranks.team import Team
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.presets import GPUS
 from trimtab.settings.rules import gpus_have_bf16
-from trimtab.terminal import notice, size_text
 
 _MIB = 2**20
 # What `plan` assumes for a CUDA context with its libraries' buffers, without NCCL's.

@@ -17,18 +17,18 @@ from trimtab.engine_settings import run_settings
 from trimtab.errors import DamagedCheckpointError, InputError
 from trimtab.facts import Facts
 from trimtab.handover import Handover
+from trimtab.host.terminal import notice, say
+from trimtab.launch import agreement, visibility
+from trimtab.launch.team import Team
 from trimtab.model import SourceModel
 from trimtab.plan import Lengths, Plan
 from trimtab.plan_report import print_plan, require_fit
 from trimtab.planning import plan_for_launch
-from trimtab.ranks import agreement, visibility
-from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.saving import Saver
 from trimtab.settings.config import BATCH_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates, unused_settings
 from trimtab.settings.sources import INPUT_PATHS
-from trimtab.terminal import notice, say
 
 
 @dataclass(frozen=True)

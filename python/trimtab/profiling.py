@@ -10,8 +10,8 @@ from rich.table import Table
 
 from trimtab.engine import engine
 from trimtab.errors import writing
-from trimtab.ranks.team import Team
-from trimtab.terminal import notice, out, say
+from trimtab.host.terminal import notice, out, say
+from trimtab.launch.team import Team
 
 TOTALS = "profile.json"
 TRACE = "profile-trace.json"

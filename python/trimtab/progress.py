@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from trimtab import meter
 from trimtab.engine import engine
-from trimtab.terminal import out, plain, say, size_text
+from trimtab.host.terminal import out, plain, say, size_text
 
 
 class RunProgress:

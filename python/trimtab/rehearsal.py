@@ -4,9 +4,9 @@ import json
 import random
 import tempfile
 
-from trimtab import scratch
 from trimtab.data.row_file import Tokens, write_row
 from trimtab.engine import engine
+from trimtab.host import scratch
 
 _VOCABULARY = 1000
 _CONFIG = {

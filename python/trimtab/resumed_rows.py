@@ -10,8 +10,8 @@ from trimtab.checkpoint import Checkpoint
 from trimtab.data import cache
 from trimtab.data.dataset import Dataset
 from trimtab.errors import InputError
+from trimtab.host.terminal import notice
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import notice
 
 _DAYS_TRIED = 8
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from trimtab import hub
 from trimtab.errors import InputError, writing
-from trimtab.files import sync
-from trimtab.provenance import Provenance
-from trimtab.terminal import notice
+from trimtab.host.files import sync
+from trimtab.host.terminal import notice
+from trimtab.hub.provenance import Provenance
 
 _RECORDS = ("plan.json", "metrics.jsonl", "memory.json", "training_config.json")
 _MODEL_FILES = (hub.MODEL_INDEX, hub.MODEL_WEIGHTS, "model-*-of-*.safetensors")

@@ -13,9 +13,9 @@ from trimtab.data.added_tokens import tokenizer_files
 from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
 from trimtab.errors import writing
-from trimtab.files import read_json_object, sync, write_json
+from trimtab.host.files import read_json_object, sync, write_json
+from trimtab.hub.provenance import OF_ROWS, Provenance
 from trimtab.model import SourceModel
-from trimtab.provenance import OF_ROWS, Provenance
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 from trimtab.special_tokens import SpecialTokens, generation_from

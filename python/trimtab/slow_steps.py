@@ -5,8 +5,8 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from trimtab.ranks.team import Team
-from trimtab.terminal import warn
+from trimtab.host.terminal import warn
+from trimtab.launch.team import Team
 
 _FACTOR = 3
 _LEAST_EXCESS = 1.0  # seconds

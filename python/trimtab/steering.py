@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from trimtab.engine import engine
 from trimtab.engine_settings import run_settings
-from trimtab.listeners import Listener
+from trimtab.host.terminal import notice
+from trimtab.launch.team import Team
 from trimtab.preparation import Prepared
-from trimtab.ranks.team import Team
 from trimtab.stopping import StopRequest
-from trimtab.terminal import notice
+from trimtab.trackers.listeners import Listener
 
 
 class Steering:

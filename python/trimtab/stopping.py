@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from trimtab.errors import Failure
-from trimtab.ranks.team import Team
-from trimtab.terminal import notice
+from trimtab.host.terminal import notice
+from trimtab.launch.team import Team
 
 P = ParamSpec("P")
 

@@ -8,25 +8,21 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from trimtab import meter, profiling, signals
+from trimtab import meter, profiling
 from trimtab.checkpoint import find_best
 from trimtab.engine import engine
-from trimtab.errors import (
-    CommunicationError,
-    DamagedCheckpointError,
-    Failure,
-    TrimtabError,
-)
-from trimtab.listeners import Listener
+from trimtab.errors import CommunicationError, DamagedCheckpointError, Failure, TrimtabError
+from trimtab.host import signals
+from trimtab.host.terminal import notice, say, size_text
+from trimtab.launch.team import Team
 from trimtab.preparation import Prepared
 from trimtab.progress import RunProgress
-from trimtab.ranks.team import Team
 from trimtab.run_folder import RunFolder
 from trimtab.settings.rules import checkpoint_limit
 from trimtab.slow_steps import SlowSteps
 from trimtab.steering import Steering
 from trimtab.stopping import StopRequest
-from trimtab.terminal import notice, say, size_text
+from trimtab.trackers.listeners import Listener
 
 _METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "tokens_per_second")
 _TIMES = ("forward_backward", "reduce", "update", "waiting")

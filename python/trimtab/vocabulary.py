@@ -6,10 +6,10 @@ from pathlib import Path
 from trimtab.data.added_tokens import AddedTokens, added_tokens
 from trimtab.engine import engine
 from trimtab.errors import InputError
+from trimtab.host.terminal import notice
 from trimtab.lora import Lora
 from trimtab.lora_extras import MOST_WORDS, word_tables
 from trimtab.settings.config import SFTConfig
-from trimtab.terminal import notice
 
 _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")  # PEFT's, around a module
 

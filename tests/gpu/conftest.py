@@ -11,7 +11,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
 from support import Trimtab, random_rows, write_rows
-from trimtab import card
+from trimtab.host import card
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ import reference
 from processes import train_command
 from reference import SETTINGS, load, make_adapter
 from support import column, make_model, read_json, write_rows
-from trimtab import card
+from trimtab.host import card
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

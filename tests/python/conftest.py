@@ -8,7 +8,7 @@ import torch
 
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
-from trimtab import child
+from trimtab.host import child
 
 pytest.register_assert_rewrite("configs", "sample_rows")
 

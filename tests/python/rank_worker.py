@@ -7,9 +7,9 @@ import json
 import os
 import sys
 
-from trimtab import terminal
-from trimtab.commands import train
-from trimtab.ranks.group import Group
+from trimtab.cli import train
+from trimtab.host import terminal
+from trimtab.launch.group import Group
 from trimtab.settings.launcher import launched
 from trimtab.settings.sources import load_config, split_flags
 

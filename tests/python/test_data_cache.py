@@ -34,7 +34,7 @@ print(pathlib.Path(cache.path_of(entry.files["a"])).read_text())
 # Makes a Dataset with the child's work done in place, and prints what that started and imported.
 LOADER = """
 import json, pathlib, sys
-from trimtab import child
+from trimtab.host import child
 from trimtab.data.dataset import Dataset
 from trimtab.settings.config import SFTConfig
 started = []

@@ -21,7 +21,7 @@ import pytest
 from reading import lines, read, texts
 from trimtab.data import json_window, workbook_rows
 from trimtab.errors import InputError
-from trimtab.files import read_json_object, read_text
+from trimtab.host.files import read_json_object, read_text
 
 ROWS = [
     {"prompt": "Où est le café, s'il vous plaît?", "completion": '“Là” – 5 € "net"'},  # noqa: RUF001

@@ -10,11 +10,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from trimtab import card, kernel_checks, mesh, rehearsal
-from trimtab.commands import doctor
+from trimtab import kernel_checks, mesh, rehearsal
+from trimtab.cli import doctor
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError, Failure, InputError
-from trimtab.ranks import causes, nccl
+from trimtab.host import card
+from trimtab.launch import causes, nccl
 from trimtab.settings.config import SFTConfig
 
 MIB, GIB = 2**20, 2**30

@@ -8,9 +8,10 @@ import pytest
 
 from layouts import spread
 from support import flags, make_model, read_json, weights_of
-from trimtab import card, kernel_checks
+from trimtab import kernel_checks
 from trimtab.engine import engine
 from trimtab.errors import TrimtabError
+from trimtab.host import card
 from trimtab.settings.config import SFTConfig
 
 
@@ -107,7 +108,7 @@ def test_doctor_on_two_ranks():
 
 
 def test_doctor_names_what_fails(trimtab, monkeypatch):
-    from trimtab.commands import doctor
+    from trimtab.cli import doctor
 
     wrong = SimpleNamespace(name="rope", passed=False, error=0.5, tolerance=1e-5, problem="")
     monkeypatch.setattr(engine, "check_kernels", lambda *_: [wrong])

@@ -3,12 +3,12 @@
 import pytest
 
 from support import flags, metrics
-from trimtab.commands import train
+from trimtab.cli import train
 from trimtab.errors import TrimtabError
-from trimtab.listeners import Listener
-from trimtab.ranks.team import Team
-from trimtab.ray.reports import Report, Reports
+from trimtab.launch.ray.reports import Report, Reports
+from trimtab.launch.team import Team
 from trimtab.settings.sources import load_config, split_flags
+from trimtab.trackers.listeners import Listener
 
 
 def run(settings, listener):

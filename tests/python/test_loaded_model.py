@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import reference
 from support import CHAT_TEMPLATE, column, edit_json, make_model, make_tokenizer
-from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError, scratch
+from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError
 from trimtab.api import driver, loaded_model, parking, trained_model
+from trimtab.host import scratch
 
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.filterwarnings("ignore")]
 
@@ -283,7 +284,7 @@ def test_the_card_is_free_while_ranks_run_and_the_model_returns(base, rows, monk
 
 HOLDER = """
 import os, sys
-from trimtab import scratch
+from trimtab.host import scratch
 
 with scratch.Folder() as folder:
     (folder / "model").mkdir()
@@ -307,7 +308,7 @@ def test_a_killed_scripts_files_go_with_the_next(models, rows, monkeypatch, tmp_
         alive, left = (tmp_path / script.stdout.readline().strip() for script in (live, dead))
         dead.send_signal(signal.SIGKILL)
         dead.wait()
-        for name, other in (("os.geteuid", -1), ("trimtab.scratch._this_machine", ["other"])):
+        for name, other in (("os.geteuid", -1), ("trimtab.host.scratch._this_machine", ["other"])):
             with monkeypatch.context() as patch:
                 patch.setattr(name, lambda other=other: other)
                 scratch.sweep()

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from reference import count_parameters
 from support import column, edit_json, random_rows, read_json, train_within_plan, write_rows
-from trimtab import machine
+from trimtab.host import machine
 
 MIB = 2**20
 CONFIGS = ["Llama-2-7b", "Llama-3.1-8B", "Llama-3.2-1B", "SmolLM2-135M"]

@@ -14,7 +14,7 @@ from hosts import ADDRESSES, LONG, VANISHING, check_same_as_undisturbed, require
 from processes import PIPES, start_ranks, train_command
 from support import flags
 from test_faults import errors_of, wait_for_steps
-from trimtab.ranks import network
+from trimtab.launch import network
 from trimtab.settings.launcher import last_slurm_node
 
 
@@ -96,7 +96,7 @@ def test_a_first_node_with_two_addresses_and_a_name_that_tells_neither(hosts, jo
         (message,) = errors_of([hosts.start(0, train_command(job), seat(0))], 2)
         assert message.endswith(f"reach it, one of {ADDRESSES[0]}, 10.78.0.1")
         under_slurm = (
-            "from trimtab.ranks.network import *; print(outward_address('node1', 'node2'))"
+            "from trimtab.launch.network import *; print(outward_address('node1', 'node2'))"
         )
         assert hosts.run(0, [sys.executable, "-c", under_slurm]).stdout == f"{ADDRESSES[0]}\n"
 

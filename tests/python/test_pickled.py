@@ -16,8 +16,9 @@ from safetensors.torch import load_file
 
 from reference import load, make_adapter
 from support import weights_of
-from trimtab import hub, pickled, unpickle
+from trimtab import hub
 from trimtab.errors import InputError
+from trimtab.hub import pickled, unpickle
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +166,7 @@ def test_a_pickle_that_never_ends(tmp_path):
 
 GROWTH = """
 import sys, torch
-from trimtab import unpickle
+from trimtab.hub import unpickle
 
 def peak():
     return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)

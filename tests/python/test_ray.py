@@ -14,8 +14,8 @@ import pytest
 from hosts import EXAMPLES, LONG, VANISHING, check_same_as_undisturbed, two_hosts
 from processes import wait_until
 from support import check_promise, flags, read_json
-from trimtab.ray import driver as ray_driver
-from trimtab.ray.job import Job
+from trimtab.launch.ray import driver as ray_driver
+from trimtab.launch.ray.job import Job
 from trimtab.settings.config import SFTConfig
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")

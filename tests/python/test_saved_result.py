@@ -231,7 +231,7 @@ def test_a_hub_base_is_pinned_to_its_commit(trimtab, job, tmp_path, monkeypatch,
     make_model("llama", initializer_range=0.1).save_pretrained(tmp_path / second)
     main = [first]
     monkeypatch.setattr(
-        "trimtab.hub_client.download",
+        "trimtab.hub.client.download",
         lambda _name, revision, _files: {"folder": str(tmp_path / (revision or main[-1]))},
     )
     job |= {"model_name_or_path": "some/model", "use_peft": True}

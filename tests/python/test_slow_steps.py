@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from trimtab.ranks.group import Group
+from trimtab.launch.group import Group
 from trimtab.settings.launcher import Seat
 from trimtab.slow_steps import SlowSteps
 

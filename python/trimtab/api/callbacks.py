@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.listeners import Listener, Metrics
-from trimtab.terminal import notice
+from trimtab.host.terminal import notice
+from trimtab.trackers.listeners import Listener, Metrics
 
 _NEVER_CALLED = ("on_substep_end", "on_prediction_step", "on_predict")
 # These are where a callback changes gradients or weights, so without them the result is another.

@@ -15,12 +15,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trimtab import relay, scratch, signals
 from trimtab.api.request import COMMAND, EVENTS, FOLDER, REPLIES, REQUEST, RESULT, Request
 from trimtab.errors import writing
-from trimtab.listeners import Listener
-from trimtab.ranks import causes, spawn
-from trimtab.ranks.launch import has_launchers_thread_count
+from trimtab.host import scratch, signals
+from trimtab.launch import causes, spawn
+from trimtab.launch.start import has_launchers_thread_count
+from trimtab.trackers import relay
+from trimtab.trackers.listeners import Listener
 
 
 def run(request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab import hub
 from trimtab.errors import InputError, TrimtabError, reason_of
-from trimtab.files import copy_matching
+from trimtab.host.files import copy_matching
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _WRAPPED = ("base_layer", "original_module", "token_adapter")  # where PEFT's layers keep a module

@@ -5,9 +5,9 @@ from typing import Any
 
 from trimtab.api.config import plain
 from trimtab.errors import InputError
+from trimtab.host.terminal import notice
 from trimtab.settings.problems import Problems
 from trimtab.settings.sources import Entry, checked
-from trimtab.terminal import notice
 
 _SETTINGS = {
     "r": "lora_r",

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab import terminal
-from trimtab.child import end_with_parent
-from trimtab.ranks import launch, spawn
+from trimtab.host import terminal
+from trimtab.host.child import end_with_parent
+from trimtab.launch import spawn, start
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.sources import Entry, config_of
 
@@ -45,10 +45,10 @@ class Request:
 def serve() -> None:
     request = Request.read()
     if request.action != "plan":
-        launch.run(COMMAND, [], lambda _: (request.config(), set()))
+        start.run(COMMAND, [], lambda _: (request.config(), set()))
         return
     end_with_parent(int(os.environ[spawn.PARENT]))
     terminal.mute(True)  # the script has given the settings' notices
     config = request.config()
     terminal.mute(not request.speaks)
-    importlib.import_module(f"trimtab.commands.{COMMAND}").plan(config)
+    importlib.import_module(f"trimtab.cli.{COMMAND}").plan(config)

@@ -7,7 +7,7 @@ from typing import Any
 from trimtab import hub
 from trimtab.api.loaded_model import base_of, has_adapter
 from trimtab.errors import InputError
-from trimtab.files import read_json_object
+from trimtab.host.files import read_json_object
 
 _PIECE = 2**22  # elements that are rounded at once
 

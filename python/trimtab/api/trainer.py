@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trimtab import hub, scratch, terminal, trackers
+from trimtab import hub, trackers
 from trimtab.api import driver, loaded_model, peft_settings, refusals, trained_model
 from trimtab.api.callbacks import Callbacks, TrainerState
 from trimtab.api.config import SFTConfig, plain
@@ -18,14 +18,15 @@ from trimtab.api.request import Request
 from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError, TrimtabError, reason_of
-from trimtab.files import copy_matching, read_json_object, write_json
-from trimtab.listeners import Listener
+from trimtab.host import scratch, terminal
+from trimtab.host.files import copy_matching, read_json_object, write_json
 from trimtab.run_folder import SAVED, RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
 from trimtab.settings.launcher import Seat, launched
 from trimtab.settings.rules import evaluates, may_have_evaluation_rows
 from trimtab.settings.sources import Entry, by_name, config_of
+from trimtab.trackers.listeners import Listener
 from trimtab.trackers.tracker import Tracker
 
 _NO_EVALUATION_ROWS = "give eval_dataset, test_size or eval_dataset_name"

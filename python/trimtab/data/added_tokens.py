@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from trimtab import child, hub, scratch
+from trimtab import hub
 from trimtab.data import cache
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import writing
+from trimtab.host import child, scratch
 from trimtab.settings.config import SFTConfig
 
 _ARCHIVE = "tokenizer.zip"

@@ -20,10 +20,10 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from trimtab.cache_folder import folder_for
 from trimtab.errors import InputError, writing
+from trimtab.host.cache_folder import folder_for
+from trimtab.host.terminal import notice
 from trimtab.settings import values
-from trimtab.terminal import notice
 
 Files = dict[str, IO[bytes]]
 Build = Callable[[Files], Any]  # fills the files, and returns what JSON can hold
@@ -123,7 +123,10 @@ def _size_limit() -> int:
 @functools.cache
 def _software() -> list[str]:
     here = Path(__file__).parent
-    code = [fingerprint(path) for path in (*sorted(here.glob("*.py")), here.parent / "files.py")]
+    code = [
+        fingerprint(path)
+        for path in (*sorted(here.glob("*.py")), here.parent / "host" / "files.py")
+    ]
     return code + [metadata.version(name) for name in _LIBRARIES]
 
 

@@ -6,7 +6,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
-from trimtab import child
 from trimtab.data import cache, template_limits
 from trimtab.data.added_tokens import added_tokens
 from trimtab.data.memory_rows import Rows, SpooledRows
@@ -15,6 +14,7 @@ from trimtab.data.sources import Source, Sources
 from trimtab.data.summary import Summary, summary_lines
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
+from trimtab.host import child
 from trimtab.settings.chat_template import read_template_file
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trimtab import child
 from trimtab.data import arrow_rows, json_rows, splits, table_rows
 from trimtab.data.content import Content
 from trimtab.data.rows import Placed
 from trimtab.data.split_names import UNSPLIT, Splits
 from trimtab.data.splits import Found
 from trimtab.data.text_file import TextFile
-from trimtab.files import read_text, unicode_encoding
+from trimtab.host import child
+from trimtab.host.files import read_text, unicode_encoding
 
 _TABLES, _ARROW = (".csv", ".tsv", ".tab"), (".parquet", ".arrow")
 _SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLES, *_ARROW)

@@ -12,7 +12,7 @@ from pathlib import Path
 from trimtab.data import formats, split_names, splits
 from trimtab.data.splits import Folder, Found
 from trimtab.errors import InputError, reason_of
-from trimtab.terminal import notice
+from trimtab.host.terminal import notice
 
 _LISTING = "trimtab-listing.json"  # in the hub's cache, for when the hub is out of reach
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from trimtab.data import text_file
 from trimtab.data.rows import LONGEST_ROW, TOO_DEEP, TOO_LONG, RowError
-from trimtab.files import unique_keys
+from trimtab.host.files import unique_keys
 
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 _CHUNK = 2**16

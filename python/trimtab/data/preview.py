@@ -4,7 +4,7 @@ import itertools
 
 from trimtab.data.row_file import NO_LABEL, Tokens
 from trimtab.data.tokenizer import Tokenizer
-from trimtab.terminal import plain
+from trimtab.host.terminal import plain
 
 
 def pieces(row: Tokens, tokenizer: Tokenizer) -> list[tuple[str, bool]]:

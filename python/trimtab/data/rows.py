@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from trimtab.files import unique_keys
+from trimtab.host.files import unique_keys
 
 Row = dict[str, Any]
 Placed = tuple[str, Row]  # with where it stands, such as "rows.jsonl, line 3"

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trimtab import child
 from trimtab.data import arrow_rows, first_reading, formats, hub_dataset, json_rows, readers, splits
 from trimtab.data.content import Content
 from trimtab.data.memory_rows import SpooledRows
@@ -16,9 +15,10 @@ from trimtab.data.split_names import UNSPLIT
 from trimtab.data.splits import Found
 from trimtab.data.text_file import TextFile
 from trimtab.errors import InputError
+from trimtab.host import child
+from trimtab.host.terminal import notice
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates
-from trimtab.terminal import notice
 
 _TRAIN, _TEST = "dataset_train_split", "dataset_test_split"
 _MOST_SHARDS, _MOST_LINES = 3, 20  # that are listed one by one

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from trimtab import child
 from trimtab.data import formats
+from trimtab.host import child
 
 UNSPLIT = ""  # the split of files whose names have none
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab import child
 from trimtab.data import formats, split_names
 from trimtab.data.split_names import UNSPLIT, Splits
 from trimtab.errors import InputError, reason_of
-from trimtab.files import read_json_object, read_text
+from trimtab.host import child
+from trimtab.host.files import read_json_object, read_text
 
 MOST_FILES = 100_000
 LARGEST_CARD, MOST_CARD_VALUES = 4 * 2**20, 500_000

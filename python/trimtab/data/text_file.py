@@ -11,7 +11,7 @@ from typing import NamedTuple, TextIO
 from trimtab.data.content import Content
 from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed, RowError
 from trimtab.errors import InputError
-from trimtab.files import unicode_encoding
+from trimtab.host.files import unicode_encoding
 
 SAMPLE = 16 * 2**20  # bytes at a file's start that show its encoding
 _UTF8 = "utf_8_sig"

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from trimtab import auto_tokenizer, hub
+from trimtab import hub
 from trimtab.data import cache
 from trimtab.data.rows import Row
 from trimtab.data.template_limits import TemplateLimits, failing_on_a_row
 from trimtab.errors import InputError, reason_of
+from trimtab.hub import auto_tokenizer
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 

@@ -17,11 +17,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import IO, Any, NamedTuple
 
-from trimtab import child
 from trimtab.data import table_rows
 from trimtab.data.content import Content
 from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed
 from trimtab.errors import InputError, reason_of
+from trimtab.host import child
 
 LARGEST = 256 * 2**20  # bytes, unpacked
 MOST_MEMORY = 768 * 2**20

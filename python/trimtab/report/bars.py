@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from trimtab.host.terminal import size_text
 from trimtab.plan_terms import PURPOSES
 from trimtab.report.axes import Axis, bytes_axis
 from trimtab.report.records import PHASES, MeasuredRank, PlanRecord
-from trimtab.terminal import size_text
 
 _MOST_ROWS = 8
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trimtab.files import read_text
+from trimtab.host.files import read_text
 from trimtab.report.shapes import ShapeError, mismatch
 
 Series = dict[int, float | None]  # by step; None where the value is no finite number

@@ -13,13 +13,13 @@ import jinja2
 from markupsafe import Markup
 
 from trimtab.errors import InputError
+from trimtab.host.terminal import seconds_text, size_text
 from trimtab.report import bars, charts
 from trimtab.report.axes import number_text
 from trimtab.report.records import PlanRecord
 from trimtab.report.run import Run
 from trimtab.safe_text import plain
 from trimtab.settings.config import SETTINGS
-from trimtab.terminal import seconds_text, size_text
 
 # A row's text in pieces, each with whether it is supervised.
 Row = Sequence[tuple[str, bool]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.files import read_json_object
+from trimtab.host.files import read_json_object
 from trimtab.report.metrics import Metrics, read_metrics
 from trimtab.report.records import MeasuredRank, MemoryRecord, PlanRecord
 from trimtab.report.shapes import ShapeError, shaped

@@ -2,11 +2,11 @@
 
 import os
 
+from trimtab.host.terminal import notice
 from trimtab.settings import values
 from trimtab.settings.foreign import PARALLELISM
 from trimtab.settings.given import Given, parsed
 from trimtab.settings.problems import Problems
-from trimtab.terminal import notice
 
 _DEEPSPEED = "ACCELERATE_DEEPSPEED_"
 _PRECISION = "ACCELERATE_MIXED_PRECISION"

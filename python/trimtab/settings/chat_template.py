@@ -3,9 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trimtab import auto_tokenizer, child, hub
+from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.files import read_json_object, read_text
+from trimtab.host import child
+from trimtab.host.files import read_json_object, read_text
+from trimtab.hub import auto_tokenizer
 from trimtab.settings.config import SFTConfig
 
 LARGEST_TEMPLATE = 2**20

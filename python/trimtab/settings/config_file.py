@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from trimtab.errors import InputError
-from trimtab.files import read_json_object, read_text, unique_keys
+from trimtab.host.files import read_json_object, read_text, unique_keys
 from trimtab.settings.values import MOST_LEVELS, TOO_DEEP, is_too_deep
 
 LARGEST_JSON = 4 * 2**20

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trimtab import card
+from trimtab.host import card
+from trimtab.host.terminal import notice
 from trimtab.settings.config import BATCH_SETTINGS, LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
 from trimtab.settings.problems import Problems
 from trimtab.settings.subject import base_of
-from trimtab.terminal import notice
 
 # Whether a run evaluates, and on which rows.
 EVALUATION_SETTINGS = (

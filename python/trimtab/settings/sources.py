@@ -9,8 +9,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from trimtab import card
 from trimtab.errors import InputError
+from trimtab.host import card
+from trimtab.host.terminal import notice
 from trimtab.safe_text import up_to_a_secret
 from trimtab.settings import accelerate, values
 from trimtab.settings.chat_template import with_borrowed_template
@@ -25,7 +26,6 @@ from trimtab.settings.launcher import launched
 from trimtab.settings.problems import Problems
 from trimtab.settings.recipe import Recipe
 from trimtab.settings.rules import note_unused, reconcile, refuse_clashes
-from trimtab.terminal import notice
 
 __all__ = [
     "DOCTOR_SETTINGS",

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.provenance import Provenance, run_settings
+from trimtab.host.terminal import notice
+from trimtab.hub.provenance import Provenance, run_settings
 from trimtab.settings import accelerate, values
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS
 from trimtab.settings.config_file import read_settings
 from trimtab.settings.entries import setting_of
-from trimtab.terminal import notice
 
 Flags = list[tuple[str, list[str]]]
 

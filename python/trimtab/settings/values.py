@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import suggestion
-from trimtab.files import unique_keys
+from trimtab.host.files import unique_keys
 from trimtab.safe_text import without_credentials
 
 Parser = Callable[[Any], Any]

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from trimtab.errors import InputError
-from trimtab.listeners import Listener
-from trimtab.relay import Line, Relay
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.values import TRACKERS
+from trimtab.trackers.listeners import Listener
+from trimtab.trackers.relay import Line, Relay
 from trimtab.trackers.tracker import Tracker
 
 _PATIENCE = 10  # seconds for a client to write out a run that has failed

@@ -6,9 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-from trimtab import relay, trackers
-from trimtab.listeners import Listener
-from trimtab.signals import STOP_SIGNALS
+from trimtab import trackers
+from trimtab.host.signals import STOP_SIGNALS
+from trimtab.trackers import relay
+from trimtab.trackers.listeners import Listener
 from trimtab.trackers.tracker import Tracker
 
 

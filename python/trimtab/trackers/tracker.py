@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from trimtab.listeners import Listener, Metrics
 from trimtab.safe_text import plain
+from trimtab.trackers.listeners import Listener, Metrics
 
 
 class Tracker(Listener, ABC):

@@ -1,12 +1,12 @@
 """The settings and the recipe that a DeepSpeed JSON makes."""
 
+from trimtab.host.terminal import notice
 from trimtab.settings.config import BATCH_SETTINGS
 from trimtab.settings.deepspeed import keys
 from trimtab.settings.deepspeed.document import Document
 from trimtab.settings.deepspeed.keys import ADAM, WARMUP
 from trimtab.settings.given import Given
 from trimtab.settings.recipe import LossScaling, Recipe, WarmupSchedule
-from trimtab.terminal import notice
 
 _BATCH, _ACCUMULATION = BATCH_SETTINGS
 _MESH = ("nproc_per_node", "nnodes", "tensor_parallel_size")

@@ -1,0 +1,1 @@
+"""This machine: its processes, signals, files, terminal and GPUs."""

@@ -1,0 +1,41 @@
+"""Finds the files of models and adapters, in a folder or on the Hugging Face hub."""
+
+from trimtab.hub.repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
+    MANIFEST,
+    MODEL_INDEX,
+    MODEL_WEIGHTS,
+    ORIGIN,
+    PICKLED_ENTRIES,
+    PICKLED_INDEX,
+    TOKENIZER_FILES,
+    WEIGHT_ENTRIES,
+    Repository,
+    is_checkpoint,
+    open_adapter,
+    open_model,
+    read_adapter_config,
+    tokenizer_files,
+)
+
+__all__ = [
+    "ADAPTER_CONFIG",
+    "ADAPTER_WEIGHTS",
+    "GENERATION_CONFIG",
+    "MANIFEST",
+    "MODEL_INDEX",
+    "MODEL_WEIGHTS",
+    "ORIGIN",
+    "PICKLED_ENTRIES",
+    "PICKLED_INDEX",
+    "TOKENIZER_FILES",
+    "WEIGHT_ENTRIES",
+    "Repository",
+    "is_checkpoint",
+    "open_adapter",
+    "open_model",
+    "read_adapter_config",
+    "tokenizer_files",
+]

@@ -1,5 +1,0 @@
-"""Training on a Ray cluster, through Ray Train. It needs the extra `trimtab[ray]`."""
-
-from trimtab.ray.driver import train
-
-__all__ = ["train"]
