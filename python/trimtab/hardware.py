@@ -12,7 +12,7 @@ from pathlib import Path
 from trimtab import engine_settings
 from trimtab.engine import engine
 from trimtab.errors import TrimtabError
-from trimtab.host import card, machine
+from trimtab.host import gpu, machine
 from trimtab.host.cache_folder import folder_for
 from trimtab.launch.team import Team
 from trimtab.settings.config import SFTConfig
@@ -66,7 +66,7 @@ def _find(config: SFTConfig, threads: int, owns_gpu: bool) -> tuple[str, Rates]:
     if config.device == "cpu":
         kept = _path_for(config, threads, machine.processor())
         return "this CPU, as measured", (_read(kept) or _measure(config, threads, {}, kept)) | given
-    local = card.describe(0).name if card.count() else None
+    local = gpu.describe(0).name if gpu.count() else None
     preset = config.hardware or (local and preset_of(local))
     rates = _nominal(GPUS[preset or _UNNAMED_GPU], config.bf16 or config.fp16)
     if preset:
@@ -81,14 +81,16 @@ def _find(config: SFTConfig, threads: int, owns_gpu: bool) -> tuple[str, Rates]:
     return f"the {_UNNAMED_GPU} preset, as no hardware is named", rates | given
 
 
-def _nominal(gpu: Gpu, half: bool) -> Rates:
-    memory = _OF_MEMORY * gpu.memory_speed * 1e9
+def _nominal(preset: Gpu, half: bool) -> Rates:
+    memory = _OF_MEMORY * preset.memory_speed * 1e9
     return {
-        "flops": _OF_ARITHMETIC * (gpu.half_teraflops if half else gpu.single_teraflops) * 1e12,
+        "flops": _OF_ARITHMETIC
+        * (preset.half_teraflops if half else preset.single_teraflops)
+        * 1e12,
         "matmul_bytes": memory,
         "memory_bytes": memory,
-        "copy_bytes": _OF_A_LINK * gpu.host_link * 1e9,
-        "peer_bytes": _OF_A_LINK * gpu.peer_link * 1e9,
+        "copy_bytes": _OF_A_LINK * preset.host_link * 1e9,
+        "peer_bytes": _OF_A_LINK * preset.peer_link * 1e9,
         "network_bytes": 50e9,
         "launch_seconds": 5e-6,
         "hop_seconds": 5e-6,

@@ -15,10 +15,10 @@ _OF_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patter
 
 def of_model(model: SourceModel, team: Team) -> Facts:
     """It reads every weight. The ranks of a node that have the same files divide them."""
-    base, seat = model.weights().base, team.seat
+    base, info = model.weights().base, team.info
     folders = team.on_node(str(model.repository.folder.resolve()))
-    share, shares = (seat.local_rank, seat.local_ranks) if len(set(folders)) == 1 else (0, 1)
-    own = base.checksums(share, shares, max(1, DEFAULT_THREADS // seat.local_ranks))
+    share, shares = (info.local_rank, info.local_ranks) if len(set(folders)) == 1 else (0, 1)
+    own = base.checksums(share, shares, max(1, DEFAULT_THREADS // info.local_ranks))
     found = team.on_node(own)
     sums = own if shares == 1 else {name: part[name] for part in found for name in part}
     return _of_model(model, dict(sorted(sums.items())))

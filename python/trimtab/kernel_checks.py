@@ -6,7 +6,7 @@ import re
 from trimtab import engine_settings
 from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.host.terminal import warn
 from trimtab.settings.config import SFTConfig
 
@@ -38,14 +38,14 @@ def _unfused(kernels: engine.Kernels, dtype: engine.DType) -> list[str]:
     def failures(of_set: engine.Kernels) -> dict[str, engine.KernelCheck]:
         checks = engine.check_kernels(engine.Target(engine.Device.cuda, of_set, 1), dtype, False)
         for check in checks:
-            card.refuse_if_full(card.taken(), check.problem)
+            gpu.refuse_if_full(gpu.taken(), check.problem)
         return {check.name: check for check in checks if not check.passed}
 
     failed = failures(kernels)
     for check in failed.values():
         if kernels == engine.Kernels.cuda and _WRONG_BUILD.search(check.problem):
             raise InputError(
-                f"the fused kernels of this install cannot run on the {card.taken()} "
+                f"the fused kernels of this install cannot run on the {gpu.taken()} "
                 f"({check.problem}); install trimtab again with CUDACXX naming an nvcc that this "
                 "driver supports and CUDAARCHS this card, or give the slower --kernels aten"
             )
@@ -53,12 +53,12 @@ def _unfused(kernels: engine.Kernels, dtype: engine.DType) -> list[str]:
     for name, check in failed.items():
         if name in twins:
             raise TrimtabError(
-                f"{name} fails its check on the {card.taken()}: {verdict(twins[name])}. "
+                f"{name} fails its check on the {gpu.taken()}: {verdict(twins[name])}. "
                 "`trimtab doctor` tells more; until that is mended, set device to cpu"
             )
         warn(
             "warning",
-            f"the fused {name} fails its check on the {card.taken()}, so its slower aten twin "
+            f"the fused {name} fails its check on the {gpu.taken()}, so its slower aten twin "
             f"runs instead: {verdict(check)}",
         )
     return list(failed)

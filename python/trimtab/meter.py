@@ -3,7 +3,7 @@
 import functools
 
 from trimtab.engine import engine
-from trimtab.host import card
+from trimtab.host import gpu
 
 
 @functools.cache
@@ -14,7 +14,7 @@ def _card_total() -> int:
 
 def card_capacity() -> int:
     """What the GPU had free before this process used it."""
-    return min(card.taken().free_bytes or 2**62, _card_total())
+    return min(gpu.taken().free_bytes or 2**62, _card_total())
 
 
 def _own(device: str, reading: int) -> int:

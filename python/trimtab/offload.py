@@ -61,7 +61,7 @@ def _arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[eng
 
         def create(arena: engine.Arena) -> str:
             shared = arena != engine.Arena.disk
-            if job.arena_bytes(arena) == 0 or (shared and team.seat.local_rank >= tensor_ranks):
+            if job.arena_bytes(arena) == 0 or (shared and team.info.local_rank >= tensor_ranks):
                 return ""
             if arena == engine.Arena.shared_host:
                 descriptor = os.memfd_create("trimtab-weights")
@@ -72,12 +72,12 @@ def _arena_files(config: SFTConfig, job: engine.Job, team: Team) -> Iterator[eng
             return f"/proc/{os.getpid()}/fd/{descriptor}"
 
         mine = [create(engine.Arena.shared_host), create(engine.Arena.shared_disk)]
-        shared_host, shared_disk = team.on_node(mine)[team.seat.local_rank % tensor_ranks]
+        shared_host, shared_disk = team.on_node(mine)[team.info.local_rank % tensor_ranks]
         try:
             yield engine.ArenaFiles(shared_host, create(engine.Arena.disk), shared_disk)
         except DamagedCheckpointError:  # all ranks are past opening them
             raise
         except BaseException:
-            if team.seat.ranks > 1:  # or a slower rank would report that they are gone
+            if team.info.ranks > 1:  # or a slower rank would report that they are gone
                 team.last_actions.append(opened.pop_all().close)
             raise

@@ -9,7 +9,7 @@ from trimtab.engine import DEFAULT_THREADS, engine
 from trimtab.engine_settings import target
 from trimtab.errors import InputError
 from trimtab.fitting import fit
-from trimtab.host import card, machine
+from trimtab.host import gpu, machine
 from trimtab.host.terminal import notice, size_text
 from trimtab.launch.team import Team
 from trimtab.model import SourceModel
@@ -91,7 +91,7 @@ def _describes_a_machine(config: SFTConfig) -> bool:
 
 
 def _is_for_another_machine(config: SFTConfig) -> bool:
-    lacks_gpus = config.device == "cuda" and card.count() < config.nproc_per_node
+    lacks_gpus = config.device == "cuda" and gpu.count() < config.nproc_per_node
     return lacks_gpus or _describes_a_machine(config)
 
 
@@ -101,9 +101,9 @@ def _check_gpu_to_plan_for(config: SFTConfig) -> None:
         and "device" not in config.given
         and not _describes_a_machine(config)
     ):
-        card.require(bf16=False)
+        gpu.require(bf16=False)
     if config.hardware and not GPUS[config.hardware].in_cuda_13:
-        notice(f"torch's usual build has no code for a {config.hardware}; {card.older_torch()} has")
+        notice(f"torch's usual build has no code for a {config.hardware}; {gpu.older_torch()} has")
 
 
 def _as_all_ranks_have_it(config: SFTConfig, team: Team) -> SFTConfig:
@@ -125,9 +125,9 @@ def _survey(config: SFTConfig, model: SourceModel, launching: Team | None, here:
     if launching:
         kernel_checks.unfused(config)
         mesh.communicators(config, model.description, team)
-        if config.hardware and card.has_bf16() and not gpus_have_bf16(config):
+        if config.hardware and gpu.has_bf16() and not gpus_have_bf16(config):
             raise InputError(
-                f"hardware is {config.hardware}, which has no bf16, but this is a {card.taken()}; "
+                f"hardware is {config.hardware}, which has no bf16, but this is a {gpu.taken()}; "
                 "leave hardware out"
             )
     rates = hardware.of(config, model.description, threads, launching)
@@ -195,7 +195,7 @@ def _limits(config: SFTConfig, launching: bool, here: bool) -> dict[str, int]:
             limits.setdefault(DEVICE_MEMORY, _less_margin(offered))
         return limits
     if config.device == "cuda":
-        free = meter.card_capacity() if launching else card.least_free(config.ranks)
+        free = meter.card_capacity() if launching else gpu.least_free(config.ranks)
         if config.device_memory is None or config.device_memory > free:
             limits[DEVICE_MEMORY] = _less_margin(free)
     if config.host_memory is None:

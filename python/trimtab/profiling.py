@@ -24,12 +24,12 @@ _FIELDS = ("op", "shape", "stream", "count", "seconds", "flops", "bytes")
 
 
 def start(session: engine.Session, team: Team) -> engine.Profile:
-    return session.start_profile(min(_MOST_SPANS, _MOST_SPANS_IN_ALL // team.seat.ranks))
+    return session.start_profile(min(_MOST_SPANS, _MOST_SPANS_IN_ALL // team.info.ranks))
 
 
 def write(profile: engine.Profile, team: Team, folder: Path) -> None:
     """Each rank streams its part into the folder, and rank 0 joins them: none holds them all."""
-    rank = team.seat.rank
+    rank = team.info.rank
     summary = {"rank": rank, "steps": profile.steps, "seconds": profile.seconds}
     delay = profile.origin - min(team.gather(profile.origin))
     files = {
@@ -45,7 +45,7 @@ def write(profile: engine.Profile, team: Team, folder: Path) -> None:
         notice(f"{TRACE} is full, and ends early; {TOTALS} still counts every op")
     if team.leads:
         for name, (key, _) in files.items():
-            _join(folder / name, key, team.seat.ranks)
+            _join(folder / name, key, team.info.ranks)
 
 
 def show(profile: engine.Profile, team: Team, folder: Path) -> None:
@@ -65,7 +65,7 @@ def show(profile: engine.Profile, team: Team, folder: Path) -> None:
         )
     say(
         f"Profile of {profile.steps} step{'s' * (profile.steps != 1)}"
-        f"{' on rank 0' if team.seat.ranks > 1 else ''}: {profile.seconds:.3f} s, "
+        f"{' on rank 0' if team.info.ranks > 1 else ''}: {profile.seconds:.3f} s, "
         f"{sum(total['flops'] for total in totals) / profile.seconds / 1e9:,.1f} GFLOP/s"
     )
     out.print(table)

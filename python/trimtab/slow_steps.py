@@ -41,7 +41,7 @@ class SlowSteps:
         if seconds > max(_FACTOR * usual, usual + _LEAST_EXCESS):
             self._quiet_until = step + _QUIET_STEPS
             parts = {0: own} | {rank: Part(*part) for rank, part in self._team.posted(step).items()}
-            cause = _cause(parts, self._team.seat.ranks, seconds - usual)
+            cause = _cause(parts, self._team.info.ranks, seconds - usual)
             warn("warning", f"step {step} took {seconds:.1f} s, not about {usual:.2f} s: {cause}")
 
     def _usual(self, tokens: int) -> float | None:

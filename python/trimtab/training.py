@@ -261,7 +261,7 @@ class Training:
             for phase in engine.Phase
         }
         return {
-            "rank": self._team.seat.rank,
+            "rank": self._team.info.rank,
             "planned_bytes": plan.peak_bytes,
             "measured_bytes": meter.peak(device, self._session),
             "phases": phases,

@@ -11,7 +11,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
 from support import Trimtab, random_rows, write_rows
-from trimtab.host import card
+from trimtab.host import gpu
 
 
 def pytest_addoption(parser):
@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def device(request):
     if request.config.getoption("device") == "cuda":
-        card.require(bf16=False)
+        gpu.require(bf16=False)
     return request.config.getoption("device")
 
 

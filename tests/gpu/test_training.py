@@ -9,7 +9,7 @@ import reference
 from processes import train_command
 from reference import SETTINGS, load, make_adapter
 from support import column, make_model, read_json, write_rows
-from trimtab.host import card
+from trimtab.host import gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -50,7 +50,7 @@ def test_fp32(trimtab, job, model, rows, tmp_path, kernels, variant):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_narrow(trimtab, job, model, rows, tmp_path, kernels, precision, lora):
-    if precision == "bf16" and not card.has_bf16():
+    if precision == "bf16" and not gpu.has_bf16():
         pytest.skip("the card has no bf16")
     adapter = make_adapter(model, tmp_path / "start") if lora else None
     job |= {precision: True, "adapter_name_or_path": adapter, "kernels": kernels}
@@ -87,7 +87,7 @@ def test_dropout_and_resuming_are_as_on_a_cpu(trimtab, job, tmp_path):
     ids=lambda layout: "-".join(map(str, layout.values())),
 )
 def test_two_ranks(device, job, model, rows, layout):
-    if device == "cuda" and card.count() < 2:
+    if device == "cuda" and gpu.count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
     job |= {"nproc_per_node": 2, "per_device_train_batch_size": 1, "poison_buffers": True} | layout
     subprocess.run(train_command(job), check=True, timeout=300)

@@ -14,7 +14,7 @@ from trimtab import kernel_checks, mesh, rehearsal
 from trimtab.cli import doctor
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError, Failure, InputError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.launch import causes, nccl
 from trimtab.settings.config import SFTConfig
 
@@ -46,10 +46,10 @@ def machine(monkeypatch, tmp_path):
             name="H100", uuid=0, major=major, minor=minor, total_memory=80 * GIB
         )
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(card, "_PCI_DEVICES", device.parent)
-        monkeypatch.setattr(card, "_has_driver", lambda: driver)
-        monkeypatch.setattr(card, "_free_bytes", lambda uuid: 16 * GIB if uuid == "GPU-0" else None)
-        monkeypatch.setattr(card, "_taken", [])
+        monkeypatch.setattr(gpu, "_PCI_DEVICES", device.parent)
+        monkeypatch.setattr(gpu, "_has_driver", lambda: driver)
+        monkeypatch.setattr(gpu, "_free_bytes", lambda uuid: 16 * GIB if uuid == "GPU-0" else None)
+        monkeypatch.setattr(gpu, "_taken", [])
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "init", raising(start))
         monkeypatch.setattr(torch.cuda, "set_device", raising(context))
@@ -94,11 +94,11 @@ def test_what_needs_no_gpu_works_beside_an_unusable_one(trimtab, job, machine, t
 
 def test_the_cpu_is_the_default_without_a_gpu_or_with_all_hidden(machine, monkeypatch):
     machine(driver=False, vendor="0x8086")
-    assert card.best_device() == "cpu"
+    assert gpu.best_device() == "cpu"
     machine(start=TOO_OLD)
     for visible, device in {"": "cpu", "-1": "cpu", "3": "cuda"}.items():
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        assert card.best_device() == device
+        assert gpu.best_device() == device
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_cpu_is_the_default_without_a_gpu_or_with_all_hidden(machine, monkey
 )
 def test_which_cards_a_wheel_has_code_for(machine, capability, usable):
     machine(capability)
-    assert (card.obstacle() is None) == usable
+    assert (gpu.obstacle() is None) == usable
 
 
 def test_a_card_that_is_full_or_taken(trimtab, job, machine):
@@ -210,7 +210,7 @@ def test_gpus_that_slurm_hides_from_each_other_are_refused(machine, monkeypatch)
         nccl.require_peers(["GPU-0", "GPU-1"])
     with pytest.raises(InputError, match="they see only 1 GPU"):
         nccl.require_peers(["GPU-0", "GPU-0"])
-    monkeypatch.setattr(card, "_free_bytes", lambda _uuid: GIB)  # no cgroup, so NCCL reaches them
+    monkeypatch.setattr(gpu, "_free_bytes", lambda _uuid: GIB)  # no cgroup, so NCCL reaches them
     nccl.require_peers(["GPU-0", "GPU-1"])
 
 

@@ -11,7 +11,7 @@ from support import flags, make_model, read_json, weights_of
 from trimtab import kernel_checks
 from trimtab.engine import engine
 from trimtab.errors import TrimtabError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.settings.config import SFTConfig
 
 
@@ -47,11 +47,11 @@ def cards(monkeypatch):
 
     def install(capability):
         # A name with a preset, or plan would time the card.
-        facts = card.Card(0, "Test L4", "GPU-0", capability, 2**34, 2**33)
-        monkeypatch.setattr(card, "obstacle", lambda: None)
-        monkeypatch.setattr(card, "count", lambda: 2)
-        monkeypatch.setattr(card, "describe", lambda _index: facts)
-        monkeypatch.setattr(card, "taken", lambda: facts)
+        facts = gpu.GpuInfo(0, "Test L4", "GPU-0", capability, 2**34, 2**33)
+        monkeypatch.setattr(gpu, "obstacle", lambda: None)
+        monkeypatch.setattr(gpu, "count", lambda: 2)
+        monkeypatch.setattr(gpu, "describe", lambda _index: facts)
+        monkeypatch.setattr(gpu, "taken", lambda: facts)
 
     return install
 

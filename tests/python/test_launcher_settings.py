@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from configs import assert_repeats, load, refusal, warmup, zero
-from trimtab.settings.launcher import Seat, launched
+from trimtab.settings.launcher import RankInfo, launched
 
 pytestmark = pytest.mark.usefixtures("environment")
 
@@ -111,21 +111,21 @@ def export(environment, line):
 
 
 @pytest.mark.parametrize(
-    ("line", "seat"),
+    ("line", "info"),
     [
         ("", None),
         ("LOCAL_RANK=-1", None),
-        ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", Seat(1, 2, 1, 2)),
-        ("RANK=4 WORLD_SIZE=6 LOCAL_RANK=1 LOCAL_WORLD_SIZE=3", Seat(4, 6, 1, 3)),
-        ("RANK=4 WORLD_SIZE=6 LOCAL_RANK=0 LOCAL_SIZE=2", Seat(4, 6, 0, 2)),
+        ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", RankInfo(1, 2, 1, 2)),
+        ("RANK=4 WORLD_SIZE=6 LOCAL_RANK=1 LOCAL_WORLD_SIZE=3", RankInfo(4, 6, 1, 3)),
+        ("RANK=4 WORLD_SIZE=6 LOCAL_RANK=0 LOCAL_SIZE=2", RankInfo(4, 6, 0, 2)),
     ],
 )
-def test_launchers(environment, line, seat):
+def test_launchers(environment, line, info):
     export(environment, line)
-    assert launched() == seat
+    assert launched() == info
     config = load()
     assert (config.ranks, config.nproc_per_node) == (
-        (seat.ranks, seat.local_ranks) if seat else (1, 1)
+        (info.ranks, info.local_ranks) if info else (1, 1)
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from trimtab.launch.group import Group
-from trimtab.settings.launcher import Seat
+from trimtab.settings.launcher import RankInfo
 from trimtab.slow_steps import SlowSteps
 
 USUAL = (100, 1.0, [0.1, 0.1, 0.1])  # tokens, seconds, and each rank's waiting
@@ -14,7 +14,7 @@ def warnings_of(steps, capsys):
     store, ranks = dist.HashStore(), []
     for rank in range(3):
         group = Group.__new__(Group)  # with no connection but the store
-        group.seat, group._store = Seat(rank, 3, rank, 3), store
+        group.info, group._store = RankInfo(rank, 3, rank, 3), store
         ranks.append(SlowSteps(group))
     for step, (tokens, seconds, waiting) in enumerate(steps, 1):
         for rank in (2, 1, 0):

@@ -10,7 +10,7 @@ from processes import wait_until
 from slurm_cluster import Slurm
 from support import flags, read_json
 from trimtab.errors import InputError
-from trimtab.settings.launcher import Seat, launched, meeting_address
+from trimtab.settings.launcher import RankInfo, launched, meeting_address
 
 SCRIPT = EXAMPLES / "slurm" / "train.sbatch"
 STEP = {"JOB_ID": 12, "STEP_ID": 0, "STEP_NUM_TASKS": 6, "STEP_TASKS_PER_NODE": "2(x3)"}
@@ -27,9 +27,9 @@ def step(monkeypatch):
 
 
 @pytest.mark.parametrize("tasks", ["2(x3)", "2,2,2", "2(x2),2"])
-def test_a_tasks_seat(step, tasks):
+def test_a_tasks_rank(step, tasks):
     step(STEP_TASKS_PER_NODE=tasks)
-    assert launched() == Seat(3, 6, 1, 2)
+    assert launched() == RankInfo(3, 6, 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_torchrun_under_srun_has_the_last_word(step, monkeypatch):
     step(STEP_TASKS_PER_NODE="2,1")
     for name, value in {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4}.items():
         monkeypatch.setenv(name, str(value))
-    assert launched() == Seat(5, 8, 1, 4)
+    assert launched() == RankInfo(5, 8, 1, 4)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from trimtab.host.files import copy_matching, read_json_object, write_json
 from trimtab.run_folder import SAVED, RunFolder
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
-from trimtab.settings.launcher import Seat, launched
+from trimtab.settings.launcher import RankInfo, launched
 from trimtab.settings.rules import evaluates, may_have_evaluation_rows
 from trimtab.settings.sources import Entry, by_name, config_of
 from trimtab.trackers.listeners import Listener
@@ -69,7 +69,7 @@ class SFTTrainer:
         self._tokenizer = tokenizer if processing_class is None else processing_class
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func
-        self._seat = launched() or Seat(0, 1, 0, 1)
+        self._rank_info = launched() or RankInfo(0, 1, 0, 1)
         self._scratch = scratch.Folder()
         self._folder = self._scratch.path
         self._loaded = None if isinstance(model, str | os.PathLike) else model
@@ -81,10 +81,10 @@ class SFTTrainer:
         self._trackers: list[Tracker] | None = None
         self._noticed: list[Entry] | None = None
 
-        terminal.mute(self._seat.rank > 0)
+        terminal.mute(self._rank_info.rank > 0)
         self.state = TrainerState(
-            is_local_process_zero=self._seat.local_rank == 0,
-            is_world_process_zero=self._seat.rank == 0,
+            is_local_process_zero=self._rank_info.local_rank == 0,
+            is_world_process_zero=self._rank_info.rank == 0,
         )
         self._callbacks = Callbacks(self.state, self._tokenizer)
         for callback in callbacks or ():
@@ -173,7 +173,7 @@ class SFTTrainer:
                 "nothing is trained yet, so there is nothing to save; call train first"
             )
         folder = RunFolder(Path(output_dir or self.args.output_dir))
-        if self._seat.rank > 0 or folder.path.resolve() == self._output.resolve():
+        if self._rank_info.rank > 0 or folder.path.resolve() == self._output.resolve():
             return
         folder.check(training=False)
         folder.claim()
@@ -221,10 +221,10 @@ class SFTTrainer:
         self._callbacks.add(callback)
 
     def is_world_process_zero(self) -> bool:
-        return self._seat.rank == 0
+        return self._rank_info.rank == 0
 
     def is_local_process_zero(self) -> bool:
-        return self._seat.local_rank == 0
+        return self._rank_info.local_rank == 0
 
     def _notice(self, text: str) -> None:
         if self.is_world_process_zero():
@@ -359,7 +359,7 @@ class SFTTrainer:
         self._rows = kept | self._spool(changed)
         self._datasets, self._spooled_with = datasets, self._row_settings()
         entries = self._entries()
-        terminal.mute(self._seat.rank > 0 or entries == self._noticed)
+        terminal.mute(self._rank_info.rank > 0 or entries == self._noticed)
         try:
             config = config_of(entries, self._rows)
         finally:
@@ -370,8 +370,8 @@ class SFTTrainer:
         vars(seen).update(
             vars(config) | self._origin,
             eval_strategy=config.eval_strategy or "no",
-            process_index=self._seat.rank,
-            local_process_index=self._seat.local_rank,
+            process_index=self._rank_info.rank,
+            local_process_index=self._rank_info.local_rank,
             world_size=config.ranks,
         )
         return config
@@ -380,7 +380,7 @@ class SFTTrainer:
         """The clients run in the script and stay open, so that it can log to the same run."""
         if self._trackers is None:
             self._trackers = trackers.create(
-                trackers.chosen(config) if self._seat.rank == 0 else []
+                trackers.chosen(config) if self._rank_info.rank == 0 else []
             )
             for tracker in self._trackers:
                 tracker.settings = self._callbacks.args.to_dict()
@@ -401,7 +401,7 @@ class SFTTrainer:
             {split: f"/proc/{os.getpid()}/fd/{own.file.fileno()}" for split, own in rows.items()},
             None if replaced else self._tokenizer_folder,
             {name: origin for name, origin in self._origin.items() if name not in gone},
-            self._seat.local_rank,
-            self._seat.rank == 0,
+            self._rank_info.local_rank,
+            self._rank_info.rank == 0,
             bool(self._callbacks.all),
         )

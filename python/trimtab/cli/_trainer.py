@@ -41,7 +41,7 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
                 "the same calls on every rank"
             )
     config = _with_leaders_copies(config, request, team)
-    answers = team.seat.local_rank == request.local_rank
+    answers = team.info.local_rank == request.local_rank
     if request.action == "evaluate":
         metrics = evaluate(config, team, _handover(request, True), shown=True)
         if answers:

@@ -146,7 +146,7 @@ def _dispatch(arguments: list[str]) -> None:
         start.run(name, rest, lambda words: (load_doctors_config(split_flags(words)), set()))
     elif name == "ray":
         importlib.import_module("trimtab.cli.ray").run(rest, COMMANDS[name].options)
-    elif (seat := launched()) is None or seat.rank == 0:  # one answer is enough
+    elif (info := launched()) is None or info.rank == 0:  # one answer is enough
         files = _files(COMMANDS[name], rest)
         parsed = (rest,) if name == "report" else _parse(COMMANDS[name], rest)
         # Imported late: help and bad settings should not wait for torch.

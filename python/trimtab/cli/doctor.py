@@ -10,7 +10,7 @@ from importlib import metadata
 from trimtab import rehearsal
 from trimtab.engine import DEFAULT_THREADS, engine, torch
 from trimtab.errors import CommunicationError, DoesNotFitError, Failure, TrimtabError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.host.terminal import say, size_text
 from trimtab.kernel_checks import NOT_BUILT, verdict
 from trimtab.launch.team import Team
@@ -28,7 +28,7 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
     for rank, device in enumerate(team.gather(_device(config))):
         say(f"Rank {rank:<3}{device}")
     if config.device == "cpu":
-        say(f"GPU     not checked: {card.obstacle() or 'device is cpu'}")
+        say(f"GPU     not checked: {gpu.obstacle() or 'device is cpu'}")
     say()
 
     failures = 0
@@ -61,7 +61,7 @@ def _versions() -> Iterator[str]:
 def _device(config: SFTConfig) -> str:
     if config.device == "cpu":
         return f"{socket.gethostname()}: cpu, {torch.backends.cpu.get_cpu_capability()}"
-    own = card.taken()
+    own = gpu.taken()
     free = "" if own.free_bytes is None else f", {size_text(own.free_bytes)} free"
     return f"{socket.gethostname()}: {own}, {size_text(own.total_bytes)}{free}"
 
@@ -76,14 +76,14 @@ def _problems(check: Callable[[], list[str]]) -> list[str]:
 
 
 def _dtypes(config: SFTConfig) -> list[engine.DType]:
-    has_bf16 = config.device == "cpu" or card.has_bf16()
+    has_bf16 = config.device == "cpu" or gpu.has_bf16()
     return [dtype for dtype in engine.DType if has_bf16 or dtype != engine.DType.bfloat16]
 
 
 def _device_checks(config: SFTConfig) -> Iterator[Check]:
     threads = max(1, DEFAULT_THREADS // config.nproc_per_node)
     sets = [engine.Kernels.cpu] if config.device == "cpu" else [engine.Kernels.aten]
-    if config.device == "cuda" and card.taken().has_bf16:
+    if config.device == "cuda" and gpu.taken().has_bf16:
         if engine.has_cuda_kernels():
             sets.append(engine.Kernels.cuda)
         else:
@@ -120,7 +120,7 @@ def _job(target: engine.Target, dtype: engine.DType) -> list[str]:
 
 
 def _collective_checks(config: SFTConfig, team: Team) -> Iterator[Check]:
-    ranks = team.seat.ranks
+    ranks = team.info.ranks
     communicator = team.communicator or _communicator_of_one(config)
     library = "Gloo" if config.device == "cpu" else "NCCL"
     for dtype in _dtypes(config):

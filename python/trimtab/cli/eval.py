@@ -50,7 +50,7 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
     plan = plan_for_launch(config, model, Lengths.of(dataset, split), team)
     with team.unanimous():
         require_fit(plan)
-    if model.adapter_folder or team.seat.ranks > 1:
+    if model.adapter_folder or team.info.ranks > 1:
         facts = identity.of_model(model, team)
         agreement.same_model(team, facts | identity.of_adapter(model))
         with team.unanimous():

@@ -17,35 +17,37 @@ from trimtab.launch import nccl, network
 from trimtab.launch.meeting import meet
 from trimtab.launch.team import T, Team
 from trimtab.launch.watch import Watch
-from trimtab.settings.launcher import Seat
+from trimtab.settings.launcher import RankInfo
 
 import torch.distributed as dist  # isort: skip  # after the engine, which sets torch's environment
 
 
 class Group(Team):
-    def __init__(self, seat: Seat, timeout: float) -> None:
+    def __init__(self, info: RankInfo, timeout: float) -> None:
         """Reaches the store. From here on, a failure of any rank ends all."""
         super().__init__()
-        self.seat = seat
+        self.info = info
         self.native_collectives = False  # takes on Gloo the calls that NCCL gets
         self._subgroups: dict[tuple[int, int, bool], engine.Communicator] = {}
         self._timeout = timeout
         self._rounds = itertools.count()
-        self._meeting = meeting = meet(seat, timeout)
+        self._meeting = meeting = meet(info, timeout)
         self._store = dist.PrefixStore(meeting.prefix, meeting.connection)
         own_connection = dist.PrefixStore(meeting.prefix, meeting.connection.clone())
-        self._watch = Watch(own_connection, seat, meeting.holder, self.last_actions)
+        self._watch = Watch(own_connection, info, meeting.holder, self.last_actions)
 
     def connect(self, device: str) -> None:
         """Waits for all ranks to start, and connects each to the others."""
-        seat = self.seat
-        if self._store.add(f"seat/{seat.rank}", 1) > 1:
-            raise InputError(f"two processes have RANK={seat.rank}; give each its own")
-        own = f"{seat.ranks} ranks, {seat.local_ranks} on a node"
+        info = self.info
+        if self._store.add(f"joined/{info.rank}", 1) > 1:
+            raise InputError(f"two processes have RANK={info.rank}; give each its own")
+        own = f"{info.ranks} ranks, {info.local_ranks} on a node"
         if (first := self._store.compare_set("mesh", "", own).decode()) != own:
             raise InputError(f"started as one of {own}, but another as one of {first}")
         if not self._count_in("started", self._timeout):
-            absent = [rank for rank in range(seat.ranks) if not self._store.check([f"seat/{rank}"])]
+            absent = [
+                rank for rank in range(info.ranks) if not self._store.check([f"joined/{rank}"])
+            ]
             raise TrimtabError(
                 f"rank {', '.join(map(str, absent[:8]))} did not start within "
                 f"{self._timeout:g} s; check the launcher's output, or raise ddp_timeout"
@@ -58,19 +60,19 @@ class Group(Team):
         dist.init_process_group(
             "gloo" if device == "cpu" else "nccl",
             store=self._store,
-            rank=seat.rank,
-            world_size=seat.ranks,
+            rank=info.rank,
+            world_size=info.ranks,
             timeout=timedelta(seconds=self._timeout),
         )
         self._device = engine.Device[device]
-        self.communicator = self.subgroup(seat.ranks)
+        self.communicator = self.subgroup(info.ranks)
 
     def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
         key = (size, stride, self.native_collectives)
         if size > 1 and key not in self._subgroups:
             group, span = dist.group.WORLD, size * stride
-            if size < self.seat.ranks:
-                firsts = [rank for rank in range(self.seat.ranks) if rank % span < stride]
+            if size < self.info.ranks:
+                firsts = [rank for rank in range(self.info.ranks) if rank % span < stride]
                 group, _ = dist.new_subgroups_by_enumeration(
                     [list(range(first, first + span, stride)) for first in firsts],
                     timeout=timedelta(seconds=self._timeout),
@@ -110,30 +112,30 @@ class Group(Team):
         deadline = time.monotonic() + timeout
         pause = 0.001
         count = self._store.add(name, 1)
-        while count < self.seat.ranks and time.monotonic() < deadline:
+        while count < self.info.ranks and time.monotonic() < deadline:
             time.sleep(pause)
             pause = min(2 * pause, 0.1)
             count = self._store.add(name, 0)
-        return bool(count >= self.seat.ranks)
+        return bool(count >= self.info.ranks)
 
     def gather(self, value: T) -> list[T]:
         number = next(self._rounds)
         name = f"gather/{number}"
-        keys = [f"{name}/{rank}" for rank in range(self.seat.ranks)]
-        self._store.set(keys[self.seat.rank], json.dumps(value))
+        keys = [f"{name}/{rank}" for rank in range(self.info.ranks)]
+        self._store.set(keys[self.info.rank], json.dumps(value))
         self._count_in(name)
         # All ranks are here, so all have read the round before.
-        self._store.delete_key(f"gather/{number - 1}/{self.seat.rank}")
+        self._store.delete_key(f"gather/{number - 1}/{self.info.rank}")
         if self.leads:
             self._store.delete_key(f"gather/{number - 1}")
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
     def post(self, step: int, value: Any) -> None:
         with contextlib.suppress(RuntimeError):  # a store that is gone is the watch's to notice
-            self._store.set(f"posted/{self.seat.rank}", json.dumps([step, value]))
+            self._store.set(f"posted/{self.info.rank}", json.dumps([step, value]))
 
     def posted(self, step: int) -> dict[int, Any]:
-        others = [rank for rank in range(self.seat.ranks) if rank != self.seat.rank]
+        others = [rank for rank in range(self.info.ranks) if rank != self.info.rank]
         keys = [f"posted/{rank}" for rank in others]
         found: dict[int, Any] = {}
         deadline = time.monotonic() + 2

@@ -15,7 +15,7 @@ from trimtab.host.terminal import warn
 from trimtab.launch import network
 from trimtab.launch.spawn import LISTENER
 from trimtab.settings import slurm
-from trimtab.settings.launcher import Seat, last_slurm_node, meeting_address, srun_task
+from trimtab.settings.launcher import RankInfo, last_slurm_node, meeting_address, srun_task
 
 import torch.distributed as dist  # isort: skip
 
@@ -34,7 +34,7 @@ class Meeting:
     ip: str  # in whose direction this rank has to listen for the others
 
 
-def meet(seat: Seat, timeout: float) -> Meeting:
+def meet(info: RankInfo, timeout: float) -> Meeting:
     address = network.Address(*meeting_address())
     by_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     holder = f"{'the launcher' if by_launcher else 'rank 0'} at {address}"
@@ -45,9 +45,9 @@ def meet(seat: Seat, timeout: float) -> Meeting:
         nonlocal server
         if by_launcher:
             return named
-        if seat.ranks > seat.local_ranks and network.hides_its_address(named.host):
+        if info.ranks > info.local_ranks and network.hides_its_address(named.host):
             named = named._replace(host=network.outward_address(named.host, last_slurm_node()))
-        if seat.rank == 0:
+        if info.rank == 0:
             named = named._replace(host=network.resolved(named.host)[0])
             server = server or _serve(named)
         return named
@@ -56,7 +56,7 @@ def meet(seat: Seat, timeout: float) -> Meeting:
         return server or dist.TCPStore(ip, address.port, timeout=timedelta(seconds=10)), ip
 
     def on_long_wait(reason: str) -> None:
-        if seat.local_rank == 0:
+        if info.local_rank == 0:
             warn("note", f"still waiting for {holder} ({reason}), for up to {timeout:g} s")
 
     try:
@@ -67,15 +67,15 @@ def meet(seat: Seat, timeout: float) -> Meeting:
         raise refusal from None
     except TimeoutError as reason:
         raise UnreachableError(
-            f"rank {seat.rank} did not reach {holder} within {timeout:g} s ({reason}); check "
+            f"rank {info.rank} did not reach {holder} within {timeout:g} s ({reason}); check "
             "MASTER_ADDR, MASTER_PORT, the firewall and that it has started, or raise ddp_timeout"
         ) from None
     connection.set_timeout(timedelta(seconds=timeout))
     if by_launcher:
-        start = str(_agree_on_start(dist.PrefixStore("trimtab", connection), seat, timeout))
+        start = str(_agree_on_start(dist.PrefixStore("trimtab", connection), info, timeout))
     else:  # a step whose port another has taken must not disturb that one
         start = slurm.step_name() if srun_task() else ""
-    if seat.ranks == seat.local_ranks and network.is_own(ip):  # no other host has to reach them
+    if info.ranks == info.local_ranks and network.is_own(ip):  # no other host has to reach them
         ip = "127.0.0.1"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return Meeting(connection, f"trimtab/{start}", holder, ip)
@@ -106,15 +106,15 @@ def _listener(address: network.Address) -> int:
     return socket.create_server(place, family=family, backlog=socket.SOMAXCONN).detach()
 
 
-def _agree_on_start(store: Any, seat: Seat, timeout: float) -> int:
+def _agree_on_start(store: Any, info: RankInfo, timeout: float) -> int:
     """torchrun's store outlives a restart of its workers, and each node counts restarts by itself.
 
     So rank 0 numbers the starts. Another rank draws a ticket, and believes only an answer that
     covers it: that cannot have been left by an earlier rank 0.
     """
-    if seat.rank == 0:
+    if info.rank == 0:
         start = int(store.add("starts", 1))
-        threading.Thread(target=_answer, args=(store.clone(), start, seat), daemon=True).start()
+        threading.Thread(target=_answer, args=(store.clone(), start, info), daemon=True).start()
         return start
     ticket = store.add("tickets", 1)
     deadline = time.monotonic() + timeout
@@ -131,8 +131,8 @@ def _agree_on_start(store: Any, seat: Seat, timeout: float) -> int:
     )
 
 
-def _answer(store: Any, start: int, seat: Seat) -> None:
+def _answer(store: Any, start: int, info: RankInfo) -> None:
     with contextlib.suppress(RuntimeError):  # a store that is gone is the watch's to notice
-        while store.add(f"answered/{start}", 0) < seat.ranks - 1:
+        while store.add(f"answered/{start}", 0) < info.ranks - 1:
             store.set("answer", f"{start} {store.add('tickets', 0)}")
             time.sleep(_PAUSE)

@@ -3,7 +3,7 @@
 import os
 
 from trimtab.errors import InputError
-from trimtab.host import card
+from trimtab.host import gpu
 
 
 def configure() -> None:
@@ -23,9 +23,9 @@ def require_peers(uuids: list[str]) -> None:
             f"a node has {len(uuids)} ranks, but they see only {found} GPU{'s' * (found > 1)}; "
             "each needs its own, so lower nproc_per_node"
         )
-    bound = "SLURM_STEP_ID" in os.environ and card.count() < len(uuids)
+    bound = "SLURM_STEP_ID" in os.environ and gpu.count() < len(uuids)
     direct = os.environ.get("NCCL_P2P_DISABLE") != "1"
-    if bound and direct and not all(map(card.is_reachable, uuids)):
+    if bound and direct and not all(map(gpu.is_reachable, uuids)):
         raise InputError(
             "Slurm hides the GPUs of a node's other ranks from each, but NCCL has to reach them; "
             "ask with --gpus-per-node instead of --gpus-per-task, and give no --gpu-bind"

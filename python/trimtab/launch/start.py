@@ -9,12 +9,12 @@ from pathlib import Path
 
 from trimtab import trackers
 from trimtab.errors import Failure, InputError, TrimtabError
-from trimtab.host import card, signals, terminal
+from trimtab.host import gpu, signals, terminal
 from trimtab.host.child import end_with_parent
 from trimtab.launch import causes, spawn
 from trimtab.settings import slurm
 from trimtab.settings.config import SFTConfig
-from trimtab.settings.launcher import Seat, launched, meeting_address, srun_task
+from trimtab.settings.launcher import RankInfo, launched, meeting_address, srun_task
 from trimtab.settings.problems import Problems
 from trimtab.settings.rules import EVALUATION_SETTINGS, evaluates, may_have_evaluation_rows
 
@@ -30,9 +30,9 @@ def run(command: str, arguments: list[str], parse: Parse) -> None:
     if node := _node_of_srun(arguments, parse):
         spawn.run_node(node, [command, *arguments])
         return
-    seat = launched()
-    if seat is not None and seat.ranks > 1:
-        _run_as_rank(command, seat, lambda: parse(arguments))
+    info = launched()
+    if info is not None and info.ranks > 1:
+        _run_as_rank(command, info, lambda: parse(arguments))
         return
     terminal.mute(spawn.PARENT in os.environ)  # a parent has given the settings' notices
     config, options = parse(arguments)
@@ -95,22 +95,24 @@ def check_training(config: SFTConfig, problems: Problems) -> None:
 
 def _check_here(config: SFTConfig) -> None:
     if config.device == "cuda":
-        card.require(bool(config.bf16))
+        gpu.require(bool(config.bf16))
 
 
-def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, set[str]]]) -> None:
+def _run_as_rank(
+    command: str, info: RankInfo, parse: Callable[[], tuple[SFTConfig, set[str]]]
+) -> None:
     for number in signals.STOP_SIGNALS:  # nothing needs tidying yet
         signal.signal(number, signal.SIG_DFL)
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # c10d logs lost connections at length
     spawned = spawn.PARENT in os.environ
-    terminal.mute(spawned or seat.rank > 0)  # a parent has given the settings' notices
+    terminal.mute(spawned or info.rank > 0)  # a parent has given the settings' notices
     problem: InputError | None = None
     try:
         config, options = parse()
         _check_here(config)
     except InputError as error:
         problem = error
-    terminal.mute(seat.rank > 0)
+    terminal.mute(info.rank > 0)
 
     from trimtab.launch.group import Group
     from trimtab.launch.meeting import UnreachableError
@@ -118,7 +120,7 @@ def _run_as_rank(command: str, seat: Seat, parse: Callable[[], tuple[SFTConfig, 
 
     module = importlib.import_module(f"trimtab.cli.{command}")
     try:
-        group = Group(seat, PATIENCE if problem else config.ddp_timeout)
+        group = Group(info, PATIENCE if problem else config.ddp_timeout)
     except UnreachableError as error:
         failure = Failure.of(problem or error)
         if spawned or causes.first_to_tell(f"{meeting_address()} {failure.status}"):

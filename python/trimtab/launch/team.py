@@ -7,10 +7,10 @@ from typing import Any, NoReturn, TypeVar
 
 from trimtab.engine import engine
 from trimtab.errors import DamagedCheckpointError, Failure, TrimtabError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.launch import nccl
 from trimtab.launch.spawn import report
-from trimtab.settings.launcher import Seat
+from trimtab.settings.launcher import RankInfo
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Team:
     """By itself, a team of one. All ranks of a larger one make the same calls in the same order."""
 
     def __init__(self) -> None:
-        self.seat = Seat(rank=0, ranks=1, local_rank=0, local_ranks=1)
+        self.info = RankInfo(rank=0, ranks=1, local_rank=0, local_ranks=1)
         self.communicator: engine.Communicator | None = None
         # They run if this process has to end where it stands, and cannot unwind.
         self.last_actions: list[Callable[[], None]] = []
@@ -27,12 +27,12 @@ class Team:
     @property
     def leads(self) -> bool:
         """Whether this rank speaks for all, and keeps the output folder."""
-        return self.seat.rank == 0
+        return self.info.rank == 0
 
     def connect(self, device: str) -> None:
         """Takes the rank's GPU, if it is to have one."""
         if device == "cuda":
-            uuids = self.on_node(card.take(self.seat.local_rank).uuid)
+            uuids = self.on_node(gpu.take(self.info.local_rank).uuid)
             with self.unanimous():
                 nccl.require_peers(uuids)
 
@@ -46,8 +46,8 @@ class Team:
 
     def on_node(self, value: T) -> list[T]:
         """As `gather`, of this node's ranks."""
-        first = self.seat.rank - self.seat.local_rank
-        return self.gather(value)[first : first + self.seat.local_ranks]
+        first = self.info.rank - self.info.local_rank
+        return self.gather(value)[first : first + self.info.local_ranks]
 
     def from_leader(self, compute: Callable[[], T]) -> T:
         """What rank 0 alone computes."""

@@ -23,7 +23,7 @@ def require_shared_output(team: Team, folder: RunFolder) -> None:
 
     That lies in output_dir, or else where output_dir will be made.
     """
-    if team.seat.ranks == 1:
+    if team.info.ranks == 1:
         return
     with contextlib.ExitStack() as made:
 
@@ -46,7 +46,7 @@ def require_shared_output(team: Team, folder: RunFolder) -> None:
 
 def require_shared_checkpoint(team: Team, checkpoint: Path) -> None:
     """It may be read-only, so it is known by its manifest and the sizes of its files."""
-    if team.seat.ranks == 1:
+    if team.info.ranks == 1:
         return
     expected = team.from_leader(lambda: _fingerprint(checkpoint))
 
@@ -67,7 +67,7 @@ def _require_of_all(team: Team, find: Callable[[], str | None], what: str, advic
     deadline = time.monotonic() + _PATIENCE
     while (problem := find()) and time.monotonic() < deadline:
         time.sleep(0.2)
-    own = problem and f"rank {team.seat.rank}, on {socket.gethostname()}, {problem}"
+    own = problem and f"rank {team.info.rank}, on {socket.gethostname()}, {problem}"
     if problems := list(filter(None, team.gather(own))):
         others = f" (and {len(problems) - 1} more ranks fail too)" if problems[1:] else ""
         with team.unanimous():

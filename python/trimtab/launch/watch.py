@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from trimtab.errors import CommunicationError, Failure, InputError
 from trimtab.launch import causes
 from trimtab.launch.spawn import REPORTS, report
-from trimtab.settings.launcher import Seat
+from trimtab.settings.launcher import RankInfo
 
 PATIENCE = 30  # seconds that a rank with bad settings waits for the others, to tell them
 _BEAT = 0.25
@@ -46,12 +46,12 @@ def _launcher_is_suspended() -> bool:
 
 class Watch:
     def __init__(
-        self, store: Any, seat: Seat, host: str, last_actions: list[Callable[[], None]]
+        self, store: Any, info: RankInfo, host: str, last_actions: list[Callable[[], None]]
     ) -> None:
         """`host` says who holds the store."""
         self.all_started = False
         self._store = store
-        self._seat = seat
+        self._rank_info = info
         self._host = host
         self._last_actions = last_actions
         self._asker = ThreadPoolExecutor(1)
@@ -70,8 +70,8 @@ class Watch:
         self._ending.acquire()
         failure = Failure.of(error)
         interrupted = isinstance(error, KeyboardInterrupt)
-        if self._seat.rank != 0 and not (interrupted or getattr(error, "of_all_ranks", False)):
-            failure = Failure(f"rank {self._seat.rank}: {failure.message}", failure.status)
+        if self._rank_info.rank != 0 and not (interrupted or getattr(error, "of_all_ranks", False)):
+            failure = Failure(f"rank {self._rank_info.rank}: {failure.message}", failure.status)
         if isinstance(error, CommunicationError):
             failure = causes.of_collective(failure)
         # Either is what a rank sees when another has died: launchers then stop the rest.
@@ -96,11 +96,11 @@ class Watch:
         return int(self._ask("add", f"beats/{rank}", 0))
 
     def _watch(self) -> None:
-        neighbour = (self._seat.rank + 1) % self._seat.ranks
+        neighbour = (self._rank_info.rank + 1) % self._rank_info.ranks
         beats, missed = 0, 0
         try:
             while not self._stopped.is_set():
-                self._ask("add", f"beats/{self._seat.rank}", 1)
+                self._ask("add", f"beats/{self._rank_info.rank}", 1)
                 previous, beats = beats, self._beats(neighbour)
                 missed = missed + 1 if beats == previous > 0 else 0
                 if missed * _BEAT > _SILENCE or self._ask("check", ["failure"]):
@@ -112,7 +112,7 @@ class Watch:
     def _find_lost_rank(self) -> Failure | None:
         """One whose heart has beaten, and has stopped."""
         with contextlib.suppress(RuntimeError, TimeoutError):
-            before = [self._beats(rank) for rank in range(self._seat.ranks)]
+            before = [self._beats(rank) for rank in range(self._rank_info.ranks)]
             if self._stopped.wait(_INQUIRY):
                 return None
             silent = (rank for rank, beats in enumerate(before) if 0 < beats == self._beats(rank))
@@ -127,7 +127,9 @@ class Watch:
         if failure is not None:
             with contextlib.suppress(RuntimeError, TimeoutError):
                 first = self._ask("compare_set", "failure", "", causes.encode(failure))
-                told = self._ask("add", f"told/{self._seat.rank // self._seat.local_ranks}", 1)
+                told = self._ask(
+                    "add", f"told/{self._rank_info.rank // self._rank_info.local_ranks}", 1
+                )
                 return causes.decode(first), told == 1
         lost = causes.Loss(f"lost contact with {self._host}: it was killed, or its node is down", 1)
         return lost, causes.first_to_tell(self._host)
@@ -153,7 +155,9 @@ class Watch:
         deadline = time.monotonic() + patience
         with contextlib.suppress(RuntimeError, TimeoutError):
             self._ask("add", "ended", 1)
-            while self._ask("add", "ended", 0) < self._seat.ranks and time.monotonic() < deadline:
+            while (
+                self._ask("add", "ended", 0) < self._rank_info.ranks and time.monotonic() < deadline
+            ):
                 time.sleep(0.05)
             return True
         return False

@@ -15,18 +15,18 @@ _ADVICE = f"start with torchrun, accelerate or deepspeed, or unset {', '.join(_R
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     ranks: int
     local_rank: int
     local_ranks: int
 
 
-def launched() -> Seat | None:
+def launched() -> RankInfo | None:
     """None if no launcher started this process."""
     if task := srun_task():
         rank = task.node * task.local_tasks + task.local_task
-        return Seat(rank, task.nodes * task.local_tasks, task.local_task, task.local_tasks)
+        return RankInfo(rank, task.nodes * task.local_tasks, task.local_task, task.local_tasks)
     if not (present := _present()):
         return None
     if missing := [name for name in _REQUIRED if name not in present]:
@@ -35,20 +35,20 @@ def launched() -> Seat | None:
     sizes = [name for name in _LOCAL_SIZES if os.environ.get(name)]
     found = {name: _count(name) for name in (*_REQUIRED, *sizes)}
     local_sizes = [found[name] for name in sizes or ["WORLD_SIZE"]]
-    seat = Seat(found["RANK"], found["WORLD_SIZE"], found["LOCAL_RANK"], local_sizes[0])
+    info = RankInfo(found["RANK"], found["WORLD_SIZE"], found["LOCAL_RANK"], local_sizes[0])
     shown = ", ".join(f"{name}={value}" for name, value in found.items())
     if (
         len(set(local_sizes)) > 1
-        or seat.rank >= seat.ranks
-        or not seat.local_rank < seat.local_ranks <= seat.ranks
+        or info.rank >= info.ranks
+        or not info.local_rank < info.local_ranks <= info.ranks
     ):
         raise InputError(f"the environment's {shown} contradict each other; {_ADVICE}")
-    if seat.ranks % seat.local_ranks or seat.rank % seat.local_ranks != seat.local_rank:
+    if info.ranks % info.local_ranks or info.rank % info.local_ranks != info.local_rank:
         raise InputError(
             f"the environment's {shown} do not describe nodes of equal size; start the same "
             "number of ranks on every node, numbered node by node, and set LOCAL_WORLD_SIZE to it"
         )
-    return seat
+    return info
 
 
 def srun_task() -> slurm.Task | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.host.terminal import notice
 from trimtab.settings.config import BATCH_SETTINGS, LORA_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.given import Given
@@ -108,7 +108,7 @@ def plain_stage(config: SFTConfig) -> int:
 
 
 def gpus_have_bf16(config: SFTConfig) -> bool:
-    return GPUS[config.hardware].has_bf16 if config.hardware else card.has_bf16()
+    return GPUS[config.hardware].has_bf16 if config.hardware else gpu.has_bf16()
 
 
 def _prefers_bf16(config: SFTConfig) -> bool:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.host import card
+from trimtab.host import gpu
 from trimtab.host.terminal import notice
 from trimtab.safe_text import up_to_a_secret
 from trimtab.settings import accelerate, values
@@ -166,14 +166,14 @@ def load_doctors_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
     _add_ranks(given)
     _add_device(given)
     problems.report()
-    given.set_default("nproc_per_node", 2 if given["device"] == "cpu" else max(1, card.count()))
+    given.set_default("nproc_per_node", 2 if given["device"] == "cpu" else max(1, gpu.count()))
     return given.config(Recipe(), None)
 
 
 def _add_ranks(given: Given) -> None:
     with given.problems.noting("nproc_per_node", "nnodes"):
-        if seat := launched():
-            local, nodes = seat.local_ranks, seat.ranks // seat.local_ranks
+        if info := launched():
+            local, nodes = info.local_ranks, info.ranks // info.local_ranks
             given.add("nproc_per_node", local, f"the launcher started {local} on each node")
             given.add("nnodes", nodes, f"the launcher's number of nodes is {nodes}")
 
@@ -181,7 +181,7 @@ def _add_ranks(given: Given) -> None:
 def _add_device(given: Given) -> None:
     if "device" not in given and (given["hardware"] or not given.problems.doubts(["device"])):
         with given.problems.noting("device"):
-            given.set_default("device", "cuda" if given["hardware"] else card.best_device())
+            given.set_default("device", "cuda" if given["hardware"] else gpu.best_device())
 
 
 def _deepspeed_document(given: Given, entry: Entry | None) -> Document | None:

@@ -21,7 +21,7 @@ _FIRST_WITH_BF16 = (8, 0)
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     index: int
     name: str
     uuid: str
@@ -37,7 +37,7 @@ class Card:
         return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
 
 
-_taken: list[Card] = []
+_taken: list[GpuInfo] = []
 
 
 def _torch() -> Any:
@@ -103,16 +103,16 @@ def older_torch() -> str:
     )
 
 
-def _lack_of_code(card: Card) -> str | None:
-    """Machine code runs on later cards of its major version, and PTX on all later ones."""
+def _lack_of_code(gpu: GpuInfo) -> str | None:
+    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
     if not (built := _torch().cuda.get_arch_list()):  # the build does not say
         return None
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built)):
         code = (int(major), int(minor))
-        if code <= card.capability and (kind == "compute" or code[0] == card.capability[0]):
+        if code <= gpu.capability and (kind == "compute" or code[0] == gpu.capability[0]):
             return None
-    hint = f"; {older_torch()} has it" if (5, 0) <= card.capability < (7, 5) else ""
-    return f"torch {_torch().__version__} has no code for the {card}, only {' '.join(built)}{hint}"
+    hint = f"; {older_torch()} has it" if (5, 0) <= gpu.capability < (7, 5) else ""
+    return f"torch {_torch().__version__} has no code for the {gpu}, only {' '.join(built)}{hint}"
 
 
 def best_device() -> str:
@@ -124,16 +124,16 @@ def count() -> int:
     return 0 if obstacle() else int(_torch().cuda.device_count())
 
 
-def describe(index: int) -> Card:
+def describe(index: int) -> GpuInfo:
     """It starts no CUDA context, so a launcher can ask without taking the ranks' memory."""
     facts = _torch().cuda.get_device_properties(index)
     uuid = f"GPU-{facts.uuid}"
     capability = (facts.major, facts.minor)
-    return Card(index, facts.name, uuid, capability, facts.total_memory, _free_bytes(uuid))
+    return GpuInfo(index, facts.name, uuid, capability, facts.total_memory, _free_bytes(uuid))
 
 
 def least_free(ranks: int) -> int:
-    return min(card.free_bytes or card.total_bytes for card in map(describe, range(ranks)))
+    return min(gpu.free_bytes or gpu.total_bytes for gpu in map(describe, range(ranks)))
 
 
 def has_bf16() -> bool:
@@ -150,11 +150,11 @@ def require(bf16: bool) -> None:
     if reason := obstacle():
         raise _unusable(reason)
     if bf16 and not has_bf16():
-        old = next(card for card in map(describe, range(count())) if not card.has_bf16)
+        old = next(gpu for gpu in map(describe, range(count())) if not gpu.has_bf16)
         raise InputError(f"bf16 is on, but the {old} has no bf16; use --fp16 or --bf16 false")
 
 
-def take(local_rank: int) -> Card:
+def take(local_rank: int) -> GpuInfo:
     """Makes a GPU this thread's own. A launcher may have left each rank only its own to see."""
     require(bf16=False)
     own = _taken[0] if _taken else describe(local_rank % count())
@@ -170,11 +170,11 @@ def take(local_rank: int) -> Card:
     return own
 
 
-def refuse_if_full(card: Card, reason: str) -> None:
+def refuse_if_full(gpu: GpuInfo, reason: str) -> None:
     """For a library's error from before the job has taken any of its planned memory."""
     if "out of memory" in reason or "ALLOC_FAILED" in reason:
         raise DoesNotFitError(
-            f"the {card} is full before the job has started ({reason.partition('. ')[0]}); stop "
+            f"the {gpu} is full before the job has started ({reason.partition('. ')[0]}); stop "
             "what else runs on it, or name another in CUDA_VISIBLE_DEVICES"
         )
 
@@ -184,7 +184,7 @@ def is_reachable(uuid: str) -> bool:
     return _free_bytes(uuid) is not None
 
 
-def taken() -> Card:
+def taken() -> GpuInfo:
     return _taken[0]
 
 
