@@ -61,6 +61,7 @@ def make_inputs(folder: Path) -> None:
 
     changes = {
         "gpt2": {"attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1},
+        "gpt_neox": {"rotary_pct": 0.5},
         "mistral": {"sliding_window": 20},
         "qwen3": {"head_dim": 16},
     }
