@@ -3,7 +3,6 @@
 Settings are read before torch is loaded, so it is imported only where there is a driver to ask.
 """
 
-import ctypes
 import ctypes.util
 import os
 import re
@@ -190,15 +189,13 @@ def taken() -> GpuInfo:
 
 def _free_bytes(uuid: str) -> int | None:
     """By the driver's management library, which unlike CUDA needs no context."""
+    import pynvml
+
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+        pynvml.nvmlInit()
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
         return None
-    handle = ctypes.c_void_p()
-    total_free_used = (ctypes.c_ulonglong * 3)()
-    if nvml.nvmlInit_v2() != 0:
-        return None
-    failed = nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))
-    failed = failed or nvml.nvmlDeviceGetMemoryInfo(handle, ctypes.byref(total_free_used))
-    nvml.nvmlShutdown()
-    return None if failed else total_free_used[1]
