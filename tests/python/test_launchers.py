@@ -51,7 +51,10 @@ def test_launcher(job, models, rows, launcher):
     assert plan["settings"]["threads"] <= max(1, len(os.sched_getaffinity(0)) // 2)
 
 
-@pytest.mark.parametrize(("given", "threads"), [({}, 3), ({"OMP_NUM_THREADS": "1"}, 1)])
+@pytest.mark.parametrize(
+    ("given", "threads"),
+    [({}, 3), ({"OMP_NUM_THREADS": "2"}, 2), ({"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}, 1)],
+)
 def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, given, threads):
     """The ranks are shown a machine of six cores."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -60,7 +63,7 @@ def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, gi
         "    import torch\n"
         "    os.sched_getaffinity = lambda _: set(range(6))\n"
         "    torch.get_num_threads = lambda: int(os.environ.get('OMP_NUM_THREADS', 6))\n"
-        "    from trimtab import machine\n"
+        "    from trimtab.host import machine\n"
         "    machine.within_cpu_quota = lambda threads: threads\n"
     )
     command = ["torchrun", "--standalone", "--nproc_per_node", 2, "-m", "trimtab"]

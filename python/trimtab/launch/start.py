@@ -3,9 +3,8 @@
 import importlib
 import os
 import signal
-import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 from trimtab import trackers
 from trimtab.errors import Failure, InputError, TrimtabError
@@ -59,9 +58,8 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
     try:
         task = srun_task()
     except InputError as error:
-        if slurm.is_first_on_node():
-            raise
-        time.sleep(2)  # or srun might end the task that tells it before it has
+        tell = partial(spawn.report, Failure.of(error))
+        causes.tell_once(f"step {slurm.step_name()}", slurm.tasks_on_node(), tell)
         raise SystemExit(error.exit_status) from None
     if task is None or task.local_tasks > 1:
         return None
@@ -123,9 +121,11 @@ def _run_as_rank(
         group = Group(info, PATIENCE if problem else config.ddp_timeout)
     except UnreachableError as error:
         failure = Failure.of(problem or error)
-        if spawned or causes.first_to_tell(f"{meeting_address()} {failure.status}"):
-            spawn.report(failure if problem else causes.Loss(*failure))
-        time.sleep(2)  # for the node's other ranks to find that it is told
+        tell = partial(spawn.report, failure if problem else causes.Loss(*failure))
+        if spawned:  # the parent tells one of the reports
+            tell()
+        else:
+            causes.tell_once(f"{meeting_address()} {failure.status}", info.local_ranks, tell)
         os._exit(failure.status)  # a thread may still be blocked in its attempt
     except TrimtabError as error:
         raise problem or error from None
@@ -141,12 +141,11 @@ def _run_as_rank(
 
 
 def has_launchers_thread_count() -> bool:
-    """torchrun and accelerate set OMP_NUM_THREADS to 1 where the user has left it unset."""
-    by_launcher = {"TORCHELASTIC_RUN_ID", "ACCELERATE_MIXED_PRECISION"} & os.environ.keys()
-    if not by_launcher or os.environ.get("OMP_NUM_THREADS") != "1":
-        return False
-    try:
-        started_with = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
-    except OSError:
-        return False
-    return b"OMP_NUM_THREADS=1" not in started_with
+    """torchrun and accelerate set OMP_NUM_THREADS to 1 where the user has left it unset.
+
+    They leave no sign of that, but never set MKL_NUM_THREADS, so a 1 in both is the user's.
+    """
+    variable = os.environ.get
+    by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and variable("LOCAL_WORLD_SIZE") != "1"
+    by_launcher = by_torchrun or "ACCELERATE_MIXED_PRECISION" in os.environ
+    return by_launcher and variable("OMP_NUM_THREADS") == "1" and variable("MKL_NUM_THREADS") != "1"

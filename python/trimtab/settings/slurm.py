@@ -46,8 +46,9 @@ def task() -> Task | None:
     return found
 
 
-def is_first_on_node() -> bool:
-    return os.environ.get("SLURM_LOCALID", "0") == "0"
+def tasks_on_node() -> int:
+    """Known even where the placement is one that `task` refuses."""
+    return os.environ.get("SLURM_GTIDS", "").count(",") + 1
 
 
 @contextlib.contextmanager
