@@ -9,15 +9,16 @@ import pytest
 
 from trimtab.errors import InputError
 from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.flags import parse_flags
 from trimtab.settings.rules import unused_settings
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.sources import load_config
 
 
 def load(line="", content=None):
     if content is not None:
         Path("ds.json").write_text(json.dumps(content))
         line += " --deepspeed ds.json"
-    return load_config(split_flags(["--model_name_or_path", "m", *line.split()]))
+    return load_config(parse_flags(["--model_name_or_path", "m", *line.split()]))
 
 
 def refusal(line="", content=None):

@@ -10,8 +10,9 @@ import sys
 from trimtab.cli import train
 from trimtab.host import terminal
 from trimtab.launch.group import Group
+from trimtab.settings.flags import parse_flags
 from trimtab.settings.launcher import launched
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.sources import load_config
 
 terminal.mute(True)
 group = Group(launched(), timeout=60)
@@ -21,7 +22,7 @@ try:
         job = json.loads(line)
         os.environ["TRIMTAB_STREAM_ORDER"] = job["order"]
         group.native_collectives = job["native"]
-        train.run(load_config(split_flags(job["flags"])), set(), group)
+        train.run(load_config(parse_flags(job["flags"])), set(), group)
         print("done", flush=True)
     group.leave()
 except BaseException as error:

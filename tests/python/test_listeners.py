@@ -7,12 +7,13 @@ from trimtab.cli import train
 from trimtab.errors import TrimtabError
 from trimtab.launch.ray.reports import Report, Reports
 from trimtab.launch.team import Team
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.flags import parse_flags
+from trimtab.settings.sources import load_config
 from trimtab.trackers.listeners import Listener
 
 
 def run(settings, listener):
-    train.run(load_config(split_flags(flags(settings))), set(), Team(), [listener])
+    train.run(load_config(parse_flags(flags(settings))), set(), Team(), [listener])
 
 
 def test_a_listener_hears_all_in_order(job):

@@ -26,7 +26,8 @@ from support import (
     write_rows,
 )
 from trimtab.settings.config import SETTINGS
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.flags import parse_flags
+from trimtab.settings.sources import load_config
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "scenarios"
@@ -79,7 +80,7 @@ def test_every_reference_job_has_an_example(scenarios):
 @every_job
 def test_an_example_has_the_settings_of_its_reference_job(scenarios, name):
     ours, theirs = (
-        load_config(split_flags(["--config", str(folder / f"{name}.yaml")]))
+        load_config(parse_flags(["--config", str(folder / f"{name}.yaml")]))
         for folder in (EXAMPLES, scenarios)
     )
     compared = set(SETTINGS) - {"model_name_or_path", "dataset_name", "output_dir", "deepspeed"}
@@ -114,7 +115,7 @@ def test_an_example_fits_with_no_sharding_or_offload_but_its_own(
         "config": tmp_path / "job.json",
         "model_name_or_path": public_data / "models" / model,
     }
-    config = load_config(split_flags(flags(settings)))
+    config = load_config(parse_flags(flags(settings)))
     for open_choice in {
         "offload_optimizer",
         "offload_param",

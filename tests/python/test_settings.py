@@ -9,11 +9,12 @@ import pytest
 from support import column, make_model, make_tokenizer, metrics, read_json, write_rows
 from trimtab.errors import InputError
 from trimtab.settings import reference
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.flags import parse_flags
+from trimtab.settings.sources import load_config
 
 
 def parse(line):
-    return load_config(split_flags(["--model_name_or_path", "m", *line.split()]))
+    return load_config(parse_flags(["--model_name_or_path", "m", *line.split()]))
 
 
 def test_spellings_of_flags():
@@ -66,7 +67,7 @@ def test_a_config_file_as_trl_users_write_it(tmp_path, capsys):
 
 def test_a_runs_recorded_settings_lie_below_the_file_and_the_flags(tmp_path):
     (tmp_path / "job.yaml").write_text("seed: 2\nmax_seq_length: 20\n")
-    flags = split_flags(["--config", str(tmp_path / "job.yaml"), "--seed", "3"])
+    flags = parse_flags(["--config", str(tmp_path / "job.yaml"), "--seed", "3"])
     recorded = {"model_name_or_path": "m", "seed": 1, "max_length": 10, "packing": True}
     config = load_config(flags, ["packing"], recorded | {"load_in_4bit": True})
     assert (config.seed, config.max_length, config.packing) == (3, 20, False)

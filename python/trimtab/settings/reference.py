@@ -1,5 +1,6 @@
 """The settings as text: for --help, and with `python -m` for docs/settings.md."""
 
+import argparse
 import json
 import textwrap
 from collections.abc import Collection
@@ -52,17 +53,15 @@ def _default(setting: Field[Any]) -> str:
     return "" if setting.default is None else json.dumps(setting.default).strip('"')
 
 
-def help_text(only: Collection[str] | None = None) -> str:
-    lines = []
+def add_to_help(parser: argparse.ArgumentParser, only: Collection[str] | None) -> None:
+    add = parser.add_argument
     for name, setting in SETTINGS.items():
-        if only and name not in only:
-            continue
-        if (section := setting.metadata["section"]) and not only:
-            lines += ["", f"{section}:"]
-        default = _default(setting)
-        text = f"{'  --' + name:<33}{setting.metadata['doc']}" + (default and f" [{default}]")
-        lines += textwrap.wrap(text, 100, subsequent_indent=" " * 33)
-    return "\n".join(lines)
+        if only is None and (section := setting.metadata["section"]):
+            add = parser.add_argument_group(section).add_argument
+        if only is None or name in only:
+            default = _default(setting)
+            doc = setting.metadata["doc"] + (default and f" [{default}]")
+            add(f"--{name}", metavar="", help=doc.replace("%", "%%"))
 
 
 def markdown() -> str:

@@ -12,7 +12,6 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.host import gpu
 from trimtab.host.terminal import notice
-from trimtab.safe_text import up_to_a_secret
 from trimtab.settings import accelerate, values
 from trimtab.settings.chat_template import with_borrowed_template
 from trimtab.settings.config import SETTINGS, SFTConfig
@@ -20,6 +19,7 @@ from trimtab.settings.config_file import read_settings
 from trimtab.settings.deepspeed import keys, meaning
 from trimtab.settings.deepspeed.document import Document
 from trimtab.settings.entries import INPUT_PATHS, Entry, add_values, named, of_flags
+from trimtab.settings.flags import Flags
 from trimtab.settings.foreign import SPEED_ONLY
 from trimtab.settings.given import Given, parsed
 from trimtab.settings.launcher import launched
@@ -37,7 +37,6 @@ __all__ = [
     "config_of",
     "load_config",
     "load_doctors_config",
-    "split_flags",
 ]
 
 DOCTOR_SETTINGS = ("device", "nproc_per_node", "nnodes", "ddp_timeout")
@@ -46,24 +45,8 @@ Check = Callable[[SFTConfig, Problems], None]
 """Adds what a command asks of its settings."""
 
 
-def split_flags(arguments: list[str]) -> list[tuple[str, list[str]]]:
-    """Each flag, without its dashes, and the words that follow it."""
-    flags: list[tuple[str, list[str]]] = []
-    for argument in arguments:
-        if argument.startswith("--"):
-            key, equals, word = argument[2:].partition("=")
-            flags.append((key, [word] if equals else []))
-        elif flags:
-            flags[-1][1].append(argument)
-        else:
-            raise InputError(
-                f"unexpected {up_to_a_secret(argument)!r}; settings are written as --name value"
-            )
-    return flags
-
-
 def load_config(
-    flags: list[tuple[str, list[str]]],
+    flags: Flags,
     superseded: Collection[str] = (),
     recorded: Mapping[str, Any] = MappingProxyType({}),
     *,
@@ -85,7 +68,7 @@ def load_config(
     return _resolved(entries | own, problems, (), check)
 
 
-def _file_entries(flags: list[tuple[str, list[str]]]) -> list[Entry]:
+def _file_entries(flags: Flags) -> list[Entry]:
     if not (files := [words for key, words in flags if key == "config"]):
         return []
     if len(files) > 1 or len(files[0]) != 1:
@@ -155,7 +138,7 @@ def _resolved(
     return config
 
 
-def load_doctors_config(flags: list[tuple[str, list[str]]]) -> SFTConfig:
+def load_doctors_config(flags: Flags) -> SFTConfig:
     """It has no job. Left to itself it takes every GPU, or two ranks of a CPU."""
     given = Given(problems := Problems())
     entries = named(of_flags(flags, problems), problems)

@@ -15,8 +15,7 @@ from trimtab.settings import accelerate, values
 from trimtab.settings.config import LORA_SETTINGS, SETTINGS
 from trimtab.settings.config_file import read_settings
 from trimtab.settings.entries import setting_of
-
-Flags = list[tuple[str, list[str]]]
+from trimtab.settings.flags import Flags
 
 EXPORT_SETTINGS = (
     "output_dir",

@@ -18,9 +18,10 @@ from trimtab.run_folder import RunFolder
 from trimtab.safe_text import plain
 from trimtab.settings import values
 from trimtab.settings.config import SFTConfig
+from trimtab.settings.flags import parse_flags
 from trimtab.settings.given import parsed
 from trimtab.settings.launcher import launched
-from trimtab.settings.sources import load_config, split_flags
+from trimtab.settings.sources import load_config
 
 if TYPE_CHECKING:
     from ray.train import Result, UserCallback
@@ -50,7 +51,7 @@ def train(
         cpus_per_rank = parsed(values.integer(1), cpus_per_rank, statement)
     if launched():
         raise InputError("Ray starts the ranks itself; run this once, not under srun or torchrun")
-    config = load_config(split_flags(list(arguments)), check=check_training)
+    config = load_config(parse_flags(arguments), check=check_training)
     folder = RunFolder(Path(config.output_dir).resolve())
     resumed = config.resume_from_checkpoint
     # Now, or an attempt after a loss could take another run's checkpoints for its own.
