@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from downloads import download
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
 from trimtab.host import child
@@ -145,12 +146,7 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def real_model():
-    from huggingface_hub import snapshot_download
-
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = download(name, "*.json", "*.txt", "model.safetensors")
     assert json.loads(Path(folder, "config.json").read_text())["model_type"] == "llama"
     return name

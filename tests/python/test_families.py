@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
+from downloads import download
 from gradients import ONE_STEP, Gradients
 from layouts import spread
 from reference import load, make_adapter, mean_loss
@@ -142,14 +143,9 @@ def test_experts_and_vision_are_refused(trimtab, tmp_path, kind):
 
 @pytest.mark.usefixtures("children")
 def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
-    from huggingface_hub import snapshot_download
-
     name = "openai-community/gpt2"
     files = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
-    try:
-        folder = snapshot_download(name, allow_patterns=[*files, "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = download(name, *files, "model.safetensors")
     text = "A trim tab is a small surface that steers the rudder."
     data = {
         "model_name_or_path": name,
