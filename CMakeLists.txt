@@ -28,10 +28,10 @@ target_compile_options(trimtab_options INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TRIMTAB_WERROR}>:-Werror>)
 target_link_libraries(trimtab_options INTERFACE trimtab::torch)
 
-# The build type Sanitize is for the C++ tests. Only its kernels are optimised, to build it sooner.
+# The build type Sanitize is for the C++ tests. -Og builds as fast as -O0, and runs faster.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
-  add_compile_options(${sanitizers} -g1 -D_GLIBCXX_ASSERTIONS)
+  add_compile_options(${sanitizers} -Og -g1 -D_GLIBCXX_ASSERTIONS)
   # Where a kernel randomises 32 bits of an address, GCC 12's sanitizer can collide with a PIE.
   add_link_options(${sanitizers} -no-pie)
 endif()

@@ -11,6 +11,17 @@ function(find_python_package name out_dir)
   set(${out_dir} ${dir} PARENT_SCOPE)
 endfunction()
 
+# pip's environment for a build has a new path each time. Through a link in the build folder, its
+# headers keep one path, by which a compiler cache knows them again.
+function(include_python_package target name dir)
+  set(headers ${dir}/include)
+  if(SKBUILD)
+    set(headers ${CMAKE_BINARY_DIR}/${name}_include)
+    file(CREATE_LINK ${dir}/include ${headers} SYMBOLIC)
+  endif()
+  target_include_directories(${target} INTERFACE ${headers})
+endfunction()
+
 # LibTorch is linked by path: find_package(Torch) demands nvcc when the wheel is a CUDA build.
 find_python_package(torch torch_dir)
 file(STRINGS ${torch_dir}/version.py version_line REGEX "^__version__")
@@ -19,7 +30,7 @@ if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "trimtab needs torch 2.11 or later, but ${torch_dir} is ${TORCH_VERSION}")
 endif()
 add_library(trimtab::torch INTERFACE IMPORTED)
-target_include_directories(trimtab::torch INTERFACE ${torch_dir}/include)
+include_python_package(trimtab::torch torch ${torch_dir})
 target_link_libraries(trimtab::torch INTERFACE ${torch_dir}/lib/libtorch_cpu.so ${torch_dir}/lib/libc10.so)
 
 # Use torch's own OpenMP runtime where it ships one: two thread pools would fight for the cores.
@@ -40,5 +51,5 @@ find_package(nlohmann_json 3.12 CONFIG QUIET)
 if(NOT nlohmann_json_FOUND)
   find_python_package(nlohmann_json json_dir)
   add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
-  target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${json_dir}/include)
+  include_python_package(nlohmann_json::nlohmann_json json ${json_dir})
 endif()
