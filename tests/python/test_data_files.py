@@ -186,6 +186,7 @@ def test_plain_text_is_read_as_datasets_reads_it(saved, tmp_path):
         ("A naïve piñata in São Paulo; Größe", "cp1252"),
         ("Сегодня хорошая погода и мы пойдём гулять в парк после обеда " * 6, "cp1251"),
         ("今日は天気がいいので、午後から公園へ散歩に行きます。" * 9, "cp932"),
+        ("Dziękuję, żółw je śniadanie i pójdzie później do szkoły " * 30, "cp1250"),
     ],
     ids=lambda value: ascii(value)[:12],
 )
@@ -201,6 +202,7 @@ def test_a_code_page_that_is_beyond_doubt(saved, text, page):
         "Dziękuję, żółw je śniadanie".encode("cp1250"),
         "Děkuji velmi dobře, čeština".encode("cp1250"),
         "Bugün hava güzel değil, teşekkürler".encode("cp1254"),
+        "Nu există această valoare în această listă".encode("cp1250"),
         "Привет мир".encode("cp1251"),
         "你好吗".encode("gbk"),
         "Il est très près de l'école".encode("mac_roman"),
@@ -209,7 +211,7 @@ def test_a_code_page_that_is_beyond_doubt(saved, text, page):
         "café".encode()[:-1],
         "café".encode().replace(b"\xc3", b""),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_damage_and_doubt_never_become_other_letters(saved, data):
     with pytest.raises(InputError, match=r"a\.txt, line \d: not UTF-8 text, at the byte"):

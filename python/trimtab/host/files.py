@@ -1,5 +1,6 @@
 """Reading users' text files however they were saved, and writing JSON."""
 
+import codecs
 import io
 import json
 import os
@@ -16,10 +17,9 @@ LARGEST_TEXT = 128 * 2**20  # bytes of a file that is read whole
 
 def unicode_encoding(start: bytes) -> str:
     """UTF-8, or what the byte-order mark at a file's start names."""
-    from charset_normalizer.utils import identify_sig_or_bom
-
-    marked = identify_sig_or_bom(start)[0] or ""
-    return marked[:6] if marked.startswith(("utf_16", "utf_32")) else "utf_8_sig"
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf_32"
+    return "utf_16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf_8_sig"
 
 
 def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
@@ -31,9 +31,7 @@ def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
         if status.st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit:,} bytes; check the name")
         data = path.read_bytes()
-        # ASCII, as most of these files are, spares a rank the import.
-        encoding = "ascii" if data.isascii() else unicode_encoding(data)
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        return io.TextIOWrapper(io.BytesIO(data), unicode_encoding(data)).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
