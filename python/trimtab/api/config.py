@@ -7,15 +7,15 @@ from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.settings import config
-from trimtab.settings.config import SETTINGS
+from trimtab.settings.config import SETTINGS, settings_with
 from trimtab.settings.entries import setting_of
 from trimtab.settings.problems import Problems
 from trimtab.settings.sources import Entry, checked
+from trimtab.settings.traits import Trait
 
 _DERIVED = config.SFTConfig.__dataclass_fields__.keys() - SETTINGS.keys()
 # None until given, as any value is a choice.
-_BY_THE_MACHINE = {"device", "zero_stage", "tensor_parallel_size", "sequence_parallel"}
-_BY_THE_MACHINE |= {"offload_optimizer", "offload_param", "activation_offloading"}
+_BY_THE_MACHINE = set(settings_with(Trait.AUTOMATIC))
 
 
 class SFTConfig(config.SFTConfig):

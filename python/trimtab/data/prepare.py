@@ -18,15 +18,11 @@ from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError, writing
-from trimtab.settings.config import SFTConfig
+from trimtab.settings.config import SFTConfig, settings_with
+from trimtab.settings.traits import Trait
 
 # The child is given only these, so no other can change the tokens behind the cache's back.
-SETTINGS_USED = (
-    *("dataset_text_field", "dataset_columns", "prompt_format", "response_template"),
-    *("completion_only_loss", "assistant_only_loss", "max_length", "overlong", "max_samples"),
-    *("test_size", "seed", "chat_template_path", "eos_token", "additional_special_tokens"),
-    *("pad_token", "drop_fields", "first_reading", "template_date"),
-)
+SETTINGS_USED = (*settings_with(Trait.READS_ROWS | Trait.TOKENS), "first_reading", "template_date")
 
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**18

@@ -5,14 +5,12 @@ from importlib import metadata
 from trimtab.errors import InputError
 from trimtab.facts import Facts, difference
 from trimtab.launch.team import Team
-from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.config import SETTINGS, SFTConfig, settings_with
 from trimtab.settings.sources import INPUT_PATHS
+from trimtab.settings.traits import Trait
 
 # Nodes may differ in these. Of an input, what counts is whether it is given, and what it holds.
-_OF_A_NODE = (
-    *("device_memory", "host_memory", "nvme_path", "ddp_timeout", "deepspeed"),
-    *("prompt_format", "run_name", "logging_dir"),
-)
+_OF_A_NODE = settings_with(Trait.PER_NODE)
 
 
 def same_settings(team: Team, config: SFTConfig) -> None:

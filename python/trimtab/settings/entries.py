@@ -8,7 +8,7 @@ from typing import Any
 from trimtab.errors import InputError, intended
 from trimtab.safe_text import HIDDEN, names_a_secret, up_to_a_secret, without_credentials
 from trimtab.settings import values
-from trimtab.settings.config import SETTINGS
+from trimtab.settings.config import SETTINGS, settings_with
 from trimtab.settings.deepspeed.document import without_free_text
 from trimtab.settings.foreign import (
     ALIASES,
@@ -21,12 +21,13 @@ from trimtab.settings.foreign import (
 )
 from trimtab.settings.given import Given, parsed, shown
 from trimtab.settings.problems import Problems
+from trimtab.settings.traits import Trait
 
 INPUT_PATHS = frozenset(
     name
     for name, setting in SETTINGS.items()
     if setting.metadata["parse"] in (values.location, values.location_or_boolean)
-    and name not in ("output_dir", "logging_dir")
+    and name not in settings_with(Trait.OUTPUT_PATH)
 )
 
 _KNOWN = frozenset([*SETTINGS, *ALIASES, *TRANSLATED, "model_init_kwargs", *FIXED, *SPEED_ONLY])

@@ -5,18 +5,35 @@ from pathlib import Path
 
 from trimtab.host import gpu
 from trimtab.host.terminal import notice
-from trimtab.settings.config import BATCH_SETTINGS, LORA_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.config import (
+    BATCH_SETTINGS,
+    LORA_SETTINGS,
+    SETTINGS,
+    SFTConfig,
+    evaluates,
+    settings_with,
+)
 from trimtab.settings.given import Given
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
 from trimtab.settings.problems import Problems
 from trimtab.settings.subject import base_of
+from trimtab.settings.traits import Trait
 
-# Whether a run evaluates, and on which rows.
-EVALUATION_SETTINGS = (
-    *("eval_strategy", "eval_steps", "eval_on_start"),
-    *("test_size", "eval_dataset_name", "dataset_test_split", "dataset_name"),
-)
+__all__ = [
+    "EVALUATION_SETTINGS",
+    "checkpoint_limit",
+    "evaluates",
+    "gpus_have_bf16",
+    "may_have_evaluation_rows",
+    "note_unused",
+    "plain_stage",
+    "reconcile",
+    "refuse_clashes",
+    "unused_settings",
+]
+
+EVALUATION_SETTINGS = settings_with(Trait.EVALUATION)
 
 
 def refuse_clashes(given: Given) -> None:
@@ -135,66 +152,12 @@ def _uses_lora(config: SFTConfig, problems: Problems) -> bool:
 
 def unused_settings(config: SFTConfig) -> dict[str, str]:
     """The settings that others leave nothing to do, each with the reason."""
-    unused: dict[str, str] = {}
-    if not config.use_peft:
-        unused |= dict.fromkeys(LORA_SETTINGS, "use_peft is false")
-    if not config.load_in_4bit:
-        unused["use_bnb_nested_quant"] = "load_in_4bit is false"
-    if config.max_length is None:
-        unused["overlong"] = "max_length is null"
-    if config.max_steps > 0:
-        unused["num_train_epochs"] = "max_steps is given"
-    if config.recipe.decay_all:
-        unused["optim"] = "the DeepSpeed JSON's optimizer replaces it"
-    if schedule := config.recipe.schedule:
-        unused["lr_scheduler_type"] = f"the DeepSpeed JSON's {schedule.kind} replaces it"
-    elif config.lr_scheduler_type == "constant":
-        unused["warmup_steps"] = "the schedule is constant; constant_with_warmup has one"
-    if config.total_train_batch_size is not None:
-        unused |= dict.fromkeys(BATCH_SETTINGS, "total_train_batch_size is given")
-    offloads = (config.offload_optimizer, config.offload_param)
-    if "nvme" not in offloads and {"offload_optimizer", "offload_param"} <= config.given:
-        unused["nvme_path"] = "nothing is offloaded to nvme"
-    if config.nvme_path is None:
-        unused["disk_speed"] = "no nvme_path is given"
-    if config.nnodes == 1:
-        unused["network_speed"] = "there is one node"
-    settled = "tensor_parallel_size" in config.given or config.nproc_per_node == 1
-    if config.tensor_parallel_size == 1 and settled:
-        unused["sequence_parallel"] = "tensor_parallel_size is 1"
-    if config.logging_strategy != "steps":
-        unused["logging_steps"] = f"logging_strategy is {config.logging_strategy}"
-    if config.eval_strategy != "steps":
-        unused["eval_steps"] = f"eval_strategy is {config.eval_strategy}"
-    if not evaluates(config):
-        unused |= dict.fromkeys(
-            ("eval_dataset_name", "dataset_test_split", "per_device_eval_batch_size"),
-            "nothing is evaluated",
-        )
-        if "eval" in config.rows_in_memory:  # the script can still ask for an evaluation
-            del unused["per_device_eval_batch_size"]
-    if config.report_to != "all" and "tensorboard" not in config.report_to:
-        unused["logging_dir"] = "report_to does not name tensorboard"
-    if config.test_size is not None:
-        unused["dataset_test_split"] = "test_size chooses the evaluation rows"
-    if config.save_strategy != "steps":
-        unused["save_steps"] = f"save_strategy is {config.save_strategy}"
-    if config.save_strategy == "no" and not config.load_best_model_at_end:
-        unused["save_total_limit"] = "save_strategy is no"
-    return unused
+    reasons = {name: setting.metadata["unused"](config) for name, setting in SETTINGS.items()}
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def checkpoint_limit(config: SFTConfig) -> int | None:
     return None if "save_total_limit" in unused_settings(config) else config.save_total_limit
-
-
-def evaluates(config: SFTConfig) -> bool:
-    if config.eval_on_start or config.eval_strategy in ("steps", "epoch"):
-        return True
-    names_split = config.dataset_test_split != SETTINGS["dataset_test_split"].default
-    return config.eval_strategy is None and bool(
-        config.test_size or config.eval_dataset_name or names_split
-    )
 
 
 def may_have_evaluation_rows(config: SFTConfig) -> bool:

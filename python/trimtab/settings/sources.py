@@ -14,7 +14,7 @@ from trimtab.host import gpu
 from trimtab.host.terminal import notice
 from trimtab.settings import accelerate, values
 from trimtab.settings.chat_template import with_borrowed_template
-from trimtab.settings.config import SETTINGS, SFTConfig
+from trimtab.settings.config import SETTINGS, SFTConfig, settings_with
 from trimtab.settings.config_file import read_settings
 from trimtab.settings.deepspeed import keys, meaning
 from trimtab.settings.deepspeed.document import Document
@@ -26,6 +26,7 @@ from trimtab.settings.launcher import launched
 from trimtab.settings.problems import Problems
 from trimtab.settings.recipe import Recipe
 from trimtab.settings.rules import note_unused, reconcile, refuse_clashes
+from trimtab.settings.traits import Trait
 
 __all__ = [
     "DOCTOR_SETTINGS",
@@ -39,7 +40,7 @@ __all__ = [
     "load_doctors_config",
 ]
 
-DOCTOR_SETTINGS = ("device", "nproc_per_node", "nnodes", "ddp_timeout")
+DOCTOR_SETTINGS = settings_with(Trait.DOCTOR)
 
 Check = Callable[[SFTConfig, Problems], None]
 """Adds what a command asks of its settings."""

@@ -12,42 +12,20 @@ from trimtab.errors import InputError
 from trimtab.host.terminal import notice
 from trimtab.hub.provenance import Provenance, run_settings
 from trimtab.settings import accelerate, values
-from trimtab.settings.config import LORA_SETTINGS, SETTINGS
+from trimtab.settings.config import LORA_SETTINGS, SETTINGS, settings_with
 from trimtab.settings.config_file import read_settings
 from trimtab.settings.entries import setting_of
 from trimtab.settings.flags import Flags
+from trimtab.settings.traits import Trait
 
-EXPORT_SETTINGS = (
-    "output_dir",
-    "save_dtype",
-    "max_shard_size",
-    "model_name_or_path",
-    "model_revision",
-    "load_in_4bit",
-)
+EXPORT_SETTINGS = settings_with(Trait.EXPORT)
+ONLY_FOR_TRAINING = settings_with(Trait.TRAINING_ONLY)
 
-
-ONLY_FOR_TRAINING = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
-    "total_train_batch_size",
-    *("max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay"),
-    *("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "packing", "shuffle"),
-    *("offload_optimizer", "gradient_checkpointing", "activation_offloading", "output_dir"),
-    *("logging_strategy", "logging_steps", "eval_strategy", "eval_steps", "eval_on_start"),
-    *("save_strategy", "save_steps", "save_total_limit", "save_dtype", "max_shard_size"),
-    *("load_best_model_at_end", "resume_from_checkpoint", "run_name", "report_to", "logging_dir"),
-)
-
+_OF_A_BASE = ("model_name_or_path", "model_revision", "load_in_4bit")
 # What `eval` takes from the run that saved its subject. The saved tokenizer has the rest.
-_CHOOSING_ROWS = (
-    *("dataset_name", "eval_dataset_name", "test_size", "max_samples", "dataset_config"),
-    *("dataset_train_split", "dataset_test_split"),
-)
-_READING_ROWS = (
-    *("dataset_text_field", "dataset_columns", "drop_fields", "prompt_format"),
-    *("completion_only_loss", "assistant_only_loss", "response_template"),
-)
-_OF_A_RUN = (*_CHOOSING_ROWS, *_READING_ROWS, "seed", "max_length", "overlong", "bf16", "fp16")
+_CHOOSING_ROWS = settings_with(Trait.CHOOSES_ROWS)
+_READING_ROWS = settings_with(Trait.READS_ROWS)
+_OF_A_RUN = settings_with(Trait.CHOOSES_ROWS | Trait.READS_ROWS | Trait.KEPT_BY_EVAL)
 _NAMING_ROWS = ("dataset_name", "eval_dataset_name")
 _HOLDING_OUT = ("eval_dataset_name", "test_size", "dataset_test_split")
 # Each of the run's settings gives way to these of the user's, with which it could clash.
@@ -81,7 +59,7 @@ def as_settings(subject: str | None, flags: Flags) -> Settings:
     # The total stays, as a DeepSpeed JSON's batch may add up only with it.
     superseded = [name for name in ONLY_FOR_TRAINING if name != "total_train_batch_size"]
     if not set(_NAMING_ROWS).isdisjoint(names):
-        superseded += _CHOOSING_ROWS[1:]
+        superseded += [name for name in _CHOOSING_ROWS if name != "dataset_name"]
     if subject is None and "model_name_or_path" in names:
         position = names.index("model_name_or_path")
         if len(words := flags[position][1]) == 1 and _is_adapter(words[0]):
@@ -151,7 +129,7 @@ def for_export(subject: str | None, flags: Flags) -> Settings:
     usage = "trimtab export CHECKPOINT --output_dir FOLDER [--merge]"
     if subject is None or "output_dir" not in _names(flags):
         raise InputError(f"export needs a checkpoint and a folder: {usage}")
-    usable = EXPORT_SETTINGS if _is_adapter(subject) else EXPORT_SETTINGS[:3]
+    usable = [name for name in EXPORT_SETTINGS if name not in _OF_A_BASE or _is_adapter(subject)]
     if others := [name for name in _names(flags) if name not in usable]:
         raise InputError(f"export has no use for --{others[0]} here; it takes {', '.join(usable)}")
     dtype = _as_trained(subject, {}).get("dtype")
