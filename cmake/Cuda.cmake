@@ -53,7 +53,7 @@ set(refuse_spills -Xptxas=--warn-on-spills,--warning-as-error)
 add_library(trimtab_cuda STATIC ${cuda_sources})
 target_include_directories(trimtab_cuda PRIVATE include src)
 target_link_directories(trimtab_cuda INTERFACE ${wheel_libraries})
-target_compile_definitions(trimtab_cuda PRIVATE TRIMTAB_PLATFORM=card)
+target_compile_definitions(trimtab_cuda PRIVATE TRIMTAB_PLATFORM=gpu)
 target_compile_options(trimtab_cuda PRIVATE --expt-relaxed-constexpr ${wheel_options}
   "$<$<BOOL:${TRIMTAB_WERROR}>:--Werror=all-warnings;${refuse_spills}>")
 set_target_properties(trimtab_cuda PROPERTIES

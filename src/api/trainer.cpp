@@ -12,8 +12,8 @@
 #include "api/model_folder.h"
 #include "compile/fit.h"
 #include "core/text.h"
-#include "kernels/card.h"
 #include "kernels/check/check.h"
+#include "kernels/gpu.h"
 #include "train/loop.h"
 
 namespace trimtab {
@@ -39,7 +39,7 @@ std::vector<std::string> failing_kernels(const Target& target, DType dtype) {
   std::vector<std::string> names;
   for (const KernelCheck& check :
        check_kernels(kernels_for(target), target, dtype, /*thorough=*/false)) {
-    if (!check.passed()) names.emplace_back(spec_of(check.kind).name);
+    if (!check.passed()) names.emplace_back(check.name);
   }
   return names;
 }
@@ -76,9 +76,9 @@ TrainerSettings checked(TrainerSettings settings) {
   }
   if (settings.target.device == Device::Cuda) {
     // Loading it is what gives ATen its CUDA kernels.
-    require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_card(),
+    require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_gpu(),
             "target.device is Cuda, but torch finds no GPU; set it to Cpu");
-    prepare_card();
+    prepare_gpu();
     require(settings.target.kernels != Kernels::Cuda || has_cuda_kernels(),
             "target.kernels is Cuda, but this build lacks that set; build it, or use Aten");
     require(settings.compute_dtype != DType::BF16 || compute_capability() >= 80,

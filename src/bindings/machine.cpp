@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
 #include "kernels/check/check.h"
-#include "runtime/card_memory.h"
+#include "runtime/gpu_memory.h"
 #include "runtime/memory_meter.h"
 
 namespace trimtab {
@@ -12,13 +12,13 @@ void bind_machine(nb::module_& module) {
   module.def("resident_bytes", [] { return resident_memory().now; });
   module.def("peak_resident_bytes", [] { return resident_memory().peak; });
 
-  nb::class_<card::Usage>(module, "CardUsage")
-      .def_ro("total", &card::Usage::total)
-      .def_ro("used", &card::Usage::used);
-  module.def("card_usage", card::usage);
+  nb::class_<gpu::Usage>(module, "CardUsage")
+      .def_ro("total", &gpu::Usage::total)
+      .def_ro("used", &gpu::Usage::used);
+  module.def("card_usage", gpu::usage);
 
   nb::class_<KernelCheck>(module, "KernelCheck")
-      .def_prop_ro("name", [](const KernelCheck& check) { return spec_of(check.kind).name; })
+      .def_prop_ro("name", [](const KernelCheck& check) { return check.name; })
       .def_prop_ro("passed", &KernelCheck::passed)
       .def_ro("error", &KernelCheck::error)
       .def_ro("tolerance", &KernelCheck::tolerance)

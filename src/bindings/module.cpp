@@ -23,7 +23,7 @@ void raise(const char* name, const std::exception& error) {
   try {
     std::rethrow_exception(thrown);
   } catch (const c10::Error& error) {
-    trimtab::refuse_full_card(error.what_without_backtrace());
+    trimtab::refuse_full_gpu(error.what_without_backtrace());
     const std::string cause = trimtab::cause_of(error.what_without_backtrace());
     if (cause.starts_with("CUDA error")) throw trimtab::Error(cause);
     throw;

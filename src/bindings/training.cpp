@@ -21,9 +21,9 @@ void bind_training(nb::module_& module) {
       .def("check", &Communicator::check, kUnlocked);
   nb::class_<ArenaFiles>(module, "ArenaFiles")
       .def(nb::init<std::string, std::string, std::string>());
-  nb::class_<Seat>(module, "Seat")
+  nb::class_<RankResources>(module, "Seat")
       .def(nb::init<std::array<const Communicator*, kAxes>, ArenaFiles>(), nb::keep_alive<1, 2>())
-      .def("shuffle_streams", [](Seat& seat, std::uint64_t seed) {
+      .def("shuffle_streams", [](RankResources& seat, std::uint64_t seed) {
         seat.make_streams = [seed](Streams::Runner runner) {
           return adversarial_streams(seed, std::move(runner));
         };
@@ -79,7 +79,7 @@ void bind_training(nb::module_& module) {
       .def("span", &Profile::span);
 
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const Seat&,
+      .def(nb::init<const Job&, const WeightSource&, const RunSettings&, const RankResources&,
                     const Checkpoint*>(),
            nb::arg("job"), nb::arg("weights"), nb::arg("settings"), nb::arg("seat"),
            nb::arg("resumed").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>(), kUnlocked)

@@ -4,6 +4,7 @@
 
 #include "kernels/kernel_set.h"
 #include "ops/cpu_tiles.h"
+#include "ops/kinds/matmul.h"
 
 namespace trimtab {
 namespace {
@@ -121,13 +122,12 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights, D
         const Matrix left = transposed
                                 ? a.block(0, a.rows, first, sum.rows)
                                 : rows_of(model.parameter(lora->b.front()), first, sum.rows, of_b);
-        kernels[OpKind::Matmul](
-            {Op{OpKind::Matmul, {}, MatmulAttrs{transposed, transposed, lora->scale}},
-             {},
-             threads,
-             {left, transposed ? b : a, {}, sum, sum},
-             {strips(threads * cpu_tile::kRows * cpu_tile::kDepth),
-              panels(threads * cpu_tile::kBlock)}});
+        kernels.get<ops::Matmul>()(
+            {{.a = left, .b = transposed ? b : a, .addend = sum, .out = sum},
+             {.threads = threads},
+             MatmulAttrs{transposed, transposed, lora->scale},
+             {.tiles = {.a = strips(threads * cpu_tile::kRows * cpu_tile::kDepth),
+                        .b = panels(threads * cpu_tile::kBlock)}}});
       }
       writer.write(name, {first * sum.cols, sum.rows * sum.cols}, sum.row<float>(0));
     }

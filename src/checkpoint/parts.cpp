@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/kinds/host.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -34,14 +35,14 @@ Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int
 }  // namespace
 
 std::vector<Run> runs_of(const Op& op, const Model& model, int rank) {
-  const auto& attrs = std::get<TransferAttrs>(op.attrs);
+  const auto& attrs = op.attrs_as<TransferAttrs>();
   const Mesh mesh{.tensor_ranks = model.partition.tensor_ranks};
   const int copies = model.parameter(attrs.parameters.front()).copies;
   const bool first_holder =
       mesh.data_index(rank) < attrs.parts && mesh.tensor_index(rank) % copies == 0;
-  if (op.kind == OpKind::Store && !first_holder) return {};
+  if (op.is<ops::Store>() && !first_holder) return {};
 
-  const int64_t size = op.operands[0].cols;
+  const int64_t size = op.operands.front().cols;
   const int64_t begin = mesh.data_index(rank) % attrs.parts * attrs.part_size + attrs.first;
   std::vector<Run> runs;
   int64_t start = 0;  // of the parameter in its group

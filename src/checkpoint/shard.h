@@ -8,7 +8,7 @@
 
 #include "checkpoint/range.h"
 #include "checkpoint/safetensors.h"
-#include "ops/op.h"
+#include "ops/kinds/host.h"
 
 namespace trimtab {
 

@@ -8,7 +8,8 @@ namespace trimtab {
 /// Moves runs between the operand of a load or store and its staging buffer, converting them.
 class Stager {
  public:
-  Stager(const Call& call, const KernelSet& kernels) : call_(call), kernels_(kernels) {}
+  Stager(const Matrix& operand, const Scratch& staging, const KernelSet& kernels)
+      : operand_(operand), staging_(staging), kernels_(kernels) {}
 
   /// Takes the runs in order, and sets the padding between them to zero.
   void put(const Run& run, const Matrix& values);
@@ -19,7 +20,8 @@ class Stager {
  private:
   void zero_up_to(int64_t end);
 
-  const Call& call_;
+  Matrix operand_;
+  Scratch staging_;
   const KernelSet& kernels_;
   int64_t filled_ = 0;
 };

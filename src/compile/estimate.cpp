@@ -8,6 +8,9 @@
 #include "compile/traffic.h"
 #include "compile/unfused_work.h"
 #include "ops/cost.h"
+#include "ops/kinds/attention.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
 
 namespace trimtab {
 namespace {
@@ -32,11 +35,11 @@ class Clock {
     std::array<double, 3> free_at{};
     std::unordered_map<int, Cost> ends;  // by ticket
     for (const Op& op : program_.segments[segment].ops) {
-      if (op.kind == OpKind::Await && overlaps) {
+      if (op.is<ops::Await>() && overlaps) {
         const auto [part, end] = ends.at(op.ticket);
         spent.*part += std::max(0.0, end - spent.seconds());
       }
-      if (spec_of(op.kind).runner == Runner::Executor) continue;
+      if (op.spec->runner == Runner::Executor) continue;
       const auto [part, seconds] = cost_of(op);
       if (overlaps && op.stream != Stream::Compute) {
         double& end = free_at[index_of(op.stream)];
@@ -51,12 +54,12 @@ class Clock {
 
  private:
   [[nodiscard]] Cost cost_of(const Op& op) const {
-    const Runner runner = spec_of(op.kind).runner;
+    const Runner runner = op.spec->runner;
     if (runner == Runner::Ranks) return {&Estimate::traffic, collective(op)};
     if (runner == Runner::Arenas) return {&Estimate::copies, copy(op)};
     const Work work = work_of(op, contents_, program_.mesh.tensor_ranks);
     if (program_.runs_on_host(op)) return {&Estimate::host, work.bytes / hardware_.host_bytes};
-    const bool attends = op.kind == OpKind::Attention || op.kind == OpKind::AttentionBackward;
+    const bool attends = op.is<ops::Attention, ops::AttentionBackward>();
     const bool multiplies = work.flops > 0 && !attends;
     return {&Estimate::compute,
             hardware_.launch_seconds + unfused(op) +
@@ -77,7 +80,7 @@ class Clock {
         op.operands, [&](const View& view) { return program_.medium(view) == Arena::Disk; });
     const double rate =
         on_disk ? hardware_.disk_bytes / program_.mesh.ranks_per_node : hardware_.copy_bytes;
-    return hardware_.launch_seconds + bytes_of(op.operands[0], contents_, 1) / rate;
+    return hardware_.launch_seconds + bytes_of(op.as<ops::Copy>().in, contents_, 1) / rate;
   }
 
   /// A ring leaves each node once, and the node has a ring for each rank of a tensor group.

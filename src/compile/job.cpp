@@ -12,6 +12,8 @@
 #include "memory/race_checker.h"
 #include "model/decoder.h"
 #include "model/embedding.h"
+#include "ops/kinds/host.h"
+#include "ops/kinds/zero.h"
 #include "program/verifier.h"
 #include "trimtab/error.h"
 
@@ -52,16 +54,16 @@ class Compiler {
                                            .width = count,
                                            .purpose = Purpose::Scratch,
                                            .scope = Scope::Step});
-    builder_.emit(OpKind::Zero, {view});
+    builder_.emit<ops::Zero>({.out = view});
     return view;
   }
 
   void hand_over(const View& sums, std::initializer_list<Result> results) {
-    const View near = stand_in(builder_, sums, builder_.program().doorstep());
+    const View near = stand_in(builder_, sums, builder_.program().io_arena());
     copy(builder_, sums, near, Stream::Compute);
     for (const Result result : results)
-      builder_.emit(OpKind::Fetch, {near.piece(static_cast<int64_t>(result), 1, 1)},
-                    FetchAttrs{result});
+      builder_.emit<ops::Fetch>({.value = near.piece(static_cast<int64_t>(result), 1, 1)},
+                                {result});
   }
 
   Pass begin_pass(bool training) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/kinds/control.h"
 #include "ops/workspace.h"
 
 namespace trimtab {
@@ -73,7 +74,7 @@ Needs least_needs(const Job& draft, int64_t capacity) {
         const Buffer& buffer = program.buffer(view.buffer);
         if (buffer.scope != Scope::Segment) return;
         const std::size_t arena = index_of(buffer.arena);
-        if (op.kind == OpKind::Release) {
+        if (op.is<ops::Release>()) {
           alive[arena] -= bytes_of(buffer);
         } else if (!born[index_of(view.buffer)]) {
           born[index_of(view.buffer)] = true;

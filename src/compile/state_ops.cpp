@@ -4,6 +4,11 @@
 #include <array>
 
 #include "compile/transfers.h"
+#include "ops/kinds/adamw.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/host.h"
+#include "ops/kinds/sum.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -28,22 +33,26 @@ void StateOps::barrier_if_shared(bool only_trainable) {
   const auto shared = [&](const ParameterGroup& group) {
     return is_shared(group.weights.home.arena) && (group.trainable || !only_trainable);
   };
-  if (std::ranges::any_of(store_.groups(), shared)) builder_.emit(OpKind::Barrier, {});
+  if (std::ranges::any_of(store_.groups(), shared)) builder_.emit<ops::Barrier>({});
 }
 
-void StateOps::transfer(OpKind kind, const ParameterGroup& group, const Stored& stored, int parts,
+void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored& stored, int parts,
                         Role role) {
   constexpr int64_t kPiece = int64_t{16} * 1024 * 1024;
   const View own = stored.share(parts);
   const Arena medium = builder_.program().medium(own);
-  const Arena site = medium == Arena::Host ? medium : builder_.program().doorstep();
+  const Arena site = medium == Arena::Host ? medium : builder_.program().io_arena();
   for_pieces(own.cols, medium == site ? own.cols : kPiece, [&](const auto& piece) {
     const View home = piece(own);
     const View near = stand_in(builder_, home, site);
-    if (kind == OpKind::Store) copy(builder_, home, near, Stream::Compute);
-    builder_.emit(kind, {near},
-                  TransferAttrs{group.members, parts, role, own.cols, home.offset - own.offset});
-    if (kind == OpKind::Load) copy(builder_, near, home, Stream::Compute);
+    const TransferAttrs attrs{group.members, parts, role, own.cols, home.offset - own.offset};
+    if (loading) {
+      builder_.emit<ops::Load>({.out = near}, attrs);
+      copy(builder_, near, home, Stream::Compute);
+    } else {
+      copy(builder_, home, near, Stream::Compute);
+      builder_.emit<ops::Store>({.in = near}, attrs);
+    }
   });
 }
 
@@ -54,7 +63,7 @@ void StateOps::load() {
                                        {group.master, Role::Weights},
                                        {group.mean, Role::Mean},
                                        {group.variance, Role::Variance}}) {
-      if (stored) transfer(OpKind::Load, group, stored, store_.writers(stored), role);
+      if (stored) transfer(/*loading=*/true, group, stored, store_.writers(stored), role);
     }
   }
   barrier_if_shared(/*only_trainable=*/false);
@@ -64,19 +73,19 @@ void StateOps::save(Role role) {
   for (const ParameterGroup* group : trainable_) {
     const Stored stored = std::array{group->master ? group->master : group->weights, group->mean,
                                      group->variance}[index_of(role)];
-    transfer(OpKind::Store, *group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
+    transfer(/*loading=*/false, *group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
              role);
   }
 }
 
 void StateOps::clear(const Stored& stored) {
   if (stored.home.arena != Arena::Disk) {
-    builder_.emit(OpKind::Zero, {stored.buffer});
+    builder_.emit<ops::Zero>({.out = stored.buffer});
     return;
   }
   const int64_t size = std::min(stored.buffer.cols, store_.piece());
   const View zeros = buffer_like(builder_, stored.buffer.piece(0, 1, size), Arena::Host);
-  builder_.emit(OpKind::Zero, {zeros});
+  builder_.emit<ops::Zero>({.out = zeros});
   for_pieces(stored.buffer.cols, size, [&](const auto& piece) {
     const View home = piece(stored.buffer);
     copy(builder_, zeros.piece(0, 1, home.cols), home, Stream::Compute);
@@ -127,10 +136,8 @@ void StateOps::sum_squares(const View& total) {
       const View own = group->gradient.share(ranks_);
       const bool staged = group->gradient.home.arena != site;
       for_pieces(own.cols, staged ? store_.piece() : own.cols, [&](const auto& piece) {
-        builder_.emit({.kind = OpKind::Sum,
-                       .operands = {fetch(builder_, piece(own), site), sum},
-                       .attrs = SumAttrs{.squares = true},
-                       .copies = group->copies});
+        builder_.emit<ops::Sum>({.in = fetch(builder_, piece(own), site), .total = sum},
+                                {.squares = true}, {.copies = group->copies});
         builder_.end_stretch();
       });
     }
@@ -158,7 +165,7 @@ void StateOps::update(const ParameterGroup& group) {
   if (!group.master) copy(builder_, weights.share(parts), whole.share(parts), Stream::Copy);
   step(group, whole.share(parts));
   all_gather(builder_, whole);
-  if (!group.master && is_shared(weights.home.arena)) builder_.emit(OpKind::Barrier, {});
+  if (!group.master && is_shared(weights.home.arena)) builder_.emit<ops::Barrier>({});
   copy(builder_, whole.share(writers), weights.share(writers), Stream::Communication);
 }
 
@@ -174,14 +181,17 @@ void StateOps::step(const ParameterGroup& group, const View& weights) {
 
   for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const auto& piece) {
     const auto fetched = [&](const View& home) { return fetch(builder_, piece(home), site); };
-    const std::vector<View> at = {fetched(master), fetched(gradient), fetched(group.mean.buffer),
-                                  fetched(group.variance.buffer),
-                                  group.master ? stand_in(builder_, piece(weights), site) : View{}};
-    builder_.emit(OpKind::AdamW, at, adam);
-    copy(builder_, at[0], piece(master), Stream::Copy);
-    copy(builder_, at[2], piece(group.mean.buffer), Stream::Copy);
-    copy(builder_, at[3], piece(group.variance.buffer), Stream::Copy);
-    if (group.master) copy(builder_, at[4], piece(weights), Stream::Copy);
+    const OperandsOf<ops::AdamW> at{
+        .weight = fetched(master),
+        .gradient = fetched(gradient),
+        .mean = fetched(group.mean.buffer),
+        .variance = fetched(group.variance.buffer),
+        .copy = group.master ? stand_in(builder_, piece(weights), site) : View{}};
+    builder_.emit<ops::AdamW>(at, adam);
+    copy(builder_, at.weight, piece(master), Stream::Copy);
+    copy(builder_, at.mean, piece(group.mean.buffer), Stream::Copy);
+    copy(builder_, at.variance, piece(group.variance.buffer), Stream::Copy);
+    if (group.master) copy(builder_, at.copy, piece(weights), Stream::Copy);
     builder_.end_stretch();
   });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compile/parameter_store.h"
+#include "ops/kinds/host.h"
 
 namespace trimtab {
 
@@ -31,7 +32,7 @@ class StateOps {
   /// Keeps the ranks' writes to shared weights apart from their reads.
   void barrier_if_shared(bool only_trainable);
   /// Loads or stores the rank's own among `parts`. What the host cannot reach goes in pieces.
-  void transfer(OpKind kind, const ParameterGroup& group, const Stored& stored, int parts,
+  void transfer(bool loading, const ParameterGroup& group, const Stored& stored, int parts,
                 Role role);
 
   Builder& builder_;

@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "ops/cost.h"
-#include "ops/table.h"
+#include "ops/kinds/collectives.h"
+#include "ops/op.h"
 
 namespace trimtab {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 void add_segment(const Program& program, std::size_t segment, int64_t runs, int64_t tokens,
                  Traffic& traffic) {
   for (const Op& op : program.segments[segment].ops) {
-    if (spec_of(op.kind).runner != Runner::Ranks) continue;
+    if (op.spec->runner != Runner::Ranks) continue;
     const Axis axis = axis_of(op);
     const bool along_data =
         axis == Axis::Data || (axis == Axis::World && program.mesh.data_ranks() > 1);
@@ -24,12 +25,12 @@ void add_segment(const Program& program, std::size_t segment, int64_t runs, int6
 }  // namespace
 
 double sent_bytes(const Program& program, const Op& op, int64_t tokens) {
-  if (op.kind == OpKind::Barrier) return 0;
+  if (op.is<ops::Barrier>()) return 0;
   const double ranks = program.ranks_along(axis_of(op));
-  const bool gathers = op.kind == OpKind::AllGather || op.kind == OpKind::GatherTokens;
-  const double whole =
-      bytes_of(op.operands[gathers ? 1 : 0], {.tokens = tokens, .supervised = tokens}, 1);
-  return (op.kind == OpKind::AllReduce ? 2 : 1) * whole * (ranks - 1) / ranks;
+  double whole = 0;  // the larger of its operands
+  for (const View& view : op.operands)
+    whole = std::max(whole, bytes_of(view, {.tokens = tokens, .supervised = tokens}, 1));
+  return (op.is<ops::AllReduce>() ? 2 : 1) * whole * (ranks - 1) / ranks;
 }
 
 Traffic traffic_of(const Job& job) {

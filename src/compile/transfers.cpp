@@ -1,5 +1,8 @@
 #include "compile/transfers.h"
 
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/copy.h"
+
 namespace trimtab {
 
 View buffer_like(Builder& builder, const View& like, Arena medium) {
@@ -27,7 +30,7 @@ namespace {
 std::vector<Op> copies(Builder& builder, const View& from, const View& to, Stream stream) {
   if (from == to) return {};
   const auto hop = [&](const View& in, const View& out) {
-    return Op{.kind = OpKind::Copy, .operands = {in, out}, .stream = stream};
+    return make_op<ops::Copy>({.in = in, .out = out}, {}, {.stream = stream});
   };
   const Program& program = builder.program();
   const auto media = std::minmax({program.medium(from), program.medium(to)});
@@ -48,12 +51,13 @@ void prefetch(Builder& builder, const View& from, const View& to, Stream stream)
 }
 
 void all_gather(Builder& builder, const View& whole) {
-  builder.communicate(OpKind::AllGather, {whole.share(builder.program().mesh.data_ranks()), whole});
+  builder.communicate<ops::AllGather>(
+      {.part = whole.share(builder.program().mesh.data_ranks()), .whole = whole});
 }
 
 void reduce_scatter(Builder& builder, const View& whole) {
-  builder.communicate(OpKind::ReduceScatter,
-                      {whole, whole.share(builder.program().mesh.data_ranks())});
+  builder.communicate<ops::ReduceScatter>(
+      {.whole = whole, .part = whole.share(builder.program().mesh.data_ranks())});
 }
 
 }  // namespace trimtab

@@ -4,6 +4,10 @@
 #include <utility>
 
 #include "compile/transfers.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/dequantize.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -49,8 +53,8 @@ View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
   for (const ParameterId id : parameters) {
     const Parameter& parameter = model_.parameter(id);
     const View out = all.piece(done, parameter.rows.size, cols);
-    builder_.emit(OpKind::Dequantize, {store_.within({id}, words), out},
-                  parameter.packed.value_or(Nf4Layout{}));
+    builder_.emit<ops::Dequantize>({.packed = store_.within({id}, words), .out = out},
+                                   parameter.packed.value_or(Nf4Layout{}));
     done += out.span();
   }
   return all.piece(0, rows, cols);
@@ -64,7 +68,7 @@ View WeightSchedule::gradient(const Fused& parameters) {
   View& whole = present(parameters.front()).gradient;
   if (!whole) {
     whole = whole_buffer(stored);
-    builder_.emit(OpKind::Zero, {whole});
+    builder_.emit<ops::Zero>({.out = whole});
   }
   return store_.within(parameters, whole);
 }
@@ -88,7 +92,8 @@ View WeightSchedule::gather(const Stored& weights) {
   const Stream stream = stream_for(weights);
   prefetch(builder_, weights.buffer, own, stream);
   if (own != whole)
-    builder_.prefetch({.kind = OpKind::AllGather, .operands = {own, whole}, .stream = stream});
+    builder_.prefetch(
+        make_op<ops::AllGather>({.part = own, .whole = whole}, {}, {.stream = stream}));
   return whole;
 }
 
@@ -105,7 +110,7 @@ void WeightSchedule::send_home(const View& whole, const ParameterGroup& group) {
   const bool on_gpu = !builder_.program().target.host_reaches_device();
   const Stream stream = on_gpu ? Stream::Communication : stream_for(gradient);
   if (gradient.home.arena == Arena::Device) {
-    builder_.emit({.kind = OpKind::Add, .operands = {own, gradient.buffer}, .stream = stream});
+    builder_.emit<ops::Add>({.in = own, .total = gradient.buffer}, {}, {.stream = stream});
   } else if (on_gpu && stream_for(group.weights) == stream &&
              std::ranges::count(model_.layers, group.block, &DecoderLayer::block) > 0) {
     // Only compute orders two streams. A layer later it has waited for this copy in any case.
@@ -131,7 +136,7 @@ void WeightSchedule::add_on_host(const View& part, const Stored& gradient, Strea
     const View total = from_disk ? from_disk.piece(0, 1, home.cols) : home;
     copy(builder_, piece(part), in, stream);
     copy(builder_, home, total, stream);
-    builder_.emit({.kind = OpKind::Add, .operands = {in, total}, .stream = stream});
+    builder_.emit<ops::Add>({.in = in, .total = total}, {}, {.stream = stream});
     copy(builder_, total, home, stream);
   });
 }

@@ -5,7 +5,7 @@
 #include "core/random.h"
 #include "data/packer.h"
 #include "data/row_file.h"
-#include "ops/op.h"
+#include "ops/kinds/host.h"
 
 namespace trimtab {
 

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
-#include <variant>
 
-#include "ops/table.h"
-#include "ops/workspace.h"
+#include "ops/definition.h"
 
 namespace trimtab {
 
@@ -16,7 +13,7 @@ struct Matrix {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t stride = 0;
-  Device device = Device::Cpu;  ///< Cuda is the thread's current card.
+  Device device = Device::Cpu;  ///< Cuda is the thread's current GPU.
 
   explicit operator bool() const { return data != nullptr; }
 
@@ -66,37 +63,57 @@ struct StepScalars {
   int64_t step = 1;  ///< Of the update being made, from 1.
 };
 
-/// An op, ready to run.
+/// What every kernel is given besides its op's own.
+struct Context {
+  StepScalars scalars = {};
+  int threads = 1;
+  void* stream = nullptr;  ///< On a GPU, the cudaStream_t to launch on. It is also ATen's current.
+  const Op* op = nullptr;  ///< As it was planned. A kernel that is called directly has none.
+};
+
+template <class Operands, class Attrs, class Parts>
+struct KernelCall : Operands, Context {  // NOLINT(misc-multiple-inheritance): both are plain data
+  const Attrs& attrs;
+  Parts scratch = {};
+};
+
+/// A kernel's argument, with the operands as fields. Kinds that share their operands, attributes
+/// and scratch have the same, and so can share a kernel.
+template <class Kind>
+using CallOf = KernelCall<OperandsOf<Kind, Matrix>, AttrsOf<Kind>, PartsOf<Kind, Scratch>>;
+
+/// Knows where views lie.
+class Binder {
+ public:
+  virtual ~Binder() = default;
+  [[nodiscard]] virtual Matrix bind(const View& view) const = 0;
+};
+
+/// An op of any kind, ready to run.
 struct Call {
   const Op& op;
-  const StepScalars& scalars;
+  const Binder& binder;
+  StepScalars scalars;
   int threads;
-  std::array<Matrix, kMostOperands> matrices{};
-  std::array<Scratch, kMostScratch> scratch{};
-  void* stream = nullptr;  ///< On a GPU, the cudaStream_t to launch on. It is also ATen's current.
+  void* stream = nullptr;
+  Cut cut = {};  ///< The rank's own, if the op has a cut.
 
-  template <class T>
-  [[nodiscard]] const T& attrs() const {
-    return std::get<T>(op.attrs);
+  /// Binds the op's views, without allocating.
+  template <class Kind>
+  [[nodiscard]] CallOf<Kind> as() const {
+    return as<Kind>(op.attrs_as<AttrsOf<Kind>>());
   }
 
-  /// The last operand of either attention op, which is left out without dropout.
-  [[nodiscard]] const Matrix& head_keys() const { return matrices[op.operands.size() - 1]; }
-
-  /// The same attributes and scratch, for a part of an op's work.
-  [[nodiscard]] Call with(const std::array<Matrix, kMostOperands>& others) const {
-    Call call = *this;
-    call.matrices = others;
-    return call;
+  template <class Kind>
+  [[nodiscard]] CallOf<Kind> as(const AttrsOf<Kind>& attrs) const {
+    op.require_kind(Kind::kName);
+    OperandsOf<Kind, Matrix> operands;
+    PartsOf<Kind, Scratch> scratch;
+    bind(fields_of(operands), fields_of(scratch));
+    return {operands, {scalars, threads, stream, &op}, attrs, scratch};
   }
 
-  /// The first `N` operands, for structured bindings.
-  template <std::size_t N>
-  [[nodiscard]] std::array<Matrix, N> operands() const {
-    std::array<Matrix, N> first;
-    for (std::size_t i = 0; i < N; ++i) first[i] = matrices[i];
-    return first;
-  }
+  void bind(std::span<Matrix> operands, std::span<Scratch> scratch) const;
 };
 
 }  // namespace trimtab

@@ -5,25 +5,15 @@
 #include <algorithm>
 
 #include "kernels/call.h"
+#include "ops/kinds/matmul.h"
 
 namespace trimtab {
 
-/// out = alpha a b + bias + addend
-struct Gemm {
-  Matrix a;
-  Matrix b;
-  Matrix out;
-  MatmulAttrs attrs = {};
-  Matrix addend = {};
-  Matrix bias = {};
+using Gemm = CallOf<ops::Matmul>;
 
-  static Gemm of(const Call& call) {
-    const auto [a, b, bias, addend, out] = call.operands<5>();
-    return {a, b, out, call.attrs<MatmulAttrs>(), addend, bias};
-  }
-
-  [[nodiscard]] int64_t depth() const { return attrs.transpose_a ? a.rows : a.cols; }
-};
+inline int64_t depth_of(const Gemm& gemm) {
+  return gemm.attrs.transpose_a ? gemm.a.rows : gemm.a.cols;
+}
 
 /// A block of an operand, by its place in the product.
 inline Matrix block_of(const Matrix& matrix, bool transposed, int64_t i, int64_t height, int64_t j,
@@ -32,19 +22,19 @@ inline Matrix block_of(const Matrix& matrix, bool transposed, int64_t i, int64_t
 }
 
 /// Runs a matmul of a program that is planned for a GPU, as one cuBLAS call if the dtypes allow.
-void gpu_gemm(const Call& call, const Gemm& gemm);
+void gpu_gemm(const Gemm& gemm);
 
 /// Runs a matmul of any dtypes as fp32 matmuls of bounded size. The bound caps the buffers that
-/// BLAS takes for itself, which lie outside the plan. Narrow tiles are widened into the call's
-/// first three scratch parts: CPUs without bf16 instructions multiply bf16 many times slower than
+/// BLAS takes for itself, which lie outside the plan. Narrow tiles are widened into its
+/// scratch: CPUs without bf16 instructions multiply bf16 many times slower than
 /// they widen it.
 ///
 /// `Set` provides `convert(in, out)`; `start(tile, addend, bias)`, which fills an fp32 tile with
 /// the sum of those that are given; and `multiply(a, b, out, attrs, beta)` in fp32.
 template <class Set>
-void tiled_gemm(const Call& call, const Gemm& gemm) {
+void tiled_gemm(const Gemm& gemm) {
   const bool narrow_out = gemm.out.dtype != DType::F32;
-  const int64_t depth = gemm.depth();
+  const int64_t depth = depth_of(gemm);
 
   const auto widened = [](const Matrix& block, const Scratch& scratch) {
     if (block.dtype == DType::F32) return block;
@@ -59,7 +49,7 @@ void tiled_gemm(const Call& call, const Gemm& gemm) {
     for (int64_t n0 = 0; n0 < gemm.out.cols; n0 += tile::kGemmN) {
       const int64_t n = std::min(tile::kGemmN, gemm.out.cols - n0);
       const Matrix out = gemm.out.block(m0, m, n0, n);
-      const Matrix sum = narrow_out ? call.scratch[2].matrix(m, n) : out;
+      const Matrix sum = narrow_out ? gemm.scratch.tiles.out.matrix(m, n) : out;
       const Matrix addend = gemm.addend.block(m0, m, n0, n);
       const bool started = addend || gemm.bias || depth == 0;
       if (started && (addend.data != sum.data || gemm.bias))
@@ -67,9 +57,9 @@ void tiled_gemm(const Call& call, const Gemm& gemm) {
       for (int64_t k0 = 0; k0 < depth; k0 += tile::kGemmK) {
         const int64_t k = std::min(tile::kGemmK, depth - k0);
         if (n0 == 0 || k < depth)
-          a = widened(block_of(gemm.a, gemm.attrs.transpose_a, m0, m, k0, k), call.scratch[0]);
+          a = widened(block_of(gemm.a, gemm.attrs.transpose_a, m0, m, k0, k), gemm.scratch.tiles.a);
         const Matrix b =
-            widened(block_of(gemm.b, gemm.attrs.transpose_b, k0, k, n0, n), call.scratch[1]);
+            widened(block_of(gemm.b, gemm.attrs.transpose_b, k0, k, n0, n), gemm.scratch.tiles.b);
         Set::multiply(a, b, sum, gemm.attrs, started || k0 > 0 ? 1.0F : 0.0F);
       }
       if (narrow_out) Set::convert(sum, out);

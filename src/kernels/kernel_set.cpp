@@ -4,8 +4,12 @@
 #include <ATen/Version.h>
 #include <omp.h>
 
+#include <utility>
+
 #include "core/text.h"
-#include "kernels/card.h"
+#include "kernels/gpu.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/zero.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -23,18 +27,38 @@ KernelSet kernel_set();
 }
 #endif
 
-namespace cuda::card {
+namespace cuda::gpu {
 void fuse_kernels(KernelSet& set);
 }
 
-void reject_scratch(int64_t needed, int64_t planned) {
-  throw InvalidProgram(
-      cat("a kernel needs ", needed, " floats of scratch, but its op declares ", planned));
+void KernelSet::put(const Kernel& kernel) {
+  std::erase_if(kernels_, [&](const Kernel& other) { return other.op == kernel.op; });
+  kernels_.push_back(kernel);
+}
+
+bool KernelSet::unfuse(std::string_view op) {
+  const auto kernel = std::ranges::find(kernels_, op, &Kernel::op);
+  if (kernel == kernels_.end() || kernel->twin == nullptr) return false;
+  kernel->function = std::exchange(kernel->twin, nullptr);
+  return true;
+}
+
+const KernelSet::Kernel& KernelSet::of(std::string_view op) const {
+  const auto kernel = std::ranges::find(kernels_, op, &Kernel::op);
+  if (kernel == kernels_.end()) throw InvalidProgram(cat("the set ", name, " has no ", op));
+  return *kernel;
+}
+
+void KernelSet::run(const Call& call) const {
+  const Kernel& kernel = of(call.op.spec->name);
+  kernel.dispatch(kernel.function, call);
 }
 
 void KernelSet::convert(const Matrix& in, const Matrix& out) const {
-  (*this)[OpKind::Convert]({Op{OpKind::Convert, {}}, {}, 1, {in, out}});
+  get<ops::Convert>()({{.in = in, .out = out}, {}, {}});
 }
+
+void KernelSet::zero(const Matrix& out) const { get<ops::Zero>()({{.out = out}, {}, {}}); }
 
 std::vector<KernelSet> cpu_kernel_sets() {
   std::vector<KernelSet> sets;
@@ -58,11 +82,11 @@ KernelSet kernels_for(const Target& target) {
   at::set_num_threads(target.threads);
   if (on_cpu) return target.kernels == Kernels::Aten ? aten_kernels() : cpu_kernel_sets().front();
 
-  prepare_card();
+  prepare_gpu();
   const bool ampere = compute_capability() >= 80;
   KernelSet set = aten_gpu_kernels(/*flash=*/ampere);
 #if TRIMTAB_CUDA
-  if (ampere && target.kernels == Kernels::Cuda) cuda::card::fuse_kernels(set);
+  if (ampere && target.kernels == Kernels::Cuda) cuda::gpu::fuse_kernels(set);
 #endif
   return set;
 }

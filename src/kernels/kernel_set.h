@@ -1,37 +1,86 @@
 #pragma once
 
-#include <array>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "kernels/call.h"
 
 namespace trimtab {
 
-using Kernel = void (*)(const Call&);
+template <class Kind>
+using KernelOf = void (*)(const CallOf<Kind>&);
 
 /// An implementation of every arithmetic op.
-struct KernelSet {
-  std::string_view name;
-  std::array<Kernel, kOpKinds> kernels{};
-  /// What a fused kernel took the place of. It needs no other workspace, and so no new plan.
-  std::array<Kernel, kOpKinds> twins{};
+class KernelSet {
+ public:
+  /// A KernelOf some kind, with what calls it.
+  struct Kernel {
+    using Function = void (*)();
 
-  Kernel& operator[](OpKind kind) { return kernels[static_cast<std::size_t>(kind)]; }
-  Kernel operator[](OpKind kind) const { return kernels[static_cast<std::size_t>(kind)]; }
+    std::string_view op;
+    void (*dispatch)(Function, const Call&);
+    Function function;
+    /// What a fused kernel took the place of. It needs no other workspace, and so no new plan.
+    Function twin = nullptr;
+  };
 
-  void fuse(OpKind kind, Kernel kernel) {
-    twins[static_cast<std::size_t>(kind)] = std::exchange((*this)[kind], kernel);
+  explicit KernelSet(std::string_view label) : name(label) {}
+
+  /// Replaces any kernel that the kind has.
+  template <class Kind>
+  void add(KernelOf<Kind> kernel) {
+    put({Kind::kName, dispatch<Kind>, reinterpret_cast<Kernel::Function>(kernel)});
   }
 
+  /// The same, but keeps the one before as its twin.
+  template <class Kind>
+  void fuse(KernelOf<Kind> kernel) {
+    put({Kind::kName, dispatch<Kind>, reinterpret_cast<Kernel::Function>(kernel),
+         of(Kind::kName).function});
+  }
+
+  /// Puts a fused kernel's twin back. Returns whether the op had one.
+  bool unfuse(std::string_view op);
+
+  /// Throws InvalidProgram if the op has no kernel.
+  [[nodiscard]] const Kernel& of(std::string_view op) const;
+  [[nodiscard]] std::size_t size() const { return kernels_.size(); }
+
+  void run(const Call& call) const;
+
+  /// To call outside any program.
+  template <class Kind>
+  [[nodiscard]] KernelOf<Kind> get() const {
+    return reinterpret_cast<KernelOf<Kind>>(of(Kind::kName).function);
+  }
   /// Copies between matrices of one shape, rounding if `out` is narrower.
   void convert(const Matrix& in, const Matrix& out) const;
+  void zero(const Matrix& out) const;
+
+  std::string_view name;
+
+ private:
+  template <class Kind>
+  static void dispatch(Kernel::Function function, const Call& call) {
+    const auto kernel = reinterpret_cast<KernelOf<Kind>>(function);
+    if constexpr (ops::TakesCut<Kind>) {
+      auto attrs = call.op.attrs_as<AttrsOf<Kind>>();
+      CallOf<Kind> own = call.as<Kind>(attrs);
+      if (call.op.cut != 0) Kind::take_cut(own, attrs, call.cut);
+      kernel(own);
+    } else {
+      kernel(call.as<Kind>());
+    }
+  }
+
+  void put(const Kernel& kernel);
+
+  std::vector<Kernel> kernels_;
 };
 
 KernelSet aten_kernels();
 
-/// The aten set for a program that is planned for a GPU. Cards before sm_80 have no `flash`.
+/// The aten set for a program that is planned for a GPU. GPUs before sm_80 have no `flash`.
 KernelSet aten_gpu_kernels(bool flash);
 
 /// Whether this build holds the cuda set.
@@ -41,8 +90,8 @@ bool has_cuda_kernels();
 /// detection, so ATEN_CPU_CAPABILITY lowers it.
 std::vector<KernelSet> cpu_kernel_sets();
 
-/// The set that the target names, for the thread's current card if it names a GPU. The aten set
-/// stands in for a cuda set that is not built, or that the card is too old for. Sets the libraries'
+/// The set that the target names, for the thread's current GPU if it names a GPU. The aten set
+/// stands in for a cuda set that is not built, or that the GPU is too old for. Sets the libraries'
 /// thread count to the target's.
 KernelSet kernels_for(const Target& target);
 

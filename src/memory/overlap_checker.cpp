@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/text.h"
+#include "ops/kinds/control.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -70,7 +71,7 @@ void check_phase(const Program& program, const MemoryPlan& plan, Phase phase) {
     if (segment.phase != phase) continue;
     for (const Op& op : segment.ops) {
       for_each_view(op, [&](const View& view) { occupancy.occupy(view.buffer); });
-      if (op.kind == OpKind::Release) occupancy.vacate(op.operands[0].buffer);
+      if (op.is<ops::Release>()) occupancy.vacate(op.as<ops::Release>().buffer.buffer);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "core/text.h"
+#include "ops/kinds/control.h"
 #include "program/uses.h"
 #include "trimtab/error.h"
 
@@ -20,7 +21,7 @@ class RaceChecker {
 
   void check(const Segment& segment) {
     for (const Op& op : segment.ops) {
-      if (op.kind == OpKind::Await) {
+      if (op.is<ops::Await>()) {
         order(op.ticket);
         continue;
       }
@@ -60,10 +61,9 @@ class RaceChecker {
     for (const Use& first : earlier.uses) {
       for (const Use& second : uses) {
         if ((changes(first) || changes(second)) && share_bytes(first.view, second.view)) {
-          reject(segment,
-                 cat(spec_of(op.kind).name, " on ", program_.buffer(second.view.buffer).name,
-                     " races with ", spec_of(earlier.op->kind).name, " on ",
-                     program_.buffer(first.view.buffer).name));
+          reject(segment, cat(op.spec->name, " on ", program_.buffer(second.view.buffer).name,
+                              " races with ", earlier.op->spec->name, " on ",
+                              program_.buffer(first.view.buffer).name));
         }
       }
     }

@@ -4,12 +4,14 @@
 #include <ranges>
 #include <span>
 
+#include "ops/kinds/control.h"
+#include "ops/kinds/head.h"
+
 namespace trimtab {
 namespace {
 
 bool is_of_head(const Op& op) {
-  return op.kind == OpKind::HeadLoss || op.kind == OpKind::HeadStatistics ||
-         op.kind == OpKind::HeadBackward;
+  return op.is<ops::HeadLoss, ops::HeadStatistics, ops::HeadBackward>();
 }
 
 Stretch thinned(Stretch stretch, std::span<const PurposeBytes> moments, int64_t ops_a_point) {
@@ -49,7 +51,7 @@ std::vector<Stretch> step_timeline(const Program& program, int64_t points) {
     }
     add("forward", head);
     auto after = std::ranges::find_if(std::views::reverse(segment.ops), is_of_head).base();
-    while (after != segment.ops.end() && after->kind == OpKind::Release) ++after;
+    while (after != segment.ops.end() && after->is<ops::Release>()) ++after;
     add("loss", after);
     add("backward", segment.ops.end());
   }

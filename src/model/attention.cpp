@@ -1,5 +1,11 @@
 #include "model/attention.h"
 
+#include "ops/kinds/attention.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/transpose_heads.h"
+
 namespace trimtab {
 namespace {
 
@@ -18,16 +24,16 @@ View room_for_rotated(Pass& pass, const DecoderLayer& layer, const char* name, c
 
 void rotate(Pass& pass, const View& heads, bool inverse) {
   if (!pass.inputs.rope_table) return;
-  pass.builder.emit(OpKind::Rope, {heads, pass.inputs.rope_table},
-                    RopeAttrs{inverse, pass.model.architecture.head_dim});
+  pass.builder.emit<ops::Rope>({.x = heads, .table = pass.inputs.rope_table},
+                               {inverse, pass.model.architecture.head_dim});
 }
 
 /// Where the projection's outputs are by head, turns their order into the other or back.
 View reordered(Pass& pass, const std::string& name, const View& in, int64_t outer) {
   if (pass.model.architecture.qkv_form != QkvForm::ByHead) return in;
   const View out = pass.builder.activation_like(name, in);
-  pass.builder.emit(OpKind::TransposeHeads, {in, out},
-                    TransposeHeadsAttrs{outer, pass.model.architecture.head_dim});
+  pass.builder.emit<ops::TransposeHeads>({.in = in, .out = out},
+                                         {outer, pass.model.architecture.head_dim});
   return out;
 }
 
@@ -43,11 +49,9 @@ View head_keys(Pass& pass, const DecoderLayer& layer) {
   const Model& model = pass.model;
   const View keys = pass.builder.activation(layer.name + "head_keys", DType::I32,
                                             pass.inputs.keys.rows, 2 * model.heads());
-  pass.builder.emit(
-      {.kind = OpKind::SplitKeys,
-       .operands = {pass.inputs.keys, keys},
-       .attrs = layer.attention_dropout,
-       .cut = Span{2 * model.architecture.heads, model.partition.tensor_ranks}.cut()});
+  pass.builder.emit<ops::SplitKeys>(
+      {.keys = pass.inputs.keys, .out = keys}, layer.attention_dropout,
+      {.cut = Span{2 * model.architecture.heads, model.partition.tensor_ranks}.cut()});
   return keys;
 }
 
@@ -63,18 +67,24 @@ Attended attention_forward(Pass& pass, const DecoderLayer& layer, const View& pr
   for (std::size_t i = 0; i < layer.head_norms.size(); ++i) {
     saved.rstd[i] = builder.activation(layer.name + "head_rstd", DType::F32, raw[i].rows,
                                        raw[i].cols / a.head_dim);
-    builder.emit(OpKind::HeadNorm,
-                 {raw[i], pass.weights.value({layer.head_norms[i]}), seen[i], saved.rstd[i]},
-                 NormAttrs{a.norm_epsilon});
+    builder.emit<ops::HeadNorm>({.x = raw[i],
+                                 .weight = pass.weights.value({layer.head_norms[i]}),
+                                 .y = seen[i],
+                                 .rstd = saved.rstd[i]},
+                                {a.norm_epsilon});
   }
   rotate(pass, saved.rotated, /*inverse=*/false);
   saved.out = builder.activation_like(layer.name + "attended", raw[0]);
   saved.logsumexp =
       builder.activation(layer.name + "logsumexp", DType::F32, projected.rows, pass.model.heads());
-  builder.emit(OpKind::Attention,
-               {seen[0], seen[1], raw[2], pass.inputs.row_ends, saved.out, saved.logsumexp,
-                head_keys(pass, layer)},
-               attrs_of(pass, layer));
+  builder.emit<ops::Attention>({.q = seen[0],
+                                .k = seen[1],
+                                .v = raw[2],
+                                .row_ends = pass.inputs.row_ends,
+                                .out = saved.out,
+                                .logsumexp = saved.logsumexp,
+                                .head_keys = head_keys(pass, layer)},
+                               attrs_of(pass, layer));
   return saved;
 }
 
@@ -86,16 +96,27 @@ View attention_backward(Pass& pass, const DecoderLayer& layer, const Attended& s
   const auto seen = split_heads(pass.model, saved.rotated);
   const auto draw = split_heads(pass.model, dqkv);
   const auto dseen = split_heads(pass.model, drotated);
-  pass.builder.emit(OpKind::AttentionBackward,
-                    {seen[0], seen[1], raw[2], pass.inputs.row_ends, saved.out, saved.logsumexp,
-                     dout, dseen[0], dseen[1], draw[2], head_keys(pass, layer)},
-                    attrs_of(pass, layer));
+  pass.builder.emit<ops::AttentionBackward>({.q = seen[0],
+                                             .k = seen[1],
+                                             .v = raw[2],
+                                             .row_ends = pass.inputs.row_ends,
+                                             .out = saved.out,
+                                             .logsumexp = saved.logsumexp,
+                                             .dout = dout,
+                                             .dq = dseen[0],
+                                             .dk = dseen[1],
+                                             .dv = draw[2],
+                                             .head_keys = head_keys(pass, layer)},
+                                            attrs_of(pass, layer));
   rotate(pass, drotated, /*inverse=*/true);
   for (std::size_t i = 0; i < layer.head_norms.size(); ++i) {
     const Fused weight{layer.head_norms[i]};
-    pass.builder.emit(OpKind::HeadNormBackward,
-                      {dseen[i], raw[i], pass.weights.value(weight), saved.rstd[i], draw[i],
-                       pass.weights.gradient(weight)});
+    pass.builder.emit<ops::HeadNormBackward>({.dy = dseen[i],
+                                              .x = raw[i],
+                                              .weight = pass.weights.value(weight),
+                                              .rstd = saved.rstd[i],
+                                              .dx = draw[i],
+                                              .dweight = pass.weights.gradient(weight)});
   }
   return reordered(pass, layer.name + "dheads", dqkv, 3);
 }

@@ -3,6 +3,14 @@
 #include "model/head.h"
 #include "model/norm.h"
 #include "model/tensor_group.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/host.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/rows.h"
+#include "ops/kinds/sum.h"
+#include "ops/kinds/swiglu.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -17,9 +25,9 @@ View activate(Pass& pass, const DecoderLayer& layer, const View& in) {
   const View out = pass.builder.activation(layer.name + (is_gated(pass) ? "swiglu" : "gelu"),
                                            pass.dtype, in.rows, in.cols / (is_gated(pass) ? 2 : 1));
   if (is_gated(pass)) {
-    pass.builder.emit(OpKind::SwiGlu, {in, out});
+    pass.builder.emit<ops::SwiGlu>({.gate_up = in, .out = out});
   } else {
-    pass.builder.emit(OpKind::Gelu, {in, out}, gelu_of(pass));
+    pass.builder.emit<ops::Gelu>({.in = in, .out = out}, gelu_of(pass));
   }
   return out;
 }
@@ -27,9 +35,9 @@ View activate(Pass& pass, const DecoderLayer& layer, const View& in) {
 /// Replaces `in` by its gradient.
 void activate_backward(Pass& pass, const View& in, const View& dout) {
   if (is_gated(pass)) {
-    pass.builder.emit(OpKind::SwiGluBackward, {in, dout});
+    pass.builder.emit<ops::SwiGluBackward>({.gate_up = in, .dout = dout});
   } else {
-    pass.builder.emit(OpKind::GeluBackward, {in, dout}, gelu_of(pass));
+    pass.builder.emit<ops::GeluBackward>({.in = in, .dout = dout}, gelu_of(pass));
   }
 }
 
@@ -44,10 +52,10 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
   const auto feed = [&](const char* name, Input input, Symbol symbol, int64_t cols = 1) {
     const View view = builder.activation(name, DType::I32, {capacity, symbol}, cols);
     Buffer staged = builder.program().buffer(view.buffer);
-    staged.arena = builder.program().doorstep();
+    staged.arena = builder.program().io_arena();
     const View fed = staged.arena == Arena::Device ? view : builder.add_buffer(staged);
-    builder.emit(OpKind::Feed, {fed}, FeedAttrs{input});
-    if (fed != view) copies.push_back({OpKind::Copy, {fed, view}});
+    builder.emit<ops::Feed>({.out = fed}, {input});
+    if (fed != view) copies.push_back(make_op<ops::Copy>({.in = fed, .out = view}));
     return view;
   };
   Inputs inputs{
@@ -63,8 +71,8 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
   if (const auto& [frequencies, scale] = architecture.rope; !frequencies.empty()) {
     inputs.rope_table =
         builder.activation("rope_table", DType::F32, inputs.ids.rows, 2 * std::ssize(frequencies));
-    builder.emit(OpKind::RopeTable, {inputs.positions, inputs.rope_table},
-                 RopeTableAttrs{frequencies, scale});
+    builder.emit<ops::RopeTable>({.positions = inputs.positions, .table = inputs.rope_table},
+                                 {frequencies, scale});
   }
   return inputs;
 }
@@ -114,21 +122,20 @@ View head_loss(Pass& pass, const View& stream, const View& loss_sum) {
   Builder& builder = pass.builder;
   const Inputs& inputs = pass.inputs;
   const View supervised = builder.activation("supervised", pass.dtype, inputs.labels.rows, x.cols);
-  builder.emit(OpKind::GatherRows, {x, inputs.supervised_index, supervised, {}}, TableAttrs{});
+  builder.emit<ops::GatherRows>({.table = x, .index = inputs.supervised_index, .out = supervised});
   const Normed normed = norm_forward(pass, pass.model.final_norm, supervised);
   const HeadResult head = cross_entropy(pass, normed.y);
-  builder.emit({.kind = OpKind::Sum,
-                .operands = {head.losses, loss_sum},
-                .attrs = SumAttrs{},
-                .copies = pass.model.partition.tensor_ranks});
+  builder.emit<ops::Sum>({.in = head.losses, .total = loss_sum}, {},
+                         {.copies = pass.model.partition.tensor_ranks});
   if (!pass.training) return {};
 
   // The norm's backward is linear, so each rank takes its own term through it.
   const View dsupervised =
       norm_backward(pass, pass.model.final_norm, supervised, normed.rstd, head.dx, {});
   const View dx = builder.activation_like("supervised.dx", x);
-  builder.emit(OpKind::Zero, {dx});
-  builder.emit(OpKind::ScatterAddRows, {dx, inputs.supervised_index, dsupervised}, TableAttrs{});
+  builder.emit<ops::Zero>({.out = dx});
+  builder.emit<ops::ScatterAddRows>(
+      {.table = dx, .index = inputs.supervised_index, .in = dsupervised});
   return sum_tokens(pass, dx);
 }
 

@@ -1,16 +1,19 @@
 #include "model/embedding.h"
 
 #include "model/tensor_group.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/rows.h"
 
 namespace trimtab {
 namespace {
 
 void look_up(Pass& pass, ParameterId table, const View& index, const View& out, bool adding) {
   const Span& rows = pass.model.parameter(table).rows;
-  pass.builder.emit({.kind = OpKind::GatherRows,
-                     .operands = {pass.weights.value({table}), index, out, adding ? out : View{}},
-                     .attrs = TableAttrs{rows.skipped},
-                     .cut = rows.cut()});
+  pass.builder.emit<ops::GatherRows>({.table = pass.weights.value({table}),
+                                      .index = index,
+                                      .out = out,
+                                      .addend = adding ? out : View{}},
+                                     {rows.skipped}, {.cut = rows.cut()});
 }
 
 void look_up_backward(Pass& pass, ParameterId table, const View& index, const View& dy,
@@ -18,10 +21,8 @@ void look_up_backward(Pass& pass, ParameterId table, const View& index, const Vi
   const View dtable = pass.weights.gradient({table});
   if (!dtable) return;
   const Span& rows = pass.model.parameter(table).rows;
-  pass.builder.emit({.kind = OpKind::ScatterAddRows,
-                     .operands = {dtable, index, dy},
-                     .attrs = TableAttrs{rows.skipped, skipped_index},
-                     .cut = rows.cut()});
+  pass.builder.emit<ops::ScatterAddRows>({.table = dtable, .index = index, .in = dy},
+                                         {rows.skipped, skipped_index}, {.cut = rows.cut()});
 }
 
 /// For each token, 1 in the column of the trained token that it is.
@@ -41,9 +42,10 @@ View embedding_forward(Pass& pass) {
   for (const ParameterId slice : table.slices)
     look_up(pass, slice, pass.inputs.ids, x, slice != table.slices.front());
   if (table.lora) {
-    pass.builder.emit(OpKind::Matmul,
-                      {places_of(pass, *table.lora), pass.weights.value({table.lora->a}), {}, x, x},
-                      MatmulAttrs{});
+    pass.builder.emit<ops::Matmul>({.a = places_of(pass, *table.lora),
+                                    .b = pass.weights.value({table.lora->a}),
+                                    .addend = x,
+                                    .out = x});
   }
   if (pass.model.positions)
     look_up(pass, *pass.model.positions, pass.inputs.positions, x, /*adding=*/true);
@@ -57,8 +59,9 @@ void embedding_backward(Pass& pass, const View& dy) {
     look_up_backward(pass, slice, pass.inputs.ids, dx, pass.model.architecture.padding_id);
   if (table.lora) {
     const View drows = pass.weights.gradient({table.lora->a});
-    pass.builder.emit(OpKind::Matmul, {places_of(pass, *table.lora), dx, {}, drows, drows},
-                      MatmulAttrs{.transpose_a = true});
+    pass.builder.emit<ops::Matmul>(
+        {.a = places_of(pass, *table.lora), .b = dx, .addend = drows, .out = drows},
+        {.transpose_a = true});
   }
   if (pass.model.positions)
     look_up_backward(pass, *pass.model.positions, pass.inputs.positions, dx, -1);

@@ -3,6 +3,9 @@
 #include <tuple>
 
 #include "model/linear.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/head.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -42,35 +45,34 @@ class Head {
   }
 
   /// Emits one of the head's ops for a slice.
-  void apply(OpKind kind, ParameterId id, const View& for_tokens, const Gradients* gradients) {
+  template <class Kind>
+  void apply(ParameterId id, OperandsOf<Kind> operands) {
     const Parameter& slice = pass_.model.parameter(id);
     const Fused b = lora_ != nullptr ? lora_->b : Fused{};
     const auto words_of = [&](const View& matrix) {
       return matrix ? matrix.piece(slice.rows.skipped * matrix.cols, slice.rows.size, matrix.cols)
                     : matrix;
     };
-    const auto gradient = [&](const Fused& parameters) {
+    [[maybe_unused]] const auto gradient = [&](const Fused& parameters) {
       return pass_.training ? pass_.weights.gradient(parameters) : View{};
     };
-    std::vector<View> operands = {x_,
-                                  pass_.weights.value({id}),
-                                  reduced_,
-                                  words_of(pass_.weights.value(b)),
-                                  pass_.inputs.labels,
-                                  for_tokens};
-    if (gradients != nullptr) {
-      operands.insert(operands.end(),
-                      {gradients->dx, gradient({id}), gradients->dreduced, words_of(gradient(b))});
+    operands.x = x_;
+    operands.weight = pass_.weights.value({id});
+    operands.u = reduced_;
+    operands.b = words_of(pass_.weights.value(b));
+    operands.labels = pass_.inputs.labels;
+    if constexpr (requires { operands.dweight; }) {
+      operands.dweight = gradient({id});
+      operands.db = words_of(gradient(b));
     }
-    pass_.builder.emit({.kind = kind,
-                        .operands = std::move(operands),
-                        .attrs = HeadAttrs{lora_ != nullptr ? lora_->scale : 0, slice.rows.skipped},
-                        .cut = slice.rows.cut()});
+    pass_.builder.emit<Kind>(operands, {lora_ != nullptr ? lora_->scale : 0, slice.rows.skipped},
+                             {.cut = slice.rows.cut()});
   }
 
   Gradients one_pass() {
     const Gradients gradients = new_gradients(pass_.dtype);
-    apply(OpKind::HeadLoss, slices_.front(), losses_, &gradients);
+    apply<ops::HeadLoss>(slices_.front(),
+                         {.losses = losses_, .dx = gradients.dx, .du = gradients.dreduced});
     return gradients;
   }
 
@@ -80,30 +82,33 @@ class Head {
     View own = statistics.columns(0, width);
     if (ranks_ > 1) {
       // Each rank fills its own columns among zeros, so that their sum has those of all.
-      pass_.builder.emit(OpKind::Zero, {statistics});
+      pass_.builder.emit<ops::Zero>({.out = statistics});
       std::tie(own.parts, own.part_stride, own.axis) = std::tuple(ranks_, width, Axis::Tensor);
     }
     for (std::size_t i = 0; i < slices_.size(); ++i) {
       const View pair = own.columns(2 * static_cast<int64_t>(i), 2);
-      apply(OpKind::HeadStatistics, slices_[i], pair, nullptr);
+      apply<ops::HeadStatistics>(slices_[i], {.statistics = pair});
     }
     pass_.builder.all_reduce(statistics, Axis::Tensor);
     const View logsumexp = per_token("head.logsumexp", 1);
-    pass_.builder.emit(OpKind::HeadCombine, {statistics, logsumexp, losses_});
+    pass_.builder.emit<ops::HeadCombine>(
+        {.statistics = statistics, .logsumexp = logsumexp, .losses = losses_});
     if (!pass_.training) return {};
 
     const Gradients sums = new_gradients(DType::F32);
     for (const View& sum : {sums.dx, sums.dreduced}) {
-      if (sum) pass_.builder.emit(OpKind::Zero, {sum});
+      if (sum) pass_.builder.emit<ops::Zero>({.out = sum});
     }
     // Backwards, so that the slice that is still present is used again.
     for (std::size_t i = slices_.size(); i-- > 0;)
-      apply(OpKind::HeadBackward, slices_[i], logsumexp, &sums);
+      apply<ops::HeadBackward>(slices_[i],
+                               {.logsumexp = logsumexp, .dx = sums.dx, .du = sums.dreduced});
     if (pass_.dtype == DType::F32) return sums;
 
     const Gradients narrow = new_gradients(pass_.dtype);
-    pass_.builder.emit(OpKind::Convert, {sums.dx, narrow.dx});
-    if (sums.dreduced) pass_.builder.emit(OpKind::Convert, {sums.dreduced, narrow.dreduced});
+    pass_.builder.emit<ops::Convert>({.in = sums.dx, .out = narrow.dx});
+    if (sums.dreduced)
+      pass_.builder.emit<ops::Convert>({.in = sums.dreduced, .out = narrow.dreduced});
     return narrow;
   }
 

@@ -1,6 +1,10 @@
 #include "model/linear.h"
 
 #include "model/tensor_group.h"
+#include "ops/kinds/column_sum.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/residual.h"
 
 namespace trimtab {
 namespace {
@@ -10,10 +14,9 @@ bool drops(const Pass& pass, const Lora& lora) { return pass.training && lora.dr
 /// out = mask in + addend
 void drop(Pass& pass, const Lora& lora, const View& in, const View& keys, const View& addend,
           const View& out) {
-  pass.builder.emit({.kind = OpKind::Dropout,
-                     .operands = {in, keys, addend, out},
-                     .attrs = DropoutAttrs{lora.dropout, lora.first_dropout_channel},
-                     .cut = pass.model.parameter(lora.a).cols.cut()});
+  pass.builder.emit<ops::Dropout>({.in = in, .keys = keys, .addend = addend, .out = out},
+                                  {lora.dropout, lora.first_dropout_channel},
+                                  {.cut = pass.model.parameter(lora.a).cols.cut()});
 }
 
 /// The mask follows from the keys, so the backward draws it again instead of keeping a copy of x.
@@ -26,7 +29,7 @@ View dropped(Pass& pass, const Lora& lora, const View& x, const View& keys) {
 
 /// out += alpha a b
 void accumulate(Pass& pass, const View& a, const View& b, const View& out, MatmulAttrs attrs) {
-  pass.builder.emit(OpKind::Matmul, {a, b, {}, out, out}, attrs);
+  pass.builder.emit<ops::Matmul>({.a = a, .b = b, .addend = out, .out = out}, attrs);
 }
 
 /// The outputs, or the rank's term of them, with those of the adapters.
@@ -37,8 +40,8 @@ LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_
     const View weight = pass.weights.value(projection.weight);
     const View y = result.y.columns(projection.first_output, projection.outputs);
     const View bias = with_bias ? pass.weights.value(projection.bias) : View{};
-    pass.builder.emit(OpKind::Matmul, {x, weight, bias, addend, y},
-                      MatmulAttrs{.transpose_b = !pass.model.architecture.transposed});
+    pass.builder.emit<ops::Matmul>({.a = x, .b = weight, .bias = bias, .addend = addend, .out = y},
+                                   {.transpose_b = !pass.model.architecture.transposed});
   }
   for (const Lora& lora : linear.loras) {
     const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
@@ -61,8 +64,8 @@ View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys) 
   const View a = pass.weights.value({lora.a});
   const View reduced =
       pass.builder.activation(lora.module + ".reduced", pass.dtype, x.rows, a.rows.capacity);
-  pass.builder.emit(OpKind::Matmul, {dropped(pass, lora, x, keys), a, {}, {}, reduced},
-                    MatmulAttrs{.transpose_b = true});
+  pass.builder.emit<ops::Matmul>({.a = dropped(pass, lora, x, keys), .b = a, .out = reduced},
+                                 {.transpose_b = true});
   return reduced;
 }
 
@@ -76,7 +79,7 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
     return;
   }
   const View ddropped = pass.builder.activation_like(lora.module + ".ddropped", x);
-  pass.builder.emit(OpKind::Matmul, {dreduced, a, {}, {}, ddropped}, MatmulAttrs{});
+  pass.builder.emit<ops::Matmul>({.a = dreduced, .b = a, .out = ddropped});
   drop(pass, lora, ddropped, keys, dx, dx);
 }
 
@@ -88,7 +91,8 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
     LinearResult result = project(pass, linear, x, !adds_later, adds_later ? View{} : residual);
     if (linear.partial) result.y = sum_tokens(pass, result.y);
     if (adds_later)
-      pass.builder.emit(OpKind::Residual, {result.y, bias_of(pass, linear), residual});
+      pass.builder.emit<ops::Residual>(
+          {.x = result.y, .bias = bias_of(pass, linear), .addend = residual});
     return result;
   }
 
@@ -99,12 +103,11 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
   }
   // Each rank drops its own term, in which it has all tokens. The bias belongs to the first rank's.
   if (const View bias = bias_of(pass, linear)) {
-    pass.builder.emit({.kind = OpKind::Residual,
-                       .operands = {result.y, bias, {}},
-                       .copies = pass.model.partition.tensor_ranks});
+    pass.builder.emit<ops::Residual>({.x = result.y, .bias = bias}, {},
+                                     {.copies = pass.model.partition.tensor_ranks});
   }
   result.y = sum_tokens(pass, pass.dropped(linear.dropout, result.y));
-  pass.builder.emit(OpKind::Residual, {result.y, {}, residual});
+  pass.builder.emit<ops::Residual>({.x = result.y, .addend = residual});
   return result;
 }
 
@@ -121,10 +124,10 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
       accumulate(pass, transposed ? x : dpart, transposed ? dpart : x, dweight,
                  {.transpose_a = true});
     if (const View dbias = pass.weights.gradient(projection.bias))
-      pass.builder.emit(OpKind::ColumnSum, {dpart, dbias});
+      pass.builder.emit<ops::ColumnSum>({.in = dpart, .total = dbias});
     const View addend = projection.first_output == 0 ? View{} : dx;
-    pass.builder.emit(OpKind::Matmul, {dpart, weight, {}, addend, dx},
-                      MatmulAttrs{.transpose_b = transposed});
+    pass.builder.emit<ops::Matmul>({.a = dpart, .b = weight, .addend = addend, .out = dx},
+                                   {.transpose_b = transposed});
   }
 
   for (std::size_t i = 0; i < linear.loras.size(); ++i) {
@@ -134,8 +137,7 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
     accumulate(pass, dpart, reduced[i], pass.weights.gradient(lora.b),
                {.transpose_a = true, .alpha = lora.scale});
     const View dreduced = pass.builder.activation_like(lora.module + ".dreduced", reduced[i]);
-    pass.builder.emit(OpKind::Matmul, {dpart, b, {}, {}, dreduced},
-                      MatmulAttrs{.alpha = lora.scale});
+    pass.builder.emit<ops::Matmul>({.a = dpart, .b = b, .out = dreduced}, {.alpha = lora.scale});
     lora_reduce_backward(pass, lora, x, pass.inputs.keys, dreduced, dx);
   }
   return linear.partial ? dx : sum_tokens(pass, dx);

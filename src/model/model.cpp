@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "model/parameter_list.h"
+#include "ops/kinds/dropout.h"
 #include "trimtab/error.h"
 
 namespace trimtab {

@@ -7,6 +7,7 @@
 
 #include "model/architecture.h"
 #include "model/parameter.h"
+#include "ops/kinds/dropout.h"
 
 namespace trimtab {
 

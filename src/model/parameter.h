@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/nf4.h"
 #include "ops/op.h"
 
 namespace trimtab {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/model.h"
+#include "ops/kinds/dropout.h"
 #include "program/builder.h"
 
 namespace trimtab {
@@ -50,7 +51,8 @@ struct Pass {
     if (!drops(dropout)) return x;
     const View out =
         builder.activation_like(builder.program().buffer(x.buffer).name + ".dropped", x);
-    builder.emit(OpKind::Dropout, {x, inputs.keys, addend, out}, dropout);
+    builder.emit<ops::Dropout>({.in = x, .keys = inputs.keys, .addend = addend, .out = out},
+                               dropout);
     return out;
   }
 };

@@ -1,5 +1,7 @@
 #include "model/tensor_group.h"
 
+#include "ops/kinds/collectives.h"
+
 namespace trimtab {
 namespace {
 
@@ -13,7 +15,7 @@ View with_rows(Pass& pass, const View& like, const char* suffix, Extent rows) {
 View gather_tokens(Pass& pass, const View& x) {
   if (!pass.model.partition.sequence_parallel) return x;
   const View whole = with_rows(pass, x, ".gathered", pass.inputs.ids.rows);
-  pass.builder.communicate(OpKind::GatherTokens, {x, whole});
+  pass.builder.communicate<ops::GatherTokens>({.share = x, .whole = whole});
   return whole;
 }
 
@@ -25,7 +27,7 @@ View sum_tokens(Pass& pass, const View& term) {
   }
   const View share = with_rows(pass, term, ".share",
                                {term.rows.capacity / partition.tensor_ranks, Symbol::TokenShare});
-  pass.builder.communicate(OpKind::ScatterTokens, {term, share});
+  pass.builder.communicate<ops::ScatterTokens>({.whole = term, .share = share});
   return share;
 }
 

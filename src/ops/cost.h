@@ -12,6 +12,20 @@ struct Contents {
   int64_t pairs = 0;  ///< Of a token and one at or before it in its row.
 };
 
+/// Those contents, in a tensor group whose ranks have a share of the tokens each.
+struct Batch : Contents {
+  int tensor_ranks = 1;
+
+  [[nodiscard]] double rows_of(const View& view) const;
+};
+
+/// What the aten set does on a GPU where the cuda set has one kernel: so many calls, as counted in
+/// src/kernels/aten, on each block of a matrix.
+struct AtenPasses {
+  int calls = 0;
+  View over;
+};
+
 /// What an op has to do, whatever kernel does it.
 struct Work {
   double flops = 0;  ///< Of matrix products; a multiplication and an addition count as two.

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/table.h"
-
 namespace trimtab {
 namespace {
 
@@ -18,23 +16,46 @@ constexpr int64_t kGridLimit = 65535;
 
 }  // namespace
 
-bool flash_takes(const Op& op) {
-  const int64_t dim = std::get<AttentionAttrs>(op.attrs).head_dim;
-  return op.operands[0].dtype != DType::F32 && (dim <= 192 || dim == 256);
+bool flash_takes(const ops::AttentionShape& shape) {
+  const int64_t dim = shape.attrs.head_dim;
+  return shape.q.dtype != DType::F32 && (dim <= 192 || dim == 256);
 }
 
-AttentionPieces::AttentionPieces(const Op& op, bool flash)
-    : op_(&op),
-      flash_(flash),
-      backward_(op.kind == OpKind::AttentionBackward),
-      tokens_(op.operands[0].rows.capacity),
-      longest_row_(std::get<AttentionAttrs>(op.attrs).longest_row) {
-  const auto [q, k, v, row_ends] = operands_of<4>(op);
-  const int64_t head_dim = std::get<AttentionAttrs>(op.attrs).head_dim;
-  dim = round_up(head_dim, kAlignment);
-  group = q.cols / k.cols;
+ops::AttentionShape attention_shape(const Op& op) {
+  return op.is<ops::Attention>() ? ops::AttentionShape::of(op.as<ops::Attention>())
+                                 : ops::AttentionShape::of(op.as<ops::AttentionBackward>());
+}
 
-  const int64_t all = k.cols / head_dim;
+ops::AttentionWorkspace ops::AttentionShape::on_gpu() const {
+  const auto with = [&](bool flash) {
+    const AttentionPieces pieces(*this, flash);
+    AttentionWorkspace needed{{.gpu = pieces.scratch()}};
+    for (const int64_t bytes : pieces.tensors())
+      needed.library_bytes += tensor_bytes(bytes, Device::Cuda);
+    return needed;
+  };
+  const bool flash = flash_takes(*this);
+  AttentionWorkspace needed = with(flash);
+  if (!flash || q.dtype != DType::F16) return needed;
+  // A plan does not know its GPU, and those before sm_80 have fp16 but no flash attention.
+  AttentionWorkspace older = with(false);
+  const auto floats = fields_of(needed.parts);
+  std::ranges::transform(floats, fields_of(older.parts), floats.begin(), std::ranges::max);
+  needed.library_bytes = std::max(needed.library_bytes, older.library_bytes);
+  return needed;
+}
+
+AttentionPieces::AttentionPieces(const ops::AttentionShape& shape, bool flash)
+    : shape_(shape),
+      flash_(flash),
+      backward_(shape.dout),
+      tokens_(shape.q.rows.capacity),
+      longest_row_(shape.attrs.longest_row) {
+  const int64_t head_dim = shape.attrs.head_dim;
+  dim = round_up(head_dim, kAlignment);
+  group = shape.q.cols / shape.k.cols;
+
+  const int64_t all = shape.k.cols / head_dim;
   const int64_t fitting = (flash ? kFlashElements : kEfficientElements) / (tokens_ * group * dim);
   kv_heads = ceil_div(all, ceil_div(all, std::max<int64_t>(1, fitting)));
 
@@ -42,36 +63,36 @@ AttentionPieces::AttentionPieces(const Op& op, bool flash)
   rows = kGridLimit;
   if (flash && backward_) rows = std::max<int64_t>(8, tokens_ / (2 * kQueryBlock));
   if (!flash) rows = std::max<int64_t>(1, 2 * tokens_ / round_up(longest_row_, kQueryBlock));
-  rows = std::min({rows, kGridLimit, row_ends.rows.capacity});
+  rows = std::min({rows, kGridLimit, shape.row_ends.rows.capacity});
 }
 
-std::vector<ScratchPart> AttentionPieces::scratch() const {
-  const auto [q, k, v, row_ends, out, logsumexp, dout] = operands_of<7>(*op_);
+ops::GpuAttentionParts<int64_t> AttentionPieces::scratch() const {
   const int64_t heads = kv_heads * group;
-  const int64_t head_dim = q.cols / logsumexp.cols;
+  const int64_t head_dim = shape_.attrs.head_dim;
   const auto aligned = [&](const View& view) {
     return dim == head_dim && view.offset % kAlignment == 0 && view.stride % kAlignment == 0;
   };
   const auto dense = [&](const View& view) { return aligned(view) && view.stride == heads * dim; };
   const auto copy = [&](bool as_it_is, int64_t count) {
-    return as_it_is ? 0 : tokens_ * count * dim * size_of(q.dtype) / 4;
+    return as_it_is ? 0 : tokens_ * count * dim * size_of(shape_.q.dtype) / 4;
   };
   // Memory-efficient attention needs a key and value head for each query head.
   const bool shared = flash_ || group == 1;
-  std::vector<ScratchPart> parts = {{"starts", row_ends.rows.capacity + 1},
-                                    {"q", copy(aligned(q), heads)},
-                                    {"k", copy(shared && aligned(k), shared ? kv_heads : heads)},
-                                    {"v", copy(shared && aligned(v), shared ? kv_heads : heads)}};
+  ops::GpuAttentionParts<int64_t> parts{
+      .starts = shape_.row_ends.rows.capacity + 1,
+      .q = copy(aligned(shape_.q), heads),
+      .k = copy(shared && aligned(shape_.k), shared ? kv_heads : heads),
+      .v = copy(shared && aligned(shape_.v), shared ? kv_heads : heads)};
   if (!backward_) return parts;
   const int64_t places = flash_ ? tokens_ : rows * round_up(longest_row_, kLogsumexpUnit);
-  parts.insert(parts.end(), {{"out", copy(dense(out), heads)},
-                             {"dout", copy(dense(dout), heads)},
-                             {"logsumexp", heads * places}});
+  parts.out = copy(dense(shape_.out), heads);
+  parts.dout = copy(dense(shape_.dout), heads);
+  parts.logsumexp = heads * places;
   return parts;
 }
 
 std::vector<int64_t> AttentionPieces::tensors() const {
-  const int64_t size = size_of(op_->operands[0].dtype);
+  const int64_t size = size_of(shape_.q.dtype);
   const int64_t heads = kv_heads * group;
   const int64_t q = tokens_ * heads * dim;
   const int64_t k = tokens_ * kv_heads * dim;

@@ -2,29 +2,29 @@
 
 #include <vector>
 
-#include "ops/workspace.h"
+#include "ops/kinds/attention.h"
 
 namespace trimtab {
 
-/// Whether flash attention takes the op's dtype and head size, on every card from sm_80.
-bool flash_takes(const Op& op);
+/// Whether flash attention takes the op's dtype and head size, on every GPU from sm_80.
+bool flash_takes(const ops::AttentionShape& shape);
+
+/// Of an attention op, forward or backward.
+ops::AttentionShape attention_shape(const Op& op);
 
 /// How attention on a GPU is cut into calls of ATen's flash or memory-efficient attention, and what
 /// those need. ATen allocates by the head and, in padding, by the row, so a call takes only so many
 /// of each. docs/gpu-calls.md has the sources.
 class AttentionPieces {
  public:
-  /// The scratch parts.
-  enum Part : std::uint8_t { Starts, Queries, Keys, Values, Out, Dout, Logsumexp };
-
   /// Operands start on multiples of this many elements, and so do their tokens and heads.
   static constexpr int64_t kAlignment = 8;
   /// Memory-efficient attention pads the logsumexp of each row to a multiple of this.
   static constexpr int64_t kLogsumexpUnit = 32;
 
-  AttentionPieces(const Op& op, bool flash);
+  AttentionPieces(const ops::AttentionShape& shape, bool flash);
 
-  [[nodiscard]] std::vector<ScratchPart> scratch() const;
+  [[nodiscard]] ops::GpuAttentionParts<int64_t> scratch() const;
 
   /// The bytes of each tensor that a piece allocates.
   [[nodiscard]] std::vector<int64_t> tensors() const;
@@ -35,7 +35,7 @@ class AttentionPieces {
   int64_t rows;      ///< In a piece, at most.
 
  private:
-  const Op* op_;
+  ops::AttentionShape shape_;
   bool flash_;
   bool backward_;
   int64_t tokens_;

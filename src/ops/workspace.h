@@ -39,8 +39,6 @@ constexpr int64_t logit_stride(int64_t vocabulary) { return round_up(vocabulary,
 
 }  // namespace tile
 
-inline constexpr std::size_t kMostScratch = 10;
-
 /// The part of each op's library bytes on a GPU that ATen keeps between ops: cuBLAS's workspace (32
 /// MiB), the caching allocator's segments for small tensors (12), and its least for large ones
 /// (20).
@@ -57,11 +55,42 @@ struct ScratchPart {
 };
 
 struct Workspace {
-  std::vector<ScratchPart> scratch;  ///< Planned in the arena, in the order the kernel takes them.
+  std::vector<ScratchPart> scratch;  ///< Planned in the arena.
   int64_t library_bytes = 0;         ///< The most that ATen allocates for itself during the op.
 };
 
 /// On a GPU the aten and cuda sets have the same workspace, so that twins can replace each other.
 Workspace workspace_of(const Op& op, const Target& target);
 
+namespace ops {
+
+/// Whether the workspace is that of the aten set.
+constexpr bool is_aten(const Target& target) {
+  return target.device == Device::Cuda || target.kernels == Kernels::Aten;
+}
+
+/// A part of which each thread has a share, on cache lines of its own.
+constexpr int64_t shares(int64_t threads, int64_t floats) { return threads * round_up(floats, 16); }
+
+/// What ATen's allocator gives out for a tensor, at most.
+int64_t tensor_bytes(int64_t bytes, Device device);
+
+/// The rows of `like` that the aten set works on at once, and the same for a flat buffer.
+int64_t block_rows(const View& like, Device device);
+int64_t block_elements(Device device);
+
+/// Room for the aten set's fp32 copies of a block.
+template <class T>
+struct Blocks {
+  T first = part<T>("block");
+  T second = part<T>("block");
+  T third = part<T>("block");
+  T fourth = part<T>("block");
+};
+
+/// So many blocks of the rows of `like`, or of its elements. The cpu set gets none.
+Blocks<int64_t> row_blocks(int count, const View& like, const Target& target);
+Blocks<int64_t> flat_blocks(int count, const View& like, const Target& target);
+
+}  // namespace ops
 }  // namespace trimtab

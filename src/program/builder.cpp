@@ -6,7 +6,11 @@
 #include <utility>
 
 #include "core/text.h"
-#include "ops/table.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/residual.h"
+#include "ops/op.h"
 #include "ops/workspace.h"
 
 namespace trimtab {
@@ -21,7 +25,7 @@ void drop_unused_ops(const Program& program, std::vector<Draft>& drafts) {
   std::ranges::reverse(drafts);
   for (Draft& draft : drafts) {
     Op& op = draft.op;
-    const OpSpec& spec = spec_of(op.kind);
+    const OpSpec& spec = *op.spec;
     bool has_output = false;
     bool has_needed_output = false;
     for (std::size_t i = 0; i < op.operands.size(); ++i) {
@@ -49,19 +53,23 @@ void drop_unused_ops(const Program& program, std::vector<Draft>& drafts) {
 /// Only prefetches may lie between the two, and those touch neither's operands.
 void fuse_residuals(std::vector<Draft>& drafts) {
   for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
-    if (draft->op.kind != OpKind::Residual) continue;
-    const auto norm = std::find_if_not(draft + 1, drafts.end(), std::mem_fn(&Draft::early));
-    if (norm == drafts.end() || norm->op.kind != OpKind::RmsNorm ||
-        norm->op.operands[0] != draft->op.operands[0])
-      continue;
-    norm->op.kind = OpKind::ResidualNorm;
-    norm->op.operands.insert(norm->op.operands.begin() + 1, draft->op.operands.begin() + 1,
-                             draft->op.operands.end());
-    draft->op.operands.clear();
+    if (!draft->op.is<ops::Residual>()) continue;
+    const auto next = std::find_if_not(draft + 1, drafts.end(), std::mem_fn(&Draft::early));
+    if (next == drafts.end() || !next->op.is<ops::RmsNorm>()) continue;
+    const auto sum = draft->op.as<ops::Residual>();
+    const auto norm = next->op.as<ops::RmsNorm>();
+    if (norm.x != sum.x) continue;
+    next->op = make_op<ops::ResidualNorm>({.x = sum.x,
+                                           .bias = sum.bias,
+                                           .addend = sum.addend,
+                                           .weight = norm.weight,
+                                           .y = norm.y,
+                                           .rstd = norm.rstd},
+                                          norm.attrs,
+                                          {.stream = next->op.stream, .copies = next->op.copies});
+    draft->op.spec = nullptr;
   }
-  std::erase_if(drafts, [](const Draft& draft) {
-    return draft.op.kind == OpKind::Residual && draft.op.operands.empty();
-  });
+  std::erase_if(drafts, [](const Draft& draft) { return draft.op.spec == nullptr; });
 }
 
 void add_scratch(Builder& builder, Op& op) {
@@ -69,11 +77,11 @@ void add_scratch(Builder& builder, Op& op) {
   for (const ScratchPart& part : workspace_of(op, program.target_of(op)).scratch) {
     op.scratch.push_back(part.floats == 0 ? View{}
                                           : builder.add_buffer({
-                                                .name = cat(spec_of(op.kind).name, ".", part.name),
+                                                .name = cat(op.spec->name, ".", part.name),
                                                 .width = part.floats,
                                                 .purpose = part.name == "logits" ? Purpose::Logits
                                                                                  : Purpose::Scratch,
-                                                .arena = program.medium(op.operands[0]),
+                                                .arena = program.medium(op.operands.front()),
                                             }));
   }
 }
@@ -81,7 +89,7 @@ void add_scratch(Builder& builder, Op& op) {
 void add_releases(const Program& program, Segment& segment) {
   std::map<int, std::size_t> awaited_at;
   for (std::size_t i = 0; i < segment.ops.size(); ++i) {
-    if (segment.ops[i].kind == OpKind::Await) awaited_at[segment.ops[i].ticket] = i;
+    if (segment.ops[i].is<ops::Await>()) awaited_at[segment.ops[i].ticket] = i;
   }
   std::map<BufferId, std::size_t> last_use;
   for (std::size_t i = 0; i < segment.ops.size(); ++i) {
@@ -98,7 +106,8 @@ void add_releases(const Program& program, Segment& segment) {
   std::vector<Op> ops;
   for (std::size_t i = 0; i < segment.ops.size(); ++i) {
     ops.push_back(std::move(segment.ops[i]));
-    for (const BufferId id : released[i]) ops.push_back({OpKind::Release, {whole(program, id)}});
+    for (const BufferId id : released[i])
+      ops.push_back(make_op<ops::Release>({.buffer = whole(program, id)}));
   }
   segment.ops = std::move(ops);
 }
@@ -132,23 +141,18 @@ void Builder::emit(Op op) {
   drafts_.back().push_back({std::move(op), stretch_});
 }
 
-void Builder::communicate(OpKind kind, std::vector<View> operands, Attrs attrs) {
-  Op op{kind, std::move(operands), std::move(attrs)};
+void Builder::communicate(Op op) {
   op.stream = stream_along(axis_of(op));
   if (program_.ranks_along(axis_of(op)) > 1) emit(std::move(op));
 }
 
 void Builder::all_reduce(const View& sum, Axis axis) {
-  communicate(OpKind::AllReduce, {sum}, ReduceAttrs{axis});
+  communicate(make_op<ops::AllReduce>({.sum = sum}, {axis}));
 }
 
 void Builder::prefetch(Op op) {
   emit(std::move(op));
   drafts_.back().back().early = true;
-}
-
-void Builder::emit(OpKind kind, std::vector<View> operands, Attrs attrs) {
-  emit({kind, std::move(operands), std::move(attrs)});
 }
 
 Program Builder::finish() && {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/definition.h"
 #include "program/overlap.h"
 
 namespace trimtab {
@@ -23,9 +24,17 @@ class Builder {
   /// Starts a segment, and returns its index in the program.
   std::size_t begin_segment(Phase phase, std::string name);
   void emit(Op op);
-  void emit(OpKind kind, std::vector<View> operands, Attrs attrs = {});
+  template <class Kind>
+  void emit(const OperandsOf<Kind>& operands, AttrsOf<Kind> attrs = {},
+            const Placement& placement = {}) {
+    emit(make_op<Kind>(operands, std::move(attrs), placement));
+  }
   /// Emits a collective on the stream of its axis, unless no other rank lies along that.
-  void communicate(OpKind kind, std::vector<View> operands, Attrs attrs = {});
+  void communicate(Op op);
+  template <class Kind>
+  void communicate(const OperandsOf<Kind>& operands) {
+    communicate(make_op<Kind>(operands));
+  }
   void all_reduce(const View& sum, Axis axis);
   /// Emits an op of another stream, to start as early as the stretch before this one.
   void prefetch(Op op);

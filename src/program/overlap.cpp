@@ -5,7 +5,9 @@
 #include <deque>
 #include <limits>
 
-#include "ops/table.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/control.h"
+#include "ops/op.h"
 
 namespace trimtab {
 namespace {
@@ -25,8 +27,8 @@ void hoist_prefetches(std::vector<Draft>& drafts) {
   for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
     if (!draft->early) continue;
     const auto holds_back = [&](const Draft& other) {
-      return other.early || other.stretch < draft->stretch - 1 ||
-             other.op.kind == OpKind::Barrier || conflict(other.op, draft->op);
+      return other.early || other.stretch < draft->stretch - 1 || other.op.is<ops::Barrier>() ||
+             conflict(other.op, draft->op);
     };
     auto place = draft;
     while (place != drafts.begin() && !holds_back(*(place - 1))) --place;
@@ -46,7 +48,7 @@ class Sequence {
     Op& op = draft.op;
     for (std::size_t stream = 0; stream < flights_.size(); ++stream) {
       await_through_last(flights_[stream], [&](const Flight& flight) {
-        return flight.last_stretch < draft.stretch || op.kind == OpKind::Barrier ||
+        return flight.last_stretch < draft.stretch || op.is<ops::Barrier>() ||
                (stream != index_of(op.stream) && conflict(ops_[flight.position], op));
       });
     }
@@ -83,7 +85,7 @@ class Sequence {
     auto count = flights.rend() - std::find_if(flights.rbegin(), flights.rend(), due);
     for (; count > 0; --count, flights.pop_front()) {
       const int ticket = ops_[flights.front().position].ticket;
-      ops_.push_back({.kind = OpKind::Await, .operands = {}, .ticket = ticket});
+      ops_.emplace_back(make_op<ops::Await>({})).ticket = ticket;
     }
   }
 

@@ -1,8 +1,8 @@
 #include "program/printer.h"
 
 #include "core/text.h"
-#include "ops/shapes.h"
-#include "ops/table.h"
+#include "ops/op.h"
+#include "ops/rules.h"
 
 namespace trimtab {
 namespace {
@@ -22,7 +22,7 @@ std::string view_text(const Program& program, const View& view) {
 }  // namespace
 
 std::string to_text(const Program& program, const Op& op) {
-  const OpSpec& spec = spec_of(op.kind);
+  const OpSpec& spec = *op.spec;
   std::string text(spec.name);
   if (op.stream != Stream::Compute) text += op.stream == Stream::Copy ? "@copy" : "@communication";
   if (op.ticket != 0) text += cat(" #", op.ticket);

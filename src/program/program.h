@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace trimtab {
 
@@ -96,13 +96,13 @@ struct Program {
 
   /// Where files are read to and written from, and the training loop's numbers lie. On a CPU that
   /// is the device arena, whose space for activations they then share.
-  [[nodiscard]] Arena doorstep() const {
+  [[nodiscard]] Arena io_arena() const {
     return target.host_reaches_device() ? Arena::Device : Arena::Host;
   }
 
   /// Whether it is the host that does an op's work, whatever the device is.
   [[nodiscard]] bool runs_on_host(const Op& op) const {
-    return spec_of(op.kind).runner == Runner::Host ||
+    return op.spec->runner == Runner::Host ||
            std::ranges::none_of(op.operands, [&](const View& view) {
              return view && medium(view) == Arena::Device;
            });

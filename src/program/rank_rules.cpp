@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "ops/kinds/collectives.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -12,7 +13,7 @@ void RankRules::reject(BufferId id, std::string_view problem) const {
 }
 
 void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight) {
-  if (spec_of(op.kind).runner == Runner::Ranks) check_collective(op, uses, in_flight);
+  if (op.spec->runner == Runner::Ranks) check_collective(op, uses, in_flight);
   for (const Use& use : uses) {
     if (is_shared(program_.buffer(use.view.buffer).arena)) {
       check_shared(use);
@@ -25,7 +26,7 @@ void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight
 void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight) {
   const int ranks = program_.ranks_along(axis_of(op));
   if (ranks == 1) throw InvalidProgram("there is no other rank");
-  if (op.kind == OpKind::Barrier) {
+  if (op.is<ops::Barrier>()) {
     if (op.stream != Stream::Compute || in_flight)
       throw InvalidProgram("it must run on the compute stream, with nothing in flight");
     after_barrier_ = true;
@@ -39,7 +40,7 @@ void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, boo
     const View& view = use.view;
     const bool cut = view.parts != 1 && (view.axis == axis_of(op) || axis_of(op) == Axis::World);
     const bool of_tokens = view.rows.symbol == Symbol::TokenShare;
-    if ((cut && (view.parts != ranks || op.kind == OpKind::AllReduce)) ||
+    if ((cut && (view.parts != ranks || op.is<ops::AllReduce>())) ||
         (of_tokens && !std::ranges::all_of(op.operands, [&](const View& other) {
            return other == view || other.rows.capacity == view.rows.capacity * ranks;
          })))

@@ -26,7 +26,7 @@ bool contains(const std::map<int64_t, int64_t>& intervals, int64_t begin, int64_
 std::vector<Use> uses_of(const Op& op) {
   std::vector<Use> uses;
   for (std::size_t i = 0; i < op.operands.size(); ++i) {
-    if (op.operands[i]) uses.push_back({op.operands[i], spec_of(op.kind).operands[i].access});
+    if (op.operands[i]) uses.push_back({op.operands[i], op.spec->operands[i].access});
   }
   for (const View& view : op.scratch) {
     if (view) uses.push_back({view, Access::Write});

@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace trimtab {
 

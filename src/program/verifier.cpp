@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "core/text.h"
-#include "ops/table.h"
+#include "ops/kinds/control.h"
+#include "ops/op.h"
 #include "ops/workspace.h"
 #include "program/rank_rules.h"
 #include "program/uses.h"
@@ -44,7 +45,7 @@ class Verifier {
       } catch (const InvalidProgram& error) {
         const std::string place =
             position < segment.ops.size()
-                ? cat(", op ", position, " (", spec_of(segment.ops[position].kind).name, ")")
+                ? cat(", op ", position, " (", segment.ops[position].spec->name, ")")
                 : "";
         throw InvalidProgram(
             cat(name_of(segment.phase), ".", segment.name, place, ": ", error.what()));
@@ -78,7 +79,7 @@ class Verifier {
     }
     check_media(op, uses);
     ranks_.check(op, uses, !in_flight_.empty());
-    if (op.kind == OpKind::Release) release(op.operands[0].buffer);
+    if (op.is<ops::Release>()) release(op.as<ops::Release>().buffer.buffer);
     track_flight(op, uses);
   }
 
@@ -122,7 +123,7 @@ class Verifier {
 
   /// A CPU can reach every arena, so without this rule a missing copy would show only on a GPU.
   void check_media(const Op& op, const std::vector<Use>& uses) const {
-    const Runner runner = spec_of(op.kind).runner;
+    const Runner runner = op.spec->runner;
     if (runner == Runner::Executor) return;
     const auto on_disk = [&](const Use& use) { return program_.medium(use.view) == Arena::Disk; };
     for (const Use& use : uses) {
@@ -181,7 +182,7 @@ class Verifier {
   }
 
   void track_flight(const Op& op, const std::vector<Use>& uses) {
-    if (op.kind == OpKind::Await) {
+    if (op.is<ops::Await>()) {
       if (in_flight_.erase(op.ticket) == 0) {
         throw InvalidProgram(cat("ticket ", op.ticket, " is not in flight"));
       }

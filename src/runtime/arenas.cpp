@@ -4,9 +4,9 @@
 #include <filesystem>
 
 #include "core/text.h"
-#include "kernels/card.h"
+#include "kernels/gpu.h"
 #include "runtime/arena.h"
-#include "runtime/card_memory.h"
+#include "runtime/gpu_memory.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -51,9 +51,9 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
     const int64_t bytes = plan.arena_bytes(arena);
     const std::size_t i = index_of(arena);
     if (bytes == 0) continue;
-    memory_[i] = on_gpu && arena == Arena::Device ? card::allocate(bytes)
+    memory_[i] = on_gpu && arena == Arena::Device ? gpu::allocate(bytes)
                                                   : map_memory(bytes, files_[i].get());
-    if (on_gpu && arena != Arena::Device) pins_[i] = card::pin(memory_[i].get(), bytes);
+    if (on_gpu && arena != Arena::Device) pins_[i] = gpu::pin(memory_[i].get(), bytes);
   }
   if (on_gpu) reserve_library_memory(plan.phases.front().library_bytes);
 }
@@ -102,7 +102,7 @@ void Arenas::copy(const View& from, const View& to, const Sizes& sizes, void* st
              in.device == Device::Cpu && out.device == Device::Cpu) {
     std::memcpy(out.data, in.data, static_cast<std::size_t>(bytes));
   } else if (bytes > 0) {
-    card::copy(out.data, in.data, bytes, stream);
+    gpu::copy(out.data, in.data, bytes, stream);
   }
 }
 
@@ -112,7 +112,7 @@ void Arenas::poison(BufferId buffer, void* stream) const {
   const Matrix all = bind(view, {});
   const int64_t bytes = program_.buffer(buffer).bytes();
   if (all.device == Device::Cuda) {
-    card::fill(all.data, 0xFF, bytes, stream);
+    gpu::fill(all.data, 0xFF, bytes, stream);
   } else {
     std::memset(all.data, 0xFF, static_cast<std::size_t>(bytes));
   }

@@ -21,7 +21,7 @@ void guarded(const char* name, const Body& body) {
   try {
     body();
   } catch (const std::exception& error) {
-    refuse_full_card(error.what());
+    refuse_full_gpu(error.what());
     throw CommunicationError(cat(name, " failed: ", cause_of(error.what())));
   }
 }

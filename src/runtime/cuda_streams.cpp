@@ -14,11 +14,11 @@ namespace trimtab {
 namespace {
 
 std::array<c10::Stream, kStreams> make_streams() {
-  const c10::impl::VirtualGuardImpl cards(c10::kCUDA);
-  const c10::Device card = cards.getDevice();
+  const c10::impl::VirtualGuardImpl gpus(c10::kCUDA);
+  const c10::Device gpu = gpus.getDevice();
   // With priority, a collective's few blocks do not wait for all of a matmul's.
-  return {cards.getStream(card), cards.getStreamFromGlobalPool(card, /*isHighPriority=*/true),
-          cards.getStreamFromGlobalPool(card)};
+  return {gpus.getStream(gpu), gpus.getStreamFromGlobalPool(gpu, /*isHighPriority=*/true),
+          gpus.getStreamFromGlobalPool(gpu)};
 }
 
 class CudaStreams final : public Streams {
@@ -63,7 +63,7 @@ class CudaStreams final : public Streams {
     if (failure_) std::rethrow_exception(failure_);
   }
 
-  /// It is the card that waits, so it is timed there.
+  /// It is the GPU that waits, so it is timed there.
   void mark_waiting() override {
     if (marked_ == marks_.size()) marks_.emplace_back(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
     marks_[marked_++].record(streams_[index_of(Stream::Compute)]);

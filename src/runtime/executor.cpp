@@ -7,9 +7,11 @@
 #include <utility>
 
 #include "core/text.h"
-#include "kernels/card.h"
+#include "kernels/gpu.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
 #include "runtime/library_errors.h"
-#include "runtime/own_cut.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -18,14 +20,14 @@ namespace {
 /// Tickets count from 1, and each names the event of its op's end.
 constexpr int kComputeSoFar = 0;
 
-Seat checked(Seat seat, const Program& program) {
+RankResources checked(RankResources resources, const Program& program) {
   for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue}) {
     const int planned = program.ranks_along(axis);
-    const int ranks = seat.along(axis) == nullptr ? 1 : seat.along(axis)->ranks();
+    const int ranks = resources.along(axis) == nullptr ? 1 : resources.along(axis)->ranks();
     if (ranks != planned)
       throw InputError(cat("the job is planned for ", planned, " ranks, but runs on ", ranks));
   }
-  return seat;
+  return resources;
 }
 
 /// While it lives, the calling thread's kernels run on that many threads.
@@ -42,17 +44,17 @@ class Threads {
 
 }  // namespace
 
-Executor::Executor(const Program& program, const MemoryPlan& plan, const KernelSet& kernels,
-                   bool poison, const Seat& seat)
+Executor::Executor(const Program& program, const MemoryPlan& plan, KernelSet kernels, bool poison,
+                   const RankResources& resources)
     : program_(program),
-      kernels_(kernels),
+      kernels_(std::move(kernels)),
       host_kernels_(cpu_kernel_sets().front()),
       poison_(poison),
-      seat_(checked(seat, program)),
-      arenas_(program, plan, seat.rank(), seat.files) {
+      resources_(checked(resources, program)),
+      arenas_(program, plan, resources.rank(), resources.files) {
   Streams::Runner runner = [this](const Op& op, void* stream) { execute(op, stream); };
-  if (seat.make_streams) {
-    streams_ = seat.make_streams(std::move(runner));
+  if (resources.make_streams) {
+    streams_ = resources.make_streams(std::move(runner));
   } else if (program.target.device == Device::Cuda) {
     streams_ = cuda_streams(std::move(runner));
   } else {
@@ -70,13 +72,13 @@ void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& s
     poison_dead_buffers(phase);
   try {
     for (const Op& op : program_.segments[segment].ops) {
-      if (op.kind != OpKind::Release || poison_) issue(op, host);
+      if (!op.is<ops::Release>() || poison_) issue(op, host);
     }
     synchronize();
   } catch (const OutOfMemory&) {
     throw;
   } catch (const std::exception& error) {
-    refuse_full_card(error.what());
+    refuse_full_gpu(error.what());
     throw;
   }
 }
@@ -101,7 +103,7 @@ void Executor::timed(const Op& op, bool on_host, const Body& body) const {
 
 void Executor::issue(const Op& op, HostOps host) {
   const bool on_host = program_.runs_on_host(op);
-  const Runner runner = spec_of(op.kind).runner;
+  const Runner runner = op.spec->runner;
   if (op.stream != Stream::Compute) {
     streams_->record(Stream::Compute, kComputeSoFar);
     streams_->wait(op.stream, kComputeSoFar);
@@ -111,13 +113,13 @@ void Executor::issue(const Op& op, HostOps host) {
   }
   // On this thread, unlike one of the driver's, work has all the cores and may talk to other ranks.
   const bool here = on_host && runner != Runner::Executor;
-  const bool waits = op.kind == OpKind::Await || runner == Runner::Ranks;
+  const bool waits = op.is<ops::Await>() || runner == Runner::Ranks;
   if (here) synchronize();
   if (waits) streams_->mark_waiting();
-  if (op.kind == OpKind::Await) {
+  if (op.is<ops::Await>()) {
     timed(op, /*on_host=*/false, [&] { streams_->wait(Stream::Compute, op.ticket); });
   } else if (runner == Runner::Host) {
-    timed(op, on_host, [&] { host(bind(op)); });
+    timed(op, on_host, [&] { host(call_of(op)); });
   } else if (here) {
     execute(op, nullptr);
   } else {
@@ -131,67 +133,60 @@ void Executor::synchronize() {
   if (!std::exchange(idle_, true)) streams_->synchronize();
 }
 
-Call Executor::bind(const Op& op, void* stream) const {
-  Call call{.op = op, .scalars = scalars_, .threads = program_.target.threads, .stream = stream};
-  for (std::size_t i = 0; i < op.operands.size(); ++i)
-    call.matrices[i] = arenas_.bind(op.operands[i], sizes_);
-  for (std::size_t i = 0; i < op.scratch.size(); ++i) {
-    const Matrix part = arenas_.bind(op.scratch[i], sizes_);
-    call.scratch[i] = {part.row<float>(0), op.scratch[i].span(), part.device};
-  }
-  return call;
+Call Executor::call_of(const Op& op, void* stream) const {
+  return {op, *this, scalars_, program_.target.threads, stream};
 }
 
 void Executor::execute(const Op& op, void* stream) const {
-  const Runner runner = spec_of(op.kind).runner;
-  if (op.kind == OpKind::Release) {
-    arenas_.poison(op.operands[0].buffer, stream);
+  const Runner runner = op.spec->runner;
+  if (op.is<ops::Release>()) {
+    arenas_.poison(op.as<ops::Release>().buffer.buffer, stream);
     return;
   }
   timed(op, program_.runs_on_host(op), [&] {
     if (runner == Runner::Arenas) {
-      arenas_.copy(op.operands[0], op.operands[1], sizes_, stream);
+      const auto copy = op.as<ops::Copy>();
+      arenas_.copy(copy.in, copy.out, sizes_, stream);
     } else if (runner == Runner::Ranks) {
-      communicate(bind(op, stream));
+      communicate(call_of(op, stream));
     } else {
-      compute(bind(op, stream));
+      compute(call_of(op, stream));
     }
   });
 }
 
-void Executor::compute(const Call& call) const {
+void Executor::compute(Call call) const {
   const Op& op = call.op;
-  const int index = program_.mesh.tensor_index(seat_.rank());
+  const int index = program_.mesh.tensor_index(resources_.rank());
   if (index % op.copies != 0) return;
-  const Kernel kernel = (program_.runs_on_host(op) ? host_kernels_ : kernels_)[op.kind];
   // Beside a GPU the cores are idle, but for the one that drives it. On a CPU they are compute's.
   std::optional<Threads> threads;
   if (op.stream != Stream::Compute && !program_.target.host_reaches_device())
     threads.emplace(std::max(1, program_.target.threads - 1));
-  if (op.cut == 0) {
-    kernel(call);
-  } else {
-    run_on_cut(kernel, call, Cut::of(op.cut, program_.mesh.tensor_ranks, index));
-  }
+  if (op.cut != 0) call.cut = Cut::of(op.cut, program_.mesh.tensor_ranks, index);
+  (program_.runs_on_host(op) ? host_kernels_ : kernels_).run(call);
 }
 
 void Executor::communicate(const Call& call) const {
-  const Communicator& ranks = *seat_.along(axis_of(call.op));
-  const auto [first, second] = call.operands<2>();
-  switch (call.op.kind) {
-    case OpKind::AllGather:
-    case OpKind::GatherTokens:
-      ranks.all_gather(first, second);
-      break;
-    case OpKind::ReduceScatter:
-    case OpKind::ScatterTokens:
-      ranks.reduce_scatter(first, second, call.scratch[0]);
-      break;
-    case OpKind::AllReduce:
-      ranks.all_reduce(first);
-      break;
-    default:
-      ranks.barrier();
+  const Op& op = call.op;
+  const Communicator& ranks = *resources_.along(axis_of(op));
+  if (op.is<ops::AllGather>()) {
+    const auto gather = call.as<ops::AllGather>();
+    ranks.all_gather(gather.part, gather.whole);
+  } else if (op.is<ops::GatherTokens>()) {
+    const auto gather = call.as<ops::GatherTokens>();
+    ranks.all_gather(gather.share, gather.whole);
+  } else if (op.is<ops::ReduceScatter>()) {
+    const auto scatter = call.as<ops::ReduceScatter>();
+    ranks.reduce_scatter(scatter.whole, scatter.part, scatter.scratch.received);
+  } else if (op.is<ops::ScatterTokens>()) {
+    const auto scatter = call.as<ops::ScatterTokens>();
+    ranks.reduce_scatter(scatter.whole, scatter.share, scatter.scratch.received);
+  } else if (op.is<ops::AllReduce>()) {
+    ranks.all_reduce(call.as<ops::AllReduce>().sum);
+  } else {
+    op.require_kind(ops::Barrier::kName);
+    ranks.barrier();
   }
 }
 

@@ -15,7 +15,7 @@ namespace trimtab {
 using HostOps = c10::function_ref<void(const Call&)>;
 
 /// What a process brings to a program. One rank without offload to disk needs none of it.
-struct Seat {
+struct RankResources {
   /// By axis; none for one along which there is no other rank.
   std::array<const Communicator*, kAxes> communicators{};
   ArenaFiles files;
@@ -29,11 +29,11 @@ struct Seat {
 };
 
 /// Owns the arenas and the streams, and runs a program's segments. It allocates nothing after that.
-class Executor {
+class Executor : Binder {
  public:
   /// With `poison`, every byte of memory that holds no live value is kept at 0xFF.
-  Executor(const Program& program, const MemoryPlan& plan, const KernelSet& kernels, bool poison,
-           const Seat& seat = {});
+  Executor(const Program& program, const MemoryPlan& plan, KernelSet kernels, bool poison,
+           const RankResources& resources = {});
 
   /// Returns when all of the segment has run. Until then it waits for the device only before an op
   /// of the compute stream that runs on the host, of which a micro-batch has none after its feeds.
@@ -51,17 +51,18 @@ class Executor {
   void synchronize();
   template <class Body>
   void timed(const Op& op, bool on_host, const Body& body) const;
-  [[nodiscard]] Call bind(const Op& op, void* stream = nullptr) const;
+  [[nodiscard]] Matrix bind(const View& view) const final { return arenas_.bind(view, sizes_); }
+  [[nodiscard]] Call call_of(const Op& op, void* stream = nullptr) const;
   /// For an op of any stream that needs only the arenas and the other ranks.
   void execute(const Op& op, void* stream) const;
-  void compute(const Call& call) const;
+  void compute(Call call) const;
   void communicate(const Call& call) const;
 
   const Program& program_;
   KernelSet kernels_;
   KernelSet host_kernels_;
   bool poison_;
-  Seat seat_;
+  RankResources resources_;
   Arenas arenas_;
   Sizes sizes_;
   StepScalars scalars_;

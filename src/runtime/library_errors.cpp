@@ -30,7 +30,7 @@ std::string cause_of(std::string_view message) {
   return line;
 }
 
-void refuse_full_card(std::string_view message) {
+void refuse_full_gpu(std::string_view message) {
   const std::string cause = cause_of(message);
   if ((has_any(cause, {"CUDA", "Cuda"}) && has_any(cause, {"out of memory"})) ||
       has_any(cause,

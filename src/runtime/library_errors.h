@@ -12,6 +12,6 @@ namespace trimtab {
 std::string cause_of(std::string_view message);
 
 /// Throws OutOfMemory, with the remedy, if the message says that a GPU's memory ran out.
-void refuse_full_card(std::string_view message);
+void refuse_full_gpu(std::string_view message);
 
 }  // namespace trimtab

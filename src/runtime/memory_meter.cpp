@@ -8,10 +8,11 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/card.h"
+#include "kernels/gpu.h"
 #include "kernels/kernel_set.h"
+#include "ops/kinds/matmul.h"
 #include "runtime/arena.h"
-#include "runtime/card_memory.h"
+#include "runtime/gpu_memory.h"
 #include "runtime/streams.h"
 #include "trimtab/error.h"
 
@@ -34,9 +35,9 @@ Resident resident_memory() {
 
 void warm_up(const Target& target) {
   if (target.device == Device::Cuda) {
-    prepare_card();
+    prepare_gpu();
     cuda_streams({});  // the first of them makes torch create its whole pool
-    card::release_cache();
+    gpu::release_cache();
     return;
   }
   const KernelSet kernels = kernels_for(target);
@@ -58,15 +59,14 @@ void warm_up(const Target& target) {
   for (const MatmulAttrs attrs : {MatmulAttrs{}, {.transpose_a = true}, {.transpose_b = true}}) {
     const Matrix a = attrs.transpose_a ? in.matrix(kGemmK, kGemmM) : in.matrix(kGemmM, kGemmK);
     const Matrix b = attrs.transpose_b ? in.matrix(kGemmN, kGemmK) : in.matrix(kGemmK, kGemmN);
-    kernels[OpKind::Matmul](
-        {Op{OpKind::Matmul, {}, attrs}, {}, target.threads, {a, b, {}, {}, out}});
+    kernels.get<ops::Matmul>()({{.a = a, .b = b, .out = out}, {.threads = target.threads}, attrs});
   }
 }
 
 void MemoryMeter::record(Phase phase) {
   int64_t& peak = peaks_[index_of(phase)];
   if (device_ == Device::Cuda) {
-    peak = std::max(peak, card::usage().peak);
+    peak = std::max(peak, gpu::usage().peak);
     return;
   }
   const Resident resident = resident_memory();

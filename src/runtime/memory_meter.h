@@ -19,7 +19,7 @@ Resident resident_memory();
 /// outside the arenas can be measured before any arena exists.
 void warm_up(const Target& target);
 
-/// The highest resident memory seen in each phase, or on a GPU the most that was used of the card.
+/// The highest resident memory seen in each phase, or on a GPU the most that was used of the GPU.
 ///
 /// The kernel keeps one high-water mark for the process. Resetting it would falsify what tools
 /// outside read, so a phase gets the mark if it raised it, and otherwise the reading at its end.

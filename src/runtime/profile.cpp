@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "ops/kinds/matmul.h"
 
 namespace trimtab {
 namespace {
@@ -22,11 +23,11 @@ std::string shape_of(const View& view, bool transposed) {
 
 OpTotal total_for(const Op& op) {
   constexpr const char* kStreams[] = {"compute", "communication", "copy"};
-  OpTotal total{.op = std::string(spec_of(op.kind).name), .stream = kStreams[index_of(op.stream)]};
-  if (op.kind == OpKind::Matmul) {
-    const auto& attrs = std::get<MatmulAttrs>(op.attrs);
-    total.shape = cat(shape_of(op.operands[0], attrs.transpose_a), " ",
-                      shape_of(op.operands[1], attrs.transpose_b));
+  OpTotal total{.op = std::string(op.spec->name), .stream = kStreams[index_of(op.stream)]};
+  if (op.is<ops::Matmul>()) {
+    const auto matmul = op.as<ops::Matmul>();
+    total.shape = cat(shape_of(matmul.a, matmul.attrs.transpose_a), " ",
+                      shape_of(matmul.b, matmul.attrs.transpose_b));
   }
   return total;
 }
@@ -34,21 +35,21 @@ OpTotal total_for(const Op& op) {
 }  // namespace
 
 /// An event for each mark, and one for the segment's start.
-class Profile::CardClock {
+class Profile::GpuClock {
  public:
-  explicit CardClock(std::size_t marks) {
+  explicit GpuClock(std::size_t marks) {
     while (events_.size() <= marks)
       events_.emplace_back(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
   }
 
   void start() { record(events_.size() - 1); }
-  void record(std::size_t mark) { events_[mark].record(cards_.getStream(cards_.getDevice())); }
+  void record(std::size_t mark) { events_[mark].record(gpus_.getStream(gpus_.getDevice())); }
   [[nodiscard]] double since_start(std::size_t mark) const {
     return events_.back().elapsedTime(events_[mark]) / 1000;
   }
 
  private:
-  c10::impl::VirtualGuardImpl cards_{c10::kCUDA};
+  c10::impl::VirtualGuardImpl gpus_{c10::kCUDA};
   std::deque<c10::Event> events_;
 };
 
@@ -71,7 +72,7 @@ Profile::Profile(const Program& program, int rank, std::size_t most_spans)
       indices.push_back(static_cast<std::uint32_t>(found->second));
     }
   }
-  if (program.target.device == Device::Cuda) card_ = std::make_unique<CardClock>(marks_.size());
+  if (program.target.device == Device::Cuda) gpu_ = std::make_unique<GpuClock>(marks_.size());
 }
 
 Profile::~Profile() = default;
@@ -94,18 +95,18 @@ void Profile::begin_step(int64_t step) {
 void Profile::begin_segment(std::size_t segment) {
   segment_ = segment;
   segment_start_ = clock_.seconds();
-  if (card_) card_->start();
+  if (gpu_) gpu_->start();
 }
 
-void Profile::mark(const Op& op, std::size_t side, bool on_card) {
+void Profile::mark(const Op& op, std::size_t side, bool on_gpu) {
   const std::size_t index = 2 * index_of(&op - program_.segments[segment_].ops.data()) + side;
-  if (on_card) card_->record(index);
-  marks_[index] = {on_card ? Mark::kCard : Mark::kHost, clock_.seconds()};
+  if (on_gpu) gpu_->record(index);
+  marks_[index] = {on_gpu ? Mark::kGpu : Mark::kHost, clock_.seconds()};
 }
 
 double Profile::take(std::size_t mark) {
   const auto [source, seconds] = std::exchange(marks_[mark], {});
-  return source == Mark::kCard ? segment_start_ + card_->since_start(mark) : seconds;
+  return source == Mark::kGpu ? segment_start_ + gpu_->since_start(mark) : seconds;
 }
 
 void Profile::end_segment(const Contents& contents) {
@@ -149,7 +150,7 @@ TraceSpan Profile::span(std::size_t index) const {
     const Op& op = segment.ops[index_of(record.op)];
     span.what = total_for(op);
     for (std::size_t i = op.operands.size(); i-- > 0;) {
-      if (op.operands[i] && writes(spec_of(op.kind).operands[i].access))
+      if (op.operands[i] && writes(op.spec->operands[i].access))
         span.buffer = program_.buffer(op.operands[i].buffer).name;
     }
   }

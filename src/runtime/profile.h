@@ -46,13 +46,13 @@ class Profile {
   void begin_segment(std::size_t segment);
   void end_segment(const Contents& contents);
 
-  /// Does an op's work and times it, on any thread. Work that is only started `on_card` is timed
+  /// Does an op's work and times it, on any thread. Work that is only started `on_gpu` is timed
   /// there, by events on the thread's current stream.
   template <class Body>
-  void time(const Op& op, bool on_card, const Body& body) {
-    mark(op, 0, on_card);
+  void time(const Op& op, bool on_gpu, const Body& body) {
+    mark(op, 0, on_gpu);
     body();
-    mark(op, 1, on_card);
+    mark(op, 1, on_gpu);
   }
 
   /// When the profile started, in seconds since 1970: what the traces of ranks are aligned by.
@@ -66,10 +66,10 @@ class Profile {
   [[nodiscard]] bool trace_is_cut() const { return cut_; }
 
  private:
-  class CardClock;
+  class GpuClock;
   /// When an op started or ended in the present segment.
   struct Mark {
-    enum Source : std::uint8_t { kNone, kHost, kCard } source = kNone;
+    enum Source : std::uint8_t { kNone, kHost, kGpu } source = kNone;
     double seconds = 0;
   };
   struct Record {
@@ -81,7 +81,7 @@ class Profile {
     Work work;
   };
 
-  void mark(const Op& op, std::size_t side, bool on_card);
+  void mark(const Op& op, std::size_t side, bool on_gpu);
   double take(std::size_t mark);
   void trace(const Record& record);
 
@@ -89,7 +89,7 @@ class Profile {
   int rank_;
   Stopwatch clock_;
   double origin_;
-  std::unique_ptr<CardClock> card_;
+  std::unique_ptr<GpuClock> gpu_;
   std::vector<OpTotal> totals_;
   std::vector<std::vector<std::uint32_t>> total_of_;  ///< By segment and op.
   std::vector<Mark> marks_;

@@ -51,7 +51,7 @@ class Streams {
 /// while it runs this program.
 std::unique_ptr<Streams> thread_streams(const Program& program, Streams::Runner runner);
 
-/// On the thread's current card. Compute is ATen's current stream there.
+/// On the thread's current GPU. Compute is ATen's current stream there.
 std::unique_ptr<Streams> cuda_streams(Streams::Runner runner);
 
 /// Stands in for a GPU in tests. Nothing runs until the caller synchronizes, and then in an order

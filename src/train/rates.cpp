@@ -7,9 +7,13 @@
 #include "core/stopwatch.h"
 #include "memory/planner.h"
 #include "ops/cost.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/zero.h"
 #include "program/builder.h"
-#include "runtime/card_memory.h"
 #include "runtime/executor.h"
+#include "runtime/gpu_memory.h"
 
 namespace trimtab {
 namespace {
@@ -27,7 +31,7 @@ Program trials(const Target& target, DType dtype) {
   const auto zeros = [&](DType of, int64_t rows, int64_t cols, Arena arena = Arena::Device) {
     const View flat = builder.add_buffer(
         {.name = "zeros", .dtype = of, .width = rows * cols, .scope = Scope::Run, .arena = arena});
-    builder.emit(OpKind::Zero, {flat});
+    builder.emit<ops::Zero>({.out = flat});
     return flat.piece(0, rows, cols);
   };
   const View weight = zeros(dtype, side, side);
@@ -39,17 +43,17 @@ Program trials(const Target& target, DType dtype) {
 
   for (const int64_t rows : {tokens, int64_t{8}}) {
     builder.begin_segment(Phase::Train, "matmul");
-    builder.emit(OpKind::Matmul,
-                 {in.piece(0, rows, side), weight, {}, {}, out.piece(0, rows, side)},
-                 MatmulAttrs{.transpose_b = true});
+    builder.emit<ops::Matmul>(
+        {.a = in.piece(0, rows, side), .b = weight, .out = out.piece(0, rows, side)},
+        {.transpose_b = true});
   }
   builder.begin_segment(Phase::Train, "sum");
-  builder.emit(OpKind::Add, {term, total});
+  builder.emit<ops::Add>({.in = term, .total = total});
   builder.begin_segment(Phase::Train, "copy");
-  builder.emit(OpKind::Copy, {offloaded, term});
+  builder.emit<ops::Copy>({.in = offloaded, .out = term});
   builder.begin_segment(Phase::Train, "launches");
   for (int i = 0; i < kLaunches; ++i)
-    builder.emit(OpKind::Add, {term.piece(0, 1, 64), total.piece(0, 1, 64)});
+    builder.emit<ops::Add>({.in = term.piece(0, 1, 64), .total = total.piece(0, 1, 64)});
   return std::move(builder).finish();
 }
 
@@ -75,7 +79,7 @@ Hardware measure_rates(const Target& target, DType dtype, Hardware assumed) {
   const Program program = trials(target, dtype);
   const std::array<double, kTrials> seconds = best_seconds(program);
   const auto work = [&](Trial trial) { return work_of(program.segments[trial].ops[0], {}, 1); };
-  if (target.device == Device::Cuda) card::release_cache();
+  if (target.device == Device::Cuda) gpu::release_cache();
 
   // Both matmuls pass over the same weight, so their difference is arithmetic alone.
   const double difference = std::max(seconds[Wide] - seconds[Thin], seconds[Wide] / 2);

@@ -5,7 +5,7 @@
 
 #include "core/stopwatch.h"
 #include "core/text.h"
-#include "kernels/check/check.h"
+#include "ops/kinds/host.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -20,31 +20,25 @@ RowCost row_cost(const Architecture& a) {
 
 bool meets_along_data_axis(const Segment& segment) {
   return std::ranges::any_of(segment.ops, [](const Op& op) {
-    return spec_of(op.kind).runner == Runner::Ranks && axis_of(op) == Axis::Data;
+    return op.spec->runner == Runner::Ranks && axis_of(op) == Axis::Data;
   });
 }
 
 KernelSet kernels_of(const Job& job, const RunSettings& settings) {
   KernelSet set = kernels_for(job.settings.target);
-  std::vector<KernelCheck> failed;
-  for (std::size_t i = 0; i < kOpKinds; ++i) {
-    const OpSpec& spec = spec_of(static_cast<OpKind>(i));
-    if (std::ranges::count(settings.unfused, spec.name) > 0)
-      failed.push_back({.kind = spec.kind, .problem = "it is named as unfused"});
-  }
-  replace_failed_kernels(set, failed);
+  for (const std::string& op : settings.unfused) set.unfuse(op);
   return set;
 }
 
 }  // namespace
 
 Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-                 const Seat& seat, const Checkpoint* resumed)
+                 const RankResources& resources, const Checkpoint* resumed)
     : job_(job),
       settings_(settings),
-      seat_(seat),
+      resources_(resources),
       meter_(job.settings.target.device),
-      executor_(job.program, job.plan, kernels_of(job, settings), settings.poison, seat),
+      executor_(job.program, job.plan, kernels_of(job, settings), settings.poison, resources),
       dealer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
               row_cost(job.model.architecture)},
       batch_(job.choices.micro_batch_tokens, job.model.partition.token_multiple()),
@@ -62,11 +56,12 @@ double Session::run(std::size_t segment) {
       job_.program.segments[segment].phase == Phase::Train ? profile_.get() : nullptr;
   if (profile != nullptr) profile->begin_segment(segment);
   const auto host = [this](const Call& call) {
-    if (call.op.kind == OpKind::Feed) {
-      std::ranges::copy(batch_[call.attrs<FeedAttrs>().input],
-                        call.matrices[0].row<std::int32_t>(0));
+    if (call.op.is<ops::Feed>()) {
+      const auto feed = call.as<ops::Feed>();
+      std::ranges::copy(batch_[feed.attrs.input], feed.out.row<std::int32_t>(0));
     } else {
-      results_[index_of(call.attrs<FetchAttrs>().result)] = *call.matrices[0].row<double>(0);
+      const auto fetch = call.as<ops::Fetch>();
+      results_[index_of(fetch.attrs.result)] = *fetch.value.row<double>(0);
     }
   };
   executor_.run(segment, sizes, scalars_, host, profile);
@@ -79,7 +74,7 @@ double Session::run(std::size_t segment) {
 }
 
 Profile& Session::start_profile(std::size_t most_spans) {
-  profile_ = std::make_unique<Profile>(job_.program, seat_.rank(), most_spans);
+  profile_ = std::make_unique<Profile>(job_.program, resources_.rank(), most_spans);
   return *profile_;
 }
 
@@ -89,7 +84,7 @@ double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
     throw InputError(cat("a row has ", file.longest(), " tokens, but the job was planned for ",
                          job_.settings.longest_row));
   }
-  const int index = job_.program.mesh.data_index(seat_.rank());
+  const int index = job_.program.mesh.data_index(resources_.rank());
   std::vector<RowList> hand = meets_along_data_axis(job_.program.segments[segment])
                                   ? dealer_.deal_in_rounds(file, rows, index)
                                   : dealer_.deal(file, rows, index);
@@ -160,11 +155,12 @@ double Session::loss_sum(const RowFile& file, const RowList& rows) {
 }
 
 void Session::barrier() const {
-  if (seat_.along(Axis::World) != nullptr) seat_.along(Axis::World)->barrier();
+  if (resources_.along(Axis::World) != nullptr) resources_.along(Axis::World)->barrier();
 }
 
 bool Session::on_any_rank(bool holds) const {
-  return seat_.along(Axis::World) == nullptr ? holds : seat_.along(Axis::World)->any(holds);
+  return resources_.along(Axis::World) == nullptr ? holds
+                                                  : resources_.along(Axis::World)->any(holds);
 }
 
 }  // namespace trimtab

@@ -39,7 +39,7 @@ class Session {
   /// Allocates the arenas and loads the weights, or goes on from where `resumed` was saved. `job`
   /// and the communicator must outlive it.
   Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-          const Seat& seat = {}, const Checkpoint* resumed = nullptr);
+          const RankResources& resources = {}, const Checkpoint* resumed = nullptr);
 
   /// Loads again: what trains from the checkpoint, if one is given. If any rank finds it damaged,
   /// all throw DamagedCheckpoint, and the state is of no use until a load has succeeded.
@@ -84,7 +84,7 @@ class Session {
 
   const Job& job_;
   RunSettings settings_;
-  Seat seat_;
+  RankResources resources_;
   MemoryMeter meter_;
   std::unique_ptr<Profile> profile_;  ///< Before the executor, whose streams write to it.
   Executor executor_;

@@ -2,6 +2,7 @@
 
 #include "checkpoint/stager.h"
 #include "core/text.h"
+#include "ops/kinds/host.h"
 #include "train/session.h"
 #include "trimtab/error.h"
 
@@ -42,18 +43,19 @@ void Session::load(const WeightSource& weights, const Checkpoint* checkpoint) {
 
 void Session::load_part(const Call& call, const WeightSource& weights,
                         const Checkpoint* checkpoint) const {
-  const Role role = call.attrs<TransferAttrs>().role;
-  const Scratch& staging = call.scratch[0];
-  Stager stager(call, executor_.host_kernels());
+  const auto load = call.as<ops::Load>();
+  const Role role = load.attrs.role;
+  const Scratch& staging = load.scratch.staging;
+  Stager stager(load.out, staging, executor_.host_kernels());
   if (role == Role::Weights || checkpoint != nullptr) {
-    for (const Run& run : runs_of(call.op, job_.model, seat_.rank())) {
+    for (const Run& run : runs_of(call.op, job_.model, resources_.rank())) {
       run.for_pieces(staging.floats, [&](const Run& piece) {
         if (checkpoint != nullptr && piece.parameter->trainable) {
           checkpoint->read(role, piece.parameter->name, piece.range, staging.data);
           stager.put(piece, staging.matrix(1, piece.range.count));
         } else if (piece.parameter->packed) {
           stager.put(piece, weights.read_packed(
-                                *piece.parameter, job_.program.mesh.tensor_index(seat_.rank()),
+                                *piece.parameter, job_.program.mesh.tensor_index(resources_.rank()),
                                 piece.range, staging, settings_.seed, job_.settings.source_dtype));
         } else {
           stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
@@ -66,8 +68,9 @@ void Session::load_part(const Call& call, const WeightSource& weights,
 
 void Session::store(std::size_t segment, int64_t piece_size, const Sink& sink) {
   executor_.run(segment, {}, scalars_, [&](const Call& call) {
-    const Stager stager(call, executor_.host_kernels());
-    for (const Run& run : runs_of(call.op, job_.model, seat_.rank()))
+    const auto store = call.as<ops::Store>();
+    const Stager stager(store.in, store.scratch.staging, executor_.host_kernels());
+    for (const Run& run : runs_of(call.op, job_.model, resources_.rank()))
       run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece)); });
   });
 }
@@ -75,12 +78,12 @@ void Session::store(std::size_t segment, int64_t piece_size, const Sink& sink) {
 void Session::save_model(const std::string& folder, const ModelFormat& format) {
   const Mesh& mesh = job_.program.mesh;
   ModelWriter writer(folder, trained_tensors(job_.model), format);
-  if (seat_.rank() == 0) writer.create();
+  if (resources_.rank() == 0) writer.create();
   barrier();
   // Nodes take turns: NFS clients write back whole pages, and promise only that what one has
   // closed is seen by the next to open it.
   for (int node = 0; node < mesh.ranks / mesh.ranks_per_node; ++node) {
-    if (node == seat_.rank() / mesh.ranks_per_node) {
+    if (node == resources_.rank() / mesh.ranks_per_node) {
       store(job_.segments.save, tile::kStaging, [&](const Run& piece, const Matrix& values) {
         writer.write(piece.parameter->name, piece.range, values.row<float>(0));
       });
@@ -98,13 +101,14 @@ void Session::save_checkpoint(const std::string& folder, const std::string& run)
   std::vector<Piece> pieces;
   for (const std::size_t segment : segments) {
     for (const Op& op : job_.program.segments[segment].ops) {
-      if (op.kind != OpKind::Store) continue;
-      const Role role = std::get<TransferAttrs>(op.attrs).role;
-      for (const Run& held : runs_of(op, job_.model, seat_.rank()))
+      if (!op.is<ops::Store>()) continue;
+      const Role role = op.attrs_as<TransferAttrs>().role;
+      for (const Run& held : runs_of(op, job_.model, resources_.rank()))
         pieces.push_back({state_name(role, held.parameter->name), held.range});
     }
   }
-  ShardWriter writer(cat(folder, "/", shard_name(seat_.rank(), mesh.ranks)), pieces, chunk_bytes);
+  ShardWriter writer(cat(folder, "/", shard_name(resources_.rank(), mesh.ranks)), pieces,
+                     chunk_bytes);
   for (const std::size_t segment : segments) {
     store(segment, chunk_size(mesh), [&](const Run& /*piece*/, const Matrix& values) {
       writer.append(values.data, values.cols * size_of(values.dtype));
@@ -112,7 +116,7 @@ void Session::save_checkpoint(const std::string& folder, const std::string& run)
   }
   writer.finish();
   barrier();
-  if (seat_.rank() == 0) {
+  if (resources_.rank() == 0) {
     Manifest manifest{chunk_bytes, progress_};
     for (const TensorSpec& tensor : trained_tensors(job_.model))
       manifest.tensors[tensor.name] = tensor.shape;

@@ -17,10 +17,9 @@ using enum DType;
 using Heads = std::array<int64_t, 3>;
 
 /// Runs the forward and the backward, and returns the backward's operands.
-std::vector<Operand> check_attention(DType dtype, const std::vector<int>& lengths, Heads sizes,
-                                     int64_t capacity = 0,
-                                     const std::vector<Bench>& sets = benches(), int64_t window = 0,
-                                     float dropout = 0) {
+OperandsOf<ops::AttentionBackward, Operand> check_attention(
+    DType dtype, const std::vector<int>& lengths, Heads sizes, int64_t capacity = 0,
+    const std::vector<Bench>& sets = benches(), int64_t window = 0, float dropout = 0) {
   const auto [heads, kv_heads, dim] = sizes;
   INFO(std::string(name_of(dtype)), " ", lengths[0], " ", heads, " ", dim);
   std::vector<int> ends(lengths.size());
@@ -29,20 +28,19 @@ std::vector<Operand> check_attention(DType dtype, const std::vector<int>& length
   const Operand q = tokens(ends.back(), heads * dim, dtype);
   const Operand k = tokens(ends.back(), kv_heads * dim, dtype);
   const Operand v = tokens(ends.back(), kv_heads * dim, dtype);
-  std::vector<Operand> operands = {q,
-                                   k,
-                                   v,
-                                   integers(at::tensor(ends).unsqueeze(1), Symbol::Rows),
-                                   tokens(ends.back(), heads * dim, dtype),
-                                   tokens(ends.back(), heads),
-                                   dropout > 0 ? random_keys(ends.back(), heads) : Operand{}};
-  operands[4].margin = 0;
-  for (Operand& operand : operands) operand.capacity = capacity;
-  const auto forward = check_sets(OpKind::Attention, operands, attrs, sets);
-  operands.insert(operands.end() - 1, {operands[4], operands[0], operands[1], operands[2]});
-  operands[4].values = forward[4];
-  operands[5].values = forward[5];
-  if (!sets.empty()) check_sets(OpKind::AttentionBackward, operands, attrs, sets);
+  OperandsOf<ops::Attention, Operand> forward{
+      .q = q,
+      .k = k,
+      .v = v,
+      .row_ends = integers(at::tensor(ends).unsqueeze(1), Symbol::Rows),
+      .out = tokens(ends.back(), heads * dim, dtype),
+      .logsumexp = tokens(ends.back(), heads),
+      .head_keys = dropout > 0 ? random_keys(ends.back(), heads) : Operand{}};
+  forward.out.margin = 0;
+  for (Operand& operand : fields_of(forward)) operand.capacity = capacity;
+  auto operands =
+      backward_of(forward, check_sets<ops::Attention>(forward, attrs, sets), forward.out);
+  if (!sets.empty()) check_sets<ops::AttentionBackward>(operands, attrs, sets);
   return operands;
 }
 
@@ -75,26 +73,26 @@ TEST_CASE("attention in a sliding window") {
     check_attention(F16, lengths, {4, 2, 16}, 0, benches(), window);
     check_attention(F16, lengths, {2, 1, kDim}, 0, without_flash, window);
     const auto operands = check_attention(F32, lengths, {2, 1, kDim}, 0, benches(), window);
-    const auto results = check_sets(OpKind::AttentionBackward, operands,
-                                    AttentionAttrs{kDim, lengths.back(), window}, {});
+    const auto results =
+        check_sets<ops::AttentionBackward>(operands, {kDim, lengths.back(), window}, {});
 
     std::vector<at::Tensor> rows;
     rows.reserve(lengths.size());
     for (const int length : lengths) rows.push_back(at::ones({length, length}));
     const at::Tensor masked = at::block_diag(rows).tril().triu(1 - window).eq(0);
-    const at::Tensor q = leaf(operands[0]);
-    const at::Tensor k = leaf(operands[1]);
-    const at::Tensor v = leaf(operands[2]);
+    const at::Tensor q = leaf(operands.q);
+    const at::Tensor k = leaf(operands.k);
+    const at::Tensor v = leaf(operands.v);
     const at::Tensor scores =
         (q.view({-1, 2, kDim}).transpose(0, 1).matmul(k.t()) / std::sqrt(kDim))
             .masked_fill(masked, -INFINITY);
     const at::Tensor out = scores.softmax(2).matmul(v).transpose(0, 1).flatten(1);
-    out.mul(wide(operands[6])).sum().backward();
-    check_close(operands[4].values, out);
-    check_close(operands[5].values, scores.logsumexp(2).t());
-    check_close(results[7], q.grad());
-    check_close(results[8], k.grad());
-    check_close(results[9], v.grad());
+    out.mul(wide(operands.dout)).sum().backward();
+    check_close(operands.out.values, out);
+    check_close(operands.logsumexp.values, scores.logsumexp(2).t());
+    check_close(results.dq, q.grad());
+    check_close(results.dk, k.grad());
+    check_close(results.dv, v.grad());
   }
 }
 
@@ -108,9 +106,15 @@ TEST_CASE("in a window of one key, a token attends to itself") {
   const Operand v = tokens(70, 8, F16);
   const Operand ends = integers(at::tensor({70}).unsqueeze(1), Symbol::Rows);
   for (const Bench& bench : benches()) {
-    CHECK(run_op(bench, OpKind::Attention, {tokens(70, 8, F16), v, v, ends, v, tokens(70, 1), {}},
-                 AttentionAttrs{8, 70, 1})[4]
-              .equal(v.values));
+    CHECK(run_op<ops::Attention>(bench,
+                                 {.q = tokens(70, 8, F16),
+                                  .k = v,
+                                  .v = v,
+                                  .row_ends = ends,
+                                  .out = v,
+                                  .logsumexp = tokens(70, 1)},
+                                 {8, 70, 1})
+              .out.equal(v.values));
   }
 }
 
@@ -136,9 +140,17 @@ Op large_attention(int64_t capacity, DType dtype) {
   const View q = view(5120, 7168, dtype);
   const View k = view(1024, 7168, dtype);
   const View out = view(5120, 5120, dtype);
-  return {OpKind::AttentionBackward,
-          {q, k, k, view(1, 1, I32), out, view(40, 40, F32), out, q, k, k, {}},
-          AttentionAttrs{128, capacity}};
+  return make_op<ops::AttentionBackward>({.q = q,
+                                          .k = k,
+                                          .v = k,
+                                          .row_ends = view(1, 1, I32),
+                                          .out = out,
+                                          .logsumexp = view(40, 40, F32),
+                                          .dout = out,
+                                          .dq = q,
+                                          .dk = k,
+                                          .dv = k},
+                                         {128, capacity});
 }
 
 TEST_CASE("a GPU's attention in pieces of heads and of rows, and without flash") {
@@ -162,15 +174,14 @@ TEST_CASE("a GPU's attention in pieces of heads and of rows, and without flash")
 
 TEST_CASE("what a GPU's attention declares is close to what it takes") {
   seed_inputs();
-  const std::vector<Operand> operands =
-      check_attention(BF16, std::vector(16, 128), {24, 4, 128}, 0, {});
-  const Trial trial = run_trial(emulated(Kernels::Aten), OpKind::AttentionBackward, operands,
-                                AttentionAttrs{128, 128});
+  const auto operands = check_attention(BF16, std::vector(16, 128), {24, 4, 128}, 0, {});
+  const Trial trial =
+      run_trial(emulated(Kernels::Aten), example_of<ops::AttentionBackward>(operands, {128, 128}));
   CHECK(trial.allocated <= trial.declared);
   CHECK(trial.allocated > trial.declared / 10 * 9);
 
   const Op op = large_attention(16000, BF16);
-  CHECK(AttentionPieces(op, /*flash=*/true).kv_heads == 2);
+  CHECK(AttentionPieces(attention_shape(op), /*flash=*/true).kv_heads == 2);
   CHECK(workspace_of(op, {Device::Cuda, Kernels::Cuda}).library_bytes / 1024 / 1024 == 320);
 }
 

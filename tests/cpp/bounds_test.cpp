@@ -3,6 +3,12 @@
 #include <ATen/ops/tensor.h>
 
 #include "kernel_harness.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/head.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/swiglu.h"
 
 namespace trimtab::test {
 namespace {
@@ -10,10 +16,8 @@ namespace {
 using enum DType;
 
 struct Case {
-  OpKind kind;
-  std::vector<Operand> operands;
-  Attrs attrs;
-  std::size_t result;
+  Example example;
+  std::string_view result;
 };
 
 std::vector<Case> cases(DType dtype) {
@@ -21,48 +25,52 @@ std::vector<Case> cases(DType dtype) {
   const auto x = [&] { return tokens(kRows, 64, dtype); };
   const Operand ends = integers(at::tensor({30, 100}).unsqueeze(1), Symbol::Rows);
   const AttentionAttrs four_heads{16, 70};
-  const std::vector<Operand> forward{x(), x(), x(), ends, x(), tokens(kRows, 4), {}};
-  const auto attended = Reference(OpKind::Attention, forward, four_heads).results();
-  std::vector<Operand> backward = forward;
-  backward.insert(backward.end() - 1, {x(), x(), x(), x()});
-  backward[4].values = attended[4];
-  backward[5].values = attended[5];
+  const OperandsOf<ops::Attention, Operand> forward{
+      .q = x(), .k = x(), .v = x(), .row_ends = ends, .out = x(), .logsumexp = tokens(kRows, 4)};
+  const auto attended = check_sets<ops::Attention>(forward, four_heads, {});
+  const Example backward =
+      example_of<ops::AttentionBackward>(backward_of(forward, attended, x()), four_heads);
   const Operand narrow = tokens(kRows, 8, dtype);
-  const std::vector<Operand> head{
-      narrow, fixed(300, 8, dtype), {}, {}, indices(kRows, 300), tokens(kRows, 1), narrow, {}, {},
-      {}};
-  return {
-      {OpKind::Matmul,
-       {tokens(kRows, 500, dtype), fixed(500, 64, dtype), {}, {}, x()},
-       MatmulAttrs{},
-       4},
-      {OpKind::RmsNorm, {x(), fixed(1, 64), x(), tokens(kRows, 1)}, NormAttrs{0.01F}, 2},
-      {OpKind::LayerNormBackward, {x(), x(), fixed(1, 64), tokens(kRows, 1), {}, x(), {}}, {}, 5},
-      {OpKind::SwiGlu, {tokens(kRows, 128, dtype), x()}, {}, 1},
-      {OpKind::Gelu, {x(), x()}, GeluAttrs{}, 1},
-      {OpKind::Attention, forward, four_heads, 4},
-      {OpKind::AttentionBackward, backward, four_heads, 7},
-      {OpKind::AttentionBackward, backward, four_heads, 8},
-      {OpKind::AttentionBackward, backward, four_heads, 9},
-      {OpKind::HeadLoss, head, HeadAttrs{}, 6}};
+  return {{example_of<ops::Matmul>(
+               {.a = tokens(kRows, 500, dtype), .b = fixed(500, 64, dtype), .out = x()}),
+           "out"},
+          {example_of<ops::RmsNorm>(
+               {.x = x(), .weight = fixed(1, 64), .y = x(), .rstd = tokens(kRows, 1)}, {0.01F}),
+           "y"},
+          {example_of<ops::LayerNormBackward>(
+               {.dy = x(), .x = x(), .weight = fixed(1, 64), .rstd = tokens(kRows, 1), .dx = x()}),
+           "dx"},
+          {example_of<ops::SwiGlu>({.gate_up = tokens(kRows, 128, dtype), .out = x()}), "out"},
+          {example_of<ops::Gelu>({.in = x(), .out = x()}), "out"},
+          {example_of<ops::Attention>(forward, four_heads), "out"},
+          {backward, "dq"},
+          {backward, "dk"},
+          {backward, "dv"},
+          {example_of<ops::HeadLoss>({.x = narrow,
+                                      .weight = fixed(300, 8, dtype),
+                                      .labels = indices(kRows, 300),
+                                      .losses = tokens(kRows, 1),
+                                      .dx = narrow}),
+           "dx"}};
 }
 
 /// Whether the widest cpu set still passes once `spoil` has changed its result.
 template <class Spoil>
 bool passes(const Case& test, const Spoil& spoil) {
   const Bench bench = benches().front();
-  Trial trial = run_trial(bench, test.kind, test.operands, test.attrs);
-  spoil(trial.results[test.result]);
-  const Reference reference(test.kind, test.operands, test.attrs);
-  return reference.distances(bench, trial)[test.result].share() <= 1;
+  Trial trial = run_trial(bench, test.example);
+  const std::size_t result = test.example.index_of(test.result);
+  spoil(trial.results[result]);
+  const Reference reference(test.example);
+  return reference.distances(bench, trial)[result].share() <= 1;
 }
 
 TEST_CASE("a planted error is caught, whether slight and everywhere or in one element") {
   seed_inputs();
   for (const auto& [dtype, slight, single] : {std::tuple{F32, 1e-5, 1e-4}, {BF16, 2e-2, 1e-1}}) {
     for (const Case& test : cases(dtype)) {
-      INFO(std::string(name_of(dtype)), " ", std::string(spec_of(test.kind).name), " ",
-           test.result);
+      INFO(std::string(name_of(dtype)), " ", std::string(test.example.spec->name), " ",
+           std::string(test.result));
       CHECK(passes(test, [](const at::Tensor&) {}));
       CHECK(!passes(test, [&](const at::Tensor& y) { y.mul_(1 + slight); }));
       CHECK(!passes(test, [&](const at::Tensor& y) { y[77][5].add_(y.abs().max() * single); }));
@@ -73,8 +81,9 @@ TEST_CASE("a planted error is caught, whether slight and everywhere or in one el
 
 TEST_CASE("a narrow result must be rounded to the nearest") {
   seed_inputs();
-  const Case convert{OpKind::Convert, {tokens(9, 8), tokens(9, 8, BF16)}, {}, 1};
-  const at::Tensor cut = convert.operands[0].values.view(at::kInt).bitwise_and(-65536);
+  const Case convert{example_of<ops::Convert>({.in = tokens(9, 8), .out = tokens(9, 8, BF16)}),
+                     "out"};
+  const at::Tensor cut = convert.example["in"].values.view(at::kInt).bitwise_and(-65536);
   CHECK(!passes(convert, [&](const at::Tensor& y) { y.copy_(cut.view(at::kFloat)); }));
 }
 
@@ -85,14 +94,12 @@ TEST_CASE("a bound allows for cancellation") {
   const Operand v = tokens(2, 16);
   v.values[1].copy_(v.values[0] + 1e-4 * v.values[1]);
   const auto x = [] { return tokens(2, 16); };
-  std::vector<Operand> operands{x(), x(), v, ends, x(), tokens(2, 1), {}};
+  const OperandsOf<ops::Attention, Operand> forward{
+      .q = x(), .k = x(), .v = v, .row_ends = ends, .out = x(), .logsumexp = tokens(2, 1)};
   const AttentionAttrs attrs{16, 2};
-  const auto forward = check_sets(OpKind::Attention, operands, attrs);
-  operands.insert(operands.end() - 1, {x(), x(), x(), x()});
-  operands[4].values = forward[4];
-  operands[5].values = forward[5];
-  const at::Tensor dq = check_sets(OpKind::AttentionBackward, operands, attrs)[7];
-  CHECK(relative_error(run_op(aten_bench(), OpKind::AttentionBackward, operands, attrs)[7], dq) >
+  const auto operands = backward_of(forward, check_sets<ops::Attention>(forward, attrs), x());
+  const at::Tensor dq = check_sets<ops::AttentionBackward>(operands, attrs).dq;
+  CHECK(relative_error(run_op<ops::AttentionBackward>(aten_bench(), operands, attrs).dq, dq) >
         3e-6);
 }
 

@@ -3,20 +3,25 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/kinds/attention.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/head.h"
+#include "ops/kinds/matmul.h"
 #include "program/printer.h"
 #include "support.h"
 
 namespace trimtab::test {
 namespace {
 
-int64_t count(const Job& job, std::size_t segment, OpKind kind) {
-  return std::ranges::count(job.program.segments[segment].ops, kind, &Op::kind);
+template <class Kind>
+int64_t count(const Job& job, std::size_t segment) {
+  return std::ranges::count_if(job.program.segments[segment].ops, is<Kind>);
 }
 
 TEST_CASE("nothing runs backward below the lowest trainable weight") {
   const auto backward_attentions = [](const std::string& module) {
     const Job job = compile_job(small_job({module}), {256, 0});
-    return count(job, job.segments.micro_batch, OpKind::AttentionBackward);
+    return count<ops::AttentionBackward>(job, job.segments.micro_batch);
   };
   CHECK(backward_attentions("model.layers.0.self_attn.q_proj") == 4);
   CHECK(backward_attentions("model.layers.2.self_attn.v_proj") == 2);
@@ -27,18 +32,17 @@ TEST_CASE("nothing runs backward below the lowest trainable weight") {
 TEST_CASE("a recomputed layer repeats all matmuls but its last") {
   const Job plain = compile_job(small_job(), {256, 0});
   const Job recomputed = compile_job(small_job(), {256, 3});
-  CHECK(count(plain, plain.segments.micro_batch, OpKind::Matmul) == 4 * 4 * 3);
-  CHECK(count(recomputed, recomputed.segments.micro_batch, OpKind::Matmul) == 4 * 4 * 3 + 3 * 3);
+  CHECK(count<ops::Matmul>(plain, plain.segments.micro_batch) == 4 * 4 * 3);
+  CHECK(count<ops::Matmul>(recomputed, recomputed.segments.micro_batch) == 4 * 4 * 3 + 3 * 3);
   CHECK(recomputed.plan.device_bytes() < plain.plan.device_bytes());
 }
 
 TEST_CASE("evaluation computes no gradient and drops nothing") {
   const Job job = compile_job(small_job({"lm_head"}), {256, 0});
-  CHECK(count(job, job.segments.micro_batch, OpKind::Dropout) > 0);
-  CHECK(count(job, job.segments.eval_micro_batch, OpKind::Dropout) == 0);
+  CHECK(count<ops::Dropout>(job, job.segments.micro_batch) > 0);
+  CHECK(count<ops::Dropout>(job, job.segments.eval_micro_batch) == 0);
   const std::vector<Op>& ops = job.program.segments[job.segments.eval_micro_batch].ops;
-  const std::string head =
-      to_text(job.program, *std::ranges::find(ops, OpKind::HeadLoss, &Op::kind));
+  const std::string head = to_text(job.program, *std::ranges::find_if(ops, is<ops::HeadLoss>));
   for (const char* gradient : {" dx=", " dweight=", " du=", " db="})
     CHECK(head.find(gradient) == std::string::npos);
 }

@@ -35,11 +35,11 @@ TEST_CASE("property: a deal gives every row to one rank, and evens out the cost"
       RowList seen;
       std::vector<double> costs;
       for (int rank = 0; rank < dealer.ranks; ++rank) {
-        const auto hand =
+        const auto batches =
             rounds ? dealer.deal_in_rounds(file, rows, rank) : dealer.deal(file, rows, rank);
-        if (rounds) REQUIRE(hand.size() == dealer.deal_in_rounds(file, rows, 0).size());
+        if (rounds) REQUIRE(batches.size() == dealer.deal_in_rounds(file, rows, 0).size());
         costs.push_back(0);
-        for (const RowList& batch : hand) {
+        for (const RowList& batch : batches) {
           int64_t tokens = 0;
           for (const int64_t row : batch) {
             tokens += file.length(row);

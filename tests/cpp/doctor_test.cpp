@@ -1,6 +1,11 @@
 // The check of a kernel set that `trimtab doctor` runs, and the choice of a set for a device.
 
 #include "kernel_harness.h"
+#include "ops/kinds/adamw.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/residual.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/swiglu.h"
 #include "trimtab/error.h"
 
 namespace trimtab::test {
@@ -8,20 +13,21 @@ namespace {
 
 using enum DType;
 
-std::vector<OpKind> failed(const std::vector<KernelCheck>& checks) {
-  std::vector<OpKind> kinds;
+using Names = std::vector<std::string_view>;
+
+Names failed(const std::vector<KernelCheck>& checks) {
+  Names names;
   for (const KernelCheck& check : checks) {
-    if (!check.passed()) kinds.push_back(check.kind);
+    if (!check.passed()) names.push_back(check.name);
   }
-  return kinds;
+  return names;
 }
 
 void require_all_pass(const Bench& bench, DType dtype, bool thorough) {
   const std::vector<KernelCheck> checks = check_kernels(bench, dtype, thorough);
-  CHECK(std::ssize(checks) == std::ranges::count_if(bench.set.kernels, std::identity{}));
+  CHECK(checks.size() == bench.set.size());
   for (const KernelCheck& check : checks) {
-    INFO(label_of(bench), " ", std::string(spec_of(check.kind).name), " ", check.error, " ",
-         check.problem);
+    INFO(label_of(bench), " ", std::string(check.name), " ", check.error, " ", check.problem);
     CHECK(check.passed());
   }
 }
@@ -37,39 +43,42 @@ TEST_CASE("the doctor's check covers every kernel, and passes each set") {
 TEST_CASE("the doctor's check finds sabotaged kernels, and their twins take over") {
   Bench bench = benches().front();
   static const KernelSet sound = bench.set;
-  bench.set.fuse(OpKind::Residual, [](const Call&) { throw std::runtime_error("no launch\nat"); });
-  bench.set.fuse(OpKind::RmsNorm, [](const Call& call) {
-    sound[OpKind::RmsNorm](call);
-    *call.matrices[3].row<float>(1) *= 1.01F;
+  bench.set.fuse<ops::Residual>(
+      [](const CallOf<ops::Residual>&) { throw std::runtime_error("no launch\nat"); });
+  bench.set.fuse<ops::RmsNorm>([](const CallOf<ops::RmsNorm>& call) {
+    sound.get<ops::RmsNorm>()(call);
+    *call.rstd.row<float>(1) *= 1.01F;
   });
-  bench.set.fuse(OpKind::Rope, [](const Call& call) {
-    sound[OpKind::Rope](call);
-    call.matrices[0].row<float>(0)[call.matrices[0].cols] = 0;
+  bench.set.fuse<ops::Rope>([](const CallOf<ops::Rope>& call) {
+    sound.get<ops::Rope>()(call);
+    call.x.row<float>(0)[call.x.cols] = 0;
   });
-  bench.set.fuse(OpKind::SwiGlu, [](const Call&) {});
-  bench.set[OpKind::AdamW] = [](const Call& call) {
-    sound[OpKind::AdamW](call);
+  bench.set.fuse<ops::SwiGlu>([](const CallOf<ops::SwiGlu>&) {});
+  bench.set.add<ops::AdamW>([](const CallOf<ops::AdamW>& call) {
+    sound.get<ops::AdamW>()(call);
     at::randn({4});
-  };
+  });
 
   const auto checks = check_kernels(bench.set, bench.target, F32, /*thorough=*/false);
-  const auto of = [&](OpKind kind) { return *std::ranges::find(checks, kind, &KernelCheck::kind); };
-  CHECK(of(OpKind::Residual).problem == "it fails: no launch");
-  CHECK(of(OpKind::RmsNorm).error > of(OpKind::RmsNorm).tolerance);
-  CHECK(of(OpKind::Rope).problem == "it writes outside its operands");
-  CHECK(std::isinf(of(OpKind::SwiGlu).error));
-  CHECK(of(OpKind::AdamW).problem == "it allocates 16 bytes, but declares 0");
+  const auto of = [&](std::string_view name) {
+    return *std::ranges::find(checks, name, &KernelCheck::name);
+  };
+  CHECK(of("residual").problem == "it fails: no launch");
+  CHECK(of("rms_norm").error > of("rms_norm").tolerance);
+  CHECK(of("rope").problem == "it writes outside its operands");
+  CHECK(std::isinf(of("swiglu").error));
+  CHECK(of("adamw").problem == "it allocates 16 bytes, but declares 0");
   CHECK(failed(checks).size() == 5);
 
   CHECK((replace_failed_kernels(bench.set, checks) ==
-         std::vector{OpKind::Residual, OpKind::RmsNorm, OpKind::Rope, OpKind::SwiGlu}));
-  CHECK((failed(check_kernels(bench, F32, /*thorough=*/false)) == std::vector{OpKind::AdamW}));
+         Names{"residual", "rms_norm", "rope", "swiglu"}));
+  CHECK((failed(check_kernels(bench, F32, /*thorough=*/false)) == Names{"adamw"}));
 }
 
 TEST_CASE("a set is refused on a device that it cannot run on") {
   CHECK_THROWS_AS(kernels_for({Device::Cpu, Kernels::Cuda}), InputError);
   CHECK_THROWS_AS(kernels_for({Device::Cuda, Kernels::Cpu}), InputError);
-  if (has_card()) {
+  if (has_gpu()) {
     const bool fused = has_cuda_kernels() && compute_capability() >= 80;
     CHECK(kernels_for({Device::Cuda, Kernels::Cuda}).name == (fused ? "cuda" : "aten"));
   } else {

@@ -1,4 +1,4 @@
-// The host's stand-in for CUDA has to catch what a card would punish.
+// The host's stand-in for CUDA has to catch what a GPU would punish.
 
 #include <doctest/doctest.h>
 
@@ -54,7 +54,7 @@ TEST_CASE("a missing barrier changes the result") {
   }
 }
 
-TEST_CASE("a grid that no card takes fails the launch") {
+TEST_CASE("a grid that no GPU takes fails the launch") {
   CHECK_THROWS_WITH(launch(uneven_barrier, {1, 65536, 32}, nullptr, 0),
                     doctest::Contains("invalid"));
 }

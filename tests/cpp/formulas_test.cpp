@@ -7,6 +7,11 @@
 #include <ATen/ops/tensor.h>
 
 #include "kernel_harness.h"
+#include "ops/kinds/dequantize.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/transpose_heads.h"
 
 namespace trimtab::test {
 namespace {
@@ -42,21 +47,27 @@ TEST_CASE("LayerNorm and its gradients") {
     const Operand addend = tokens(rows, cols, dtype);
     const Operand weight = fixed(1, cols);
     const Operand bias = fixed(1, cols);
-    const auto forward =
-        check_sets(OpKind::LayerNorm, {x, weight, x, tokens(rows, 1), bias}, NormAttrs{0.25F});
-    const Operand rstd = like(tokens(rows, 1), forward[3]);
-    const auto alone = check_sets(OpKind::LayerNormBackward, {dy, x, weight, rstd, {}, x, {}});
-    const auto adding =
-        check_sets(OpKind::LayerNormBackward, {dy, x, weight, rstd, addend, x, bias});
+    const auto forward = check_sets<ops::LayerNorm>(
+        {.x = x, .weight = weight, .y = x, .rstd = tokens(rows, 1), .bias = bias}, {0.25F});
+    const Operand rstd = like(tokens(rows, 1), forward.rstd);
+    const auto alone = check_sets<ops::LayerNormBackward>(
+        {.dy = dy, .x = x, .weight = weight, .rstd = rstd, .dx = x});
+    const auto adding = check_sets<ops::LayerNormBackward>({.dy = dy,
+                                                            .x = x,
+                                                            .weight = weight,
+                                                            .rstd = rstd,
+                                                            .addend = addend,
+                                                            .dx = x,
+                                                            .dweight = bias});
 
     const at::Tensor in = leaf(x);
     const at::Tensor w = leaf(weight);
     const at::Tensor y = at::layer_norm(in, {cols}, w[0], wide(bias)[0], 0.25);
     y.mul(wide(dy)).sum().backward();
-    check_close(forward[2], y);
-    check_close(alone[5], in.grad());
-    check_close(adding[5], in.grad() + wide(addend));
-    check_close(adding[6], w.grad() + wide(bias));
+    check_close(forward.y, y);
+    check_close(alone.dx, in.grad());
+    check_close(adding.dx, in.grad() + wide(addend));
+    check_close(adding.dweight, w.grad() + wide(bias));
   });
 }
 
@@ -67,10 +78,11 @@ TEST_CASE("the norm of each head, and its gradients") {
     const Operand dy = tokens(rows, heads * dim, dtype);
     const Operand weight = fixed(1, dim);
     const Operand dweight = fixed(1, dim);
-    const auto forward =
-        check_sets(OpKind::HeadNorm, {x, weight, x, tokens(rows, heads)}, NormAttrs{0.25F});
-    const Operand rstd = like(tokens(rows, heads), forward[3]);
-    const auto backward = check_sets(OpKind::HeadNormBackward, {dy, x, weight, rstd, x, dweight});
+    const auto forward = check_sets<ops::HeadNorm>(
+        {.x = x, .weight = weight, .y = x, .rstd = tokens(rows, heads)}, {0.25F});
+    const Operand rstd = like(tokens(rows, heads), forward.rstd);
+    const auto backward = check_sets<ops::HeadNormBackward>(
+        {.dy = dy, .x = x, .weight = weight, .rstd = rstd, .dx = x, .dweight = dweight});
 
     const at::Tensor in = leaf(x);
     const at::Tensor w = leaf(weight);
@@ -78,17 +90,19 @@ TEST_CASE("the norm of each head, and its gradients") {
     const at::Tensor y =
         (each / (each.square().sum(1, true) / dim + 0.25).sqrt() * w).view(in.sizes());
     y.mul(wide(dy)).sum().backward();
-    check_close(forward[2], y);
-    check_close(backward[4], in.grad());
-    check_close(backward[5], w.grad() + wide(dweight));
+    check_close(forward.y, y);
+    check_close(backward.dx, in.grad());
+    check_close(backward.dweight, w.grad() + wide(dweight));
   });
 }
 
 TEST_CASE("the aten set declares its numbers for each of many heads") {
   const Operand x = tokens(tile::kAtenRows, 200);
   const Operand rstd = tokens(tile::kAtenRows, 100);
-  run_op(aten_bench(), OpKind::HeadNorm, {x, fixed(1, 2), x, rstd}, NormAttrs{0.25F});
-  run_op(aten_bench(), OpKind::HeadNormBackward, {x, x, fixed(1, 2), rstd, x, {}}, {});
+  run_op<ops::HeadNorm>(aten_bench(), {.x = x, .weight = fixed(1, 2), .y = x, .rstd = rstd},
+                        {0.25F});
+  run_op<ops::HeadNormBackward>(aten_bench(),
+                                {.dy = x, .x = x, .weight = fixed(1, 2), .rstd = rstd, .dx = x});
 }
 
 TEST_CASE("GELU in both forms, and its gradient") {
@@ -100,8 +114,8 @@ TEST_CASE("GELU in both forms, and its gradient") {
       const at::Tensor in = leaf(x);
       const at::Tensor y = at::gelu(in, by_tanh ? "tanh" : "none");
       y.mul(wide(dy)).sum().backward();
-      check_close(check_sets(OpKind::Gelu, {x, x}, GeluAttrs{by_tanh})[1], y);
-      check_close(check_sets(OpKind::GeluBackward, {x, dy}, GeluAttrs{by_tanh})[0], in.grad());
+      check_close(check_sets<ops::Gelu>({.in = x, .out = x}, {by_tanh}).out, y);
+      check_close(check_sets<ops::GeluBackward>({.in = x, .dout = dy}, {by_tanh}).in, in.grad());
     }
   });
 }
@@ -112,8 +126,8 @@ TEST_CASE("heads change their order") {
     std::vector<at::Tensor> heads;
     for (const int64_t head : {0, 3, 1, 4, 2, 5})
       heads.push_back(x.values.narrow(1, head * dim, dim));
-    CHECK(check_sets(OpKind::TransposeHeads, {x, x}, TransposeHeadsAttrs{2, dim})[1].equal(
-        at::cat(heads, 1)));
+    CHECK(check_sets<ops::TransposeHeads>({.in = x, .out = x}, {2, dim})
+              .out.equal(at::cat(heads, 1)));
   });
 }
 
@@ -127,7 +141,8 @@ TEST_CASE("a scaled RoPE on the first channels of each head") {
     const at::Tensor angles = wide(positions) * at::tensor(frequencies);
     Operand table = tokens(5, 2 * half);
     table.values =
-        check_sets(OpKind::RopeTable, {positions, table}, RopeTableAttrs{frequencies, 1.5F})[1];
+        check_sets<ops::RopeTable>({.positions = positions, .table = table}, {frequencies, 1.5F})
+            .table;
     for (const DType dtype : {F32, BF16}) {
       const Operand x = tokens(5, 3 * dim, dtype);
       const at::Tensor in = leaf(x);
@@ -140,8 +155,8 @@ TEST_CASE("a scaled RoPE on the first channels of each head") {
       }
       const at::Tensor y = at::cat(parts, 1);
       y.mul(wide(x)).sum().backward();
-      check_close(check_sets(OpKind::Rope, {x, table}, RopeAttrs{false, dim})[0], y);
-      check_close(check_sets(OpKind::Rope, {x, table}, RopeAttrs{true, dim})[0], in.grad());
+      check_close(check_sets<ops::Rope>({.x = x, .table = table}, {false, dim}).x, y);
+      check_close(check_sets<ops::Rope>({.x = x, .table = table}, {true, dim}).x, in.grad());
     }
   }
 }
@@ -173,7 +188,9 @@ void check_unpacking(const Nf4Layout& layout, const Operand& out, const std::vec
   const at::Tensor expected = unpacked(layout, packed).to(out.values.dtype());
   for (const Bench& bench : sets) {
     INFO(label_of(bench));
-    CHECK(run_op(bench, OpKind::Dequantize, {packed, out}, layout)[1].flatten().equal(expected));
+    CHECK(run_op<ops::Dequantize>(bench, {.packed = packed, .out = out}, layout)
+              .out.flatten()
+              .equal(expected));
   }
 }
 
@@ -200,7 +217,8 @@ TEST_CASE("every set unpacks NF4 to the same bits") {
 TEST_CASE("NF4 blocks that the kernels would misread are refused") {
   for (const Nf4Layout& layout : {Nf4Layout{96, 48}, {96, 8, 24}, {96, 8, 4}}) {
     CHECK_THROWS_WITH(
-        run_trial(aten_bench(), OpKind::Dequantize, {random_nf4(layout), fixed(1, 96)}, layout),
+        run_op<ops::Dequantize>(aten_bench(), {.packed = random_nf4(layout), .out = fixed(1, 96)},
+                                layout),
         doctest::Contains("powers of two"));
   }
 }

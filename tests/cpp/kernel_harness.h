@@ -14,6 +14,7 @@
 
 #include "kernels/aten/tensors.h"
 #include "kernels/check/reference.h"
+#include "ops/kinds/attention.h"
 
 namespace trimtab::cuda::host {
 void fuse_kernels(KernelSet& set);
@@ -23,7 +24,7 @@ namespace trimtab::test {
 
 inline constexpr int kThreads = 3;
 
-/// Of a CUDA build of torch. It has to be loaded before ATen first asks for a card.
+/// Of a CUDA build of torch. It has to be loaded before ATen first asks for a GPU.
 inline void* const torch_cuda = dlopen("libtorch_cuda.so", RTLD_LAZY);
 
 /// `kernel_tests --rand-seed=N` tries other inputs, and must pass for any.
@@ -54,11 +55,6 @@ inline Operand random_keys(int64_t rows, int64_t count = 1) {
   return integers(at::randint(INT32_MIN, INT32_MAX, {rows, 2 * count}, at::kLong));
 }
 
-inline Operand in_place(Operand addend) {
-  addend.in_place = true;
-  return addend;
-}
-
 inline at::Tensor wide(const Operand& operand) { return operand.values.to(at::kDouble); }
 
 /// An fp64 copy that autograd gives a gradient.
@@ -74,7 +70,7 @@ inline Bench emulated(Kernels kernels, bool flash = true) {
 
 inline Bench aten_bench() { return {aten_kernels(), {Device::Cpu, Kernels::Aten, kThreads}}; }
 
-/// Each build of the cpu set, the aten set, and a GPU's two sets: emulated, and on the card if
+/// Each build of the cpu set, the aten set, and a GPU's two sets: emulated, and on the GPU if
 /// there is one.
 inline std::vector<Bench> benches() {
   at::set_num_threads(kThreads);
@@ -83,7 +79,7 @@ inline std::vector<Bench> benches() {
     all.push_back({set, {Device::Cpu, Kernels::Cpu, kThreads}});
   all.push_back(aten_bench());
   for (const Kernels kernels : {Kernels::Aten, Kernels::Cuda}) all.push_back(emulated(kernels));
-  if (!has_card()) return all;
+  if (!has_gpu()) return all;
   for (const Kernels kernels : {Kernels::Aten, Kernels::Cuda}) {
     const Target target{Device::Cuda, kernels, kThreads};
     all.push_back({kernels_for(target), target});
@@ -92,22 +88,23 @@ inline std::vector<Bench> benches() {
 }
 
 inline std::string label_of(const Bench& bench) {
-  const char* place = bench.memory == Device::Cuda ? " on the card" : ", emulated";
+  const char* place = bench.memory == Device::Cuda ? " on the GPU" : ", emulated";
   return std::string(bench.set.name) + (bench.target.device == Device::Cuda ? place : "");
 }
 
-inline Trial checked_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
-                           const Attrs& attrs) {
-  Trial trial = run_trial(bench, kind, operands, attrs);
+inline Trial checked_trial(const Bench& bench, const Example& example) {
+  Trial trial = run_trial(bench, example);
   CHECK(trial.allocated <= trial.declared);
   CHECK(trial.margins_intact);
   return trial;
 }
 
 /// Returns the operands after the op.
-inline std::vector<at::Tensor> run_op(const Bench& bench, OpKind kind,
-                                      const std::vector<Operand>& operands, const Attrs& attrs) {
-  return checked_trial(bench, kind, operands, attrs).results;
+template <class Kind>
+ResultsOf<Kind> run_op(const Bench& bench, const OperandsOf<Kind, Operand>& operands,
+                       const AttrsOf<Kind>& attrs = {}) {
+  return from_list<ResultsOf<Kind>>(
+      checked_trial(bench, example_of<Kind>(operands, attrs)).results);
 }
 
 /// The distance, relative to the size of `expected`.
@@ -123,28 +120,54 @@ inline void check_close(const at::Tensor& rounded, const at::Tensor& expected) {
 }
 
 /// Checks each set against float64. Returns the exact results, rounded to their dtypes.
-inline std::vector<at::Tensor> check_sets(OpKind kind, const std::vector<Operand>& operands,
-                                          const Attrs& attrs = {},
+inline std::vector<at::Tensor> check_sets(const Example& example,
                                           const std::vector<Bench>& sets = benches()) {
-  INFO(std::string(spec_of(kind).name));
+  const std::string_view name = example.spec->name;
+  INFO(std::string(name));
   std::map<DType, Reference> references;
   const auto reference = [&](DType narrow) -> const Reference& {
-    return references.try_emplace(narrow, kind, operands, attrs, narrow).first->second;
+    return references.try_emplace(narrow, example, narrow).first->second;
   };
   for (const Bench* last = nullptr; const Bench& bench : sets) {
-    if (last != nullptr && last->set[kind] == bench.set[kind] && last->memory == bench.memory)
+    if (last != nullptr && last->set.of(name).function == bench.set.of(name).function &&
+        last->memory == bench.memory)
       continue;
     last = &bench;
     INFO(label_of(bench));
-    const std::vector<Distance> distances =
-        reference(Reference::narrow_dtype(bench, kind, operands))
-            .distances(bench, checked_trial(bench, kind, operands, attrs));
-    for (std::size_t i = 0; i < operands.size(); ++i) {
-      INFO(std::string(spec_of(kind).operands[i].name));
+    const std::vector<Distance> distances = reference(Reference::narrow_dtype(bench, example))
+                                                .distances(bench, checked_trial(bench, example));
+    for (std::size_t i = 0; i < distances.size(); ++i) {
+      INFO(std::string(example.spec->operands[i].name));
       CHECK(distances[i].error <= distances[i].bound);
     }
   }
   return reference(DType::F32).results();
+}
+
+template <class Kind>
+ResultsOf<Kind> check_sets(const OperandsOf<Kind, Operand>& operands,
+                           const AttrsOf<Kind>& attrs = {},
+                           const std::vector<Bench>& sets = benches()) {
+  return from_list<ResultsOf<Kind>>(check_sets(example_of<Kind>(operands, attrs), sets));
+}
+
+/// The operands of attention's backward, after its forward has given `results`.
+inline OperandsOf<ops::AttentionBackward, Operand> backward_of(
+    OperandsOf<ops::Attention, Operand> forward, const ResultsOf<ops::Attention>& results,
+    const Operand& dout) {
+  forward.out.values = results.out;
+  forward.logsumexp.values = results.logsumexp;
+  return {.q = forward.q,
+          .k = forward.k,
+          .v = forward.v,
+          .row_ends = forward.row_ends,
+          .out = forward.out,
+          .logsumexp = forward.logsumexp,
+          .dout = dout,
+          .dq = forward.q,
+          .dk = forward.k,
+          .dv = forward.v,
+          .head_keys = forward.head_keys};
 }
 
 }  // namespace trimtab::test

@@ -5,6 +5,19 @@
 #include <numeric>
 
 #include "kernel_harness.h"
+#include "ops/kinds/adamw.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/column_sum.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/residual.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/rows.h"
+#include "ops/kinds/sum.h"
+#include "ops/kinds/swiglu.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab::test {
 namespace {
@@ -19,45 +32,59 @@ TEST_CASE("ops on single tokens") {
       INFO(std::string(name_of(dtype)), " ", rows, " by ", cols);
       const auto x = [&] { return tokens(rows, cols, dtype); };
       const Operand keys = random_keys(rows);
-      check_sets(OpKind::Zero, {x()});
+      check_sets<ops::Zero>({.out = x()});
       for (const DType other : {F32, BF16, F16}) {
-        check_sets(OpKind::Convert, {x(), tokens(rows, cols, other)});
-        check_sets(OpKind::GatherRows, {fixed(11, cols, other), indices(rows, 11), x(), {}},
-                   TableAttrs{});
-        check_sets(OpKind::GatherRows, {fixed(5, cols, other), indices(rows, 11), x(), x()},
-                   TableAttrs{2});
+        check_sets<ops::Convert>({.in = x(), .out = tokens(rows, cols, other)});
+        check_sets<ops::GatherRows>(
+            {.table = fixed(11, cols, other), .index = indices(rows, 11), .out = x()});
+        check_sets<ops::GatherRows>(
+            {.table = fixed(5, cols, other), .index = indices(rows, 11), .out = x(), .addend = x()},
+            {2});
       }
-      check_sets(OpKind::ScatterAddRows, {fixed(11, cols), indices(rows, 11), x()},
-                 TableAttrs{0, 3});
-      check_sets(OpKind::ScatterAddRows, {fixed(5, cols), indices(rows, 11), x()},
-                 TableAttrs{2, 3});
-      check_sets(OpKind::ColumnSum, {x(), fixed(1, cols)});
-      check_sets(OpKind::Dropout, {x(), keys, {}, x()}, DropoutAttrs{0.3F, 0xFFFFFFF0});
-      check_sets(OpKind::Dropout, {x(), keys, x(), x()}, DropoutAttrs{0.1F, 17});
-      check_sets(OpKind::Dropout, {x(), keys, in_place(x()), x()}, DropoutAttrs{0.1F, 17});
-      check_sets(OpKind::SplitKeys, {keys, random_keys(rows, cols / 2)},
-                 DropoutAttrs{0, 0xFFFFFFF0});
-      check_sets(OpKind::RmsNorm, {x(), fixed(1, cols), x(), tokens(rows, 1)}, NormAttrs{0.01F});
+      check_sets<ops::ScatterAddRows>(
+          {.table = fixed(11, cols), .index = indices(rows, 11), .in = x()}, {0, 3});
+      check_sets<ops::ScatterAddRows>(
+          {.table = fixed(5, cols), .index = indices(rows, 11), .in = x()}, {2, 3});
+      check_sets<ops::ColumnSum>({.in = x(), .total = fixed(1, cols)});
+      check_sets<ops::Dropout>({.in = x(), .keys = keys, .out = x()}, {0.3F, 0xFFFFFFF0});
+      check_sets<ops::Dropout>({.in = x(), .keys = keys, .addend = x(), .out = x()}, {0.1F, 17});
+      check_sets<ops::Dropout>({.in = x(), .keys = keys, .addend = in_place(x()), .out = x()},
+                               {0.1F, 17});
+      check_sets<ops::SplitKeys>({.keys = keys, .out = random_keys(rows, cols / 2)},
+                                 {0, 0xFFFFFFF0});
+      check_sets<ops::RmsNorm>(
+          {.x = x(), .weight = fixed(1, cols), .y = x(), .rstd = tokens(rows, 1)}, {0.01F});
       for (const auto& [bias, addend] :
            {std::pair{fixed(1, cols), x()}, {Operand{}, x()}, {fixed(1, cols), Operand{}}}) {
-        check_sets(OpKind::Residual, {x(), bias, addend});
-        check_sets(OpKind::ResidualNorm, {x(), bias, addend, fixed(1, cols), x(), tokens(rows, 1)},
-                   NormAttrs{0.01F});
+        check_sets<ops::Residual>({.x = x(), .bias = bias, .addend = addend});
+        check_sets<ops::ResidualNorm>({.x = x(),
+                                       .bias = bias,
+                                       .addend = addend,
+                                       .weight = fixed(1, cols),
+                                       .y = x(),
+                                       .rstd = tokens(rows, 1)},
+                                      {0.01F});
       }
-      check_sets(OpKind::RmsNormBackward, {x(), x(), fixed(1, cols), tokens(rows, 1), {}, x(), {}});
-      check_sets(OpKind::RmsNormBackward,
-                 {x(), x(), fixed(1, cols), tokens(rows, 1), x(), x(), fixed(1, cols)});
-      check_sets(OpKind::RopeTable, {indices(rows, 100000), tokens(rows, 6)},
-                 RopeTableAttrs{{1, 0.03F, 1e-4F}});
+      check_sets<ops::RmsNormBackward>(
+          {.dy = x(), .x = x(), .weight = fixed(1, cols), .rstd = tokens(rows, 1), .dx = x()});
+      check_sets<ops::RmsNormBackward>({.dy = x(),
+                                        .x = x(),
+                                        .weight = fixed(1, cols),
+                                        .rstd = tokens(rows, 1),
+                                        .addend = x(),
+                                        .dx = x(),
+                                        .dweight = fixed(1, cols)});
+      check_sets<ops::RopeTable>({.positions = indices(rows, 100000), .table = tokens(rows, 6)},
+                                 {{1, 0.03F, 1e-4F}});
       for (const bool inverse : {false, true}) {
-        check_sets(OpKind::Rope, {tokens(rows, 3 * cols, dtype), tokens(rows, cols)},
-                   RopeAttrs{inverse});
+        check_sets<ops::Rope>({.x = tokens(rows, 3 * cols, dtype), .table = tokens(rows, cols)},
+                              {inverse});
       }
       Operand gate_up = tokens(rows, 2 * cols, dtype);
       for (const int scale : {1, 60}) {
         gate_up.values *= scale;
-        check_sets(OpKind::SwiGlu, {gate_up, x()});
-        check_sets(OpKind::SwiGluBackward, {gate_up, x()});
+        check_sets<ops::SwiGlu>({.gate_up = gate_up, .out = x()});
+        check_sets<ops::SwiGluBackward>({.gate_up = gate_up, .dout = x()});
       }
     }
   }
@@ -78,56 +105,78 @@ TEST_CASE("any one operand may start or stride off a vector's alignment") {
   const Operand v = tokens(5, 32, F16);
   const Operand dout = tokens(5, 32, F16);
   const AttentionAttrs two_heads{16, 3};
-  Operand out = q;
-  Operand logsumexp = tokens(5, 2);
-  const auto forward =
-      check_sets(OpKind::Attention, {q, k, v, ends, out, logsumexp, {}}, two_heads);
-  out.values = forward[4];
-  logsumexp.values = forward[5];
-  const std::tuple<OpKind, std::vector<Operand>, Attrs> ops[] = {
-      {OpKind::GatherRows, {fixed(3, 32), three, x, x}, TableAttrs{}},
-      {OpKind::ScatterAddRows, {fixed(3, 32), three, x}, TableAttrs{}},
-      {OpKind::ColumnSum, {x, flat}, {}},
-      {OpKind::Dropout, {x, integers(at::randint(99, {5, 2})), x, x}, DropoutAttrs{0.5F, 0}},
-      {OpKind::Residual, {x, flat, x}, {}},
-      {OpKind::ResidualNorm, {x, flat, x, flat, x, rstd}, NormAttrs{0.01F}},
-      {OpKind::RmsNormBackward, {tokens(5, 32, BF16), x, flat, rstd, x, x, flat}, {}},
-      {OpKind::HeadNorm, {x, of_head, x, tokens(5, 2)}, NormAttrs{0.01F}},
-      {OpKind::HeadNormBackward, {tokens(5, 32, BF16), x, of_head, tokens(5, 2), x, of_head}, {}},
-      {OpKind::LayerNorm, {x, flat, x, rstd, flat}, NormAttrs{0.01F}},
-      {OpKind::LayerNormBackward, {tokens(5, 32, BF16), x, flat, rstd, x, x, flat}, {}},
-      {OpKind::Gelu, {x, x}, GeluAttrs{}},
-      {OpKind::GeluBackward, {x, x}, GeluAttrs{}},
-      {OpKind::Rope, {x, tokens(5, 16)}, RopeAttrs{}},
-      {OpKind::SwiGlu, {gate_up, x}, {}},
-      {OpKind::SwiGluBackward, {gate_up, x}, {}},
-      {OpKind::Attention, {q, k, v, ends, out, logsumexp, {}}, two_heads},
-      {OpKind::AttentionBackward, {q, k, v, ends, out, logsumexp, dout, q, k, v, {}}, two_heads},
-      {OpKind::Sum, {flat, fixed(1, 1, F64)}, SumAttrs{}},
-      {OpKind::AdamW, {flat, flat, flat, flat, fixed(1, 32, BF16)}, AdamSettings{}}};
-  for (const auto& [kind, aligned, attrs] : ops) {
-    for (std::size_t i = 0; i < aligned.size(); ++i) {
+  const OperandsOf<ops::Attention, Operand> forward{
+      .q = q, .k = k, .v = v, .row_ends = ends, .out = q, .logsumexp = tokens(5, 2)};
+  const auto backward = backward_of(forward, check_sets<ops::Attention>(forward, two_heads), dout);
+  const Example examples[] = {
+      example_of<ops::GatherRows>({.table = fixed(3, 32), .index = three, .out = x, .addend = x}),
+      example_of<ops::ScatterAddRows>({.table = fixed(3, 32), .index = three, .in = x}),
+      example_of<ops::ColumnSum>({.in = x, .total = flat}),
+      example_of<ops::Dropout>(
+          {.in = x, .keys = integers(at::randint(99, {5, 2})), .addend = x, .out = x}, {0.5F, 0}),
+      example_of<ops::Residual>({.x = x, .bias = flat, .addend = x}),
+      example_of<ops::ResidualNorm>(
+          {.x = x, .bias = flat, .addend = x, .weight = flat, .y = x, .rstd = rstd}, {0.01F}),
+      example_of<ops::RmsNormBackward>({.dy = tokens(5, 32, BF16),
+                                        .x = x,
+                                        .weight = flat,
+                                        .rstd = rstd,
+                                        .addend = x,
+                                        .dx = x,
+                                        .dweight = flat}),
+      example_of<ops::HeadNorm>({.x = x, .weight = of_head, .y = x, .rstd = tokens(5, 2)}, {0.01F}),
+      example_of<ops::HeadNormBackward>({.dy = tokens(5, 32, BF16),
+                                         .x = x,
+                                         .weight = of_head,
+                                         .rstd = tokens(5, 2),
+                                         .dx = x,
+                                         .dweight = of_head}),
+      example_of<ops::LayerNorm>({.x = x, .weight = flat, .y = x, .rstd = rstd, .bias = flat},
+                                 {0.01F}),
+      example_of<ops::LayerNormBackward>({.dy = tokens(5, 32, BF16),
+                                          .x = x,
+                                          .weight = flat,
+                                          .rstd = rstd,
+                                          .addend = x,
+                                          .dx = x,
+                                          .dweight = flat}),
+      example_of<ops::Gelu>({.in = x, .out = x}),
+      example_of<ops::GeluBackward>({.in = x, .dout = x}),
+      example_of<ops::Rope>({.x = x, .table = tokens(5, 16)}),
+      example_of<ops::SwiGlu>({.gate_up = gate_up, .out = x}),
+      example_of<ops::SwiGluBackward>({.gate_up = gate_up, .dout = x}),
+      example_of<ops::Attention>(forward, two_heads),
+      example_of<ops::AttentionBackward>(backward, two_heads),
+      example_of<ops::Sum>({.in = flat, .total = fixed(1, 1, F64)}),
+      example_of<ops::AdamW>({.weight = flat,
+                              .gradient = flat,
+                              .mean = flat,
+                              .variance = flat,
+                              .copy = fixed(1, 32, BF16)})};
+  for (const Example& aligned : examples) {
+    for (std::size_t i = 0; i < aligned.operands.size(); ++i) {
       CAPTURE(i);
-      std::vector<Operand> operands = aligned;
-      operands[i].offset = 1;
-      check_sets(kind, operands, attrs);
-      operands[i] = aligned[i];
-      if (operands[i].margin == 0) continue;
-      operands[i].margin = 1;
-      check_sets(kind, operands, attrs);
+      Example example = aligned;
+      example.operands[i].offset = 1;
+      check_sets(example);
+      example = aligned;
+      if (example.operands[i].margin == 0) continue;
+      example.operands[i].margin = 1;
+      check_sets(example);
     }
   }
 }
 
 TEST_CASE("more rows than a grid is high, and more frequencies than a launch carries") {
   seed_inputs();
-  check_sets(OpKind::SwiGlu, {tokens(65536 + 9, 2), tokens(65536 + 9, 1)});
+  check_sets<ops::SwiGlu>({.gate_up = tokens(65536 + 9, 2), .out = tokens(65536 + 9, 1)});
   const Operand x = tokens(8192 + 9, 2);
-  check_sets(OpKind::ColumnSum,
-             {{x.values.round(), F32, Symbol::Tokens}, {x.values.new_zeros({1, 2})}});
+  check_sets<ops::ColumnSum>(
+      {.in = {x.values.round(), F32, Symbol::Tokens}, .total = {x.values.new_zeros({1, 2})}});
   std::vector<float> frequencies(130);
   std::iota(frequencies.begin(), frequencies.end(), 0.5F);
-  check_sets(OpKind::RopeTable, {indices(3, 100), tokens(3, 260)}, RopeTableAttrs{frequencies});
+  check_sets<ops::RopeTable>({.positions = indices(3, 100), .table = tokens(3, 260)},
+                             {frequencies});
 }
 
 TEST_CASE("ops on flat buffers") {
@@ -137,13 +186,18 @@ TEST_CASE("ops on flat buffers") {
     const Operand positive{fixed(1, size).values.abs()};
     for (const bool squares : {false, true}) {
       const Operand total = fixed(1, 1, F64);
-      const at::Tensor sum = check_sets(OpKind::Sum, {positive, total}, SumAttrs{squares})[1];
+      const at::Tensor sum =
+          check_sets<ops::Sum>({.in = positive, .total = total}, {squares}).total;
       check_close(sum, wide(total) + wide(positive).pow(squares ? 2 : 1).sum());
     }
-    check_sets(OpKind::Add, {fixed(1, size), fixed(1, size)});
+    check_sets<ops::Add>({.in = fixed(1, size), .total = fixed(1, size)});
     for (const Operand& copy : {Operand{}, fixed(1, size, BF16)}) {
-      check_sets(OpKind::AdamW, {fixed(1, size), fixed(1, size), fixed(1, size), positive, copy},
-                 AdamSettings{0.8, 0.95, 1e-3, 0.2, /*decoupled=*/copy.values.defined()});
+      check_sets<ops::AdamW>({.weight = fixed(1, size),
+                              .gradient = fixed(1, size),
+                              .mean = fixed(1, size),
+                              .variance = positive,
+                              .copy = copy},
+                             {0.8, 0.95, 1e-3, 0.2, /*decoupled=*/copy.values.defined()});
     }
   }
 }

@@ -8,7 +8,15 @@
 #include <random>
 
 #include "core/text.h"
-#include "ops/table.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/collectives.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/residual.h"
+#include "ops/kinds/sum.h"
+#include "ops/op.h"
 #include "program/verifier.h"
 #include "support.h"
 
@@ -21,18 +29,20 @@ Job compiled(const Distribution& distribution, const std::vector<std::string>& l
   return compile_job(settings, {256, 2});
 }
 
-int64_t count(const Job& job, std::size_t segment, OpKind kind) {
-  return std::ranges::count(job.program.segments[segment].ops, kind, &Op::kind);
+template <class Kind>
+int64_t count(const Job& job, std::size_t segment) {
+  return std::ranges::count_if(job.program.segments[segment].ops, is<Kind>);
 }
 
-/// How many ops of `kind` have a layer's matmul or attention run while they are in flight.
-int64_t overlapped(const Job& job, std::size_t segment, OpKind kind) {
+/// How many ops of the kind have a layer's matmul or attention run while they are in flight.
+template <class Kind>
+int64_t overlapped(const Job& job, std::size_t segment) {
   const std::vector<Op>& ops = job.program.segments[segment].ops;
   int64_t found = 0;
   for (auto op = ops.begin(); op != ops.end(); ++op) {
-    if (op->kind != kind) continue;
+    if (!is<Kind>(*op)) continue;
     const auto await = std::ranges::find(op + 1, ops.end(), op->ticket, &Op::ticket);
-    found += static_cast<int>(std::ranges::count(op, await, OpKind::Matmul, &Op::kind) > 0);
+    found += static_cast<int>(std::ranges::count_if(op, await, is<ops::Matmul>) > 0);
   }
   return found;
 }
@@ -59,18 +69,18 @@ TEST_CASE("gathers, copies and reductions run beside the layers") {
   const Job zero3 = compiled({{2, 2}, 3});
   const std::size_t segment = zero3.segments.micro_batch;
   // Once forward and once backward, also for a recomputed layer; the embedding; the head.
-  CHECK(count(zero3, segment, OpKind::AllGather) == 2 * 4 + 2);
+  CHECK(count<ops::AllGather>(zero3, segment) == 2 * 4 + 2);
   // The first two have no layer before them.
-  CHECK(overlapped(zero3, segment, OpKind::AllGather) == 2 * 4);
+  CHECK(overlapped<ops::AllGather>(zero3, segment) == 2 * 4);
   // The lowest layer's and the embedding's have no layer after them.
-  CHECK(overlapped(zero3, segment, OpKind::ReduceScatter) == 4);
+  CHECK(overlapped<ops::ReduceScatter>(zero3, segment) == 4);
 
   const Job zero0 = compiled({{2, 2}, 0});
-  CHECK(count(zero0, zero0.segments.micro_batch, OpKind::AllReduce) == 0);
-  CHECK(overlapped(zero0, zero0.segments.last_micro_batch, OpKind::AllReduce) == 4);
+  CHECK(count<ops::AllReduce>(zero0, zero0.segments.micro_batch) == 0);
+  CHECK(overlapped<ops::AllReduce>(zero0, zero0.segments.last_micro_batch) == 4);
 
   const Job offloaded = compiled({.parameters = Offload::Disk});
-  CHECK(overlapped(offloaded, offloaded.segments.eval_micro_batch, OpKind::Copy) == 4);
+  CHECK(overlapped<ops::Copy>(offloaded, offloaded.segments.eval_micro_batch) == 4);
 }
 
 TEST_CASE("beside a GPU, no prefetch of weights queues behind a sum on the host") {
@@ -88,12 +98,12 @@ TEST_CASE("beside a GPU, no prefetch of weights queues behind a sum on the host"
     std::array<int, 3> prefetches{};
     for (const Op& op : program.segments[job.segments.micro_batch].ops) {
       if (op.stream == Stream::Compute) continue;
-      const Buffer& buffer = program.buffer(op.operands[1].buffer);
+      const Buffer& buffer = program.buffer(op.operands.back().buffer);
       const auto holds = [&](const DecoderLayer& layer) {
         return buffer.name.starts_with(cat("block", layer.block, "."));
       };
       if (buffer.purpose == Purpose::Weights) ++prefetches[index_of(op.stream)];
-      if (op.kind == OpKind::Add && std::ranges::any_of(job.model.layers, holds))
+      if (op.is<ops::Add>() && std::ranges::any_of(job.model.layers, holds))
         ++layer_sums[index_of(op.stream)];
     }
     CHECK(std::reduce(layer_sums.begin(), layer_sums.end()) == 4);
@@ -105,7 +115,7 @@ TEST_CASE("beside a GPU, no prefetch of weights queues behind a sum on the host"
 TEST_CASE("no weight is gathered for a backward that does not run") {
   const Job job = compiled({{2, 2}, 3}, {"model.layers.3.mlp.down_proj"});
   // The frozen blocks forward, and the adapter forward and backward.
-  CHECK(count(job, job.segments.micro_batch, OpKind::AllGather) == 6 + 2);
+  CHECK(count<ops::AllGather>(job, job.segments.micro_batch) == 6 + 2);
 }
 
 TEST_CASE("property: any layout compiles, and no offload adds to what the device holds") {
@@ -152,33 +162,30 @@ TEST_CASE("the verifier rejects a distributed program with one thing broken") {
   Job job = compiled({{4, 2}, 2, Offload::Disk, Offload::Host});
   std::vector<Op>& update = job.program.segments[job.segments.update].ops;
   std::vector<Op>& batch = job.program.segments[job.segments.micro_batch].ops;
-  const auto first = [](std::vector<Op>& ops, OpKind kind) {
-    return std::ranges::find(ops, kind, &Op::kind);
-  };
   const auto shared = [&](const View& view) {
     return is_shared(job.program.buffer(view.buffer).arena);
   };
   const auto publish = std::ranges::find_if(
-      update, [&](const Op& op) { return op.kind == OpKind::Copy && shared(op.operands[1]); });
+      update, [&](const Op& op) { return op.is<ops::Copy>() && shared(op.as<ops::Copy>().out); });
   std::string expected;
 
   SUBCASE("no barrier between reading shared weights and writing them") {
-    update.erase(std::ranges::find(update.begin() + 1, update.end(), OpKind::Barrier, &Op::kind));
+    update.erase(std::ranges::find_if(update.begin() + 1, update.end(), is<ops::Barrier>));
     expected = "is written while other ranks may still read it";
   }
   SUBCASE("no barrier after the update") {
-    REQUIRE(update.back().kind == OpKind::Barrier);
+    REQUIRE(update.back().is<ops::Barrier>());
     update.pop_back();
     expected = "is written after the segment's last barrier";
   }
   SUBCASE("every rank writes the same part") {
-    publish->operands[1].part_stride = 0;
+    operand(*publish, "out").part_stride = 0;
     expected = "is written outside the rank's own part";
   }
   SUBCASE("shared weights are read before the barrier") {
     Op back = *publish;
-    back.operands = {back.operands[1], back.operands[0]};
-    back.operands[0].part_stride = 0;
+    std::swap(operand(back, "in"), operand(back, "out"));
+    operand(back, "in").part_stride = 0;
     back.ticket = -1;
     update.insert(publish + 1, back);
     expected = "is read while other ranks may still write it";
@@ -188,12 +195,12 @@ TEST_CASE("the verifier rejects a distributed program with one thing broken") {
     expected = "must run on the communication stream";
   }
   SUBCASE("a collective spans too few ranks") {
-    Op& op = *first(batch, OpKind::ReduceScatter);
-    op.operands[1] = op.operands[0].share(8);
+    Op& op = *std::ranges::find_if(batch, is<ops::ReduceScatter>);
+    operand(op, "part") = operand(op, "whole").share(8);
     expected = "is not cut into a part for each rank";
   }
   SUBCASE("weights are used before they have arrived") {
-    batch.erase(first(batch, OpKind::Await));
+    batch.erase(std::ranges::find_if(batch, is<ops::Await>));
     expected = "is in flight";
   }
   SUBCASE("a kernel works on the disk") {
@@ -205,28 +212,28 @@ TEST_CASE("the verifier rejects a distributed program with one thing broken") {
 
 TEST_CASE("a tensor group meets twice in a layer's forward, and twice in its backward") {
   Distribution distribution{{2, 2, 2}};
-  const auto in_training = [&](OpKind kind) {
+  const auto in_training = [&]<class Kind>(Kind) {
     JobSettings settings = small_job();
     settings.distribution = distribution;
     const Job job = compile_job(settings, {255, 0});
-    return count(job, job.segments.micro_batch, kind);
+    return count<Kind>(job, job.segments.micro_batch);
   };
   // And for the embedding, the head's statistics and the head's backward.
-  CHECK(in_training(OpKind::AllReduce) == 4 * 4 + 3);
+  CHECK(in_training(ops::AllReduce{}) == 4 * 4 + 3);
   // All but the last layer's second residual are followed by a norm of the same tokens.
-  CHECK(in_training(OpKind::ResidualNorm) == 7);
-  CHECK(in_training(OpKind::Residual) == 1);
+  CHECK(in_training(ops::ResidualNorm{}) == 7);
+  CHECK(in_training(ops::Residual{}) == 1);
   distribution.sequence_parallel = true;
-  CHECK(in_training(OpKind::AllReduce) == 1);
-  CHECK(in_training(OpKind::ScatterTokens) == 4 * 4 + 2);
+  CHECK(in_training(ops::AllReduce{}) == 1);
+  CHECK(in_training(ops::ScatterTokens{}) == 4 * 4 + 2);
   // A weight's gradient gathers its input again, which is never kept whole.
-  CHECK(in_training(OpKind::GatherTokens) == 4 * 6 + 2);
+  CHECK(in_training(ops::GatherTokens{}) == 4 * 6 + 2);
 }
 
 TEST_CASE("the verifier rejects a tensor group's program with one thing broken") {
   Job job = compiled({.mesh = {4, 4, 2}, .zero_stage = 3, .sequence_parallel = true});
   std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
-  const auto gather = std::ranges::find(ops, OpKind::GatherTokens, &Op::kind);
+  const auto gather = std::ranges::find_if(ops, is<ops::GatherTokens>);
   std::string expected;
   SUBCASE("its collective runs on the data axis's stream") {
     gather->stream = Stream::Communication;
@@ -237,8 +244,8 @@ TEST_CASE("the verifier rejects a tensor group's program with one thing broken")
     expected = "is not cut into a part for each rank";
   }
   SUBCASE("a layer gets only the rank's share of the tokens") {
-    std::ranges::find(gather, ops.end(), OpKind::Matmul, &Op::kind)->operands[0] =
-        gather->operands[0];
+    operand(*std::ranges::find_if(gather, ops.end(), is<ops::Matmul>), "a") =
+        operand(*gather, "share");
     expected = "out: expected F32[share<=128";
   }
   check_rejected([&] { verify(job.program); }, expected);
@@ -249,7 +256,7 @@ TEST_CASE("a rank's own part does not vouch for the whole") {
                                           const std::string& words) {
     Job job = compiled({{2, 2}, stage});
     std::vector<Op>& ops = job.program.segments[job.segments.*segment].ops;
-    const int ticket = std::ranges::find(ops, OpKind::AllGather, &Op::kind)->ticket;
+    const int ticket = std::ranges::find_if(ops, is<ops::AllGather>)->ticket;
     std::erase_if(ops, [&](const Op& op) { return op.ticket == ticket; });
     check_rejected([&] { verify(job.program); }, words);
   };
@@ -260,7 +267,7 @@ TEST_CASE("a rank's own part does not vouch for the whole") {
 
   Job job = compiled({{2, 2}, 1});
   std::vector<Op>& ops = job.program.segments[job.segments.reduce].ops;
-  View& summed = std::ranges::find(ops.rbegin(), ops.rend(), OpKind::Sum, &Op::kind)->operands[0];
+  View& summed = operand(*std::ranges::find_if(ops.rbegin(), ops.rend(), is<ops::Sum>), "in");
   summed = whole(job.program, summed.buffer);
   check_rejected([&] { verify(job.program); }, "is read where only the rank's own part is current");
 }

@@ -1,7 +1,10 @@
 // Matmul and the head, at sizes that span several tiles and chunks.
 
+#include "ops/kinds/matmul.h"
+
 #include "kernel_harness.h"
 #include "ops/cpu_tiles.h"
+#include "ops/kinds/head.h"
 
 namespace trimtab::test {
 namespace {
@@ -29,11 +32,15 @@ TEST_CASE("matmul, over several tiles in each direction") {
         const at::Tensor product = (attrs.transpose_a ? wide(a).t() : wide(a))
                                        .mm(attrs.transpose_b ? wide(b).t() : wide(b)) *
                                    attrs.alpha;
-        check_close(check_sets(OpKind::Matmul, {a, b, {}, {}, out}, attrs)[4], product);
-        check_close(check_sets(OpKind::Matmul, {a, b, bias, out, out}, attrs)[4],
+        check_close(check_sets<ops::Matmul>({.a = a, .b = b, .out = out}, attrs).out, product);
+        check_close(check_sets<ops::Matmul>(
+                        {.a = a, .b = b, .bias = bias, .addend = out, .out = out}, attrs)
+                        .out,
                     product + wide(bias) + wide(out));
-        check_close(check_sets(OpKind::Matmul, {a, b, {}, in_place(out), out}, attrs)[4],
-                    product + wide(out));
+        check_close(
+            check_sets<ops::Matmul>({.a = a, .b = b, .addend = in_place(out), .out = out}, attrs)
+                .out,
+            product + wide(out));
       }
     }
   }
@@ -42,11 +49,12 @@ TEST_CASE("matmul, over several tiles in each direction") {
 TEST_CASE("the cpu set's matmul gives the same bits on any number of threads") {
   seed_inputs();
   for (const KernelSet& set : cpu_kernel_sets()) {
-    const std::vector<Operand> operands{
-        tokens(131, 700), fixed(333, 700, BF16), {}, {}, tokens(131, 333)};
+    const OperandsOf<ops::Matmul, Operand> operands{
+        .a = tokens(131, 700), .b = fixed(333, 700, BF16), .out = tokens(131, 333)};
     const auto on = [&](int threads) {
-      return run_op({set, {Device::Cpu, Kernels::Cpu, threads}}, OpKind::Matmul, operands,
-                    MatmulAttrs{.transpose_b = true})[4];
+      return run_op<ops::Matmul>({set, {Device::Cpu, Kernels::Cpu, threads}}, operands,
+                                 {.transpose_b = true})
+          .out;
     };
     for (const int threads : {2, 7, 16}) CHECK(on(threads).equal(on(1)));
   }
@@ -56,16 +64,20 @@ TEST_CASE("a weight's gradient over no tokens is its addend") {
   const Operand gradient = fixed(4, 6);
   for (const DType dtype : {F32, BF16}) {
     const auto with = [&](const Operand& addend) {
-      return check_sets(OpKind::Matmul,
-                        {tokens(0, 4, dtype), tokens(0, 6, dtype), {}, addend, gradient},
-                        MatmulAttrs{.transpose_a = true})[4];
+      return check_sets<ops::Matmul>({.a = tokens(0, 4, dtype),
+                                      .b = tokens(0, 6, dtype),
+                                      .addend = addend,
+                                      .out = gradient},
+                                     {.transpose_a = true})
+          .out;
     };
     CHECK(with(gradient).equal(gradient.values));
     CHECK(with(in_place(gradient)).equal(gradient.values));
     CHECK(with({}).eq(0).all().item<bool>());
-    check_sets(OpKind::Matmul,
-               {tokens(0, 4, dtype), fixed(4, 6, dtype), fixed(1, 6), {}, tokens(0, 6, dtype)},
-               MatmulAttrs{});
+    check_sets<ops::Matmul>({.a = tokens(0, 4, dtype),
+                             .b = fixed(4, 6, dtype),
+                             .bias = fixed(1, 6),
+                             .out = tokens(0, 6, dtype)});
   }
 }
 
@@ -86,20 +98,28 @@ TEST_CASE("the head's loss and gradients, over several chunks") {
       const Operand labels = indices(rows, words);
       const Operand dweight = fixed(words, 5);
       const Operand db = fixed(words, 3);
-      const auto results = check_sets(OpKind::HeadLoss,
-                                      {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
-                                      HeadAttrs{0.25F});
+      const auto results = check_sets<ops::HeadLoss>({.x = x,
+                                                      .weight = weight,
+                                                      .u = u,
+                                                      .b = b,
+                                                      .labels = labels,
+                                                      .losses = tokens(rows, 1),
+                                                      .dx = x,
+                                                      .dweight = dweight,
+                                                      .du = u,
+                                                      .db = db},
+                                                     {0.25F});
 
       const at::Tensor index = labels.values.to(at::kLong);
       const at::Tensor log_p =
           (wide(x).mm(wide(weight).t()) + 0.25 * wide(u).mm(wide(b).t())).log_softmax(1);
       const at::Tensor dlogits =
           0.5 * (log_p.exp() - log_p.new_zeros(log_p.sizes()).scatter_(1, index, 1));
-      check_close(results[5], -log_p.gather(1, index));
-      check_close(results[6], dlogits.mm(wide(weight)));
-      check_close(results[7], wide(dweight) + dlogits.t().mm(wide(x)));
-      check_close(results[8], 0.25 * dlogits.mm(wide(b)));
-      check_close(results[9], wide(db) + 0.25 * dlogits.t().mm(wide(u)));
+      check_close(results.losses, -log_p.gather(1, index));
+      check_close(results.dx, dlogits.mm(wide(weight)));
+      check_close(results.dweight, wide(dweight) + dlogits.t().mm(wide(x)));
+      check_close(results.du, 0.25 * dlogits.mm(wide(b)));
+      check_close(results.db, wide(db) + 0.25 * dlogits.t().mm(wide(u)));
     }
   }
 }
@@ -115,9 +135,17 @@ TEST_CASE("a head in slices gives what the whole head gives") {
   const Operand labels = indices(rows, kWords);
   const Operand dweight = fixed(kWords, 5);
   const Operand db = fixed(kWords, 3);
-  const auto whole =
-      check_sets(OpKind::HeadLoss, {x, weight, u, b, labels, tokens(rows, 1), x, dweight, u, db},
-                 HeadAttrs{0.25F});
+  const auto whole = check_sets<ops::HeadLoss>({.x = x,
+                                                .weight = weight,
+                                                .u = u,
+                                                .b = b,
+                                                .labels = labels,
+                                                .losses = tokens(rows, 1),
+                                                .dx = x,
+                                                .dweight = dweight,
+                                                .du = u,
+                                                .db = db},
+                                               {0.25F});
 
   constexpr int64_t kEdges[] = {0, 1, 47, kWords};
   const auto slice = [&](const Operand& matrix, int64_t i) {
@@ -126,31 +154,44 @@ TEST_CASE("a head in slices gives what the whole head gives") {
   const Operand statistics = tokens(rows, 6);
   for (int64_t i = 0; i < 3; ++i) {
     statistics.values.narrow(1, 2 * i, 2)
-        .copy_(check_sets(OpKind::HeadStatistics,
-                          {x, slice(weight, i), u, slice(b, i), labels, tokens(rows, 2)},
-                          HeadAttrs{0.25F, kEdges[i]})[5]);
+        .copy_(check_sets<ops::HeadStatistics>({.x = x,
+                                                .weight = slice(weight, i),
+                                                .u = u,
+                                                .b = slice(b, i),
+                                                .labels = labels,
+                                                .statistics = tokens(rows, 2)},
+                                               {0.25F, kEdges[i]})
+                   .statistics);
   }
   Operand logsumexp = tokens(rows, 1);
-  const auto combined = check_sets(OpKind::HeadCombine, {statistics, logsumexp, logsumexp});
-  check_close(combined[2], whole[5]);
+  const auto combined = check_sets<ops::HeadCombine>(
+      {.statistics = statistics, .logsumexp = logsumexp, .losses = logsumexp});
+  check_close(combined.losses, whole.losses);
 
-  logsumexp.values = combined[1];
+  logsumexp.values = combined.logsumexp;
   Operand dx = tokens(rows, 5);
   Operand du = tokens(rows, 3);
   dx.values.zero_();
   du.values.zero_();
   for (int64_t i = 0; i < 3; ++i) {
-    const auto results = check_sets(OpKind::HeadBackward,
-                                    {x, slice(weight, i), u, slice(b, i), labels, logsumexp, dx,
-                                     slice(dweight, i), du, slice(db, i)},
-                                    HeadAttrs{0.25F, kEdges[i]});
-    dx.values = results[6];
-    du.values = results[8];
-    check_close(results[7], slice({whole[7]}, i).values);
-    check_close(results[9], slice({whole[9]}, i).values);
+    const auto results = check_sets<ops::HeadBackward>({.x = x,
+                                                        .weight = slice(weight, i),
+                                                        .u = u,
+                                                        .b = slice(b, i),
+                                                        .labels = labels,
+                                                        .logsumexp = logsumexp,
+                                                        .dx = dx,
+                                                        .dweight = slice(dweight, i),
+                                                        .du = du,
+                                                        .db = slice(db, i)},
+                                                       {0.25F, kEdges[i]});
+    dx.values = results.dx;
+    du.values = results.du;
+    check_close(results.dweight, slice({whole.dweight}, i).values);
+    check_close(results.db, slice({whole.db}, i).values);
   }
-  check_close(dx.values, whole[6]);
-  check_close(du.values, whole[8]);
+  check_close(dx.values, whole.dx);
+  check_close(du.values, whole.du);
 }
 
 TEST_CASE("a narrow head in slices, and one that only evaluates") {
@@ -163,13 +204,18 @@ TEST_CASE("a narrow head in slices, and one that only evaluates") {
       const HeadAttrs slice{0, 5};
       Operand logsumexp = tokens(9, 1);
       logsumexp.values =
-          check_sets(OpKind::HeadStatistics, {x, weight, {}, {}, labels, tokens(9, 2)}, slice)[5]
-              .narrow(1, 0, 1);
-      check_sets(OpKind::HeadBackward,
-                 {x, weight, {}, {}, labels, logsumexp, tokens(9, 8), fixed(words, 8), {}, {}},
-                 slice);
-      check_sets(OpKind::HeadLoss,
-                 {x, weight, {}, {}, indices(9, words), tokens(9, 1), {}, {}, {}, {}}, HeadAttrs{});
+          check_sets<ops::HeadStatistics>(
+              {.x = x, .weight = weight, .labels = labels, .statistics = tokens(9, 2)}, slice)
+              .statistics.narrow(1, 0, 1);
+      check_sets<ops::HeadBackward>({.x = x,
+                                     .weight = weight,
+                                     .labels = labels,
+                                     .logsumexp = logsumexp,
+                                     .dx = tokens(9, 8),
+                                     .dweight = fixed(words, 8)},
+                                    slice);
+      check_sets<ops::HeadLoss>(
+          {.x = x, .weight = weight, .labels = indices(9, words), .losses = tokens(9, 1)});
     }
   }
 }
@@ -178,10 +224,10 @@ TEST_CASE("one NaN among the logits reaches the loss") {
   for (const Bench& set : benches()) {
     const Operand weight = fixed(100, 4);
     weight.values[50].fill_(NAN);
-    const auto results = run_op(
-        set, OpKind::HeadLoss,
-        {tokens(2, 4), weight, {}, {}, indices(2, 10), tokens(2, 1), {}, {}, {}, {}}, HeadAttrs{});
-    CHECK(results[5].isnan().all().item<bool>());
+    const auto results = run_op<ops::HeadLoss>(
+        set,
+        {.x = tokens(2, 4), .weight = weight, .labels = indices(2, 10), .losses = tokens(2, 1)});
+    CHECK(results.losses.isnan().all().item<bool>());
   }
 }
 

@@ -9,6 +9,8 @@
 #include "core/text.h"
 #include "memory/offsets.h"
 #include "memory/overlap_checker.h"
+#include "ops/kinds/host.h"
+#include "ops/kinds/zero.h"
 #include "program/builder.h"
 #include "program/verifier.h"
 #include "runtime/executor.h"
@@ -77,7 +79,7 @@ TEST_CASE("property: every value of a random program survives until it is read")
                               .width = between(random, 1, 2000),
                               .scope = scope,
                               .arena = random() % 4 == 0 ? Arena::Host : Arena::Device}));
-      builder.emit(OpKind::Load, {readable.back()}, TransferAttrs{{readable.back().buffer}});
+      builder.emit<ops::Load>({.out = readable.back()}, {{readable.back().buffer}});
     };
     for (const Phase phase : {Phase::Load, Phase::Train, Phase::Eval, Phase::Save}) {
       const std::size_t of_the_run = phase == Phase::Load ? 3 : readable.size();
@@ -89,7 +91,7 @@ TEST_CASE("property: every value of a random program survives until it is read")
         for (int i = 0; i < 40; ++i) {
           if (random() % 2 == 0) write(Scope::Segment);
           const View view = readable[random() % readable.size()];
-          builder.emit(OpKind::Store, {view}, TransferAttrs{{view.buffer}});
+          builder.emit<ops::Store>({.in = view}, {{view.buffer}});
         }
         readable.resize(lasting);
       }
@@ -100,14 +102,18 @@ TEST_CASE("property: every value of a random program survives until it is read")
     const MemoryPlan plan = plan_memory(program);
     check_overlaps(program, plan);
 
-    Executor executor(program, plan, {}, /*poison=*/true);
+    Executor executor(program, plan, KernelSet("none"), /*poison=*/true);
     int64_t damaged = 0;
     for (std::size_t segment = 0; segment < program.segments.size(); ++segment) {
       executor.run(segment, {}, {}, [&](const Call& call) {
-        const std::span values(call.matrices[0].row<float>(0), call.matrices[0].cols);
-        const auto mark = static_cast<float>(call.attrs<TransferAttrs>().parameters.front());
-        std::fill_n(call.scratch[0].data, call.scratch[0].floats, -1.0F);
-        if (call.op.kind == OpKind::Load) std::ranges::fill(values, mark);
+        const bool loads = call.op.is<ops::Load>();
+        const Matrix flat = loads ? call.as<ops::Load>().out : call.as<ops::Store>().in;
+        const Scratch staging =
+            (loads ? call.as<ops::Load>().scratch : call.as<ops::Store>().scratch).staging;
+        const std::span values(flat.row<float>(0), flat.cols);
+        const auto mark = static_cast<float>(call.op.attrs_as<TransferAttrs>().parameters.front());
+        std::fill_n(staging.data, staging.floats, -1.0F);
+        if (loads) std::ranges::fill(values, mark);
         damaged += std::ssize(values) - std::ranges::count(values, mark);
       });
     }
@@ -151,8 +157,8 @@ TEST_CASE("poison exposes a read of a released buffer") {
   Builder builder({});
   builder.begin_segment(Phase::Load, "early");
   const View value = builder.activation("value", DType::F64, {1}, 1);
-  builder.emit(OpKind::Zero, {value});
-  builder.emit(OpKind::Fetch, {value}, FetchAttrs{Result::LossSum});
+  builder.emit<ops::Zero>({.out = value});
+  builder.emit<ops::Fetch>({.value = value}, {Result::LossSum});
   Program program = std::move(builder).finish();
   const MemoryPlan plan = plan_memory(program);
   std::swap(program.segments[0].ops[1], program.segments[0].ops[2]);
@@ -160,7 +166,7 @@ TEST_CASE("poison exposes a read of a released buffer") {
   for (const bool poison : {false, true}) {
     double seen = 1;
     Executor(program, plan, aten_kernels(), poison).run(0, {}, {}, [&](const Call& call) {
-      seen = *call.matrices[0].row<double>(0);
+      seen = *call.as<ops::Fetch>().value.row<double>(0);
     });
     CHECK((poison ? std::isnan(seen) : seen == 0));
   }

@@ -16,8 +16,11 @@
 
 #include "core/text.h"
 #include "memory/race_checker.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/matmul.h"
 #include "program/verifier.h"
-#include "runtime/card_memory.h"
+#include "runtime/gpu_memory.h"
 #include "runtime/library_errors.h"
 #include "support.h"
 #include "train/session.h"
@@ -36,13 +39,13 @@ Job rehearsed(const Distribution& distribution, bool lora = false) {
 
 const Distribution kOffloaded{{}, 2, Offload::Disk, Offload::Host, true, 2};
 
-using MakeStreams = decltype(Seat::make_streams);
+using MakeStreams = decltype(RankResources::make_streams);
 
 MakeStreams adversary(std::uint64_t seed) {
   return [seed](Streams::Runner runner) { return adversarial_streams(seed, std::move(runner)); };
 }
 
-Seat seat_with(const MakeStreams& make_streams) {
+RankResources resources_with(const MakeStreams& make_streams) {
   static const int disk = memfd_create("disk", 0);
   return {.files = {.disk = cat("/proc/self/fd/", disk)}, .make_streams = make_streams};
 }
@@ -52,7 +55,7 @@ std::vector<double> results(const Job& job, const MakeStreams& make_streams) {
   const RowFile file = random_rows({20, 13, 7, 2});
   const RowList rows = {0, 1, 2, 3};
   Session session(job, WeightSource(job.settings.model, {}, {}), {.poison = true},
-                  seat_with(make_streams));
+                  resources_with(make_streams));
   std::vector<double> numbers;
   try {
     for (int64_t step = 1; step <= 2; ++step) {
@@ -119,12 +122,12 @@ TEST_CASE("with one await removed, a run fails exactly if the race checker has s
   const std::vector<Op>& ops = sound.program.segments[sound.segments.micro_batch].ops;
   int needed = 0;
   for (auto await = ops.begin(); await != ops.end(); ++await) {
-    if (await->kind != OpKind::Await) continue;
+    if (!await->is<ops::Await>()) continue;
     // Of several in a row for one stream, the last stands for all.
     const auto stream_of = [&](const Op& op) {
       return std::ranges::find(ops, op.ticket, &Op::ticket)->stream;
     };
-    if ((await + 1)->kind == OpKind::Await && stream_of(await[1]) == stream_of(*await)) continue;
+    if ((await + 1)->is<ops::Await>() && stream_of(await[1]) == stream_of(*await)) continue;
     Job job = sound;
     std::vector<Op>& broken = job.program.segments[job.segments.micro_batch].ops;
     broken.erase(broken.begin() + (await - ops.begin()));
@@ -149,7 +152,7 @@ TEST_CASE("the host waits for the device only at the end of a micro-batch") {
   const Job job = rehearsed(kOffloaded);
   int count = 0;
   Executor executor(job.program, job.plan, kernels_for(job.settings.target), /*poison=*/false,
-                    seat_with(tampered(/*forks=*/true, count)));
+                    resources_with(tampered(/*forks=*/true, count)));
   for (const std::size_t segment : {job.segments.micro_batch, job.segments.eval_micro_batch}) {
     count = 0;
     executor.run(segment, {}, {}, [](const Call&) {});
@@ -160,12 +163,13 @@ TEST_CASE("the host waits for the device only at the end of a micro-batch") {
 TEST_CASE("the race checker sees bytes that two buffers share") {
   Job job = rehearsed(kOffloaded);
   const std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
-  const auto matmul = std::ranges::find(ops, OpKind::Matmul, &Op::kind);
-  const auto prefetch = std::find_if(
-      std::make_reverse_iterator(matmul), ops.rend(),
-      [](const Op& op) { return op.stream == Stream::Copy && op.operands[1].rows.fixed(); });
-  job.plan.offsets[index_of(matmul->operands[4].buffer)] =
-      job.plan.offsets[index_of(prefetch->operands[1].buffer)] + kAlignment;
+  const auto matmul = std::ranges::find_if(ops, is<ops::Matmul>);
+  const auto prefetch =
+      std::find_if(std::make_reverse_iterator(matmul), ops.rend(), [](const Op& op) {
+        return op.stream == Stream::Copy && op.as<ops::Copy>().out.rows.fixed();
+      });
+  job.plan.offsets[index_of(matmul->as<ops::Matmul>().out.buffer)] =
+      job.plan.offsets[index_of(prefetch->as<ops::Copy>().out.buffer)] + kAlignment;
   check_rejected([&] { check_races(job.program, job.plan); }, "races with copy on block");
 }
 
@@ -201,10 +205,10 @@ TEST_CASE("a failed write to an offload file names its folder") {
   const Job job = rehearsed(kOffloaded);
   const std::filesystem::path folder = std::filesystem::temp_directory_path();
   const int disk = open(folder.c_str(), O_TMPFILE | O_RDWR, 0600);
-  const Seat seat{.files = {.disk = cat("/proc/self/fd/", disk)}};
-  const Arenas arenas(job.program, job.plan, 0, seat.files);
+  const RankResources resources{.files = {.disk = cat("/proc/self/fd/", disk)}};
+  const Arenas arenas(job.program, job.plan, 0, resources.files);
   const std::vector<Op>& ops = job.program.segments[job.segments.begin].ops;
-  const Op& write = *std::ranges::find(ops, OpKind::Copy, &Op::kind);
+  const Op& write = *std::ranges::find_if(ops, is<ops::Copy>);
 
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
@@ -214,7 +218,7 @@ TEST_CASE("a failed write to an offload file names its folder") {
       [&] {
         setrlimit(RLIMIT_FSIZE, &none);
         const auto restore = c10::make_scope_exit([&] { setrlimit(RLIMIT_FSIZE, &before); });
-        arenas.copy(write.operands[0], write.operands[1], {}, nullptr);
+        arenas.copy(write.as<ops::Copy>().in, write.as<ops::Copy>().out, {}, nullptr);
       },
       cat("cannot write the offload file in ", std::filesystem::canonical(folder).string(), ": "));
   static_cast<void>(std::signal(SIGXFSZ, handler));
@@ -229,14 +233,14 @@ TEST_CASE("property: each run of a copy lies in one pinned piece, and the runs c
     const auto bytes = static_cast<int64_t>(random() >> (24 + random() % 40));  // up to 1 TiB
     int64_t covered = 0;
     bool sound = true;
-    card::for_pinned_pieces(std::bit_cast<void*>(device), std::bit_cast<void*>(host), bytes,
-                            [&](int64_t offset, int64_t count) {
-                              sound &= offset == covered && count > 0;
-                              covered += count;
-                              for (const std::intptr_t start : {host, device})
-                                sound &= (start + offset) / card::kPinnedPiece ==
-                                         (start + covered - 1) / card::kPinnedPiece;
-                            });
+    gpu::for_pinned_pieces(std::bit_cast<void*>(device), std::bit_cast<void*>(host), bytes,
+                           [&](int64_t offset, int64_t count) {
+                             sound &= offset == covered && count > 0;
+                             covered += count;
+                             for (const std::intptr_t start : {host, device})
+                               sound &= (start + offset) / gpu::kPinnedPiece ==
+                                        (start + covered - 1) / gpu::kPinnedPiece;
+                           });
     CHECK(sound);
     CHECK(covered == bytes);
   }

@@ -40,6 +40,11 @@ RowFile random_rows(const std::vector<int>& lengths) {
   return rows;
 }
 
+View& operand(Op& op, std::string_view name) {
+  const std::vector<FieldSpec>& specs = op.spec->operands;
+  return op.operands.at(index_of(std::ranges::find(specs, name, &FieldSpec::name) - specs.begin()));
+}
+
 void check_rejected(const std::function<void()>& action, const std::string& words) {
   std::string message = "nothing was thrown";
   try {

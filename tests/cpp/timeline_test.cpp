@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "ops/kinds/control.h"
 #include "support.h"
 
 namespace trimtab::test {
@@ -31,7 +32,7 @@ std::vector<PurposeBytes> replayed(const Program& program) {
         const Buffer& buffer = program.buffer(id);
         if (buffer.arena == Arena::Device) moment[index_of(buffer.purpose)] += buffer.bytes();
       }
-      if (op.kind == OpKind::Release) alive.erase(op.operands.front().buffer);
+      if (op.is<ops::Release>()) alive.erase(op.operands.front().buffer);
     }
   }
   return moments;

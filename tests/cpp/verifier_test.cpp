@@ -4,24 +4,38 @@
 
 #include <algorithm>
 
-#include "ops/table.h"
+#include "ops/kinds/attention.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/head.h"
+#include "ops/kinds/host.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/norm.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/swiglu.h"
+#include "ops/kinds/zero.h"
+#include "ops/op.h"
 #include "program/builder.h"
 #include "support.h"
 
 namespace trimtab::test {
 namespace {
 
-std::vector<Op>::iterator first_of(std::vector<Op>& ops, OpKind kind) {
-  const auto found = std::ranges::find(ops, kind, &Op::kind);
+template <class Kind>
+std::vector<Op>::iterator first_of(std::vector<Op>& ops) {
+  const auto found = std::ranges::find_if(ops, is<Kind>);
   REQUIRE(found != ops.end());
   return found;
 }
 
-TEST_CASE("the table is in the order of the op kinds") {
-  for (std::size_t i = 0; i < kOpKinds; ++i) {
-    CHECK(index_of(spec_of(static_cast<OpKind>(i)).kind) == i);
-    CHECK(spec_of(static_cast<OpKind>(i)).operands.size() <= kMostOperands);
-  }
+TEST_CASE("an op is read by the names that it was made with, and only as its own kind") {
+  const Op op = make_op<ops::Matmul>({.a = {1}, .b = {2}, .out = {3}}, {.alpha = 2});
+  const auto matmul = op.as<ops::Matmul>();
+  CHECK(matmul.b.buffer == 2);
+  CHECK(matmul.out.buffer == 3);
+  CHECK(!matmul.bias);
+  CHECK(matmul.attrs.alpha == 2);
+  check_rejected([&] { static_cast<void>(op.as<ops::Rope>()); }, "expected rope, got matmul");
 }
 
 TEST_CASE("the verifier rejects a real program with one thing broken") {
@@ -30,12 +44,12 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
   std::string expected;
 
   SUBCASE("a producer is missing") {
-    ops.erase(first_of(ops, OpKind::SwiGlu));
+    ops.erase(first_of<ops::SwiGlu>(ops));
     expected = "swiglu is read before it is written";
   }
   SUBCASE("a weight is never loaded") {
     std::vector<Op>& load = job.program.segments[job.segments.load].ops;
-    load.erase(first_of(load, OpKind::Load));
+    load.erase(first_of<ops::Load>(load));
     expected = "vectors.weights is read before it is written";
   }
   SUBCASE("the gradients are cleared in a segment that may be skipped") {
@@ -45,7 +59,7 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     expected = "gradient is read before it is written";
   }
   SUBCASE("a release comes before the last use") {
-    const auto release = first_of(ops, OpKind::Release);
+    const auto release = first_of<ops::Release>(ops);
     std::iter_swap(release, release - 1);
     expected = "is used after its release";
   }
@@ -54,37 +68,45 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     expected = "is used after its release";
   }
   SUBCASE("a release is missing") {
-    ops.erase(first_of(ops, OpKind::Release));
+    ops.erase(first_of<ops::Release>(ops));
     expected = "is not released in its segment";
   }
   SUBCASE("a weight is released") {
-    ops.push_back({OpKind::Release, {whole(job.program, 0)}});
+    ops.push_back(make_op<ops::Release>({.buffer = whole(job.program, 0)}));
     expected = "outlives its segment";
   }
   SUBCASE("evaluation reads the training step's loss") {
     job.program.segments[job.segments.eval_reduce].ops[0].operands =
-        first_of(job.program.segments[job.segments.reduce].ops, OpKind::Fetch)->operands;
+        first_of<ops::Fetch>(job.program.segments[job.segments.reduce].ops)->operands;
     expected = "is used in two phases";
   }
   SUBCASE("a matmul's shapes disagree") {
-    first_of(ops, OpKind::Matmul)->operands[4].cols -= 1;
+    operand(*first_of<ops::Matmul>(ops), "out").cols -= 1;
     expected = "(matmul): b: expected F32[159, 96], got F32[160, 96]";
   }
   SUBCASE("an operand has another dtype") {
-    first_of(ops, OpKind::RmsNorm)->operands[3].dtype = DType::BF16;
+    operand(*first_of<ops::RmsNorm>(ops), "rstd").dtype = DType::BF16;
     expected = "rstd: expected F32";
   }
+  SUBCASE("heads do not divide the channels") {
+    first_of<ops::Rope>(ops)->attrs = RopeAttrs{.head_dim = 1000};
+    expected = "head_dim = 1000, table.cols = ";
+  }
+  SUBCASE("an op that knows no cut is given one") {
+    first_of<ops::Rope>(ops)->cut = 8;
+    expected = "cannot work on a rank's cut";
+  }
   SUBCASE("an operand is missing") {
-    first_of(ops, OpKind::Rope)->operands[1] = {};
+    operand(*first_of<ops::Rope>(ops), "table") = {};
     expected = "table is missing";
   }
   SUBCASE("a view leaves its buffer") {
-    first_of(ops, OpKind::Attention)->operands[2].offset += 1;
+    operand(*first_of<ops::Attention>(ops), "v").offset += 1;
     expected = "is viewed outside its bounds";
   }
   SUBCASE("an output overlaps an input") {
-    Op& op = *first_of(ops, OpKind::Attention);
-    op.operands[4] = op.operands[0];
+    Op& op = *first_of<ops::Attention>(ops);
+    operand(op, "out") = operand(op, "q");
     expected = "out overlaps q";
   }
   SUBCASE("a weight is used where it was offloaded to") {
@@ -92,8 +114,10 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     expected = "is in another arena";
   }
   SUBCASE("scratch is too small") {
-    View& logits = first_of(ops, OpKind::HeadLoss)->scratch[3];
-    logits = logits.piece(0, 1, logits.cols - 1);
+    Op& op = *first_of<ops::HeadLoss>(ops);
+    auto parts = from_list<PartsOf<ops::HeadLoss, View>>(op.scratch);
+    parts.logits = parts.logits.piece(0, 1, parts.logits.cols - 1);
+    op.scratch = to_list(parts);
     expected = "scratch logits: expected";
   }
   SUBCASE("the phases are out of order") {
@@ -110,7 +134,7 @@ TEST_CASE("removing any op that writes a whole new buffer is noticed") {
   int tried = 0;
   for (std::size_t i = 0; i < ops.size(); ++i) {
     const Op& op = ops[i];
-    if (op.kind != OpKind::Matmul || op.operands[3] == op.operands[4]) continue;
+    if (!op.is<ops::Matmul>() || op.as<ops::Matmul>().addend == op.as<ops::Matmul>().out) continue;
     Program broken = job.program;
     std::vector<Op>& broken_ops = broken.segments[job.segments.micro_batch].ops;
     broken_ops.erase(broken_ops.begin() + static_cast<std::ptrdiff_t>(i));
@@ -126,18 +150,22 @@ TEST_CASE("an op on another stream holds its buffers until it is awaited") {
   const View from = builder.activation("from", DType::F32, {1}, 8);
   const View to =
       builder.add_buffer({.name = "to", .width = 8, .scope = Scope::Run, .arena = Arena::Host});
-  builder.emit(OpKind::Zero, {from});
-  builder.emit({.kind = OpKind::Copy, .operands = {from, to}, .stream = Stream::Copy});
+  builder.emit<ops::Zero>({.out = from});
+  builder.emit<ops::Copy>({.in = from, .out = to}, {}, {.stream = Stream::Copy});
   Program program = std::move(builder).finish();
   std::vector<Op>& ops = program.segments[0].ops;
   verify(program);
   REQUIRE(ops.size() == 4);
-  REQUIRE(ops[3].kind == OpKind::Release);
+  REQUIRE(ops[3].is<ops::Release>());
 
   std::string expected = "is touched while ticket 1 is in flight";
   SUBCASE("released in flight") { std::swap(ops[2], ops[3]); }
-  SUBCASE("source overwritten in flight") { ops.insert(ops.begin() + 2, {OpKind::Zero, {from}}); }
-  SUBCASE("result read in flight") { ops.insert(ops.begin() + 2, {OpKind::Copy, {to, from}}); }
+  SUBCASE("source overwritten in flight") {
+    ops.insert(ops.begin() + 2, make_op<ops::Zero>({.out = from}));
+  }
+  SUBCASE("result read in flight") {
+    ops.insert(ops.begin() + 2, make_op<ops::Copy>({.in = to, .out = from}));
+  }
   SUBCASE("never awaited") {
     ops.resize(2, ops[0]);
     expected = "is never awaited";

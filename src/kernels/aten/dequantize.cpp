@@ -1,5 +1,7 @@
 // NF4 weights to real numbers, a piece at a time. The format is in ops/nf4.h.
 
+#include "ops/kinds/dequantize.h"
+
 #include <ATen/ops/index_select.h>
 
 #include "kernels/aten/tensors.h"
@@ -19,31 +21,33 @@ void scale_groups(const at::Tensor& items, const at::Tensor& factors, int64_t gr
 
 /// Some neighbouring elements of a packed matrix.
 struct Piece {
-  const Call& call;
+  const CallOf<ops::Dequantize>& call;
   const Nf4Layout& layout;
   int64_t first;
   int64_t count;
 
   /// The packed buffer, from a word on.
   [[nodiscard]] at::Tensor from(int64_t word, at::ScalarType type) const {
-    return tensor(call.matrices[0]).squeeze(0).slice(0, word).view(type);
+    return tensor(call.packed).squeeze(0).slice(0, word).view(type);
   }
-  [[nodiscard]] at::Tensor scratch(std::size_t part, int64_t size, DType dtype) const {
-    return tensor(call.scratch[part].matrix(1, size, dtype)).squeeze(0);
+  [[nodiscard]] static at::Tensor room(const Scratch& part, int64_t size, DType dtype) {
+    return tensor(part.matrix(1, size, dtype)).squeeze(0);
   }
-  [[nodiscard]] at::Tensor look_up(int64_t table, const at::Tensor& index, std::size_t part) const {
-    at::Tensor found = scratch(part, index.size(0), DType::F32);
+  [[nodiscard]] at::Tensor look_up(int64_t table, const at::Tensor& index,
+                                   const Scratch& part) const {
+    at::Tensor found = room(part, index.size(0), DType::F32);
     return at::index_select_out(found, from(table, at::kFloat), 0, index);
   }
 
   [[nodiscard]] at::Tensor levels() const {
     const int64_t bytes = ceil_div(count, 2);
-    const at::Tensor codes = scratch(0, 2 * bytes, DType::I32);
+    const at::Tensor codes = room(call.scratch.codes, 2 * bytes, DType::I32);
     codes.view({bytes, 2})
         .copy_(from(Nf4Layout::kCodes, at::kByte).narrow(0, first / 2, bytes).unsqueeze(1))
         .select(1, 0)
         .bitwise_right_shift_(4);
-    return look_up(Nf4Layout::kLevels, codes.bitwise_and_(15).narrow(0, 0, count), 1);
+    return look_up(Nf4Layout::kLevels, codes.bitwise_and_(15).narrow(0, 0, count),
+                   call.scratch.block);
   }
 
   /// One for each block.
@@ -54,24 +58,27 @@ struct Piece {
                             .narrow(0, first / layout.block, blocks);
     if (!nested) return stored;
     const at::Tensor found =
-        look_up(Nf4Layout::kNestedLevels, scratch(0, blocks, DType::I32).copy_(stored), 2);
+        look_up(Nf4Layout::kNestedLevels,
+                room(call.scratch.codes, blocks, DType::I32).copy_(stored), call.scratch.scales);
     scale_groups(found, from(layout.nested_scales() + first / layout.nested_block, at::kFloat),
                  layout.nested_block / layout.block);
     return found.add_(from(Nf4Layout::kOffset, at::kFloat).narrow(0, 0, 1));
   }
 };
 
-}  // namespace
-
-void dequantize(const Call& call) {
-  const auto& layout = call.attrs<Nf4Layout>();
-  const int64_t most = call.scratch[0].floats;
+void dequantize(const CallOf<ops::Dequantize>& call) {
+  const auto& layout = call.attrs;
+  const int64_t most = call.scratch.codes.floats;
   for (int64_t first = 0; first < layout.elements; first += most) {
     const Piece piece{call, layout, first, std::min(most, layout.elements - first)};
     const at::Tensor values = piece.levels();
     scale_groups(values, piece.scales(), layout.block);
-    tensor(call.matrices[1].block(0, 1, first, piece.count)).copy_(values);
+    tensor(call.out.block(0, 1, first, piece.count)).copy_(values);
   }
 }
+
+}  // namespace
+
+void add_dequantize_kernel(KernelSet& set) { set.add<ops::Dequantize>(dequantize); }
 
 }  // namespace trimtab::aten

@@ -1,5 +1,7 @@
 // Dropout, of activations and of attention's weights.
 
+#include "kernels/aten/dropout.h"
+
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
@@ -10,6 +12,7 @@
 
 #include "core/random.h"
 #include "kernels/aten/tensors.h"
+#include "ops/kinds/dropout.h"
 
 namespace trimtab::aten {
 namespace {
@@ -47,28 +50,25 @@ at::Tensor integers(const Scratch& scratch, const Matrix& like) {
 }
 
 /// Fills each row with the op's channels.
-at::Tensor channels(const Call& call, const at::Tensor& x) {
-  return x.copy_(at::arange(x.size(1), x.options()))
-      .add_(as_signed(call.attrs<DropoutAttrs>().first_channel));
+at::Tensor channels(const DropoutAttrs& attrs, const at::Tensor& x) {
+  return x.copy_(at::arange(x.size(1), x.options())).add_(as_signed(attrs.first_channel));
 }
 
-void apply_dropout(const Call& call) {
-  const auto [in, keys, addend, out] = call.operands<4>();
-  for_row_blocks(call, in, [&](const auto& block) {
-    const at::Tensor y =
-        mask_of(channels(call, integers(call.scratch[0], block(in))), tensor(block(keys)),
-                call.attrs<DropoutAttrs>().probability, integers(call.scratch[1], block(in)));
-    y.mul_(widened(block(in), call.scratch[1]));
-    if (addend) y.add_(widened(block(addend), call.scratch[1]));
-    tensor(block(out)).copy_(y);
+void apply_dropout(const CallOf<ops::Dropout>& call) {
+  for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
+    const at::Tensor y = mask_of(channels(call.attrs, integers(call.scratch.first, block(call.in))),
+                                 tensor(block(call.keys)), call.attrs.probability,
+                                 integers(call.scratch.second, block(call.in)));
+    y.mul_(widened(block(call.in), call.scratch.second));
+    if (call.addend) y.add_(widened(block(call.addend), call.scratch.second));
+    tensor(block(call.out)).copy_(y);
   });
 }
 
-void split_keys(const Call& call) {
-  const auto [keys, out] = call.operands<2>();
-  for_row_blocks(call, out, [&](const auto& block) {
-    words(channels(call, tensor(block(out))), tensor(block(keys)),
-          integers(call.scratch[0], block(out)));
+void split_keys(const CallOf<ops::SplitKeys>& call) {
+  for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
+    words(channels(call.attrs, tensor(block(call.out))), tensor(block(call.keys)),
+          integers(call.scratch.first, block(call.out)));
   });
 }
 
@@ -77,81 +77,67 @@ void split_keys(const Call& call) {
 /// other rows. Tensors are [key heads, query heads of each, tokens, width].
 class TiledAttention {
  public:
-  explicit TiledAttention(const Call& call)
+  explicit TiledAttention(const AttentionCall& call)
       : call_(call),
-        attrs_(call.attrs<AttentionAttrs>()),
-        tokens_(call.matrices[0].rows),
-        kv_heads_(call.matrices[1].cols / attrs_.head_dim),
+        parts_(call.scratch.dropout),
+        attrs_(call.attrs),
+        tokens_(call.q.rows),
+        kv_heads_(call.k.cols / attrs_.head_dim),
         reach_(attrs_.window > 0 ? std::min(attrs_.window, attrs_.longest_row)
                                  : attrs_.longest_row),
         scale_(1 / std::sqrt(static_cast<double>(attrs_.head_dim))),
-        keys_(copy(by_head(call.matrices[1]), kKeys)),
-        values_(copy(by_head(call.matrices[2]), kValues)) {
-    const at::Tensor ends = tensor(call.matrices[3]).squeeze(1);
+        keys_(copy(by_head(call.k), parts_.keys)),
+        values_(copy(by_head(call.v), parts_.values)) {
+    const at::Tensor ends = tensor(call.row_ends).squeeze(1);
     index_ = at::arange(tokens_, ends.options());
     const at::Tensor row = at::searchsorted(ends, index_, /*out_int32=*/true, /*right=*/true);
     row_starts_ = at::cat({ends.new_zeros({1}), ends}).index_select(0, row).unsqueeze(1);
   }
 
   void forward() {
-    const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
     while (next_tile()) {
-      const at::Tensor queries = copy(mine(q), kQueries);
+      const at::Tensor queries = copy(mine(call_.q), parts_.queries);
       const auto [p, mask] = scores_and_mask(queries);
       const at::Tensor top = p.amax(3, /*keepdim=*/true);
       const at::Tensor total = p.sub_(top).exp_().sum(3, /*keepdim=*/true);
       p.div_(total).mul_(mask);
-      mine(logsumexp).copy_(total.log_().add_(top));
-      mine(out).copy_(product(p, seen(values_), kQueries));
+      mine(call_.logsumexp).copy_(total.log_().add_(top));
+      mine(call_.out).copy_(product(p, seen(values_), parts_.queries));
     }
   }
 
-  void backward() {
-    const auto [q, k, v, row_ends, out, logsumexp, dout, dq, dk, dv] = call_.operands<10>();
-    const at::Tensor dkeys = room(kDkeys, keys_.sizes()).zero_();
-    const at::Tensor dvalues = room(kDvalues, values_.sizes()).zero_();
+  void backward(const AttentionBackwardCall& call) {
+    const at::Tensor dkeys = room(parts_.dkeys, keys_.sizes()).zero_();
+    const at::Tensor dvalues = room(parts_.dvalues, values_.sizes()).zero_();
     while (next_tile()) {
-      const at::Tensor queries = copy(mine(q), kQueries);
-      const at::Tensor d = copy(mine(dout), kDout);
+      const at::Tensor queries = copy(mine(call.q), parts_.queries);
+      const at::Tensor d = copy(mine(call.dout), parts_.dout);
       const auto [p, mask] = scores_and_mask(queries);
-      p.sub_(mine(logsumexp)).exp_();
+      p.sub_(mine(call.logsumexp)).exp_();
       const at::Tensor dropped = mask.mul_(p);
-      const at::Tensor ds = product(d, seen(values_).mT(), kDscores).mul_(dropped);
+      const at::Tensor ds = product(d, seen(values_).mT(), parts_.dscores).mul_(dropped);
       ds.addcmul_(p, ds.sum(3, /*keepdim=*/true), -1).mul_(scale_);
       seen(dvalues).baddbmm_(dropped.flatten(1, 2).mT(), d.flatten(1, 2));
       seen(dkeys).baddbmm_(ds.flatten(1, 2).mT(), queries.flatten(1, 2));
-      mine(dq).copy_(product(ds, seen(keys_), kQueries));
+      mine(call.dq).copy_(product(ds, seen(keys_), parts_.queries));
     }
-    by_head(dk).copy_(dkeys);
-    by_head(dv).copy_(dvalues);
+    by_head(call.dk).copy_(dkeys);
+    by_head(call.dv).copy_(dvalues);
   }
 
  private:
-  /// The scratch parts, in the order that ops/workspace.cpp declares them.
-  enum Part : std::uint8_t {
-    kQueries,
-    kKeys,
-    kValues,
-    kMask,
-    kScores,
-    kPositions,
-    kDout,
-    kDscores,
-    kDkeys,
-    kDvalues
-  };
-
   bool next_tile() {
     begin_ = end_;
-    end_ = std::min(tokens_, begin_ + call_.scratch[kQueries].floats / call_.matrices[0].cols);
+    end_ = std::min(tokens_, begin_ + parts_.queries.floats / call_.q.cols);
     first_key_ = std::max<int64_t>(0, begin_ - reach_ + 1);
     return begin_ < tokens_;
   }
 
-  [[nodiscard]] at::Tensor room(Part part, at::IntArrayRef sizes, DType dtype = DType::F32) const {
-    return tensor(call_.scratch[part].matrix(1, c10::multiply_integers(sizes), dtype)).view(sizes);
+  [[nodiscard]] static at::Tensor room(const Scratch& part, at::IntArrayRef sizes,
+                                       DType dtype = DType::F32) {
+    return tensor(part.matrix(1, c10::multiply_integers(sizes), dtype)).view(sizes);
   }
-  [[nodiscard]] at::Tensor copy(const at::Tensor& source, Part part) const {
+  [[nodiscard]] static at::Tensor copy(const at::Tensor& source, const Scratch& part) {
     return room(part, source.sizes()).copy_(source);
   }
 
@@ -164,14 +150,15 @@ class TiledAttention {
 
   /// The tile's part of an operand with columns for each query head.
   [[nodiscard]] at::Tensor mine(const Matrix& matrix) const {
-    return by_head(matrix, call_.matrices[0]).slice(2, begin_, end_);
+    return by_head(matrix, call_.q).slice(2, begin_, end_);
   }
   /// What the tile reaches of the keys or values, as [key heads, tokens, width].
   [[nodiscard]] at::Tensor seen(const at::Tensor& all) const {
     return all.squeeze(1).slice(1, first_key_, end_);
   }
 
-  [[nodiscard]] at::Tensor product(const at::Tensor& a, const at::Tensor& b, Part part) const {
+  [[nodiscard]] at::Tensor product(const at::Tensor& a, const at::Tensor& b,
+                                   const Scratch& part) const {
     at::Tensor out = room(part, {kv_heads_, a.size(1) * a.size(2), b.size(2)});
     return at::bmm_out(out, a.flatten(1, 2), b).unflatten(1, {a.size(1), a.size(2)});
   }
@@ -180,7 +167,7 @@ class TiledAttention {
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> scores_and_mask(const at::Tensor& queries) const {
     const at::Tensor key = index_.slice(0, first_key_, end_);
     const at::Tensor query = index_.slice(0, begin_, end_).unsqueeze(1);
-    at::Tensor positions = room(kPositions, {query.size(0), key.size(0)}, DType::I32);
+    at::Tensor positions = room(parts_.positions, {query.size(0), key.size(0)}, DType::I32);
     at::sub_out(positions, key, row_starts_.slice(0, begin_, end_));
     const at::Tensor hidden = positions.lt(0);
     hidden.logical_or_(key.gt(query));
@@ -188,13 +175,14 @@ class TiledAttention {
 
     const int64_t sizes[] = {kv_heads_, queries.size(1), query.size(0), key.size(0)};
     const at::Tensor mask =
-        mask_of(room(kMask, sizes, DType::I32).copy_(positions), mine(call_.head_keys()),
-                attrs_.dropout, room(kScores, sizes, DType::I32));
-    const at::Tensor scores = product(queries, seen(keys_).mT(), kScores).mul_(scale_);
+        mask_of(room(parts_.mask, sizes, DType::I32).copy_(positions), mine(call_.head_keys),
+                attrs_.dropout, room(parts_.scores, sizes, DType::I32));
+    const at::Tensor scores = product(queries, seen(keys_).mT(), parts_.scores).mul_(scale_);
     return {scores.masked_fill_(hidden, -INFINITY), mask};
   }
 
-  const Call& call_;
+  const AttentionCall& call_;
+  const ops::DropoutAttentionParts<Scratch>& parts_;
   AttentionAttrs attrs_;
   int64_t tokens_;
   int64_t kv_heads_;
@@ -211,15 +199,17 @@ class TiledAttention {
 
 }  // namespace
 
-void attend_with_dropout(const Call& call) {
-  if (call.matrices[0].rows == 0) return;
-  TiledAttention attention(call);
-  call.op.kind == OpKind::Attention ? attention.forward() : attention.backward();
+void attend_with_dropout(const AttentionCall& call) {
+  if (call.q.rows > 0) TiledAttention(call).forward();
+}
+
+void attend_with_dropout(const AttentionBackwardCall& call) {
+  if (call.q.rows > 0) TiledAttention(forward_part(call)).backward(call);
 }
 
 void add_dropout_kernels(KernelSet& set) {
-  set[OpKind::Dropout] = apply_dropout;
-  set[OpKind::SplitKeys] = split_keys;
+  set.add<ops::Dropout>(apply_dropout);
+  set.add<ops::SplitKeys>(split_keys);
 }
 
 }  // namespace trimtab::aten

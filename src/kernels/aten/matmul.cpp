@@ -22,7 +22,7 @@ void keep_gradient(const head::Chunk& chunk) {
 struct Primitives {
   static constexpr Device kPlannedFor = Device::Cpu;
 
-  static void gemm(const Call& call, const Gemm& gemm) { tiled_gemm<Primitives>(call, gemm); }
+  static void gemm(const Gemm& gemm) { tiled_gemm<Primitives>(gemm); }
 
   static void convert(const Matrix& in, const Matrix& out) { tensor(out).copy_(tensor(in)); }
 
@@ -79,18 +79,18 @@ struct GpuPrimitives : Primitives {
 
 template <class Set>
 void add_kernels(KernelSet& set) {
-  set[OpKind::Matmul] = [](const Call& call) { Set::gemm(call, Gemm::of(call)); };
-  set[OpKind::HeadLoss] = head::loss<Set>;
-  set[OpKind::HeadStatistics] = head::statistics<Set>;
-  set[OpKind::HeadBackward] = head::backward<Set>;
+  set.add<ops::Matmul>(Set::gemm);
+  set.add<ops::HeadLoss>(head::loss<Set>);
+  set.add<ops::HeadStatistics>(head::statistics<Set>);
+  set.add<ops::HeadBackward>(head::backward<Set>);
 }
 
 /// Fills the output with what the product is added to. Returns whether there is any.
-bool start_in_place(const Call& call, const Gemm& gemm) {
+bool start_in_place(const Gemm& gemm) {
   at::Tensor out = tensor(gemm.out);
   if (gemm.bias) {
-    const at::Tensor bias =
-        tensor(call.scratch[3].matrix(1, gemm.bias.cols, gemm.out.dtype)).copy_(tensor(gemm.bias));
+    const at::Tensor bias = tensor(gemm.scratch.bias.matrix(1, gemm.bias.cols, gemm.out.dtype))
+                                .copy_(tensor(gemm.bias));
     gemm.addend ? at::add_out(out, tensor(gemm.addend), bias) : out.copy_(bias);
   } else if (gemm.addend && gemm.addend.data != gemm.out.data) {
     out.copy_(tensor(gemm.addend));
@@ -98,12 +98,13 @@ bool start_in_place(const Call& call, const Gemm& gemm) {
   return gemm.bias || gemm.addend;
 }
 
-void head_combine(const Call& call) {
-  const auto [statistics, logsumexp, losses] = call.operands<3>();
-  for_row_blocks(call, statistics, [&](const auto& block) {
-    const at::Tensor pairs = widened(block(statistics), call.scratch[0]).unflatten(1, {-1, 2});
-    const at::Tensor total = tensor(block(logsumexp)).copy_(consume_logsumexp(pairs.select(2, 0)));
-    tensor(block(losses)).copy_(total).sub_(pairs.select(2, 1).sum(1, /*keepdim=*/true));
+void head_combine(const CallOf<ops::HeadCombine>& call) {
+  for_row_blocks(call.scratch.first, call.statistics, [&](const auto& block) {
+    const at::Tensor pairs =
+        widened(block(call.statistics), call.scratch.first).unflatten(1, {-1, 2});
+    const at::Tensor total =
+        tensor(block(call.logsumexp)).copy_(consume_logsumexp(pairs.select(2, 0)));
+    tensor(block(call.losses)).copy_(total).sub_(pairs.select(2, 1).sum(1, /*keepdim=*/true));
   });
 }
 
@@ -111,21 +112,21 @@ void head_combine(const Call& call) {
 
 void add_matmul_kernels(KernelSet& set) {
   add_kernels<Primitives>(set);
-  set[OpKind::HeadCombine] = head_combine;
+  set.add<ops::HeadCombine>(head_combine);
 }
 
 void add_gpu_matmul_kernels(KernelSet& set) { add_kernels<GpuPrimitives>(set); }
 
 }  // namespace aten
 
-void gpu_gemm(const Call& call, const Gemm& gemm) {
+void gpu_gemm(const Gemm& gemm) {
   if (!gpu_multiplies(gemm.a.dtype, gemm.b.dtype, gemm.out.dtype)) {
-    aten::Primitives::gemm(call, gemm);
+    aten::Primitives::gemm(gemm);
     return;
   }
   if (gemm.out.rows == 0) return;
-  const bool started = aten::start_in_place(call, gemm);
-  if (gemm.depth() > 0) {
+  const bool started = aten::start_in_place(gemm);
+  if (depth_of(gemm) > 0) {
     aten::Primitives::multiply(gemm.a, gemm.b, gemm.out, gemm.attrs, started ? 1 : 0);
   } else if (!started) {
     aten::tensor(gemm.out).zero_();

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "kernels/card.h"
+#include "kernels/gpu.h"
 #include "kernels/kernel_set.h"
 
 namespace trimtab::aten {
@@ -18,7 +18,7 @@ inline at::ScalarType scalar_type(DType dtype) {
 
 inline at::Device device_of(Device device) {
   if (device == Device::Cpu) return at::kCPU;
-  return {at::kCUDA, static_cast<at::DeviceIndex>(current_card())};
+  return {at::kCUDA, static_cast<at::DeviceIndex>(current_gpu())};
 }
 
 /// A tensor over the matrix's own memory. Told the device, ATen does not ask the driver for it.
@@ -57,21 +57,17 @@ inline at::Tensor consume_column_sums(const at::Tensor& terms) {
 }
 
 /// Calls `body` for each block of rows, with a function that cuts that block from a matrix. A block
-/// of `like` fills the call's first scratch part.
+/// of `like` fills `room`.
 template <class Body>
-void for_row_blocks(const Call& call, const Matrix& like, const Body& body) {
-  const int64_t most = std::max<int64_t>(1, call.scratch[0].floats / like.cols);
+void for_row_blocks(const Scratch& room, const Matrix& like, const Body& body) {
+  const int64_t most = std::max<int64_t>(1, room.floats / like.cols);
   for (int64_t first = 0; first < like.rows; first += most) {
     const int64_t count = std::min(most, like.rows - first);
     body([=](const Matrix& matrix) { return matrix.row_block(first, count); });
   }
 }
 
-void dequantize(const Call& call);
-
-/// The forward or the backward of attention with dropout, on any device.
-void attend_with_dropout(const Call& call);
-
+void add_dequantize_kernel(KernelSet& set);
 void add_dropout_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);

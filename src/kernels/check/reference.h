@@ -1,7 +1,5 @@
 #pragma once
 
-// What each op means, as plain formulas in float64. They share no code with any kernel set.
-
 #include "kernels/check/exact.h"
 #include "kernels/check/trial.h"
 
@@ -12,12 +10,11 @@ class Reference {
  public:
   /// `narrow` is what `narrow_dtype` gives for the sets to be judged. Attention's backward must be
   /// given the results of its forward.
-  Reference(OpKind kind, std::vector<Operand> operands, const Attrs& attrs,
-            DType narrow = DType::F32);
+  explicit Reference(const Example& example, DType narrow = DType::F32);
 
   /// A GPU's matrix products take narrow operands, so it also rounds to these on the way: the
   /// gradient of the logits, attention's weights, and a matmul's bias. Otherwise this is fp32.
-  static DType narrow_dtype(const Bench& bench, OpKind kind, const std::vector<Operand>& operands);
+  static DType narrow_dtype(const Bench& bench, const Example& example);
 
   /// The operands after the op, each rounded once to its dtype.
   [[nodiscard]] std::vector<at::Tensor> results() const;

@@ -24,13 +24,13 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   /// Returns the most bytes that were held during the call.
-  int64_t count(Kernel kernel, const Call& call) {
+  int64_t count(const KernelSet& set, const Call& call) {
     sizes_.clear();
     live_ = peak_ = 0;
     const auto restore = c10::make_scope_exit(
         [replaced = c10::GetCPUAllocator()] { c10::SetCPUAllocator(replaced); });
     c10::SetCPUAllocator(this);
-    kernel(call);
+    set.run(call);
     return peak_;
   }
 
@@ -60,19 +60,19 @@ class CountingAllocator final : public c10::Allocator {
 };
 
 /// Returns the most bytes that ATen held for the kernel.
-int64_t run_counted(Kernel kernel, Call& call, Device memory) {
-  if (memory == Device::Cpu) return CountingAllocator::instance().count(kernel, call);
+int64_t run_counted(const KernelSet& set, Call call, Device memory) {
+  if (memory == Device::Cpu) return CountingAllocator::instance().count(set, call);
   reserve_library_memory(0);  // cuBLAS's workspace is not the op's
   call.stream = current_cuda_stream();
   c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(at::kCUDA);
-  const at::DeviceIndex card = aten::device_of(memory).index();
+  const at::DeviceIndex gpu = aten::device_of(memory).index();
   const auto bytes = [&] {
     constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    return allocator.getDeviceStats(card).allocated_bytes[kAllPools];
+    return allocator.getDeviceStats(gpu).allocated_bytes[kAllPools];
   };
-  allocator.resetPeakStats(card);
+  allocator.resetPeakStats(gpu);
   const int64_t before = bytes().current;
-  kernel(call);
+  set.run(call);
   return bytes().peak - before;
 }
 
@@ -99,20 +99,28 @@ Placed place(const Operand& operand, bool written, Device memory) {
   return placed;
 }
 
+/// Each view of a trial has a matrix of its own, under its buffer's number.
+class TrialBinder final : public Binder {
+ public:
+  [[nodiscard]] Matrix bind(const View& view) const override { return matrices.at(view.buffer); }
+
+  std::map<BufferId, Matrix> matrices;
+};
+
 bool all_nan(const at::Tensor& tensor) { return tensor.isnan().all().item<bool>(); }
 
 }  // namespace
 
-Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
-                const Attrs& attrs) {
-  Op op{kind, std::vector<View>(operands.size()), attrs};
-  Call call{op, kTrialScalars, bench.target.threads};
+Trial run_trial(const Bench& bench, const Example& example) {
+  const std::vector<Operand>& operands = example.operands;
+  Op op{example.spec, std::vector<View>(operands.size()), example.attrs};
+  TrialBinder binder;
 
   const auto addend = std::ranges::find_if(operands, &Operand::in_place);
   std::vector<Placed> placed(operands.size());
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i].values.defined()) continue;
-    const bool written = spec_of(kind).operands[i].access == Access::Write;
+    const bool written = op.spec->operands[i].access == Access::Write;
     const bool shared = addend != operands.end() && (written || operands[i].in_place);
     const Operand& operand = shared ? *addend : operands[i];
     const auto earlier = std::ranges::find(placed, &operand, &Placed::operand);
@@ -123,7 +131,8 @@ Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& ope
     const auto buffer = static_cast<BufferId>(&operand - operands.data());
     op.operands[i] = {buffer, operand.dtype, operand.offset, rows, own.cols(), own.stride()};
     void* start = own.storage.slice(0, operand.offset).data_ptr();
-    call.matrices[i] = {start, operand.dtype, own.rows(), own.cols(), own.stride(), bench.memory};
+    binder.matrices[buffer] = {start,      operand.dtype, own.rows(),
+                               own.cols(), own.stride(),  bench.memory};
   }
   check_signature(op);
 
@@ -135,12 +144,15 @@ Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& ope
     // All bits set: a NaN in each dtype that scratch is used as.
     const at::Tensor storage =
         at::full({floats + kMargin}, -1, at::device(aten::device_of(bench.memory)).dtype(at::kInt));
-    call.scratch.at(i) = {static_cast<float*>(storage.data_ptr()), floats, bench.memory};
+    const auto buffer = static_cast<BufferId>(operands.size() + i);
+    op.scratch.push_back(floats == 0 ? View{} : View{buffer, DType::F32, 0, {1}, floats, floats});
+    binder.matrices[buffer] = {storage.data_ptr(), DType::F32, 1, floats, floats, bench.memory};
     scratch_margins.push_back(storage.narrow(0, floats, kMargin));
   }
 
   Trial trial{std::vector<at::Tensor>(operands.size())};
-  trial.allocated = run_counted(bench.set[kind], call, bench.memory);
+  trial.allocated =
+      run_counted(bench.set, {op, binder, kTrialScalars, bench.target.threads}, bench.memory);
   trial.declared =
       workspace.library_bytes - (bench.target.device == Device::Cuda ? kGpuLibraryReserve : 0);
   for (std::size_t i = 0; i < placed.size(); ++i) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/check/check.h"
+#include "ops/nf4.h"
 
 namespace trimtab {
 
@@ -20,6 +21,36 @@ struct Operand {
   int64_t capacity = 0;   ///< The rows that are planned for, if more than it has.
   bool in_place = false;  ///< An addend that is the op's output.
 };
+
+inline Operand in_place(Operand addend) {
+  addend.in_place = true;
+  return addend;
+}
+
+/// An op of any kind on such matrices.
+struct Example {
+  const OpSpec* spec;
+  std::vector<Operand> operands;  ///< In the order of the spec's.
+  std::any attrs;
+
+  /// Of the operand with that name; past the last if the op has no such.
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    return static_cast<std::size_t>(std::ranges::find(spec->operands, name, &FieldSpec::name) -
+                                    spec->operands.begin());
+  }
+  [[nodiscard]] const Operand& operator[](std::string_view name) const {
+    return operands.at(index_of(name));
+  }
+};
+
+template <class Kind>
+Example example_of(const OperandsOf<Kind, Operand>& operands, AttrsOf<Kind> attrs = {}) {
+  return {&spec_of<Kind>(), to_list(operands), std::move(attrs)};
+}
+
+/// The operands after an op, by name.
+template <class Kind>
+using ResultsOf = OperandsOf<Kind, at::Tensor>;
 
 /// A set, what it is planned for, and where its operands lie. Tests run a GPU's sets on the CPU.
 struct Bench {
@@ -40,8 +71,7 @@ struct Trial {
 
 /// Outputs, scratch and the margins around them start as NaN, so that reading what was not written
 /// shows in the result, and writing outside shows in the margins.
-Trial run_trial(const Bench& bench, OpKind kind, const std::vector<Operand>& operands,
-                const Attrs& attrs);
+Trial run_trial(const Bench& bench, const Example& example);
 
 /// A packed NF4 matrix whose codes, tables and scales are all random.
 Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random = {});

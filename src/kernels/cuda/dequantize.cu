@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/cuda/device.h"
+#include "ops/kinds/dequantize.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
@@ -46,20 +47,22 @@ __global__ void dequantize_kernel(Matrix packed, Matrix out, Places places) {
   });
 }
 
-}  // namespace
-
-void dequantize(const Call& call) {
-  const auto& layout = call.attrs<Nf4Layout>();
-  const Matrix out = call.matrices[1].block(0, 1, 0, layout.elements);
+void dequantize(const CallOf<ops::Dequantize>& call) {
+  const auto& layout = call.attrs;
+  const Matrix out = call.out.block(0, 1, 0, layout.elements);
   const auto bits = [](int64_t size) {
     return static_cast<unsigned>(std::countr_zero(static_cast<std::uint64_t>(size)));
   };
   const Places places{layout.scales(), layout.nested_block > 0 ? layout.nested_scales() : 0,
                       bits(layout.block), bits(layout.nested_block)};
   with_pack(std::gcd(layout.elements, layout.block), {out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(dequantize_kernel<T, N>, thread_per_pack(1, out.cols / N), call.stream, call.matrices[0],
-           out, places);
+    launch(dequantize_kernel<T, N>, thread_per_pack(1, out.cols / N), call.stream, call.packed, out,
+           places);
   });
 }
+
+}  // namespace
+
+void fuse_dequantize_kernel(KernelSet& set) { set.fuse<ops::Dequantize>(dequantize); }
 
 }  // namespace trimtab::cuda::TRIMTAB_PLATFORM

@@ -201,10 +201,10 @@ struct Normed {
 
 /// total += the sum over the rows of `in`, times `factor` if it is given. If `total` is as wide as
 /// a head, the heads are summed too.
-void add_column_sums(const Call& call, const Matrix& in, const Normed& factor, const Matrix& total);
+void add_column_sums(void* stream, const ops::Blocks<Scratch>& room, const Matrix& in,
+                     const Normed& factor, const Matrix& total);
 
-void dequantize(const Call& call);
-
+void fuse_dequantize_kernel(KernelSet& set);
 void fuse_norm_kernels(KernelSet& set);
 void fuse_layer_kernels(KernelSet& set);
 void fuse_head_kernels(KernelSet& set);

@@ -87,7 +87,7 @@ void launch_rows(void (*kernel)(head::Chunk), const head::Chunk& chunk, int widt
 struct Primitives {
   static constexpr Device kPlannedFor = Device::Cuda;
 
-  static void gemm(const Call& call, const Gemm& gemm) { gpu_gemm(call, gemm); }
+  static void gemm(const Gemm& gemm) { gpu_gemm(gemm); }
 
   static void cross_entropy(const head::Chunk& chunk) {
     with_pack(chunk.logits.cols, {chunk.dlogits, chunk.logits}, [&]<class T, int N>(Pack<T, N>) {
@@ -110,9 +110,9 @@ struct Primitives {
 }  // namespace
 
 void fuse_head_kernels(KernelSet& set) {
-  set.fuse(OpKind::HeadLoss, head::loss<Primitives>);
-  set.fuse(OpKind::HeadStatistics, head::statistics<Primitives>);
-  set.fuse(OpKind::HeadBackward, head::backward<Primitives>);
+  set.fuse<ops::HeadLoss>(head::loss<Primitives>);
+  set.fuse<ops::HeadStatistics>(head::statistics<Primitives>);
+  set.fuse<ops::HeadBackward>(head::backward<Primitives>);
 }
 
 }  // namespace trimtab::cuda::TRIMTAB_PLATFORM

@@ -4,6 +4,10 @@
 #include <cmath>
 
 #include "kernels/cuda/device.h"
+#include "ops/kinds/adamw.h"
+#include "ops/kinds/column_sum.h"
+#include "ops/kinds/rows.h"
+#include "ops/kinds/sum.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
@@ -19,12 +23,11 @@ __global__ void gather_rows_kernel(Matrix table, Matrix index, Matrix out, Matri
   });
 }
 
-void gather_rows(const Call& call) {
-  const auto [table, index, out, addend] = call.operands<4>();
-  with_type(table.dtype, [&]<class From>(From) {
-    with_pack(out.cols, {out, table, addend}, [&]<class T, int N>(Pack<T, N>) {
-      launch(gather_rows_kernel<From, T, N>, thread_per_pack(out.rows, out.cols / N), call.stream,
-             table, index, out, addend, call.attrs<TableAttrs>().first_index);
+void gather_rows(const CallOf<ops::GatherRows>& call) {
+  with_type(call.table.dtype, [&]<class From>(From) {
+    with_pack(call.out.cols, {call.out, call.table, call.addend}, [&]<class T, int N>(Pack<T, N>) {
+      launch(gather_rows_kernel<From, T, N>, thread_per_pack(call.out.rows, call.out.cols / N),
+             call.stream, call.table, call.index, call.out, call.addend, call.attrs.first_index);
     });
   });
 }
@@ -50,12 +53,11 @@ __global__ void scatter_add_rows_kernel(Matrix table, Matrix index, Matrix in, T
   }
 }
 
-void scatter_add_rows(const Call& call) {
-  const auto [table, index, in] = call.operands<3>();
-  with_type(table.dtype, [&]<class To>(To) {
-    with_pack(in.cols, {in, table}, [&]<class T, int N>(Pack<T, N>) {
-      launch(scatter_add_rows_kernel<To, T, N>, block_per_row(in.rows, in.cols / N), call.stream,
-             table, index, in, call.attrs<TableAttrs>());
+void scatter_add_rows(const CallOf<ops::ScatterAddRows>& call) {
+  with_type(call.table.dtype, [&]<class To>(To) {
+    with_pack(call.in.cols, {call.in, call.table}, [&]<class T, int N>(Pack<T, N>) {
+      launch(scatter_add_rows_kernel<To, T, N>, block_per_row(call.in.rows, call.in.cols / N),
+             call.stream, call.table, call.index, call.in, call.attrs);
     });
   });
 }
@@ -80,16 +82,18 @@ __global__ void column_sums_kernel(Matrix in, Normed factor, int64_t head_dim, M
   });
 }
 
-void sum_columns(const Call& call, const Matrix& in, const Normed& factor, const Matrix& out,
+void sum_columns(void* stream, const Matrix& in, const Normed& factor, const Matrix& out,
                  bool adding) {
   const int64_t head_dim = factor.x ? in.cols / factor.rstd.cols : in.cols;
   with_pack(head_dim, {in, factor.x, out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(column_sums_kernel<T, N>, thread_per_pack(out.rows, out.cols / N), call.stream, in,
-           factor, head_dim, out, adding);
+    launch(column_sums_kernel<T, N>, thread_per_pack(out.rows, out.cols / N), stream, in, factor,
+           head_dim, out, adding);
   });
 }
 
-void column_sum(const Call& call) { add_column_sums(call, call.matrices[0], {}, call.matrices[1]); }
+void column_sum(const CallOf<ops::ColumnSum>& call) {
+  add_column_sums(call.stream, call.scratch, call.in, {}, call.total);
+}
 
 /// Each block sums its share of a flat buffer, packs in fp32 and those in doubles.
 template <int N>
@@ -111,17 +115,16 @@ __global__ void total_kernel(Matrix partials, Matrix total) {
   if (threadIdx.x == 0) element<double>(total, 0) += sum;
 }
 
-void sum(const Call& call) {
+void sum(const CallOf<ops::Sum>& call) {
   constexpr int64_t kMostBlocks = 1024;
-  const auto [in, total] = call.operands<2>();
-  const Matrix flat = in.block(0, 1, 0, in.rows * in.cols);
+  const Matrix flat = call.in.block(0, 1, 0, call.in.rows * call.in.cols);
   if (flat.cols == 0) return;
   with_width<float>(flat.cols, {flat}, [&]<int N>(Pack<float, N>) {
     const int64_t blocks = std::min(kMostBlocks, ceil_div(flat.cols / N, kThreads));
-    const Matrix partials = call.scratch[0].matrix(1, blocks);
+    const Matrix partials = call.scratch.first.matrix(1, blocks);
     launch(partial_sums_kernel<N>, {blocks, 1, kThreads}, call.stream, flat, partials,
-           call.attrs<SumAttrs>().squares);
-    launch(total_kernel, block_per_row(1, blocks), call.stream, partials, total);
+           call.attrs.squares);
+    launch(total_kernel, block_per_row(1, blocks), call.stream, partials, call.total);
   });
 }
 
@@ -157,9 +160,8 @@ __global__ void adamw_kernel(Matrix weight, Matrix gradient, Matrix mean, Matrix
   });
 }
 
-void adamw(const Call& call) {
-  const auto [weight, gradient, mean, variance, copy] = call.operands<5>();
-  const auto& adam = call.attrs<AdamSettings>();
+void adamw(const CallOf<ops::AdamW>& call) {
+  const auto& adam = call.attrs;
   const double rate = call.scalars.learning_rate;
   const auto step = static_cast<double>(call.scalars.step);
   const auto narrow = [](double value) { return static_cast<float>(value); };
@@ -172,28 +174,28 @@ void adamw(const Call& call) {
                             .unbias = narrow(1 / std::sqrt(1 - std::pow(adam.beta2, step))),
                             .epsilon = narrow(adam.epsilon),
                             .step_size = narrow(rate / (1 - std::pow(adam.beta1, step)))};
-  with_type(copy.dtype, [&]<class T>(T) {
-    with_width<float>(weight.cols, {weight, gradient, mean, variance, copy},
-                      [&]<int N>(Pack<float, N>) {
-                        launch(adamw_kernel<T, N>, thread_per_pack(1, weight.cols / N), call.stream,
-                               weight, gradient, mean, variance, copy, factors);
-                      });
+  with_type(call.copy.dtype, [&]<class T>(T) {
+    with_width<float>(
+        call.weight.cols, {call.weight, call.gradient, call.mean, call.variance, call.copy},
+        [&]<int N>(Pack<float, N>) {
+          launch(adamw_kernel<T, N>, thread_per_pack(1, call.weight.cols / N), call.stream,
+                 call.weight, call.gradient, call.mean, call.variance, call.copy, factors);
+        });
   });
 }
 
 }  // namespace
 
-void add_column_sums(const Call& call, const Matrix& in, const Normed& factor,
-                     const Matrix& total) {
+void add_column_sums(void* stream, const ops::Blocks<Scratch>& room, const Matrix& in,
+                     const Normed& factor, const Matrix& total) {
   if (in.rows == 0) return;
-  Matrix partials =
-      call.scratch[0].matrix(std::min(tile::kPartialSums, ceil_div(in.rows, 8)), in.cols);
-  sum_columns(call, in, factor, partials, /*adding=*/false);
+  Matrix partials = room.first.matrix(std::min(tile::kPartialSums, ceil_div(in.rows, 8)), in.cols);
+  sum_columns(stream, in, factor, partials, /*adding=*/false);
   if (total.cols < in.cols) {
-    sum_columns(call, partials, {}, call.scratch[1].matrix(1, in.cols), /*adding=*/false);
-    partials = call.scratch[1].matrix(in.cols / total.cols, total.cols);
+    sum_columns(stream, partials, {}, room.second.matrix(1, in.cols), /*adding=*/false);
+    partials = room.second.matrix(in.cols / total.cols, total.cols);
   }
-  sum_columns(call, partials, {}, total, /*adding=*/true);
+  sum_columns(stream, partials, {}, total, /*adding=*/true);
 }
 
 /// Turns the aten set for a GPU into the cuda set. Zero, Convert, Add and TransposeHeads are one
@@ -201,12 +203,12 @@ void add_column_sums(const Call& call, const Matrix& in, const Normed& factor,
 // NOLINTNEXTLINE(misc-use-internal-linkage): declared for each platform by the caller
 void fuse_kernels(KernelSet& set) {
   set.name = "cuda";
-  set.fuse(OpKind::Dequantize, dequantize);
-  set.fuse(OpKind::GatherRows, gather_rows);
-  set.fuse(OpKind::ScatterAddRows, scatter_add_rows);
-  set.fuse(OpKind::ColumnSum, column_sum);
-  set.fuse(OpKind::Sum, sum);
-  set.fuse(OpKind::AdamW, adamw);
+  set.fuse<ops::GatherRows>(gather_rows);
+  set.fuse<ops::ScatterAddRows>(scatter_add_rows);
+  set.fuse<ops::ColumnSum>(column_sum);
+  set.fuse<ops::Sum>(sum);
+  set.fuse<ops::AdamW>(adamw);
+  fuse_dequantize_kernel(set);
   fuse_norm_kernels(set);
   fuse_layer_kernels(set);
   fuse_head_kernels(set);

@@ -1,10 +1,14 @@
-// The ops that work on each token by itself, each fused into one pass over the card's memory.
+// The ops that work on each token by itself, each fused into one pass over the GPU's memory.
 
 #include <numeric>
 
 #include "core/random.h"
 #include "kernels/cuda/device.h"
 #include "kernels/gelu.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/swiglu.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
@@ -25,11 +29,10 @@ __global__ void dropout_kernel(Matrix in, Matrix keys, Matrix addend, Matrix out
   });
 }
 
-void apply_dropout(const Call& call) {
-  const auto [in, keys, addend, out] = call.operands<4>();
-  with_pack(in.cols, {in, addend, out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(dropout_kernel<T, N>, thread_per_pack(in.rows, in.cols / N), call.stream, in, keys,
-           addend, out, call.attrs<DropoutAttrs>());
+void apply_dropout(const CallOf<ops::Dropout>& call) {
+  with_pack(call.in.cols, {call.in, call.addend, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(dropout_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.keys, call.addend, call.out, call.attrs);
   });
 }
 
@@ -48,17 +51,15 @@ __global__ void rope_table_kernel(Matrix positions, Matrix cosines, Matrix sines
   });
 }
 
-void rope_table(const Call& call) {
-  const auto [positions, table] = call.operands<2>();
-  const int64_t half = table.cols / 2;
+void rope_table(const CallOf<ops::RopeTable>& call) {
+  const int64_t half = call.table.cols / 2;
   for (int64_t first = 0; first < half; first += Frequencies::kMost) {
     const int64_t count = std::min(Frequencies::kMost, half - first);
     Frequencies some{};
-    std::copy_n(call.attrs<RopeTableAttrs>().frequencies.begin() + first, count, some.at);
-    launch(rope_table_kernel, thread_per_pack(table.rows, count), call.stream, positions,
-           table.block(0, table.rows, first, count),
-           table.block(0, table.rows, half + first, count), some,
-           call.attrs<RopeTableAttrs>().scale);
+    std::copy_n(call.attrs.frequencies.begin() + first, count, some.at);
+    launch(rope_table_kernel, thread_per_pack(call.table.rows, count), call.stream, call.positions,
+           call.table.block(0, call.table.rows, first, count),
+           call.table.block(0, call.table.rows, half + first, count), some, call.attrs.scale);
   }
 }
 
@@ -77,13 +78,12 @@ __global__ void rope_kernel(Matrix x, Matrix table, int64_t head_dim, float sign
   });
 }
 
-void rope(const Call& call) {
-  const auto [x, table] = call.operands<2>();
-  const int64_t half = table.cols / 2;
-  const int64_t head_dim = std::max(call.attrs<RopeAttrs>().head_dim, table.cols);
-  with_pack(std::gcd(half, head_dim), {x, table}, [&]<class T, int N>(Pack<T, N>) {
-    launch(rope_kernel<T, N>, thread_per_pack(x.rows, x.cols / head_dim * half / N), call.stream, x,
-           table, head_dim, call.attrs<RopeAttrs>().inverse ? -1.0F : 1.0F);
+void rope(const CallOf<ops::Rope>& call) {
+  const int64_t half = call.table.cols / 2;
+  const int64_t head_dim = std::max(call.attrs.head_dim, call.table.cols);
+  with_pack(std::gcd(half, head_dim), {call.x, call.table}, [&]<class T, int N>(Pack<T, N>) {
+    launch(rope_kernel<T, N>, thread_per_pack(call.x.rows, call.x.cols / head_dim * half / N),
+           call.stream, call.x, call.table, head_dim, call.attrs.inverse ? -1.0F : 1.0F);
   });
 }
 
@@ -101,10 +101,10 @@ __global__ void swiglu_kernel(Matrix gate_up, Matrix out) {
   });
 }
 
-void swiglu(const Call& call) {
-  const auto [gate_up, out] = call.operands<2>();
-  with_pack(out.cols, {gate_up, out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(swiglu_kernel<T, N>, thread_per_pack(out.rows, out.cols / N), call.stream, gate_up, out);
+void swiglu(const CallOf<ops::SwiGlu>& call) {
+  with_pack(call.out.cols, {call.gate_up, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(swiglu_kernel<T, N>, thread_per_pack(call.out.rows, call.out.cols / N), call.stream,
+           call.gate_up, call.out);
   });
 }
 
@@ -121,11 +121,10 @@ __global__ void swiglu_backward_kernel(Matrix gate_up, Matrix dout) {
   });
 }
 
-void swiglu_backward(const Call& call) {
-  const auto [gate_up, dout] = call.operands<2>();
-  with_pack(dout.cols, {gate_up, dout}, [&]<class T, int N>(Pack<T, N>) {
-    launch(swiglu_backward_kernel<T, N>, thread_per_pack(dout.rows, dout.cols / N), call.stream,
-           gate_up, dout);
+void swiglu_backward(const CallOf<ops::SwiGluBackward>& call) {
+  with_pack(call.dout.cols, {call.gate_up, call.dout}, [&]<class T, int N>(Pack<T, N>) {
+    launch(swiglu_backward_kernel<T, N>, thread_per_pack(call.dout.rows, call.dout.cols / N),
+           call.stream, call.gate_up, call.dout);
   });
 }
 
@@ -143,11 +142,10 @@ __global__ void gelu_kernel(Matrix in, Matrix out, GeluAttrs attrs) {
   });
 }
 
-void apply_gelu(const Call& call) {
-  const auto [in, out] = call.operands<2>();
-  with_pack(in.cols, {in, out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(gelu_kernel<T, N>, thread_per_pack(in.rows, in.cols / N), call.stream, in, out,
-           call.attrs<GeluAttrs>());
+void apply_gelu(const CallOf<ops::Gelu>& call) {
+  with_pack(call.in.cols, {call.in, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(gelu_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream, call.in,
+           call.out, call.attrs);
   });
 }
 
@@ -166,24 +164,23 @@ __global__ void gelu_backward_kernel(Matrix in, Matrix dout, GeluAttrs attrs) {
   });
 }
 
-void gelu_backward(const Call& call) {
-  const auto [in, dout] = call.operands<2>();
-  with_pack(in.cols, {in, dout}, [&]<class T, int N>(Pack<T, N>) {
-    launch(gelu_backward_kernel<T, N>, thread_per_pack(in.rows, in.cols / N), call.stream, in, dout,
-           call.attrs<GeluAttrs>());
+void gelu_backward(const CallOf<ops::GeluBackward>& call) {
+  with_pack(call.in.cols, {call.in, call.dout}, [&]<class T, int N>(Pack<T, N>) {
+    launch(gelu_backward_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.dout, call.attrs);
   });
 }
 
 }  // namespace
 
 void fuse_layer_kernels(KernelSet& set) {
-  set.fuse(OpKind::Dropout, apply_dropout);
-  set.fuse(OpKind::RopeTable, rope_table);
-  set.fuse(OpKind::Rope, rope);
-  set.fuse(OpKind::SwiGlu, swiglu);
-  set.fuse(OpKind::SwiGluBackward, swiglu_backward);
-  set.fuse(OpKind::Gelu, apply_gelu);
-  set.fuse(OpKind::GeluBackward, gelu_backward);
+  set.fuse<ops::Dropout>(apply_dropout);
+  set.fuse<ops::RopeTable>(rope_table);
+  set.fuse<ops::Rope>(rope);
+  set.fuse<ops::SwiGlu>(swiglu);
+  set.fuse<ops::SwiGluBackward>(swiglu_backward);
+  set.fuse<ops::Gelu>(apply_gelu);
+  set.fuse<ops::GeluBackward>(gelu_backward);
 }
 
 }  // namespace trimtab::cuda::TRIMTAB_PLATFORM

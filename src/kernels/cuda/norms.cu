@@ -2,6 +2,7 @@
 // token is one head. LayerNorm is the centred one.
 
 #include "kernels/cuda/device.h"
+#include "ops/kinds/norm.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
@@ -22,11 +23,10 @@ __global__ void residual_kernel(Matrix x, Matrix bias, Matrix addend) {
                    [&](int64_t i, int64_t j) { add_residual<T, N>(x, bias, addend, i, j); });
 }
 
-void residual(const Call& call) {
-  const auto [x, bias, addend] = call.operands<3>();
-  with_pack(x.cols, {x, bias, addend}, [&]<class T, int N>(Pack<T, N>) {
-    launch(residual_kernel<T, N>, thread_per_pack(x.rows, x.cols / N), call.stream, x, bias,
-           addend);
+void residual(const CallOf<ops::Residual>& call) {
+  with_pack(call.x.cols, {call.x, call.bias, call.addend}, [&]<class T, int N>(Pack<T, N>) {
+    launch(residual_kernel<T, N>, thread_per_pack(call.x.rows, call.x.cols / N), call.stream,
+           call.x, call.bias, call.addend);
   });
 }
 
@@ -59,17 +59,18 @@ __global__ void rms_norm_kernel(Matrix x, Matrix bias, Matrix addend, Matrix wei
   });
 }
 
-void residual_norm(const Call& call) {
-  const auto [x, bias, addend, weight, y, rstd] = call.operands<6>();
-  with_pack(weight.cols, {x, bias, addend, weight, y}, [&]<class T, int N>(Pack<T, N>) {
-    launch(rms_norm_kernel<T, N>, block_per_head(rstd, weight.cols / N), call.stream, x, bias,
-           addend, weight, y, rstd, call.attrs<NormAttrs>().epsilon);
-  });
+void residual_norm(const CallOf<ops::ResidualNorm>& call) {
+  with_pack(call.weight.cols, {call.x, call.bias, call.addend, call.weight, call.y},
+            [&]<class T, int N>(Pack<T, N>) {
+              launch(rms_norm_kernel<T, N>, block_per_head(call.rstd, call.weight.cols / N),
+                     call.stream, call.x, call.bias, call.addend, call.weight, call.y, call.rstd,
+                     call.attrs.epsilon);
+            });
 }
 
-void rms_norm(const Call& call) {
-  const auto [x, weight, y, rstd] = call.operands<4>();
-  residual_norm(call.with({x, {}, {}, weight, y, rstd}));
+void rms_norm(const CallOf<ops::RmsNorm>& call) {
+  residual_norm(
+      {{.x = call.x, .weight = call.weight, .y = call.y, .rstd = call.rstd}, call, call.attrs});
 }
 
 template <class T, int N>
@@ -86,11 +87,10 @@ __global__ void layer_norm_kernel(Matrix x, Matrix weight, Matrix y, Matrix rstd
   });
 }
 
-void layer_norm(const Call& call) {
-  const auto [x, weight, y, rstd, bias] = call.operands<5>();
-  with_pack(x.cols, {x, weight, y, bias}, [&]<class T, int N>(Pack<T, N>) {
-    launch(layer_norm_kernel<T, N>, block_per_row(x.rows, x.cols / N), call.stream, x, weight, y,
-           rstd, bias, call.attrs<NormAttrs>().epsilon);
+void layer_norm(const CallOf<ops::LayerNorm>& call) {
+  with_pack(call.x.cols, {call.x, call.weight, call.y, call.bias}, [&]<class T, int N>(Pack<T, N>) {
+    launch(layer_norm_kernel<T, N>, block_per_row(call.x.rows, call.x.cols / N), call.stream,
+           call.x, call.weight, call.y, call.rstd, call.bias, call.attrs.epsilon);
   });
 }
 
@@ -116,33 +116,31 @@ __global__ void norm_backward_kernel(Matrix dy, Normed normed, Matrix weight, Ma
   });
 }
 
-void norm_backward(const Call& call) {
-  const auto [dy, x, weight, rstd, addend, dx, dweight] = call.operands<7>();
-  const bool centred = call.op.kind == OpKind::LayerNormBackward;
-  const Normed normed{x, rstd, centred && dweight ? call.scratch[2].matrix(x.rows, 1) : Matrix{}};
-  with_pack(weight.cols, {dy, x, weight, addend, dx}, [&]<class T, int N>(Pack<T, N>) {
-    launch(norm_backward_kernel<T, N>, block_per_head(rstd, weight.cols / N), call.stream, dy,
-           normed, weight, addend, dx, centred);
-  });
-  if (dweight) add_column_sums(call, dy, normed, dweight);
-}
-
-void head_norm_backward(const Call& call) {
-  const auto [dy, x, weight, rstd, dx, dweight] = call.operands<6>();
-  norm_backward(call.with({dy, x, weight, rstd, {}, dx, dweight}));
+template <bool kCentred>
+void norm_backward(const CallOf<ops::RmsNormBackward>& call) {
+  const Normed normed{
+      call.x, call.rstd,
+      kCentred && call.dweight ? call.scratch.means.matrix(call.x.rows, 1) : Matrix{}};
+  with_pack(call.weight.cols, {call.dy, call.x, call.weight, call.addend, call.dx},
+            [&]<class T, int N>(Pack<T, N>) {
+              launch(norm_backward_kernel<T, N>, block_per_head(call.rstd, call.weight.cols / N),
+                     call.stream, call.dy, normed, call.weight, call.addend, call.dx, kCentred);
+            });
+  if (call.dweight)
+    add_column_sums(call.stream, call.scratch.blocks, call.dy, normed, call.dweight);
 }
 
 }  // namespace
 
 void fuse_norm_kernels(KernelSet& set) {
-  set.fuse(OpKind::Residual, residual);
-  set.fuse(OpKind::RmsNorm, rms_norm);
-  set.fuse(OpKind::ResidualNorm, residual_norm);
-  set.fuse(OpKind::RmsNormBackward, norm_backward);
-  set.fuse(OpKind::HeadNorm, rms_norm);
-  set.fuse(OpKind::HeadNormBackward, head_norm_backward);
-  set.fuse(OpKind::LayerNorm, layer_norm);
-  set.fuse(OpKind::LayerNormBackward, norm_backward);
+  set.fuse<ops::Residual>(residual);
+  set.fuse<ops::RmsNorm>(rms_norm);
+  set.fuse<ops::ResidualNorm>(residual_norm);
+  set.fuse<ops::RmsNormBackward>(norm_backward<false>);
+  set.fuse<ops::HeadNorm>(rms_norm);
+  set.fuse<ops::HeadNormBackward>(norm_backward<false>);
+  set.fuse<ops::LayerNorm>(layer_norm);
+  set.fuse<ops::LayerNormBackward>(norm_backward<true>);
 }
 
 }  // namespace trimtab::cuda::TRIMTAB_PLATFORM

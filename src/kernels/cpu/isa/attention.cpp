@@ -2,6 +2,8 @@
 // A block's scores reach from the first query's window to the last query, so what is masked is
 // mostly never computed.
 
+#include "kernels/attention.h"
+
 #include <cmath>
 #include <limits>
 
@@ -11,64 +13,49 @@
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
 
-/// The scratch parts, in the order that ops/workspace.cpp declares them.
-enum Part : std::uint8_t {
-  kKeys,
-  kValues,
-  kQueries,
-  kBlock,
-  kScores,
-  kKeyRows,
-  kDout,
-  kDscores,
-  kDkeys,
-  kDvalues
-};
-
 /// The score of a key that a query does not see.
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 /// One head of one row.
 class Task {
  public:
-  Task(const Call& call, int64_t index, int thread) : call_(call), thread_(thread) {
-    const auto [q, k, v, row_ends] = call.operands<4>();
-    dim_ = call.attrs<AttentionAttrs>().head_dim;
-    const int64_t row = index / (q.cols / dim_);
-    head_ = index % (q.cols / dim_);
-    first_ = row == 0 ? 0 : *row_ends.row<std::int32_t>(row - 1);
-    length_ = *row_ends.row<std::int32_t>(row) - first_;
+  Task(const AttentionCall& call, int64_t index, int thread)
+      : call_(call), parts_(call.scratch.cpu), thread_(thread) {
+    dim_ = call.attrs.head_dim;
+    const int64_t row = index / (call.q.cols / dim_);
+    head_ = index % (call.q.cols / dim_);
+    first_ = row == 0 ? 0 : *call.row_ends.row<std::int32_t>(row - 1);
+    length_ = *call.row_ends.row<std::int32_t>(row) - first_;
     scale_ = 1 / std::sqrt(static_cast<float>(dim_));
-    const int64_t shared_head = head_ / (q.cols / k.cols);
-    keys_ = k.block(first_, length_, shared_head * dim_, dim_);
-    values_ = v.block(first_, length_, shared_head * dim_, dim_);
+    const int64_t shared_head = head_ / (call.q.cols / call.k.cols);
+    keys_ = call.k.block(first_, length_, shared_head * dim_, dim_);
+    values_ = call.v.block(first_, length_, shared_head * dim_, dim_);
     queries_ = cpu_tile::queries(length_);
   }
 
   void forward() const {
-    const auto [q, k, v, row_ends, out, logsumexp] = call_.operands<6>();
-    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(kKeys));
-    const Panels values = pack_panels(values_, /*transposed=*/false, scratch(kValues));
+    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(parts_.keys));
+    const Panels values = pack_panels(values_, /*transposed=*/false, scratch(parts_.values));
     for (int64_t begin = 0; begin < length_; begin += queries_) {
       const int64_t end = std::min(begin + queries_, length_);
-      const Matrix p = dots(widened(mine(q, begin, end), kQueries), keys, begin, scale_, kScores);
+      const Matrix p = dots(widened(mine(call_.q, begin, end), parts_.queries), keys, begin, scale_,
+                            parts_.scores);
       for (int64_t i = begin; i < end; ++i) {
         float* weights = keep_visible(p, begin, i, kMasked);
-        logsumexp.row<float>(first_ + i)[head_] = softmax(weights, padded(i), 1);
+        call_.logsumexp.row<float>(first_ + i)[head_] = softmax(weights, padded(i), 1);
         drop(weights, i);
       }
-      write_product(p, values.from(block_start(begin), 0), mine(out, begin, end));
+      write_product(p, values.from(block_start(begin), 0), mine(call_.out, begin, end));
     }
   }
 
   /// Leaves this head's share of the keys' and values' gradients in scratch.
-  void backward() const {
-    const auto [q, k, v, row_ends, out, logsumexp, dout, dq] = call_.operands<8>();
-    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(kKeys));
-    const Panels values = pack_panels(values_, /*transposed=*/true, scratch(kValues));
-    const Panels key_rows = pack_panels(keys_, /*transposed=*/false, scratch(kKeyRows));
-    const Matrix dkeys = per_head(call_, kDkeys, head_).row_block(first_, length_);
-    const Matrix dvalues = per_head(call_, kDvalues, head_).row_block(first_, length_);
+  void backward(const Matrix& dout, const Matrix& dq) const {
+    const Panels keys = pack_panels(keys_, /*transposed=*/true, scratch(parts_.keys));
+    const Panels values = pack_panels(values_, /*transposed=*/true, scratch(parts_.values));
+    const Panels key_rows = pack_panels(keys_, /*transposed=*/false, scratch(parts_.key_rows));
+    const Matrix dkeys = per_head(call_, parts_.dkeys, head_).row_block(first_, length_);
+    const Matrix dvalues = per_head(call_, parts_.dvalues, head_).row_block(first_, length_);
     // Going backwards, the last block overwrites the keys that it reaches: all, without a window.
     const int64_t last = (length_ - 1) / queries_ * queries_;
     for (const Matrix& total : {dkeys, dvalues})
@@ -77,18 +64,19 @@ class Task {
       const int64_t end = std::min(begin + queries_, length_);
       const auto add_product = [&](const Matrix& a, const Matrix& b, const Matrix& total) {
         multiply_panels(Strips::of(a, /*transposed=*/true),
-                        pack_panels(b, /*transposed=*/false, scratch(kBlock)),
+                        pack_panels(b, /*transposed=*/false, scratch(parts_.block)),
                         total.row_block(block_start(begin), a.cols), 1, /*adding=*/begin != last);
       };
-      const Matrix queries = widened(mine(q, begin, end), kQueries);
-      const Matrix d = widened(mine(dout, begin, end), kDout);
-      const Matrix p = dots(queries, keys, begin, scale_, kScores);
-      const Matrix ds = dots(d, values, begin, 1, kDscores);
+      const Matrix queries = widened(mine(call_.q, begin, end), parts_.queries);
+      const Matrix d = widened(mine(dout, begin, end), parts_.dout);
+      const Matrix p = dots(queries, keys, begin, scale_, parts_.scores);
+      const Matrix ds = dots(d, values, begin, 1, parts_.dscores);
       for (int64_t i = begin; i < end; ++i) {
         float* weights = keep_visible(p, begin, i, kMasked);
         float* dweights = keep_visible(ds, begin, i, 0);
         drop(dweights, i);
-        softmax_backward(weights, dweights, padded(i), logsumexp.row<float>(first_ + i)[head_]);
+        softmax_backward(weights, dweights, padded(i),
+                         call_.logsumexp.row<float>(first_ + i)[head_]);
         drop(weights, i);
       }
       add_product(p, d, dvalues);
@@ -98,15 +86,15 @@ class Task {
   }
 
   /// One query head's [tokens, head_dim] of the dkeys or dvalues scratch.
-  static Matrix per_head(const Call& call, Part part, int64_t head) {
-    const Matrix& q = call.matrices[0];
-    const int64_t dim = call.attrs<AttentionAttrs>().head_dim;
-    return call.scratch[part].matrix(q.rows * (q.cols / dim), dim).row_block(head * q.rows, q.rows);
+  static Matrix per_head(const AttentionCall& call, const Scratch& part, int64_t head) {
+    const Matrix& q = call.q;
+    const int64_t dim = call.attrs.head_dim;
+    return part.matrix(q.rows * (q.cols / dim), dim).row_block(head * q.rows, q.rows);
   }
 
  private:
-  [[nodiscard]] Scratch scratch(Part part) const {
-    return call_.scratch[part].share(thread_, call_.threads);
+  [[nodiscard]] Scratch scratch(const Scratch& part) const {
+    return part.share(thread_, call_.threads);
   }
 
   /// This head's columns of some of the row's tokens.
@@ -114,7 +102,7 @@ class Task {
     return matrix.block(first_ + begin, end - begin, head_ * dim_, dim_);
   }
 
-  [[nodiscard]] Matrix widened(const Matrix& block, Part part) const {
+  [[nodiscard]] Matrix widened(const Matrix& block, const Scratch& part) const {
     if (block.dtype == DType::F32) return block;
     const Matrix wide = scratch(part).matrix(block.rows, block.cols);
     convert(block, wide);
@@ -123,7 +111,7 @@ class Task {
 
   /// How many keys a query sees.
   [[nodiscard]] int64_t visible(int64_t query) const {
-    const int64_t window = call_.attrs<AttentionAttrs>().window;
+    const int64_t window = call_.attrs.window;
     return window > 0 ? std::min(window, query + 1) : query + 1;
   }
 
@@ -151,11 +139,11 @@ class Task {
 
   /// Applies any dropout to a query's visible weights, or to their gradient.
   void drop(float* weights, int64_t query) const {
-    const float probability = call_.attrs<AttentionAttrs>().dropout;
+    const float probability = call_.attrs.dropout;
     if (probability == 0) return;
     const float kept = 1 / (1 - probability);
     const std::int32_t threshold = dropout::threshold(probability);
-    const std::uint32_t* key = call_.head_keys().row<std::uint32_t>(first_ + query) + 2 * head_;
+    const std::uint32_t* key = call_.head_keys.row<std::uint32_t>(first_ + query) + 2 * head_;
     const std::uint32_t low = key[0];
     const std::uint32_t high = key[1];
     const auto first = static_cast<std::uint32_t>(first_key(query));
@@ -172,7 +160,7 @@ class Task {
 
   /// Of each row of the block from `begin` with the keys, or values, that the block sees.
   [[nodiscard]] Matrix dots(const Matrix& block, const Panels& keys, int64_t begin, float scale,
-                            Part part) const {
+                            const Scratch& part) const {
     const int64_t seen = begin + block.rows - block_start(begin);
     const Matrix result = scratch(part)
                               .matrix(block.rows, cpu_tile::score_stride(seen))
@@ -183,7 +171,8 @@ class Task {
   }
 
   void write_product(const Matrix& a, const Panels& b, const Matrix& out) const {
-    const Matrix wide = out.dtype == DType::F32 ? out : scratch(kBlock).matrix(out.rows, out.cols);
+    const Matrix wide =
+        out.dtype == DType::F32 ? out : scratch(parts_.block).matrix(out.rows, out.cols);
     multiply_panels(Strips::of(a), b, wide, 1, /*adding=*/false);
     if (wide.data != out.data) convert(wide, out);
   }
@@ -202,7 +191,8 @@ class Task {
       (Vec::loadu(p + j) * (Vec::loadu(ds + j) - mean) * scale).store(ds + j);
   }
 
-  const Call& call_;
+  const AttentionCall& call_;
+  const ops::CpuAttentionParts<Scratch>& parts_;
   int thread_;
   int64_t dim_;
   int64_t head_;
@@ -214,12 +204,12 @@ class Task {
   Matrix values_;
 };
 
-int64_t task_count(const Call& call) { return call.matrices[3].rows * call.matrices[5].cols; }
+int64_t task_count(const AttentionCall& call) { return call.row_ends.rows * call.logsumexp.cols; }
 
 /// Adds up the shares of the query heads that use each key or value head.
-void sum_groups(const Call& call, Part part, const Matrix& out) {
-  const int64_t dim = call.attrs<AttentionAttrs>().head_dim;
-  const int64_t group = call.matrices[0].cols / out.cols;
+void sum_groups(const AttentionCall& call, const Scratch& part, const Matrix& out) {
+  const int64_t dim = call.attrs.head_dim;
+  const int64_t group = call.q.cols / out.cols;
   const int64_t head_size = out.rows * dim;
   const Matrix shares = Task::per_head(call, part, 0);
   for_rows(out, [&]<class T>(T, int64_t i) {
@@ -235,23 +225,25 @@ void sum_groups(const Call& call, Part part, const Matrix& out) {
   });
 }
 
-void attention(const Call& call) {
+void attention(const AttentionCall& call) {
   parallel_tasks(task_count(call), call.threads,
                  [&](int64_t task, int thread) { Task(call, task, thread).forward(); });
 }
 
-void attention_backward(const Call& call) {
-  parallel_tasks(task_count(call), call.threads,
-                 [&](int64_t task, int thread) { Task(call, task, thread).backward(); });
-  sum_groups(call, kDkeys, call.matrices[8]);
-  sum_groups(call, kDvalues, call.matrices[9]);
+void attention_backward(const AttentionBackwardCall& call) {
+  const AttentionCall forward = forward_part(call);
+  parallel_tasks(task_count(forward), call.threads, [&](int64_t task, int thread) {
+    Task(forward, task, thread).backward(call.dout, call.dq);
+  });
+  sum_groups(forward, call.scratch.cpu.dkeys, call.dk);
+  sum_groups(forward, call.scratch.cpu.dvalues, call.dv);
 }
 
 }  // namespace
 
 void add_attention_kernels(KernelSet& set) {
-  set[OpKind::Attention] = attention;
-  set[OpKind::AttentionBackward] = attention_backward;
+  set.add<ops::Attention>(attention);
+  set.add<ops::AttentionBackward>(attention_backward);
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -1,5 +1,7 @@
 // NF4 weights to real numbers. The format is in ops/nf4.h.
 
+#include "ops/kinds/dequantize.h"
+
 #include <bit>
 #include <cstring>
 
@@ -97,17 +99,18 @@ void unpack(Nf4Layout layout, const float* words, int64_t begin, int64_t end, T*
   }
 }
 
-}  // namespace
-
-void dequantize(const Call& call) {
-  const auto [packed, out] = call.operands<2>();
-  const auto& layout = call.attrs<Nf4Layout>();
-  with_type(out.dtype, [&]<class T>(T) {
+void dequantize(const CallOf<ops::Dequantize>& call) {
+  const auto& layout = call.attrs;
+  with_type(call.out.dtype, [&]<class T>(T) {
     parallel_ranges(ceil_div(layout.elements, layout.block), layout.block,
                     [&](int64_t begin, int64_t end) {
-                      unpack(layout, packed.row<float>(0), begin, end, out.row<T>(0));
+                      unpack(layout, call.packed.row<float>(0), begin, end, call.out.row<T>(0));
                     });
   });
 }
+
+}  // namespace
+
+void add_dequantize_kernel(KernelSet& set) { set.add<ops::Dequantize>(dequantize); }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -4,6 +4,13 @@
 #include <cstring>
 
 #include "kernels/cpu/isa/vector.h"
+#include "ops/kinds/adamw.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/column_sum.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/rows.h"
+#include "ops/kinds/sum.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
@@ -25,8 +32,8 @@ void for_pieces(const Matrix& like, const Body& body) {
   });
 }
 
-void zero(const Call& call) {
-  const Matrix& out = call.matrices[0];
+void zero(const CallOf<ops::Zero>& call) {
+  const Matrix& out = call.out;
   for_pieces(out, [&](int64_t i, int64_t first, int64_t count) {
     std::memset(out.block(i, 1, first, count).data, 0,
                 static_cast<std::size_t>(count * size_of(out.dtype)));
@@ -40,38 +47,35 @@ void add_row(const From* in, To* total, int64_t count) {
   });
 }
 
-void gather_rows(const Call& call) {
-  const auto [table, index, out, addend] = call.operands<4>();
-  const int64_t first_index = call.attrs<TableAttrs>().first_index;
-  with_type(table.dtype, [&]<class From>(From) {
-    for_rows(out, [&]<class To>(To, int64_t i) {
-      const int64_t source = *index.row<std::int32_t>(i) - first_index;
-      if (!addend) std::fill_n(out.row<To>(i), out.cols, To(0));
-      if (addend && addend.data != out.data)
-        std::copy_n(addend.row<To>(i), out.cols, out.row<To>(i));
-      if (source >= 0 && source < table.rows)
-        add_row(table.row<From>(source), out.row<To>(i), out.cols);
+void gather_rows(const CallOf<ops::GatherRows>& call) {
+  const int64_t first_index = call.attrs.first_index;
+  with_type(call.table.dtype, [&]<class From>(From) {
+    for_rows(call.out, [&]<class To>(To, int64_t i) {
+      const int64_t source = *call.index.row<std::int32_t>(i) - first_index;
+      if (!call.addend) std::fill_n(call.out.row<To>(i), call.out.cols, To(0));
+      if (call.addend && call.addend.data != call.out.data)
+        std::copy_n(call.addend.row<To>(i), call.out.cols, call.out.row<To>(i));
+      if (source >= 0 && source < call.table.rows)
+        add_row(call.table.row<From>(source), call.out.row<To>(i), call.out.cols);
     });
   });
 }
 
-void scatter_add_rows(const Call& call) {
-  const auto [table, index, in] = call.operands<3>();
-  const TableAttrs attrs = call.attrs<TableAttrs>();
-  with_type(table.dtype, [&]<class To>(To) {
-    for_column_ranges(in, [&]<class From>(From, int64_t first, int64_t count) {
-      for (int64_t i = 0; i < in.rows; ++i) {
-        const int64_t word = *index.row<std::int32_t>(i);
+void scatter_add_rows(const CallOf<ops::ScatterAddRows>& call) {
+  const TableAttrs attrs = call.attrs;
+  with_type(call.table.dtype, [&]<class To>(To) {
+    for_column_ranges(call.in, [&]<class From>(From, int64_t first, int64_t count) {
+      for (int64_t i = 0; i < call.in.rows; ++i) {
+        const int64_t word = *call.index.row<std::int32_t>(i);
         const int64_t target = word - attrs.first_index;
-        if (word != attrs.skipped_index && target >= 0 && target < table.rows)
-          add_row(in.row<From>(i) + first, table.row<To>(target) + first, count);
+        if (word != attrs.skipped_index && target >= 0 && target < call.table.rows)
+          add_row(call.in.row<From>(i) + first, call.table.row<To>(target) + first, count);
       }
     });
   });
 }
 
-void column_sum(const Call& call) {
-  const auto [in, total] = call.operands<2>();
+void add_rows(const Matrix& in, const Matrix& total) {
   for_column_ranges(in, [&]<class T>(T, int64_t first, int64_t count) {
     for (int64_t i = 0; i < in.rows; ++i)
       add_row(in.row<T>(i) + first, total.row<float>(0) + first, count);
@@ -93,25 +97,23 @@ double sum_range(const float* data, int64_t count, bool squares) {
   return total;
 }
 
-void sum(const Call& call) {
+void sum(const CallOf<ops::Sum>& call) {
   // The parts are fixed, so the result does not depend on the number of threads.
   constexpr int64_t kParts = 128;
-  const auto [in, total] = call.operands<2>();
-  const int64_t size = in.rows * in.cols;
-  const bool squares = call.attrs<SumAttrs>().squares;
+  const int64_t size = call.in.rows * call.in.cols;
+  const bool squares = call.attrs.squares;
   double parts[kParts] = {};
   parallel_ranges(kParts, size / kParts, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t first = size * i / kParts;
-      parts[i] = sum_range(in.row<float>(0) + first, size * (i + 1) / kParts - first, squares);
+      parts[i] = sum_range(call.in.row<float>(0) + first, size * (i + 1) / kParts - first, squares);
     }
   });
-  for (const double part : parts) *total.row<double>(0) += part;
+  for (const double part : parts) *call.total.row<double>(0) += part;
 }
 
-void adamw(const Call& call) {
-  const auto [weight, gradient, mean, variance, copy] = call.operands<5>();
-  const auto& adam = call.attrs<AdamSettings>();
+void adamw(const CallOf<ops::AdamW>& call) {
+  const auto& adam = call.attrs;
   const double rate = call.scalars.learning_rate;
   const auto step = static_cast<double>(call.scalars.step);
   const auto constant = [](double value) { return Vec(static_cast<float>(value)); };
@@ -125,14 +127,14 @@ void adamw(const Call& call) {
   const Vec epsilon = constant(adam.epsilon);
   const Vec step_size = constant(rate / (1 - std::pow(adam.beta1, step)));
 
-  with_type(copy.dtype, [&]<class T>(T) {
+  with_type(call.copy.dtype, [&]<class T>(T) {
     // Whole vectors to each thread: where the tails fall could otherwise change the rounding.
-    for_column_ranges(weight, [&](auto /*type*/, int64_t first, int64_t count) {
-      float* w = weight.row<float>(0) + first;
-      const float* g = gradient.row<float>(0) + first;
-      float* m = mean.row<float>(0) + first;
-      float* v = variance.row<float>(0) + first;
-      T* narrow = copy ? copy.row<T>(0) + first : nullptr;
+    for_column_ranges(call.weight, [&](auto /*type*/, int64_t first, int64_t count) {
+      float* w = call.weight.row<float>(0) + first;
+      const float* g = call.gradient.row<float>(0) + first;
+      float* m = call.mean.row<float>(0) + first;
+      float* v = call.variance.row<float>(0) + first;
+      T* narrow = call.copy ? call.copy.row<T>(0) + first : nullptr;
       for_vectors(count, [=](int64_t j, auto lanes) {
         const Vec clipped = load(g + j, lanes) * clip + load(w + j, lanes) * pull;
         const Vec old_mean = load(m + j, lanes);
@@ -165,15 +167,16 @@ void convert(const Matrix& in, const Matrix& out) {
 // NOLINTNEXTLINE(misc-use-internal-linkage): declared for each instruction set by the caller
 KernelSet kernel_set() {
   KernelSet set{"cpu (" C10_STRINGIZE(TRIMTAB_ISA) ")"};
-  set[OpKind::Zero] = zero;
-  set[OpKind::Convert] = [](const Call& call) { convert(call.matrices[0], call.matrices[1]); };
-  set[OpKind::Dequantize] = dequantize;
-  set[OpKind::Add] = column_sum;  // of one row
-  set[OpKind::GatherRows] = gather_rows;
-  set[OpKind::ScatterAddRows] = scatter_add_rows;
-  set[OpKind::ColumnSum] = column_sum;
-  set[OpKind::Sum] = sum;
-  set[OpKind::AdamW] = adamw;
+  set.add<ops::Zero>(zero);
+  set.add<ops::Convert>([](const CallOf<ops::Convert>& call) { convert(call.in, call.out); });
+  set.add<ops::Add>([](const CallOf<ops::Add>& call) { add_rows(call.in, call.total); });
+  set.add<ops::GatherRows>(gather_rows);
+  set.add<ops::ScatterAddRows>(scatter_add_rows);
+  set.add<ops::ColumnSum>(
+      [](const CallOf<ops::ColumnSum>& call) { add_rows(call.in, call.total); });
+  set.add<ops::Sum>(sum);
+  set.add<ops::AdamW>(adamw);
+  add_dequantize_kernel(set);
   add_matmul_kernels(set);
   add_attention_kernels(set);
   add_layer_kernels(set);

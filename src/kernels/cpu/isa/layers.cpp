@@ -5,29 +5,33 @@
 #include "core/random.h"
 #include "kernels/cpu/isa/vector.h"
 #include "kernels/gelu.h"
+#include "ops/kinds/dropout.h"
+#include "ops/kinds/gelu.h"
+#include "ops/kinds/rope.h"
+#include "ops/kinds/swiglu.h"
+#include "ops/kinds/transpose_heads.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
 
-void apply_dropout(const Call& call) {
+void apply_dropout(const CallOf<ops::Dropout>& call) {
   constexpr int64_t kRun = 256;
-  const auto [in, keys, addend, out] = call.operands<4>();
-  const auto attrs = call.attrs<DropoutAttrs>();
-  for_rows(in, [&]<class T>(T, int64_t i) {
+  const auto attrs = call.attrs;
+  for_rows(call.in, [&]<class T>(T, int64_t i) {
     // Not captured: a load under the condition below would keep that loop scalar.
     const float kept = 1 / (1 - attrs.probability);
     const std::int32_t threshold = dropout::threshold(attrs.probability);
-    const std::uint32_t low = keys.row<std::uint32_t>(i)[0];
-    const std::uint32_t high = keys.row<std::uint32_t>(i)[1];
-    for (int64_t first = 0; first < in.cols; first += kRun) {
-      const auto count = static_cast<std::uint32_t>(std::min(kRun, in.cols - first));
+    const std::uint32_t low = call.keys.row<std::uint32_t>(i)[0];
+    const std::uint32_t high = call.keys.row<std::uint32_t>(i)[1];
+    for (int64_t first = 0; first < call.in.cols; first += kRun) {
+      const auto count = static_cast<std::uint32_t>(std::min(kRun, call.in.cols - first));
       const std::uint32_t channel = attrs.first_channel + static_cast<std::uint32_t>(first);
       float mask[kRun];  // the compiler vectorises the integer loop that fills it
       for (std::uint32_t j = 0; j < count; ++j)
         mask[j] = dropout::draw(low, high, channel + j) >= threshold ? kept : 0;
-      const T* x = in.row<T>(i) + first;
-      const T* extra = addend ? addend.row<T>(i) + first : nullptr;
-      T* y = out.row<T>(i) + first;
+      const T* x = call.in.row<T>(i) + first;
+      const T* extra = call.addend ? call.addend.row<T>(i) + first : nullptr;
+      T* y = call.out.row<T>(i) + first;
       for_vectors(count, [&](int64_t j, auto lanes) {
         const Vec masked = load(x + j, lanes) * load(mask + j, lanes);
         store(y + j, extra != nullptr ? masked + load(extra + j, lanes) : masked, lanes);
@@ -36,40 +40,37 @@ void apply_dropout(const Call& call) {
   });
 }
 
-void split_keys(const Call& call) {
-  const auto [keys, out] = call.operands<2>();
-  const std::uint32_t first = call.attrs<DropoutAttrs>().first_channel;
-  parallel_ranges(out.rows, out.cols, [&](int64_t begin, int64_t end) {
+void split_keys(const CallOf<ops::SplitKeys>& call) {
+  const std::uint32_t first = call.attrs.first_channel;
+  parallel_ranges(call.out.rows, call.out.cols, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const std::uint32_t* key = keys.row<std::uint32_t>(i);
-      for (std::uint32_t j = 0; j < out.cols; ++j)
-        out.row<std::uint32_t>(i)[j] = dropout::word(key[0], key[1], first + j);
+      const std::uint32_t* key = call.keys.row<std::uint32_t>(i);
+      for (std::uint32_t j = 0; j < call.out.cols; ++j)
+        call.out.row<std::uint32_t>(i)[j] = dropout::word(key[0], key[1], first + j);
     }
   });
 }
 
-void transpose_heads(const Call& call) {
-  const auto [in, out] = call.operands<2>();
-  const auto [outer, head_dim] = call.attrs<TransposeHeadsAttrs>();
-  const int64_t inner = in.cols / (outer * head_dim);
-  for_rows(in, [&]<class T>(T, int64_t i) {
+void transpose_heads(const CallOf<ops::TransposeHeads>& call) {
+  const auto [outer, head_dim] = call.attrs;
+  const int64_t inner = call.in.cols / (outer * head_dim);
+  for_rows(call.in, [&]<class T>(T, int64_t i) {
     for (int64_t a = 0; a < outer; ++a) {
       for (int64_t b = 0; b < inner; ++b) {
-        std::copy_n(in.row<T>(i) + (a * inner + b) * head_dim, head_dim,
-                    out.row<T>(i) + (b * outer + a) * head_dim);
+        std::copy_n(call.in.row<T>(i) + (a * inner + b) * head_dim, head_dim,
+                    call.out.row<T>(i) + (b * outer + a) * head_dim);
       }
     }
   });
 }
 
-void rope_table(const Call& call) {
-  const auto [positions, table] = call.operands<2>();
-  const float* frequencies = call.attrs<RopeTableAttrs>().frequencies.data();
-  const float scale = call.attrs<RopeTableAttrs>().scale;
-  const int64_t half = table.cols / 2;
-  for_rows(table, [&](auto /*type*/, int64_t i) {
-    const auto position = static_cast<float>(*positions.row<std::int32_t>(i));
-    float* out = table.row<float>(i);
+void rope_table(const CallOf<ops::RopeTable>& call) {
+  const float* frequencies = call.attrs.frequencies.data();
+  const float scale = call.attrs.scale;
+  const int64_t half = call.table.cols / 2;
+  for_rows(call.table, [&](auto /*type*/, int64_t i) {
+    const auto position = static_cast<float>(*call.positions.row<std::int32_t>(i));
+    float* out = call.table.row<float>(i);
     for (int64_t j = 0; j < half; ++j) {
       out[j] = scale * std::cos(position * frequencies[j]);
       out[half + j] = scale * std::sin(position * frequencies[j]);
@@ -77,15 +78,14 @@ void rope_table(const Call& call) {
   });
 }
 
-void rope(const Call& call) {
-  const auto [x, table] = call.operands<2>();
-  const int64_t half = table.cols / 2;
-  const int64_t head_dim = std::max(call.attrs<RopeAttrs>().head_dim, table.cols);
-  const Vec sign(call.attrs<RopeAttrs>().inverse ? -1 : 1);
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    const float* angles = table.row<float>(i);
-    for (int64_t first = 0; first < x.cols; first += head_dim) {
-      T* head = x.row<T>(i) + first;
+void rope(const CallOf<ops::Rope>& call) {
+  const int64_t half = call.table.cols / 2;
+  const int64_t head_dim = std::max(call.attrs.head_dim, call.table.cols);
+  const Vec sign(call.attrs.inverse ? -1 : 1);
+  for_rows(call.x, [&]<class T>(T, int64_t i) {
+    const float* angles = call.table.row<float>(i);
+    for (int64_t first = 0; first < call.x.cols; first += head_dim) {
+      T* head = call.x.row<T>(i) + first;
       for_vectors(half, [=](int64_t j, auto lanes) {
         const Vec cos = load(angles + j, lanes);
         const Vec sin = load(angles + half + j, lanes) * sign;
@@ -103,26 +103,24 @@ C10_ALWAYS_INLINE Vec sigmoid(const Vec& x) {
   return Vec(1) / (Vec(1) + at::vec::clamp_max(x.neg(), Vec(64)).exp_u20());
 }
 
-void swiglu(const Call& call) {
-  const auto [gate_up, out] = call.operands<2>();
-  for_rows(out, [&]<class T>(T, int64_t i) {
-    const T* gate = gate_up.row<T>(i);
-    const T* up = gate + out.cols;
-    T* y = out.row<T>(i);
-    for_vectors(out.cols, [=](int64_t j, auto lanes) {
+void swiglu(const CallOf<ops::SwiGlu>& call) {
+  for_rows(call.out, [&]<class T>(T, int64_t i) {
+    const T* gate = call.gate_up.row<T>(i);
+    const T* up = gate + call.out.cols;
+    T* y = call.out.row<T>(i);
+    for_vectors(call.out.cols, [=](int64_t j, auto lanes) {
       const Vec g = load(gate + j, lanes);
       store(y + j, g * sigmoid(g) * load(up + j, lanes), lanes);
     });
   });
 }
 
-void swiglu_backward(const Call& call) {
-  const auto [gate_up, dout] = call.operands<2>();
-  for_rows(dout, [&]<class T>(T, int64_t i) {
-    T* gate = gate_up.row<T>(i);
-    T* up = gate + dout.cols;
-    const T* dy = dout.row<T>(i);
-    for_vectors(dout.cols, [=](int64_t j, auto lanes) {
+void swiglu_backward(const CallOf<ops::SwiGluBackward>& call) {
+  for_rows(call.dout, [&]<class T>(T, int64_t i) {
+    T* gate = call.gate_up.row<T>(i);
+    T* up = gate + call.dout.cols;
+    const T* dy = call.dout.row<T>(i);
+    for_vectors(call.dout.cols, [=](int64_t j, auto lanes) {
       const Vec g = load(gate + j, lanes);
       const Vec s = sigmoid(g);
       const Vec d = load(dy + j, lanes) * s;
@@ -153,21 +151,20 @@ struct ErfGate {
 };
 
 template <class Body>
-void with_gate(const Call& call, const Body& body) {
-  if (call.attrs<GeluAttrs>().by_tanh) {
+void with_gate(const GeluAttrs& attrs, const Body& body) {
+  if (attrs.by_tanh) {
     body(TanhGate{});
   } else {
     body(ErfGate{});
   }
 }
 
-void apply_gelu(const Call& call) {
-  const auto [in, out] = call.operands<2>();
-  with_gate(call, [&]<class Gate>(Gate) {
-    for_rows(in, [&]<class T>(T, int64_t i) {
-      const T* from = in.row<T>(i);
-      T* to = out.row<T>(i);
-      for_vectors(in.cols, [=](int64_t j, auto lanes) {
+void apply_gelu(const CallOf<ops::Gelu>& call) {
+  with_gate(call.attrs, [&]<class Gate>(Gate) {
+    for_rows(call.in, [&]<class T>(T, int64_t i) {
+      const T* from = call.in.row<T>(i);
+      T* to = call.out.row<T>(i);
+      for_vectors(call.in.cols, [=](int64_t j, auto lanes) {
         const Vec x = load(from + j, lanes);
         store(to + j, x * Gate::value(x), lanes);
       });
@@ -175,13 +172,12 @@ void apply_gelu(const Call& call) {
   });
 }
 
-void gelu_backward(const Call& call) {
-  const auto [in, dout] = call.operands<2>();
-  with_gate(call, [&]<class Gate>(Gate) {
-    for_rows(in, [&]<class T>(T, int64_t i) {
-      T* row = in.row<T>(i);
-      const T* dy = dout.row<T>(i);
-      for_vectors(in.cols, [=](int64_t j, auto lanes) {
+void gelu_backward(const CallOf<ops::GeluBackward>& call) {
+  with_gate(call.attrs, [&]<class Gate>(Gate) {
+    for_rows(call.in, [&]<class T>(T, int64_t i) {
+      T* row = call.in.row<T>(i);
+      const T* dy = call.dout.row<T>(i);
+      for_vectors(call.in.cols, [=](int64_t j, auto lanes) {
         const Vec x = load(row + j, lanes);
         const Vec gate = Gate::value(x);
         store(row + j, load(dy + j, lanes) * (gate + x * Gate::slope(x, gate)), lanes);
@@ -193,15 +189,15 @@ void gelu_backward(const Call& call) {
 }  // namespace
 
 void add_layer_kernels(KernelSet& set) {
-  set[OpKind::Dropout] = apply_dropout;
-  set[OpKind::SplitKeys] = split_keys;
-  set[OpKind::TransposeHeads] = transpose_heads;
-  set[OpKind::RopeTable] = rope_table;
-  set[OpKind::Rope] = rope;
-  set[OpKind::SwiGlu] = swiglu;
-  set[OpKind::SwiGluBackward] = swiglu_backward;
-  set[OpKind::Gelu] = apply_gelu;
-  set[OpKind::GeluBackward] = gelu_backward;
+  set.add<ops::Dropout>(apply_dropout);
+  set.add<ops::SplitKeys>(split_keys);
+  set.add<ops::TransposeHeads>(transpose_heads);
+  set.add<ops::RopeTable>(rope_table);
+  set.add<ops::Rope>(rope);
+  set.add<ops::SwiGlu>(swiglu);
+  set.add<ops::SwiGluBackward>(swiglu_backward);
+  set.add<ops::Gelu>(apply_gelu);
+  set.add<ops::GeluBackward>(gelu_backward);
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -45,22 +45,19 @@ struct Primitives {
   }
 };
 
-void matmul(const Call& call) { multiply(call, Gemm::of(call)); }
-
-void head_combine(const Call& call) {
-  const auto [statistics, logsumexp, losses] = call.operands<3>();
-  for_rows(statistics, [&](auto /*type*/, int64_t i) {
-    const float* pairs = statistics.row<float>(i);
+void head_combine(const CallOf<ops::HeadCombine>& call) {
+  for_rows(call.statistics, [&](auto /*type*/, int64_t i) {
+    const float* pairs = call.statistics.row<float>(i);
     float top = pairs[0];
-    for (int64_t j = 0; j < statistics.cols; j += 2) top = std::max(top, pairs[j]);
+    for (int64_t j = 0; j < call.statistics.cols; j += 2) top = std::max(top, pairs[j]);
     double total = 0;
     float target = 0;
-    for (int64_t j = 0; j < statistics.cols; j += 2) {
+    for (int64_t j = 0; j < call.statistics.cols; j += 2) {
       total += std::exp(pairs[j] - top);
       target += pairs[j + 1];
     }
-    *logsumexp.row<float>(i) = top + static_cast<float>(std::log(total));
-    *losses.row<float>(i) = *logsumexp.row<float>(i) - target;
+    *call.logsumexp.row<float>(i) = top + static_cast<float>(std::log(total));
+    *call.losses.row<float>(i) = *call.logsumexp.row<float>(i) - target;
   });
 }
 
@@ -94,11 +91,11 @@ float softmax(float* x, int64_t count, float scale) {
 }
 
 void add_matmul_kernels(KernelSet& set) {
-  set[OpKind::Matmul] = matmul;
-  set[OpKind::HeadLoss] = head::loss<Primitives>;
-  set[OpKind::HeadStatistics] = head::statistics<Primitives>;
-  set[OpKind::HeadCombine] = head_combine;
-  set[OpKind::HeadBackward] = head::backward<Primitives>;
+  set.add<ops::Matmul>(multiply);
+  set.add<ops::HeadLoss>(head::loss<Primitives>);
+  set.add<ops::HeadStatistics>(head::statistics<Primitives>);
+  set.add<ops::HeadCombine>(head_combine);
+  set.add<ops::HeadBackward>(head::backward<Primitives>);
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

@@ -4,17 +4,17 @@
 #include <cmath>
 
 #include "kernels/cpu/isa/vector.h"
+#include "kernels/norm.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
 
-void residual(const Call& call) {
-  const auto [x, bias, addend] = call.operands<3>();
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    T* sum = x.row<T>(i);
-    const float* offsets = bias.row<float>(0);
-    const T* extra = addend ? addend.row<T>(i) : nullptr;
-    for_vectors(x.cols, [=](int64_t j, auto lanes) {
+void residual(const CallOf<ops::Residual>& call) {
+  for_rows(call.x, [&]<class T>(T, int64_t i) {
+    T* sum = call.x.row<T>(i);
+    const float* offsets = call.bias.row<float>(0);
+    const T* extra = call.addend ? call.addend.row<T>(i) : nullptr;
+    for_vectors(call.x.cols, [=](int64_t j, auto lanes) {
       Vec value = load(sum + j, lanes);
       if (offsets != nullptr) value = value + load(offsets + j, lanes);
       store(sum + j, extra != nullptr ? value + load(extra + j, lanes) : value, lanes);
@@ -51,22 +51,21 @@ struct Head {
 };
 
 template <bool kCentred>
-void norm(const Call& call) {
-  const auto [x, weight, y, rstd, bias] = call.operands<5>();
-  const float epsilon = call.attrs<NormAttrs>().epsilon;
-  const int64_t width = weight.cols;
-  const float* w = weight.row<float>(0);
+void norm(const CallOf<ops::RmsNorm>& call, const Matrix& bias) {
+  const float epsilon = call.attrs.epsilon;
+  const int64_t width = call.weight.cols;
+  const float* w = call.weight.row<float>(0);
   const float* offsets = bias.row<float>(0);
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    for (int64_t head = 0; head < rstd.cols; ++head) {
-      const auto in = Head<T, kCentred>::of(x.row<T>(i) + head * width, width);
-      T* out = y.row<T>(i) + head * width;
+  for_rows(call.x, [&]<class T>(T, int64_t i) {
+    for (int64_t head = 0; head < call.rstd.cols; ++head) {
+      const auto in = Head<T, kCentred>::of(call.x.row<T>(i) + head * width, width);
+      T* out = call.y.row<T>(i) + head * width;
       const float mean_square = mean_of(width, [=](int64_t j, auto lanes) {
         const Vec value = in(j, lanes);
         return value * value;
       });
       const float r = 1 / std::sqrt(mean_square + epsilon);
-      rstd.row<float>(i)[head] = r;
+      call.rstd.row<float>(i)[head] = r;
       for_vectors(width, [=](int64_t j, auto lanes) {
         const Vec scaled = in(j, lanes) * Vec(r) * load(w + j, lanes);
         store(out + j, kCentred ? scaled + load(offsets + j, lanes) : scaled, lanes);
@@ -75,26 +74,28 @@ void norm(const Call& call) {
   });
 }
 
-void residual_norm(const Call& call) {
-  const auto [x, bias, addend, weight, y, rstd] = call.operands<6>();
-  residual(call);
-  norm<false>(call.with({x, weight, y, rstd}));
+void rms_norm(const CallOf<ops::RmsNorm>& call) { norm<false>(call, {}); }
+
+void layer_norm(const CallOf<ops::LayerNorm>& call) { norm<true>(norm_part(call), call.bias); }
+
+void residual_norm(const CallOf<ops::ResidualNorm>& call) {
+  residual(residual_part(call));
+  rms_norm(norm_part(call));
 }
 
 template <bool kCentred>
-void add_weight_gradient(const Call& call, const Matrix& means) {
-  const auto [dy, x, weight, rstd, addend, dx, dweight] = call.operands<7>();
-  const int64_t width = weight.cols;
+void add_weight_gradient(const CallOf<ops::RmsNormBackward>& call, const Matrix& means) {
+  const int64_t width = call.weight.cols;
   // One column of heads, with as many rows as there are heads in all.
-  const Matrix heads{nullptr, x.dtype, x.rows * rstd.cols, width};
+  const Matrix heads{nullptr, call.x.dtype, call.x.rows * call.rstd.cols, width};
   for_column_ranges(heads, [&]<class T>(T, int64_t first, int64_t count) {
-    float* total = dweight.row<float>(0) + first;
-    for (int64_t i = 0; i < x.rows; ++i) {
-      for (int64_t head = 0; head < rstd.cols; ++head) {
-        const Head<T, kCentred> in{x.row<T>(i) + head * width + first,
+    float* total = call.dweight.row<float>(0) + first;
+    for (int64_t i = 0; i < call.x.rows; ++i) {
+      for (int64_t head = 0; head < call.rstd.cols; ++head) {
+        const Head<T, kCentred> in{call.x.row<T>(i) + head * width + first,
                                    kCentred ? *means.row<float>(i) : 0};
-        const T* d = dy.row<T>(i) + head * width + first;
-        const Vec r(rstd.row<float>(i)[head]);
+        const T* d = call.dy.row<T>(i) + head * width + first;
+        const Vec r(call.rstd.row<float>(i)[head]);
         for_vectors(count, [=](int64_t j, auto lanes) {
           store(total + j, load(total + j, lanes) + load(d + j, lanes) * in(j, lanes) * r, lanes);
         });
@@ -104,22 +105,22 @@ void add_weight_gradient(const Call& call, const Matrix& means) {
 }
 
 template <bool kCentred>
-void norm_backward(const Call& call) {
-  const auto [dy, x, weight, rstd, addend, dx, dweight] = call.operands<7>();
-  const Matrix means = kCentred && dweight ? call.scratch[0].matrix(x.rows, 1) : Matrix{};
-  const int64_t width = weight.cols;
-  const float* w = weight.row<float>(0);
-  for_rows(x, [&]<class T>(T, int64_t i) {
-    for (int64_t head = 0; head < rstd.cols; ++head) {
-      const auto in = Head<T, kCentred>::of(x.row<T>(i) + head * width, width);
+void norm_backward(const CallOf<ops::RmsNormBackward>& call) {
+  const Matrix means =
+      kCentred && call.dweight ? call.scratch.means.matrix(call.x.rows, 1) : Matrix{};
+  const int64_t width = call.weight.cols;
+  const float* w = call.weight.row<float>(0);
+  for_rows(call.x, [&]<class T>(T, int64_t i) {
+    for (int64_t head = 0; head < call.rstd.cols; ++head) {
+      const auto in = Head<T, kCentred>::of(call.x.row<T>(i) + head * width, width);
       if (means) *means.row<float>(i) = in.mean;
-      const T* d = dy.row<T>(i) + head * width;
-      const T* extra = addend ? addend.row<T>(i) + head * width : nullptr;
-      T* out = dx.row<T>(i) + head * width;
+      const T* d = call.dy.row<T>(i) + head * width;
+      const T* extra = call.addend ? call.addend.row<T>(i) + head * width : nullptr;
+      T* out = call.dx.row<T>(i) + head * width;
       const auto weighted = [=](int64_t j, auto lanes) {
         return load(d + j, lanes) * load(w + j, lanes);
       };
-      const float r = rstd.row<float>(i)[head];
+      const float r = call.rstd.row<float>(i)[head];
       const Vec shift(kCentred ? mean_of(width, weighted) : 0);
       const Vec along(r * r * mean_of(width, [=](int64_t j, auto lanes) {
                         return weighted(j, lanes) * in(j, lanes);
@@ -130,24 +131,20 @@ void norm_backward(const Call& call) {
       });
     }
   });
-  if (dweight) add_weight_gradient<kCentred>(call, means);
-}
-
-void head_norm_backward(const Call& call) {
-  const auto [dy, x, weight, rstd, dx, dweight] = call.operands<6>();
-  norm_backward<false>(call.with({dy, x, weight, rstd, {}, dx, dweight}));
+  if (call.dweight) add_weight_gradient<kCentred>(call, means);
 }
 
 }  // namespace
 
 void add_norm_kernels(KernelSet& set) {
-  set[OpKind::Residual] = residual;
-  set[OpKind::RmsNorm] = set[OpKind::HeadNorm] = norm<false>;
-  set[OpKind::LayerNorm] = norm<true>;
-  set[OpKind::ResidualNorm] = residual_norm;
-  set[OpKind::RmsNormBackward] = norm_backward<false>;
-  set[OpKind::HeadNormBackward] = head_norm_backward;
-  set[OpKind::LayerNormBackward] = norm_backward<true>;
+  set.add<ops::Residual>(residual);
+  set.add<ops::RmsNorm>(rms_norm);
+  set.add<ops::HeadNorm>(rms_norm);
+  set.add<ops::LayerNorm>(layer_norm);
+  set.add<ops::ResidualNorm>(residual_norm);
+  set.add<ops::RmsNormBackward>(norm_backward<false>);
+  set.add<ops::HeadNormBackward>(norm_backward<false>);
+  set.add<ops::LayerNormBackward>(norm_backward<true>);
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

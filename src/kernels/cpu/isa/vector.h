@@ -103,13 +103,12 @@ void for_column_ranges(const Matrix& like, const Body& body) {
 
 void convert(const Matrix& in, const Matrix& out);
 
-void dequantize(const Call& call);
-
-void multiply(const Call& call, const Gemm& gemm);
+void multiply(const Gemm& gemm);
 
 /// Replaces `x` by `scale` times its softmax, and returns the logarithm of its sum of exponentials.
 float softmax(float* x, int64_t count, float scale);
 
+void add_dequantize_kernel(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);

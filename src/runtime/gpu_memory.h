@@ -1,12 +1,12 @@
 #pragma once
 
-// A GPU's memory, and host memory that it can reach. All of it is of the thread's current card.
+// A GPU's memory, and host memory that it can reach. All of it is of the thread's current GPU.
 
 #include <algorithm>
 #include <cstdint>
 #include <memory>
 
-namespace trimtab::card {
+namespace trimtab::gpu {
 
 /// From ATen's allocator, so that its counts include it. Throws OutOfMemory.
 std::shared_ptr<void> allocate(std::int64_t bytes);
@@ -49,4 +49,4 @@ Usage usage();
 /// Gives the driver back what ATen's allocator holds unused.
 void release_cache();
 
-}  // namespace trimtab::card
+}  // namespace trimtab::gpu

@@ -1,15 +1,15 @@
-#include "runtime/card_memory.h"
+#include "runtime/gpu_memory.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <vector>
 
 #include "core/text.h"
-#include "kernels/card.h"
 #include "kernels/driver.h"
+#include "kernels/gpu.h"
 #include "trimtab/error.h"
 
-namespace trimtab::card {
+namespace trimtab::gpu {
 namespace {
 
 using std::int64_t;
@@ -66,7 +66,7 @@ void fill(void* data, unsigned char value, int64_t bytes, void* stream) {
 }
 
 Usage usage() {
-  const auto index = static_cast<c10::DeviceIndex>(current_card());
+  const auto index = static_cast<c10::DeviceIndex>(current_gpu());
   const auto [free, total] = allocator().getMemoryInfo(index);
   const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   const c10::CachingAllocator::Stat reserved =
@@ -78,4 +78,4 @@ Usage usage() {
 
 void release_cache() { allocator().emptyCache(); }
 
-}  // namespace trimtab::card
+}  // namespace trimtab::gpu

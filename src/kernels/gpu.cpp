@@ -1,4 +1,4 @@
-#include "kernels/card.h"
+#include "kernels/gpu.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
@@ -14,15 +14,15 @@
 namespace trimtab {
 namespace {
 
-const c10::impl::DeviceGuardImplInterface& cards() {
+const c10::impl::DeviceGuardImplInterface& gpus() {
   return *c10::impl::getDeviceGuardImpl(at::kCUDA);
 }
 
 }  // namespace
 
-bool has_card() { return at::hasCUDA(); }
+bool has_gpu() { return at::hasCUDA(); }
 
-void prepare_card() {
+void prepare_gpu() {
   // NVIDIA's containers turn TF32 on in torch, and this variable can do so in cuBLAS itself.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): replacing a value moves no other
   if (std::getenv("NVIDIA_TF32_OVERRIDE") != nullptr) setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
@@ -30,11 +30,11 @@ void prepare_card() {
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowFP16AccumulationCuBLAS(false);
-  if (!has_card()) throw InputError("torch finds no usable NVIDIA GPU; set device to cpu");
+  if (!has_gpu()) throw InputError("torch finds no usable NVIDIA GPU; set device to cpu");
   at::globalContext().lazyInitDevice(at::kCUDA);
 }
 
-int current_card() { return static_cast<unsigned char>(cards().getDevice().index()); }
+int current_gpu() { return static_cast<unsigned char>(gpus().getDevice().index()); }
 
 int compute_capability() {
   constexpr int kMajor = 75;  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
@@ -43,20 +43,20 @@ int compute_capability() {
   int major = 0;
   int minor = 0;
   const driver::Function<int*, int, int> attribute("cuDeviceGetAttribute");
-  driver::Function<int*, int>("cuDeviceGet")(&device, current_card());
+  driver::Function<int*, int>("cuDeviceGet")(&device, current_gpu());
   attribute(&major, kMajor, device);
   attribute(&minor, kMinor, device);
   return 10 * major + minor;
 }
 
-void* current_cuda_stream() { return cards().getStream(cards().getDevice()).native_handle(); }
+void* current_cuda_stream() { return gpus().getStream(gpus().getDevice()).native_handle(); }
 
 void reserve_library_memory(std::int64_t library_bytes) {
-  const at::TensorOptions card = at::device(cards().getDevice());
+  const at::TensorOptions gpu = at::device(gpus().getDevice());
   try {
-    const at::Tensor small = at::zeros({8, 8}, card.dtype(at::kFloat));
+    const at::Tensor small = at::zeros({8, 8}, gpu.dtype(at::kFloat));
     small.mm(small);
-    at::empty({std::max<int64_t>(0, library_bytes - kGpuLibraryReserve)}, card.dtype(at::kByte));
+    at::empty({std::max<int64_t>(0, library_bytes - kGpuLibraryReserve)}, gpu.dtype(at::kByte));
   } catch (const c10::OutOfMemoryError&) {
     throw OutOfMemory(
         "the GPU refused the memory planned for its libraries; stop what else runs on it, or lower "
@@ -64,9 +64,9 @@ void reserve_library_memory(std::int64_t library_bytes) {
   }
 }
 
-bool card_works() {
+bool gpu_works() {
   try {
-    cards().getStream(cards().getDevice()).synchronize();
+    gpus().getStream(gpus().getDevice()).synchronize();
     return true;
   } catch (const c10::Error&) {
     return false;

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "kernels/call.h"
+#include "ops/kinds/attention.h"
+
+namespace trimtab {
+
+using AttentionCall = CallOf<ops::Attention>;
+using AttentionBackwardCall = CallOf<ops::AttentionBackward>;
+
+/// What the backward has in common with the forward, and all of its scratch.
+inline AttentionCall forward_part(const AttentionBackwardCall& call) {
+  return {{.q = call.q,
+           .k = call.k,
+           .v = call.v,
+           .row_ends = call.row_ends,
+           .out = call.out,
+           .logsumexp = call.logsumexp,
+           .head_keys = call.head_keys},
+          call,
+          call.attrs,
+          call.scratch};
+}
+
+}  // namespace trimtab

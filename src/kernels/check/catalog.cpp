@@ -1,0 +1,59 @@
+// The files of check/ops are compiled here, all at once, because each needs ATen's slow headers.
+
+#include "kernels/check/catalog.h"
+
+#include "core/text.h"
+#include "kernels/check/ops/adamw.h"
+#include "kernels/check/ops/add.h"
+#include "kernels/check/ops/attention.h"
+#include "kernels/check/ops/column_sum.h"
+#include "kernels/check/ops/convert.h"
+#include "kernels/check/ops/dequantize.h"
+#include "kernels/check/ops/dropout.h"
+#include "kernels/check/ops/gelu.h"
+#include "kernels/check/ops/head.h"
+#include "kernels/check/ops/matmul.h"
+#include "kernels/check/ops/norm.h"
+#include "kernels/check/ops/residual.h"
+#include "kernels/check/ops/rope.h"
+#include "kernels/check/ops/rows.h"
+#include "kernels/check/ops/sum.h"
+#include "kernels/check/ops/swiglu.h"
+#include "kernels/check/ops/transpose_heads.h"
+#include "kernels/check/ops/zero.h"
+#include "trimtab/error.h"
+
+namespace trimtab {
+
+const std::vector<OpChecks>& catalog() {
+  using namespace checks;
+  static const std::vector<OpChecks> all{zero_checks(),
+                                         convert_checks(),
+                                         dequantize_checks(),
+                                         add_checks(),
+                                         rows_checks(),
+                                         matmul_checks(),
+                                         column_sum_checks(),
+                                         dropout_checks(),
+                                         residual_checks(),
+                                         norm_checks(),
+                                         transpose_heads_checks(),
+                                         rope_checks(),
+                                         attention_checks(),
+                                         swiglu_checks(),
+                                         gelu_checks(),
+                                         head_checks(),
+                                         sum_checks(),
+                                         adamw_checks()};
+  return all;
+}
+
+const OpFormula& formula_of(std::string_view op) {
+  for (const OpChecks& entry : catalog()) {
+    const auto found = std::ranges::find(entry.formulas, op, &OpFormula::op);
+    if (found != entry.formulas.end()) return *found;
+  }
+  throw InvalidProgram(cat(op, " has no formula"));
+}
+
+}  // namespace trimtab

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <ATen/TensorOperators.h>
+
+#include "kernels/check/catalog.h"
+#include "ops/kinds/head.h"
+
+namespace trimtab::checks {
+
+/// Zeros outside `where`.
+inline Exact only(const Exact& x, const at::Tensor& where) {
+  return x.moved([&](const at::Tensor& t) { return t * where; });
+}
+
+inline void on_logits(Formula& f) {
+  const auto [lora_scale, first_word] = f.attrs<HeadAttrs>();
+  Terms terms = Terms::of(f.in("x"), f.in("weight").transposed());
+  if (f.has("u")) terms = terms + Terms::of(f.in("u") * lora_scale, f.in("b").transposed());
+  const Exact logits = terms.total();
+  const at::Tensor is_label =
+      f.values("labels") == index_range(first_word, first_word + f.values("weight").size(0));
+  const Exact target =
+      only(logits, is_label).moved([](const at::Tensor& t) { return t.sum(1, /*keepdim=*/true); });
+  const Exact total = f.is<ops::HeadBackward>() ? f.in("logsumexp") : logsumexp(logits);
+  f.write("statistics", joined({total, target}, 1));
+  f.write("losses", total - target);
+
+  const Exact dlogits = ((exp(logits - total) - Exact::given(is_label)) * kTrialScalars.loss_scale)
+                            .kept_as(f.narrow());
+  if (f.has("dx")) f.add_to("dx", Terms::of(dlogits, f.in("weight")));
+  if (f.has("dweight")) f.add_to("dweight", Terms::of(dlogits.transposed(), f.in("x")));
+  if (f.has("du")) f.add_to("du", Terms::of(dlogits, f.in("b") * lora_scale));
+  if (f.has("db")) f.add_to("db", Terms::of(dlogits.transposed(), f.in("u") * lora_scale));
+}
+
+inline void head_combine(Formula& f) {
+  const at::Tensor pairs = f.values("statistics").unflatten(1, {-1, 2});
+  const Exact total = logsumexp(Exact::given(pairs.select(2, 0)));
+  f.write("logsumexp", total);
+  f.write("losses", total - row_sum(Exact::given(pairs.select(2, 1))));
+}
+
+inline DType head_narrow(const Example& example) { return example["x"].dtype; }
+
+inline void head_cases(Checker& c) {
+  constexpr int64_t kHidden = 16;
+  constexpr int64_t kRank = 4;
+  const Operand x = c.tokens(kHidden);
+  const Operand u = c.tokens(kRank);
+  const Operand weight = c.fixed(c.sizes.words, kHidden, c.dtype);
+  const Operand b = c.fixed(c.sizes.words, kRank, c.dtype);
+  const Operand dweight = c.fixed(c.sizes.words, kHidden);
+  const Operand db = c.fixed(c.sizes.words, kRank);
+  c.run<ops::HeadLoss>({.x = x,
+                        .weight = weight,
+                        .u = u,
+                        .b = b,
+                        .labels = c.indices(c.sizes.words),
+                        .losses = c.per_token(),
+                        .dx = x,
+                        .dweight = dweight,
+                        .du = u,
+                        .db = db},
+                       {0.25F});
+
+  const HeadAttrs slice{0.25F, c.sizes.words / 2};
+  const Operand labels = c.indices(2 * c.sizes.words);
+  Operand logsumexp = c.per_token();
+  logsumexp.values = c.run<ops::HeadStatistics>({.x = x,
+                                                 .weight = weight,
+                                                 .u = u,
+                                                 .b = b,
+                                                 .labels = labels,
+                                                 .statistics = c.per_token(2)},
+                                                slice)
+                         .statistics.narrow(1, 0, 1);
+  c.run<ops::HeadCombine>(
+      {.statistics = c.per_token(6), .logsumexp = logsumexp, .losses = logsumexp});
+  c.run<ops::HeadBackward>({.x = x,
+                            .weight = weight,
+                            .u = u,
+                            .b = b,
+                            .labels = labels,
+                            .logsumexp = logsumexp,
+                            .dx = c.per_token(kHidden),
+                            .dweight = dweight,
+                            .du = c.per_token(kRank),
+                            .db = db},
+                           slice);
+}
+
+inline OpChecks head_checks() {
+  return {{{ops::HeadLoss::kName, on_logits, head_narrow},
+           {ops::HeadStatistics::kName, on_logits},
+           {ops::HeadCombine::kName, head_combine},
+           {ops::HeadBackward::kName, on_logits, head_narrow}},
+          head_cases};
+}
+
+}  // namespace trimtab::checks

@@ -1,0 +1,122 @@
+#pragma once
+
+#include "ops/definition.h"
+
+namespace trimtab {
+
+/// The arrays of a micro-batch; see data/micro_batch.h.
+enum class Input : std::uint8_t {
+  Ids,
+  Positions,
+  RowEnds,
+  Keys,
+  SupervisedIndex,
+  SupervisedKeys,
+  Labels,
+};
+inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) + 1;
+
+/// The numbers that the training loop reads back.
+enum class Result : std::uint8_t { LossSum, GradientSquares };
+
+/// What a load or store moves of its parameters: their values, or one of AdamW's moments.
+enum class Role : std::uint8_t { Weights, Mean, Variance };
+
+struct FeedAttrs {
+  Input input;
+};
+
+struct FetchAttrs {
+  Result result;
+};
+
+/// These parameters lie end to end, padded, and are cut into `parts` of `part_size`. The operand is
+/// the piece from element `first` of the rank's own part.
+struct TransferAttrs {
+  std::vector<int> parameters;
+  int parts = 1;
+  Role role = Role::Weights;
+  int64_t part_size = 0;
+  int64_t first = 0;
+};
+
+namespace ops {
+
+/// Copies in one array of the micro-batch.
+struct Feed : Definition {
+  static constexpr std::string_view kName = "feed";
+  static constexpr Runner kRunner = Runner::Host;
+  using Attrs = FeedAttrs;
+  template <class T>
+  struct Operands {
+    T out = operand<T>("out", Write);
+  };
+
+  static void check(const auto& op) {
+    const Input input = op.attrs.input;
+    const bool keys = input == Input::Keys || input == Input::SupervisedKeys;
+    Symbol symbol = input >= Input::SupervisedIndex ? Symbol::Supervised : Symbol::Tokens;
+    if (input == Input::RowEnds) symbol = Symbol::Rows;
+    expect("out", op.out, DType::I32, {op.out.rows.capacity, symbol}, keys ? 2 : 1);
+    expect_contiguous("out", op.out);
+  }
+};
+
+/// Gives one number to the training loop.
+struct Fetch : Definition {
+  static constexpr std::string_view kName = "fetch";
+  static constexpr Runner kRunner = Runner::Host;
+  using Attrs = FetchAttrs;
+  template <class T>
+  struct Operands {
+    T value = operand<T>("value", Read);
+  };
+
+  static void check(const auto& op) { expect("value", op.value, DType::F64, kOneRow, 1); }
+};
+
+/// Streams parameters from their source, or to a file, through a staging buffer.
+struct Transfer : Definition {
+  static constexpr Runner kRunner = Runner::Host;
+  using Attrs = TransferAttrs;
+  template <class T>
+  struct Parts {
+    T staging = part<T>("staging");
+  };
+
+  static void expect_parameters(std::string_view name, const View& flat) {
+    if (flat.dtype != DType::I32) expect_real(name, flat, kOneRow, flat.cols);
+  }
+  static Parts<int64_t> staging_for(const View& flat) {
+    return {std::min(flat.span(), tile::kStaging)};
+  }
+};
+
+struct Load : Transfer {
+  static constexpr std::string_view kName = "load";
+  template <class T>
+  struct Operands {
+    T out = operand<T>("out", Write);
+  };
+
+  static void check(const auto& op) { expect_parameters("out", op.out); }
+  static Parts<int64_t> scratch(const auto& op, const Target& /*target*/) {
+    return staging_for(op.out);
+  }
+};
+
+struct Store : Transfer {
+  static constexpr std::string_view kName = "store";
+  template <class T>
+  struct Operands {
+    T in = operand<T>("in", Read);
+  };
+
+  static void check(const auto& op) { expect_parameters("in", op.in); }
+  static Parts<int64_t> scratch(const auto& op, const Target& /*target*/) {
+    return staging_for(op.in);
+  }
+};
+
+}  // namespace ops
+}  // namespace trimtab
