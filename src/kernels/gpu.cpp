@@ -27,6 +27,7 @@ void prepare_gpu() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): replacing a value moves no other
   if (std::getenv("NVIDIA_TF32_OVERRIDE") != nullptr) setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
   at::globalContext().setAllowTF32CuBLAS(false);
+  // By default, cuBLAS may round the parts of a split sum to the narrow dtype.
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowFP16AccumulationCuBLAS(false);
@@ -55,6 +56,8 @@ void reserve_library_memory(std::int64_t library_bytes) {
   const at::TensorOptions gpu = at::device(gpus().getDevice());
   try {
     const at::Tensor small = at::zeros({8, 8}, gpu.dtype(at::kFloat));
+    // Each thread and stream would get a workspace, so all matmuls run on this one. It takes 32 MiB
+    // on Hopper and Blackwell and 8.1 MiB before, unless CUBLAS_WORKSPACE_CONFIG changes it.
     small.mm(small);
     at::empty({std::max<int64_t>(0, library_bytes - kGpuLibraryReserve)}, gpu.dtype(at::kByte));
   } catch (const c10::OutOfMemoryError&) {

@@ -99,6 +99,8 @@ std::vector<int64_t> AttentionPieces::tensors() const {
   const int64_t statistics = 4 * tokens_ * heads;
   const int64_t indices = 32 * tokens_;  // the few integers for each token that place it in a row
   if (flash_ && !backward_) return {size * q, statistics, indices};
+  // Flash's backward allocates dq, dk and dv; an fp32 row sum and an fp32 dq, both padded; and with
+  // grouped heads, dk and dv again for each query head.
   if (flash_) {
     const int64_t padded = 4 * (tokens_ + kQueryBlock * rows) * heads;
     const int64_t ungrouped = group == 1 ? 0 : size * q;
@@ -108,6 +110,8 @@ std::vector<int64_t> AttentionPieces::tensors() const {
 
   const int64_t places = rows * round_up(longest_row_, kLogsumexpUnit);
   const int64_t logsumexp = 4 * places * heads;
+  // In a narrow dtype the forward may keep an fp32 output. The backward's row sum takes up to three
+  // fp32 tensors of the queries' size.
   const int64_t widened = size == 4 ? 0 : 4 * q;
   if (!backward_) return {size * q, widened, logsumexp, logsumexp, statistics, indices};
   // Tiles of dq, with a lock for 64 by 64 elements; in a narrow dtype also of dk and dv, for each

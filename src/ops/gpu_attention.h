@@ -14,7 +14,7 @@ ops::AttentionShape attention_shape(const Op& op);
 
 /// How attention on a GPU is cut into calls of ATen's flash or memory-efficient attention, and what
 /// those need. ATen allocates by the head and, in padding, by the row, so a call takes only so many
-/// of each. docs/gpu-calls.md has the sources.
+/// of each.
 class AttentionPieces {
  public:
   /// Operands start on multiples of this many elements, and so do their tokens and heads.

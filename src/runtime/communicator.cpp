@@ -34,6 +34,8 @@ Options on_current_stream() {
   return options;
 }
 
+/// Older versions of ProcessGroupNCCL use a stream of their own and return a work, whose `wait`
+/// orders the current stream after it. The newer behaviour was read only in excerpts, so both work.
 void finish(const WorkPtr& work) {
   if (work) work->wait();
 }

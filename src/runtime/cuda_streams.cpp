@@ -13,6 +13,7 @@
 namespace trimtab {
 namespace {
 
+/// Ops that allocate run only on the first, so ATen's cache never passes a block between streams.
 std::array<c10::Stream, kStreams> make_streams() {
   const c10::impl::VirtualGuardImpl gpus(c10::kCUDA);
   const c10::Device gpu = gpus.getDevice();
@@ -76,7 +77,8 @@ class CudaStreams final : public Streams {
     const Op* op;  ///< None once it has run.
   };
 
-  /// On a thread of the driver's, which may not call CUDA.
+  /// On a thread of the driver's, which may not call CUDA. The driver may run the functions of two
+  /// streams one at a time. An error is kept for the next `synchronize`.
   static void run_on_host(void* data) {
     Pending& pending = *static_cast<Pending*>(data);
     CudaStreams& self = *pending.streams;

@@ -33,6 +33,9 @@ std::shared_ptr<void> allocate(int64_t bytes) {
   }
 }
 
+/// The limits behind the pieces come from users' reports, not from NVIDIA: see
+/// https://github.com/vllm-project/vllm/issues/51080 and
+/// https://github.com/sgl-project/sglang/pull/36798.
 std::shared_ptr<void> pin(void* data, int64_t bytes) {
   constexpr unsigned kPortable = 1;
   const driver::Function<void*, std::size_t, unsigned> register_host("cuMemHostRegister_v2");

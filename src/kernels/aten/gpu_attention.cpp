@@ -1,5 +1,9 @@
 // Attention through ATen's variable-length flash and memory-efficient kernels. The host never
 // learns where a row ends, so each call sees all tokens, and the starts of the rows it is to do.
+// Both libraries take absolute starts, which need not begin at 0.
+//
+// What they accept and allocate was read in PyTorch's flash_attn/flash_api.cpp, attention.cu,
+// attention_backward.cu and mem_eff_attention/, in snapshots not known to be the pinned release.
 
 #include "ops/gpu_attention.h"
 
@@ -131,6 +135,8 @@ FlashMask flash_mask(const Piece& piece) {
   return window ? FlashMask{false, *window - 1, 0} : FlashMask{true, {}, {}};
 }
 
+/// Flash attention needs sm_80, and heads padded to a multiple of 8. It does not check alignment.
+/// Its logsumexp is [heads, tokens].
 void flash_forward(const Piece& piece) {
   const FlashMask mask = flash_mask(piece);
   const auto results = at::_flash_attention_forward(
@@ -141,6 +147,7 @@ void flash_forward(const Piece& piece) {
   piece.write(piece.call.logsumexp, std::get<1>(results).t().unsqueeze(2));
 }
 
+/// It sums dq with atomics, so in no fixed order. It reads the seed only with dropout.
 void flash_backward(const Piece& piece, const AttentionBackwardCall& call) {
   const FlashMask mask = flash_mask(piece);
   const at::Tensor by_head = tensor(piece.parts().logsumexp.matrix(piece.heads(), call.q.rows))
@@ -181,6 +188,7 @@ at::Tensor logsumexp_by_row(const Piece& piece, const Matrix& logsumexp) {
       .masked_fill_(beyond.unsqueeze(1), INFINITY);
 }
 
+/// Its window needs the causal mask and, unlike flash attention's, counts the query's own key.
 void efficient_forward(const Piece& piece) {
   const int64_t group = piece.sizes.group;
   const auto results = at::_efficient_attention_forward(
@@ -192,6 +200,7 @@ void efficient_forward(const Piece& piece) {
   piece.write(piece.call.logsumexp, logsumexp_by_token(piece, std::get<1>(results)));
 }
 
+/// The longest row must not exceed the tokens.
 void efficient_backward(const Piece& piece, const AttentionBackwardCall& call) {
   const int64_t group = piece.sizes.group;
   const at::Tensor no_seed = at::empty({}, at::kLong);

@@ -58,6 +58,7 @@ void scatter_add_rows(const CallOf<ops::ScatterAddRows>& call) {
     rows.copy_(tensor(block(call.in)))
         .masked_fill_(outside.logical_or_(tensor(block(call.index)).eq(skipped_index)), 0);
     // With int32 indices ATen adds row by row; with int64 it takes a path that allocates.
+    // A GPU adds in no fixed order, except in torch's deterministic mode, which allocates too.
     tensor(call.table).index_add_(0, index.squeeze(1), rows);
   });
 }

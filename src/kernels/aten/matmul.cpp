@@ -36,9 +36,13 @@ struct Primitives {
     const at::Tensor left = attrs.transpose_a ? tensor(a).t() : tensor(a);
     const at::Tensor right = attrs.transpose_b ? tensor(b).t() : tensor(b);
     at::Tensor sum = tensor(out);
+    // On a GPU, ATen uses a matrix in place if one stride is 1 and the other spans a row, whatever
+    // its sizes. It takes cuBLASLt only for an activation, or a `self` of one row.
     if (out.dtype == a.dtype) {
       sum.addmm_(left, right, beta, attrs.alpha);
     } else {
+      // GPU only, and bf16 needs sm_80. Torch 2.11 accepts an fp32 `self`, which older versions
+      // refuse. Nothing is copied, since `self` is the output.
       at::addmm_out(sum, sum, left, right, at::kFloat, beta, attrs.alpha);
     }
   }

@@ -1,7 +1,7 @@
 // CPU stand-ins for the ATen ops that only a GPU has, so that the code around them runs here. Each
 // refuses what the real one refuses or would misread, allocates what it allocates, and leaves NaN
-// where it would write nothing. docs/gpu-calls.md has the sources. They take their arguments from
-// the dispatcher's stack, because the signatures grow from one version of torch to the next.
+// where it would write nothing. src/kernels/aten/gpu_attention.cpp names the sources. They take
+// their arguments from the dispatcher's stack, because the signatures grow with torch's versions.
 
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
