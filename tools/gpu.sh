@@ -5,7 +5,7 @@
 #   tools/gpu.sh [STAGE]  build, doctor, test, memory, benchmark; by default all, in that order
 #
 # Each stage is meant to take under ten minutes. They need the installed torch, Transformers, PEFT,
-# pyarrow, ijson, nvidia-ml-py, nanobind, scikit-build-core, CMake, nvcc and pytest, and write only
+# pyarrow, nvidia-ml-py, nanobind, scikit-build-core, CMake, nvcc and pytest, and write only
 # to build/gpu and to $OUT.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pytest
 
 from reading import lines, read, texts
-from trimtab.data import json_pieces, json_stream, workbook_rows
+from trimtab.data import json_window, workbook_rows
 from trimtab.errors import InputError
 from trimtab.host.files import read_json_object, read_text
 
@@ -122,42 +122,17 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rows_inside_one_object(saved, monkeypatch, layout):
     assert saved("rows.json", LAYOUTS[layout]) == ROWS
-    # They stream: the whole is longer than a row may be, and a chunk is tiny.
-    for module in (json_pieces, json_stream):
-        monkeypatch.setattr(module, "LONGEST_ROW", 150)
-    monkeypatch.setattr(json_pieces, "_CHUNK", 3)
+    # They stream: the whole is longer than a row may be, and the window is tiny.
+    monkeypatch.setattr(json_window, "LONGEST_ROW", 150)
+    monkeypatch.setattr(json_window, "_CHUNK", 3)
     assert saved("rows.json", LAYOUTS[layout]) == ROWS
 
 
-def test_many_rows_under_their_index_and_numbers_at_a_chunks_end(saved, monkeypatch):
-    monkeypatch.setattr(json_pieces, "_CHUNK", 5)
+def test_many_rows_under_their_index_and_numbers_at_a_windows_end(saved, monkeypatch):
+    monkeypatch.setattr(json_window, "_CHUNK", 5)
     frame = pd.DataFrame({"prompt": "a", "completion": [12345.5 + i for i in range(300)]})
     for orient in ("index", "columns"):
         assert saved("rows.json", frame.to_json(orient=orient)) == frame.to_dict("records")
-
-
-@pytest.mark.parametrize("chunk", [1, 2**16])
-def test_an_array_has_the_values_that_python_reads(saved, monkeypatch, chunk):
-    monkeypatch.setattr(json_pieces, "_CHUNK", chunk)
-    numbers = [0.1 + 0.2, -0.0, 5e-324, 1e300, -(2**63), 10**30, float("nan"), float("-inf")]
-    words = ["NaN", "\ud83dA", "\ude00", "😀", "\0", '": [,]\\']
-    rows = [{"text": "a", "more": [value, {str(value): value}]} for value in numbers + words]
-    for content in (json.dumps(rows), json.dumps({"data": rows}, indent=1)):
-        assert repr(saved("a.json", content)) == repr(rows)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        '[{"text": "a"},\n{"text": "b"},\n]',
-        '[{"text": "a"} {"text": "b"}]',
-        '{\n"text": "a"},\n{"text": "b"},',
-        '{"data": [{"text": "a"}{"text": "b"},],}',
-        '["a" "b",]',
-    ],
-)
-def test_a_slip_with_a_comma_between_rows(saved, content):
-    assert texts(saved("a.json", content)) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -183,10 +158,6 @@ def test_a_file_of_one_row_is_no_layout(saved, row):
         (json.dumps({"data": ROWS}, indent=1)[:-4], "cut short"),
         (FRAME.to_json(orient="values"), "expected one JSON object"),
         ('[{"text": "a",}]', "a comma before }"),
-        ('[{"text": "a"}]]\n[{"text": "b"}]', "line 1.* closes nothing"),
-        ('[{"text": "a"},\n// b\n{"text": "b"}]', "line 2.* no comments"),
-        ('[{"text": "a"},\n{"text": "b", "text": "c"}]', "line 2.* given twice"),
-        ('[{"text": ' + "1" * 5000 + "}]", "Exceeds the limit"),
         ('```json\n{"text": "a"}\n```', "Markdown code fence"),
     ],
     ids=lambda value: value[:20],

@@ -32,7 +32,7 @@ LARGEST_HASHED = 256 * 2**20
 _PIECES, _PIECE = 256, 2**16
 _LIBRARIES = (
     *("transformers", "tokenizers", "jinja2"),
-    *("chardet", "ijson", "pyarrow", "python-calamine"),
+    *("chardet", "pyarrow", "python-calamine"),
 )
 _DEFAULT_SIZE = "20GiB"
 _RECORD = "record.json"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from trimtab.data import json_rows
-from trimtab.data.json_stream import ARRAY, END_OF_FILE, NUMBER, OBJECT, Stream
+from trimtab.data.json_window import Window
 from trimtab.data.rows import LONGEST_ROW, TOO_LONG, Placed, RowError
 from trimtab.data.text_file import TextFile
 from trimtab.errors import InputError
@@ -17,7 +17,7 @@ MOST_COLUMNS = 256
 
 class _Member(NamedTuple):
     offset: int
-    kind: str
+    kind: str  # its first character
     first: Any  # of its values
     has_columns: bool  # among its own keys
 
@@ -25,7 +25,7 @@ class _Member(NamedTuple):
 class _Value(NamedTuple):
     key: str
     value: Any
-    size: int
+    text: str
 
 
 def read(source: TextFile, known: Collection[str], notes: Counter[str]) -> Iterator[Placed]:
@@ -33,13 +33,13 @@ def read(source: TextFile, known: Collection[str], notes: Counter[str]) -> Itera
     members = _survey(source, known)
     kinds = {member.kind for member in members.values()}
     if _names_a_column(members, known):
-        if kinds in ({OBJECT}, {ARRAY}):
+        if kinds in ({"{"}, {"["}):
             return _placed(source, _by_column(source, members))
-    elif members.keys() - {"index"} == {"columns", "data"} and kinds == {ARRAY}:
+    elif members.keys() - {"index"} == {"columns", "data"} and kinds == {"["}:
         names = [str(name.value) for name in _values(source, members["columns"].offset)]
         rows = _values(source, members["data"].offset)
         return _placed(source, (_named(names, row) for row in rows))
-    elif kinds == {OBJECT} and all(member.has_columns for member in members.values()):
+    elif kinds == {"{"} and all(member.has_columns for member in members.values()):
         return _placed(source, _values(source, 0))
     elif (key := _key_of_rows(source, members, known)) is not None:
         for other in sorted(members.keys() - {key}):
@@ -56,62 +56,54 @@ def _survey(source: TextFile, known: Collection[str]) -> dict[str, _Member]:
     """The members of a file's only object. Nothing, as soon as that proves to be a row."""
     members: dict[str, _Member] = {}
     with source.open() as file:
-        stream = Stream(file)
-        if not _comes(stream, OBJECT):
+        window = Window(file)
+        if window.peek() != "{":
             return {}
         try:
-            for key in stream.children():
+            for key in window.children():
                 if key in members:
                     raise RowError(f"{key!r} is given twice; keep one")
                 after_column = _names_a_column(members, known)
-                if (member := _survey_member(stream, key, known, after_column)) is None:
+                if (member := _survey_member(window, key, known, after_column)) is None:
                     return {}
                 members[key] = member
                 if len(members) > MOST_COLUMNS:  # these can only be rows, under their index
                     return members if all(m.has_columns for m in members.values()) else {}
         except RowError as error:
-            if stream.line == 1 and not members and stream.fed < 2**10:
+            if window.line == 1 and not members and window.offset < 2**10:
                 return {}  # more likely a row, whose reader knows more of its place
-            raise InputError(f"{source}, line {stream.line}: {error}") from None
-        return members if _comes(stream, END_OF_FILE) else {}
-
-
-def _comes(stream: Stream, kind: str) -> bool:
-    try:
-        return stream.peek() == kind
-    except RowError:
-        return False
+            raise InputError(f"{source}, line {window.line}: {error}") from None
+        return {} if window.peek() else members
 
 
 def _survey_member(
-    stream: Stream, key: str, known: Collection[str], after_column: bool
+    window: Window, key: str, known: Collection[str], after_column: bool
 ) -> _Member | None:
     """None if it shows the object to be a row."""
-    kind, is_column = stream.peek(), _names_a_column([key], known)
-    offset, first, has_columns = stream.offset, None, False
-    inner = stream.peek(1) if kind == ARRAY else None
-    of_numbers = inner == NUMBER
-    if is_column and kind != OBJECT and (kind != ARRAY or inner == OBJECT):
+    kind, inner, is_column = window.peek(), window.peek_inside(), _names_a_column([key], known)
+    offset, first, has_columns = window.offset, None, False
+    of_numbers = kind == "[" and (inner.isdigit() or inner == "-")
+    if is_column and kind != "{" and (kind != "[" or inner == "{"):
         return None
     if of_numbers and key.strip().lower() == "input_ids":
         return None
-    may_hold_rows = inner == OBJECT or (
+    may_hold_rows = inner == "{" or (
         not of_numbers and (is_column or after_column or key == "data")
     )
-    if kind == OBJECT or (kind == ARRAY and may_hold_rows):
-        for number, name in enumerate(stream.children()):
-            value = stream.value()
+    if kind == "{" or (kind == "[" and may_hold_rows):
+        for number, name in enumerate(window.children()):
+            value = window.value()[0]
             first = first if number else value
-            has_columns = has_columns or (kind == OBJECT and _names_a_column([name], known))
+            has_columns = has_columns or (kind == "{" and _names_a_column([name], known))
     else:
-        stream.value()  # within a row's limit
+        window.value()  # at once, which is far quicker, but within a row's limit
     return _Member(offset, kind, first, has_columns)
 
 
 def _key_of_rows(
     source: TextFile, members: dict[str, _Member], known: Collection[str]
 ) -> str | None:
-    arrays = [key for key, m in members.items() if m.kind == ARRAY and isinstance(m.first, dict)]
+    arrays = [key for key, m in members.items() if m.kind == "[" and isinstance(m.first, dict)]
     keys = [key for key in arrays if _names_a_column(members[key].first, known)] or arrays
     if len(keys) > 1:
         raise InputError(
@@ -124,10 +116,11 @@ def _key_of_rows(
 def _values(source: TextFile, offset: int) -> Iterator[_Value]:
     """Those in the array or object at an offset."""
     with source.open() as file:
-        stream = Stream(file, offset)
-        for key in stream.children():
-            yield _Value(key, stream.value(), stream.size)
-        if offset == 0 and not _comes(stream, END_OF_FILE):
+        window = Window(file)
+        window.skip_to(offset)
+        for key in window.children():
+            yield _Value(key, *window.value())
+        if offset == 0 and window.peek():
             raise RowError("more follows the object that holds the rows; remove it")
 
 
@@ -140,9 +133,10 @@ def _by_column(source: TextFile, members: dict[str, _Member]) -> Iterator[_Value
         for cells in itertools.zip_longest(*columns):
             if None in cells or len({cell.key for cell in cells}) > 1:
                 raise RowError("the columns differ in their length or index; write it again")
-            if (size := sum(cell.size for cell in cells)) > LONGEST_ROW:
+            text = "".join(cell.text for cell in cells)
+            if len(text) > LONGEST_ROW:
                 raise RowError(f"{TOO_LONG}; split or remove it")
-            yield _Value("", {n: cell.value for n, cell in zip(members, cells, strict=True)}, size)
+            yield _Value("", {n: cell.value for n, cell in zip(members, cells, strict=True)}, text)
 
 
 def _named(names: list[str], row: _Value) -> _Value:
@@ -157,7 +151,7 @@ def _placed(source: TextFile, rows: Iterator[_Value]) -> Iterator[Placed]:
         try:
             if (found := next(rows, None)) is None:
                 return
-            row = json_rows.as_row(found.value)
+            row = json_rows.as_row(found.value, found.text)
         except RowError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, row
