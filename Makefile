@@ -5,26 +5,40 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_DEPEND := true
+endif
+
 TRIMTAB_CUDA ?= ON
-OPTIONS := TRIMTAB_WERROR=$(if $(CI),ON,OFF) TRIMTAB_CUDA=$(TRIMTAB_CUDA)
+WERROR := TRIMTAB_WERROR=$(if $(CI),ON,OFF)
+OPTIONS := $(WERROR) TRIMTAB_CUDA=$(TRIMTAB_CUDA)
 ENGINE := CMakeLists.txt $(shell find cmake include src -type f)
 CXX_FILES := $(shell find include src tests/cpp examples/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PACKAGE := $(shell find python -name '*.py')
+# With OpenMP's long spins, the two processes would slow each other several times over.
+PYTEST := GOMP_SPINCOUNT=3000 $(BIN)/pytest -n 2 --dist loadfile
+HAS_APT := [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null
 
-.PHONY: install demo test test-install test-oldest sanitize cluster-tools lint format docs benchmark benchmark-checkpoints clean
+.PHONY: install demo test test-all test-install test-oldest sanitize lint format docs benchmark benchmark-checkpoints clean
 install: .venv/with-dev
 
 demo: .venv/with-demo
 	$(BIN)/python examples/demo/demo.py
 
-# With OpenMP's long spins, the two processes would slow each other several times over.
-test: install build/tests cluster-tools
-	$(BIN)/ctest --test-dir build --output-on-failure
-	GOMP_SPINCOUNT=3000 $(BIN)/pytest -n 2 --dist loadfile
+test: install build/tests
+	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
+	$(PYTEST) -m 'not long'
 
-# Each of these builds the engine again, in a new environment.
+test-all: test cluster-tools
+	$(PYTEST) -m long
+
+# Each of these builds the engine again, in a new environment. With the folder and the flags of our
+# own build, the first takes most of its objects from ccache.
 test-install: install
-	$(BIN)/pytest --slow tests/python/test_install.py::test_the_readme
+	SKBUILD_BUILD_DIR=build SKBUILD_CMAKE_DEFINE=$(WERROR) \
+	  $(BIN)/pytest --slow tests/python/test_install.py::test_the_readme
 
 test-oldest: install
 	$(BIN)/pytest --slow tests/python/test_install.py::test_the_oldest_versions
@@ -33,7 +47,7 @@ sanitize: .venv/build-tools doctest
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=Sanitize -DTRIMTAB_TESTS=ON \
 	  -DTRIMTAB_CUDA=OFF -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
 	$(BIN)/cmake --build build/sanitize --target engine_tests kernel_tests allocation_tests
-	$(BIN)/ctest --test-dir build/sanitize --output-on-failure -R _tests
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --parallel 2 -R _tests
 
 lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -74,17 +88,23 @@ clean:
 	@echo "Installing the dependencies and building the engine; the first time takes a few minutes."
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build -Cinstall.strip=false \
 	  $(addprefix -Ccmake.define.,$(OPTIONS)) -e '.[$*]'
+	$(BIN)/python -m compileall -q python
 	touch $@
+
+.PHONY: cluster-tools doctest ccache build/tests
 
 # The tests of several nodes start their own Slurm, and skip without root or these programs.
 cluster-tools:
-	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/install_cluster_tools.sh; fi
+	@if $(HAS_APT); then tests/install_cluster_tools.sh; fi
 
 # doctest comes from the system, or from Debian's packages for root; otherwise CMake downloads it.
-.PHONY: doctest build/tests
 doctest:
-	@if [ ! -d /usr/include/doctest ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	@if [ ! -d /usr/include/doctest ] && $(HAS_APT); then \
 	  apt-get update -qq && apt-get install -y -qq doctest-dev; fi
+
+ccache:
+	@if ! command -v ccache >/dev/null && $(HAS_APT); then \
+	  apt-get update -qq && apt-get install -y -qq ccache; fi
 
 build/tests: install doctest
 	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON $(addprefix -D,$(OPTIONS)) --log-level=WARNING

@@ -12,6 +12,8 @@ import reference
 from reference import SETTINGS, load, make_adapter
 from support import column, metrics
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def train(trimtab, job, tmp_path):

@@ -153,6 +153,7 @@ def test_a_cpu_does_not_get_round_its_budget_by_offload_to_itself(trimtab, billi
     assert found["settings"]["offload_optimizer"] == "nvme"
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("one_thread")
 def test_a_chosen_tensor_size_keeps_the_steps_and_is_repeated(trimtab, job, tmp_path):
     """Only two ranks that divide the layers have room for rows this long."""

@@ -99,6 +99,7 @@ def test_peaks_are_taken_above_the_imports_against_the_smallest_peer():
     assert (either[0], either[2], fp32[0], fp32[2]) == ("0.60x", "missed", "0.30x", "met")
 
 
+@pytest.mark.long
 def test_the_targets_name_the_contenders_that_exist(models, rows_file, tmp_path):
     bench = Bench(str(models["llama"]), rows_file, Sizes(1, 1, 1, 8), tmp_path, timeout=60)
     goals = [goal for target in verdicts.TARGETS.values() for goal in target.goals]

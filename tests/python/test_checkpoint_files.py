@@ -234,6 +234,7 @@ def test_a_disk_that_fills_leaves_earlier_checkpoints_whole(trimtab, job):
     assert column(out, "step") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options", [{}, {"use_peft": True, "lora_target_modules": "all-linear"}], ids=["full", "lora"]
 )

@@ -139,6 +139,7 @@ def test_what_export_refuses(trimtab, job, tmp_path, monkeypatch):
     assert not (tmp_path / "to").exists()
 
 
+@pytest.mark.long
 def test_exporting_over_2_gib_takes_little_memory(trimtab, job, tmp_path):
     shape = {
         "hidden_size": 2048,
@@ -185,6 +186,7 @@ def test_exporting_over_2_gib_takes_little_memory(trimtab, job, tmp_path):
     assert peak < 512 * 2**20
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_eval(trimtab, job, rows, tmp_path, lora):
     def evaluated(*words, **settings):

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from processes import PIPES, start_ranks, start_training, train_command, wait_until
 from support import write_rows
 
+pytestmark = pytest.mark.long
+
 
 def errors_of(processes, status):
     """All end within a minute; returns what they wrote to standard error, but for notices."""

@@ -14,6 +14,8 @@ from trimtab.errors import TrimtabError
 from trimtab.host import gpu
 from trimtab.settings.config import SFTConfig
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize(
     ("stage", "optimizer", "param", "changes"),

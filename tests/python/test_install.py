@@ -48,6 +48,8 @@ class User:
         system = [entry for entry in os.get_exec_path() if not entry.startswith(sys.prefix)]
         ours = re.compile("PYTHON|VIRTUAL_ENV|CUDACXX|MAKE|MFLAGS")
         self.env = {name: value for name, value in os.environ.items() if not ours.match(name)}
+        self.env["CCACHE_BASEDIR"] = str(self.checkout)
+        self.env["PIP_COMPILE"] = "false"  # Python compiles the few modules that it imports
         self.env["PATH"] = os.pathsep.join([f"{home}/env/bin", f"{home}/bin", *system])
 
     def run(self, command):

@@ -12,9 +12,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from processes import start_training, train_command, wait_until
 from support import column, weights_of
 from trimtab.engine import engine
+
+pytestmark = pytest.mark.long
 
 
 def run_until_killed(settings, rng):

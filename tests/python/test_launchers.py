@@ -12,6 +12,8 @@ from processes import free_port
 from reference import SETTINGS, load
 from support import column, flags, read_json
 
+pytestmark = pytest.mark.long
+
 BIN = Path(sys.executable).parent
 
 

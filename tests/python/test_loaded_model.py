@@ -51,6 +51,7 @@ def loss_of(model, rows):
     return total / reference.supervised(rows)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "lora"),
     [

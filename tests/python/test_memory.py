@@ -17,6 +17,7 @@ CONFIGS += ["Qwen3-0.6B", "Mistral-7B-v0.1", "pythia-160m"]
 CONFIGS += [f"Qwen2.5-{size}B" for size in ("0.5", "7", "14", "32")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -64,6 +65,7 @@ def test_the_promise_for_a_tiny_job_that_tokenises_a_book(job, tmp_path):
     train_within_plan(job | {"dataset_name": text, "test_size": 1, "save_steps": 1})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kernels", ["auto", "aten"])
 def test_the_promise_on_many_threads(job, tmp_path, monkeypatch, kernels):
     """BLAS keeps buffers for each thread, and they grow with the width of a product."""
@@ -78,6 +80,7 @@ def test_the_promise_on_many_threads(job, tmp_path, monkeypatch, kernels):
     )
 
 
+@pytest.mark.long
 def test_the_promise_when_the_program_itself_is_large(job, tmp_path):
     shutil.copy(job["model_name_or_path"] / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", num_hidden_layers=500)

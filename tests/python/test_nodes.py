@@ -17,6 +17,8 @@ from test_faults import errors_of, wait_for_steps
 from trimtab.launch import network
 from trimtab.settings.launcher import last_slurm_node
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def hosts():

@@ -10,6 +10,8 @@ import pytest
 
 from support import column, flags
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -8,6 +8,8 @@ from transformers import AutoConfig
 from processes import start_ranks
 from support import MEASURED, check_promise, flags, random_rows, read_json, write_rows
 
+pytestmark = pytest.mark.long
+
 GIB = 2**30
 
 

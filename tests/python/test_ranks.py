@@ -74,6 +74,7 @@ def test_idle_ranks_and_steps_without_a_supervised_token(
     assert column(out, "eval_loss") == pytest.approx([reference.mean_loss(load(out), rows[5:6])])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "local", "stages"), [(2, 2, [0, 1, 2, 3]), (2, 1, [1]), (4, 2, [0, 2])], ids=str
 )

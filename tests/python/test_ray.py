@@ -18,7 +18,10 @@ from trimtab.launch.ray import driver as ray_driver
 from trimtab.launch.ray.job import Job
 from trimtab.settings.config import SFTConfig
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed"),
+]
 
 TWO_NODES = """
 import signal

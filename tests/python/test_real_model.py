@@ -5,6 +5,8 @@ import pytest
 from reference import load, mean_loss
 from support import column, read_json, train_within_plan
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize(
     "method",

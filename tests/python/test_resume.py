@@ -62,6 +62,7 @@ def test_in_the_second_epoch_no_bit_changes(trimtab, job, tmp_path, options):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, LORA], ids=["full", "lora"])
 def test_from_two_ranks_at_stage_3_onto_any_mesh(workers, trimtab, job, tmp_path, options):
     job |= options
@@ -112,6 +113,7 @@ def test_the_choices_of_the_plan_are_kept(trimtab, job):
     assert (settings["micro_batch_tokens"], settings["recomputed_layers"]) == (170, 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "number"),
     [(1, signal.SIGINT), (1, signal.SIGTERM), (2, signal.SIGUSR1), (2, signal.SIGINT)],

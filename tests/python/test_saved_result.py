@@ -106,6 +106,7 @@ def test_what_peft_casts_to_a_narrow_base_keeps_its_update(trimtab, job, tmp_pat
     assert {t.dtype for name, t in tensors(out).items() if "lora_" in name} == {torch.float32}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["full", "merged", "adapter", "no generation config"])
 def test_a_tuned_model_stops_at_the_end_of_a_reply(trimtab, job, tmp_path, method):
     base = tmp_path / "base"

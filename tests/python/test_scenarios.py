@@ -29,6 +29,8 @@ from trimtab.settings.config import SETTINGS
 from trimtab.settings.flags import parse_flags
 from trimtab.settings.sources import load_config
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "scenarios"
 GIB = 2**30

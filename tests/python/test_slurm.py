@@ -12,6 +12,8 @@ from support import flags, read_json
 from trimtab.errors import InputError
 from trimtab.settings.launcher import RankInfo, launched, meeting_address
 
+pytestmark = pytest.mark.long
+
 SCRIPT = EXAMPLES / "slurm" / "train.sbatch"
 STEP = {"JOB_ID": 12, "STEP_ID": 0, "STEP_NUM_TASKS": 6, "STEP_TASKS_PER_NODE": "2(x3)"}
 STEP |= {"STEP_NODELIST": "n[1-3]", "NODEID": 1, "PROCID": 3, "LOCALID": 1, "GTIDS": "2,3"}

@@ -72,6 +72,7 @@ def test_layout(workers, one_rank, tmp_path, layout):
     check(train_on(workers, mesh, settings, tmp_path, stage, offload, **changes))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize(("mesh", "stage"), [("2x2", 3), ("1x4", 0)])

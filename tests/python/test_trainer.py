@@ -95,6 +95,7 @@ def plain_script(library, model, tokenizer, output):
     return numbers, recorder.heard, trainer.model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [False, True], ids=["by name", "a loaded PEFT model"])
 def test_a_trl_script_moves_over_by_its_import(models, tmp_path, lora):
     import trl
@@ -130,6 +131,7 @@ def test_a_trl_script_moves_over_by_its_import(models, tmp_path, lora):
         assert saved["base_model_name_or_path"] == str(models["llama"])
 
 
+@pytest.mark.long
 def test_lora_options_and_added_tokens_reach_the_scripts_model(tmp_path):
     tokenizer = make_tokenizer()
     make_model("qwen2", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
@@ -286,6 +288,7 @@ json.dump(result, open(f"{output}-{os.environ['RANK']}.json", "w"))
 """
 
 
+@pytest.mark.long
 def test_a_script_under_torchrun(trimtab, job, tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
