@@ -56,6 +56,7 @@ void Checkpoint::add_shard(const ListedFile& shard) {
     const Place place{piece.range.count, checksums_.size(), piece.offset, piece.first_chunk};
     if (!places_[piece.state][piece.range.strip].emplace(piece.range.first, place).second)
       throw DamagedCheckpoint(cat(path_of(shard), " repeats a piece of ", piece.state));
+    slots_.insert(slot_of(piece.state));
   }
   checksums_.push_back(std::move(index.checksums));
 }
@@ -65,14 +66,14 @@ void Checkpoint::check_complete() const {
     const int64_t width = width_of(shape);
     const int64_t rows =
         std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}) / width;
-    for (const Role role : {Role::Weights, Role::Mean, Role::Variance}) {
+    for (const std::string& slot : slots_) {
       const auto require = [&](bool holds) {
         if (!holds) {
           throw DamagedCheckpoint(
-              cat("the shards of ", folder_, " do not make up ", state_name(role, tensor)));
+              cat("the shards of ", folder_, " do not make up ", state_name(slot, tensor)));
         }
       };
-      const auto found = places_.find(state_name(role, tensor));
+      const auto found = places_.find(state_name(slot, tensor));
       require(found != places_.end());
       int64_t covered = 0;
       for (const auto& [strip, places] : found->second) {
@@ -106,10 +107,16 @@ void Checkpoint::require(const std::string& tensor, const std::vector<int64_t>& 
   }
 }
 
-void Checkpoint::read(Role role, const std::string& tensor, const Range& range, float* out) const {
+void Checkpoint::require_slot(const std::string& slot) const {
+  if (!slots_.contains(slot))
+    throw DamagedCheckpoint(cat("the shards of ", folder_, " do not hold the optimizer's ", slot));
+}
+
+void Checkpoint::read(std::string_view slot, const std::string& tensor, const Range& range,
+                      float* out) const {
   const int64_t width = width_of(manifest_.tensors.at(tensor));
   // A strip at a time, so that consecutive rows come from the chunk that is held.
-  for (const auto& [strip, places] : places_.at(state_name(role, tensor))) {
+  for (const auto& [strip, places] : places_.at(state_name(slot, tensor))) {
     if (strip == range.strip) {
       read_strip(places, range.first, range.count, out);
       continue;

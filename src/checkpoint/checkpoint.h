@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/shard.h"
@@ -24,7 +25,10 @@ class Checkpoint {
 
   /// Throws an InputError unless the checkpoint has this tensor.
   void require(const std::string& tensor, const std::vector<int64_t>& shape) const;
-  void read(Role role, const std::string& tensor, const Range& range, float* out) const;
+  /// What it holds of every tensor: the weights, and the slots of the optimizer that wrote it.
+  [[nodiscard]] const std::set<std::string>& slots() const { return slots_; }
+  void require_slot(const std::string& slot) const;
+  void read(std::string_view slot, const std::string& tensor, const Range& range, float* out) const;
 
  private:
   struct Place {
@@ -44,6 +48,7 @@ class Checkpoint {
 
   std::string folder_;
   Manifest manifest_;
+  std::set<std::string> slots_{std::string(kWeightsSlot)};
   std::map<std::string, std::map<Strip, Places>> places_;  ///< By state.
   std::vector<std::vector<std::uint64_t>> checksums_;      ///< By shard.
   // The shard that was read last, and the last chunk of which only a part was wanted.

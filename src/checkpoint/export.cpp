@@ -32,11 +32,7 @@ struct Merged {
 std::vector<Merged> merged_tensors(const Model& model) {
   const Architecture& a = model.architecture;
   std::map<std::string, const Lora*> adapters;
-  for (const DecoderLayer& layer : model.layers) {
-    for (const Linear* linear : {&layer.qkv, &layer.attention_out, &layer.mlp_in, &layer.down}) {
-      for (const Lora& lora : linear->loras) adapters[lora.module + ".weight"] = &lora;
-    }
-  }
+  for (const Lora& lora : model.layer_loras) adapters[lora.module + ".weight"] = &lora;
   const auto of_words = [&](const WordTable& table, const std::string& module) {
     return Merged{module + ".weight", &model.parameter(table.slices.front()),
                   table.lora ? &*table.lora : nullptr};
@@ -69,7 +65,7 @@ void export_checkpoint(const Checkpoint& checkpoint, const std::string& folder,
     for (int64_t first = 0; first < size; first += tile::kStaging) {
       const int64_t count = std::min(tile::kStaging, size - first);
       float* piece = values(count).data;
-      checkpoint.read(Role::Weights, tensor.name, {first, count}, piece);
+      checkpoint.read(kWeightsSlot, tensor.name, {first, count}, piece);
       writer.write(tensor.name, {first, count}, piece);
     }
   }

@@ -34,20 +34,20 @@ Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int
 
 }  // namespace
 
-std::vector<Run> runs_of(const Op& op, const Model& model, int rank) {
+std::vector<Run> runs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank) {
   const auto& attrs = op.attrs_as<TransferAttrs>();
-  const Mesh mesh{.tensor_ranks = model.partition.tensor_ranks};
+  const int data_index = mesh.index(Axis::Data, rank);
+  const int tensor_index = mesh.index(Axis::Tensor, rank);
   const int copies = model.parameter(attrs.parameters.front()).copies;
-  const bool first_holder =
-      mesh.data_index(rank) < attrs.parts && mesh.tensor_index(rank) % copies == 0;
+  const bool first_holder = data_index < attrs.parts && tensor_index % copies == 0;
   if (op.is<ops::Store>() && !first_holder) return {};
 
   const int64_t size = op.operands.front().cols;
-  const int64_t begin = mesh.data_index(rank) % attrs.parts * attrs.part_size + attrs.first;
+  const int64_t begin = data_index % attrs.parts * attrs.part_size + attrs.first;
   std::vector<Run> runs;
   int64_t start = 0;  // of the parameter in its group
   for (const ParameterId id : attrs.parameters) {
-    const Run run = run_of(model.parameter(id), mesh.tensor_index(rank), start - begin, size);
+    const Run run = run_of(model.parameter(id), tensor_index, start - begin, size);
     if (run.range.count > 0) runs.push_back(run);
     start += model.parameter(id).size();
   }

@@ -6,6 +6,7 @@
 
 #include "checkpoint/range.h"
 #include "model/model.h"
+#include "program/mesh.h"
 
 namespace trimtab {
 
@@ -32,6 +33,6 @@ struct Run {
 
 /// In order, and without any padding. Of ranks that hold the same part, only the first has any to
 /// store.
-std::vector<Run> runs_of(const Op& op, const Model& model, int rank);
+std::vector<Run> runs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank);
 
 }  // namespace trimtab

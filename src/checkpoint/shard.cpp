@@ -40,10 +40,11 @@ std::optional<Piece> piece_named(const std::string& name, int64_t count) {
 
 }  // namespace
 
-std::string state_name(Role role, const std::string& tensor) {
-  constexpr const char* kRoles[] = {"weights/", "mean/", "variance/"};
-  return kRoles[static_cast<std::size_t>(role)] + tensor;
+std::string state_name(std::string_view slot, const std::string& tensor) {
+  return cat(slot, "/", tensor);
 }
+
+std::string slot_of(const std::string& state) { return state.substr(0, state.find('/')); }
 
 std::string shard_name(int rank, int ranks) {
   return cat(std::setfill('0'), "state-", std::setw(5), rank, "-of-", std::setw(5), ranks,

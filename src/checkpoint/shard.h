@@ -13,7 +13,8 @@
 namespace trimtab {
 
 /// As in "mean/model.norm.weight".
-std::string state_name(Role role, const std::string& tensor);
+std::string state_name(std::string_view slot, const std::string& tensor);
+std::string slot_of(const std::string& state);
 
 struct Piece {
   std::string state;  ///< See `state_name`.

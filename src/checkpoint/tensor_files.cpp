@@ -29,7 +29,7 @@ std::vector<float> read_as(const StoredTensor& tensor, int64_t first, int64_t co
 
 void StoredTensor::read(const Range& range, void* data) const {
   if (checkpoint != nullptr) {
-    checkpoint->read(Role::Weights, name, range, static_cast<float*>(data));
+    checkpoint->read(kWeightsSlot, name, range, static_cast<float*>(data));
     return;
   }
   const int64_t bytes = size_of(dtype);

@@ -57,7 +57,7 @@ class Clock {
     const Runner runner = op.spec->runner;
     if (runner == Runner::Ranks) return {&Estimate::traffic, collective(op)};
     if (runner == Runner::Arenas) return {&Estimate::copies, copy(op)};
-    const Work work = work_of(op, contents_, program_.mesh.tensor_ranks);
+    const Work work = work_of(op, contents_, program_.mesh.size(Axis::Tensor));
     if (program_.runs_on_host(op)) return {&Estimate::host, work.bytes / hardware_.host_bytes};
     const bool attends = op.is<ops::Attention, ops::AttentionBackward>();
     const bool multiplies = work.flops > 0 && !attends;
@@ -71,7 +71,7 @@ class Clock {
   [[nodiscard]] double unfused(const Op& op) const {
     const Target& target = program_.target;
     if (target.device == Device::Cpu || target.kernels != Kernels::Aten) return 0;
-    const auto [launches, bytes] = unfused_work(op, contents_, program_.mesh.tensor_ranks);
+    const auto [launches, bytes] = unfused_work(op, contents_, program_.mesh.size(Axis::Tensor));
     return launches * hardware_.launch_seconds + bytes / hardware_.memory_bytes;
   }
 
@@ -85,14 +85,13 @@ class Clock {
 
   /// A ring leaves each node once, and the node has a ring for each rank of a tensor group.
   [[nodiscard]] double collective(const Op& op) const {
-    const Mesh& mesh = program_.mesh;
+    const DeviceMesh& mesh = program_.mesh;
     const Axis axis = axis_of(op);
-    const bool leaves_node =
-        mesh.ranks > mesh.ranks_per_node && (axis == Axis::Data || axis == Axis::World);
     const double rate =
-        leaves_node ? std::min(hardware_.peer_bytes, hardware_.network_bytes / mesh.tensor_ranks)
-                    : hardware_.peer_bytes;
-    return hardware_.hop_seconds * program_.ranks_along(axis) +
+        mesh.leaves_node(axis)
+            ? std::min(hardware_.peer_bytes, hardware_.network_bytes / mesh.stride(Axis::Data))
+            : hardware_.peer_bytes;
+    return hardware_.hop_seconds * mesh.size(axis) +
            sent_bytes(program_, op, contents_.tokens) / rate;
   }
 

@@ -20,15 +20,19 @@
 namespace trimtab {
 namespace {
 
+DeviceMesh mesh_of(const Job& job) {
+  const Mesh& mesh = job.settings.distribution.mesh;
+  return {mesh, job.model.architecture.kv_copies(mesh.tensor_ranks)};
+}
+
 /// Emits the segments of each phase.
 class Compiler {
  public:
   explicit Compiler(Job& job)
       : job_(job),
-        builder_(job.settings.target, job.settings.distribution.mesh,
-                 job.model.architecture.kv_copies(job.model.partition.tensor_ranks)),
-        store_(builder_, job.model, job.settings),
-        state_(builder_, store_, job.settings.adam),
+        builder_(job.settings.target, mesh_of(job)),
+        store_(builder_, job.model, job.settings, job.optimizer->slots()),
+        state_(builder_, store_, *job.optimizer),
         weights_(builder_, job.model, store_, job.settings.compute_dtype) {}
 
   [[nodiscard]] Program state() const { return builder_.program(); }
@@ -39,10 +43,9 @@ class Compiler {
     if (!job_.settings.model.frozen) train();
     evaluate();
     job_.segments.save = builder_.begin_segment(Phase::Save, "weights");
-    state_.save(Role::Weights);
+    state_.save_weights();
     job_.segments.save_optimizer = builder_.begin_segment(Phase::Save, "optimizer");
-    state_.save(Role::Mean);
-    state_.save(Role::Variance);
+    state_.save_slots();
     return std::move(builder_).finish();
   }
 
@@ -58,7 +61,7 @@ class Compiler {
     return view;
   }
 
-  void hand_over(const View& sums, std::initializer_list<Result> results) {
+  void fetch_results(const View& sums, std::initializer_list<Result> results) {
     const View near = stand_in(builder_, sums, builder_.program().io_arena());
     copy(builder_, sums, near, Stream::Compute);
     for (const Result result : results)
@@ -88,9 +91,9 @@ class Compiler {
     job_.segments.micro_batch = builder_.begin_segment(Phase::Train, "micro_batch");
     forward_and_backward(loss_sum, /*reducing=*/false);
 
-    const Distribution& distribution = job_.settings.distribution;
     job_.segments.last_micro_batch = job_.segments.micro_batch;
-    if (distribution.mesh.data_ranks() > 1 && layout_of(distribution).gradients.resident()) {
+    if (builder_.program().mesh.size(Axis::Data) > 1 &&
+        layout_of(job_.settings.distribution).gradients.resident()) {
       job_.segments.last_micro_batch = builder_.begin_segment(Phase::Train, "last_micro_batch");
       forward_and_backward(loss_sum, /*reducing=*/true);
     }
@@ -100,7 +103,7 @@ class Compiler {
     state_.reduce_partial_gradients();
     state_.sum_squares(squares);
     builder_.all_reduce(sums, Axis::World);
-    hand_over(sums, {Result::LossSum, Result::GradientSquares});
+    fetch_results(sums, {Result::LossSum, Result::GradientSquares});
 
     job_.segments.update = builder_.begin_segment(Phase::Train, "update");
     state_.update();
@@ -115,6 +118,7 @@ class Compiler {
     const auto recomputed = [&](std::size_t i) {
       return std::cmp_less(i, job_.choices.recomputed_layers);
     };
+    std::vector<View> inputs;
     std::vector<LayerActivations> saved;
     View x = embedding_forward(pass);
     for (std::size_t i = 0; i < layers.size(); ++i) {
@@ -122,19 +126,18 @@ class Compiler {
       // The top layer's input would have to come back before it had left.
       const bool offloaded =
           job_.settings.distribution.offload_activations && recomputed(i) && i + 1 < layers.size();
-      const View kept = offloaded ? buffer_like(builder_, x, Arena::Host) : x;
-      copy(builder_, x, kept, Stream::Copy);
-      x = saved.emplace_back(layer_forward(pass, layers[i], x)).out.y;
-      saved[i].x = kept;
+      inputs.push_back(offloaded ? buffer_like(builder_, x, Arena::Host) : x);
+      copy(builder_, x, inputs.back(), Stream::Copy);
+      x = saved.emplace_back(layer_forward(pass, layers[i], x)).y;
     }
     weights_.end_layer();
 
-    View dx = head_loss(pass, x, loss_sum);
+    View dx = job_.objective->emit_loss(pass, x, loss_sum);
     for (std::size_t i = layers.size(); i-- > 0;) {
       if (reducing) state_.reduce_resident_gradients(layers[i].block + 1);
       weights_.end_layer();
       if (recomputed(i))
-        saved[i] = layer_forward(pass, layers[i], fetch(builder_, saved[i].x, Arena::Device));
+        saved[i] = layer_forward(pass, layers[i], fetch(builder_, inputs[i], Arena::Device));
       dx = layer_backward(pass, layers[i], saved[i], dx);
     }
     weights_.end_layer();
@@ -151,15 +154,15 @@ class Compiler {
     View x = embedding_forward(pass);
     for (const DecoderLayer& layer : job_.model.layers) {
       weights_.end_layer();
-      x = layer_forward(pass, layer, x).out.y;
+      x = layer_forward(pass, layer, x).y;
     }
     weights_.end_layer();
-    head_loss(pass, x, loss_sum);
+    job_.objective->emit_loss(pass, x, loss_sum);
     weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
     builder_.all_reduce(loss_sum, Axis::World);
-    hand_over(loss_sum, {Result::LossSum});
+    fetch_results(loss_sum, {Result::LossSum});
   }
 
   Job& job_;
@@ -188,7 +191,11 @@ Job without_program(const JobSettings& settings, const Choices& choices) {
   layout_of(distribution);  // refuses a mesh that cannot be
   const Partition partition{distribution.mesh.tensor_ranks, distribution.sequence_parallel,
                             vocabulary_slices(settings)};
-  Job job{settings, choices, build_model(settings.model, partition), {}, {}, {}};
+  Job job{.settings = settings,
+          .choices = choices,
+          .model = build_model(settings.model, partition),
+          .objective = token_cross_entropy(),
+          .optimizer = adamw(settings.adam)};
   if (const int64_t most = job.model.architecture.positions;
       0 < most && most < settings.longest_row) {
     throw InputError(cat("a row has ", settings.longest_row, " tokens, but the model has learned ",

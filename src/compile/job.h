@@ -1,7 +1,11 @@
 #pragma once
 
+#include <memory>
+
+#include "compile/optimizer.h"
 #include "memory/plan.h"
 #include "model/model.h"
+#include "model/objective.h"
 
 namespace trimtab {
 
@@ -32,6 +36,8 @@ struct Job {
   JobSettings settings;
   Choices choices;
   Model model;
+  std::shared_ptr<const Objective> objective;
+  std::shared_ptr<const Optimizer> optimizer;
   Program program;
   SegmentIds segments;
   MemoryPlan plan;

@@ -15,7 +15,7 @@ using ArenaBytes = std::array<int64_t, kArenas>;
 int communicators_of(const Program& program) {
   const Mesh& mesh = program.mesh;
   const bool both_axes = mesh.tensor_ranks > 1 && mesh.data_ranks() > 1;
-  const bool copies = program.kv_copies > 1 && program.kv_copies < mesh.tensor_ranks;
+  const bool copies = program.mesh.kv_copies > 1 && program.mesh.kv_copies < mesh.tensor_ranks;
   return (mesh.ranks > 1 ? 1 : 0) + (both_axes ? 2 : 0) + (copies ? 1 : 0);
 }
 

@@ -25,15 +25,16 @@ DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
                                                          : settings.compute_dtype;
 }
 
-void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings) {
+void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings,
+                 const std::vector<Slot>& slots) {
   const Layout layout = group.matrices ? layout_of(settings.distribution) : Layout{};
   std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
   if (group.copies > 1) prefix += cat(group.partial ? "partial" : "copied", group.copies, ".");
-  const auto add = [&](const char* role, DType dtype, Purpose purpose, Home home) {
+  const auto add = [&](const std::string& name, DType dtype, Purpose purpose, Home home) {
     const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
     return Stored{
         builder.add_buffer(
-            {prefix + role, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
+            {prefix + name, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
         home};
   };
   const char* frozen = group.packed ? "packed" : "frozen";
@@ -41,17 +42,19 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
   group.weights =
       add(group.trainable ? "weights" : frozen, dtype, Purpose::Weights, layout.weights);
   if (!group.trainable) return;
+  group.optimizer = layout.optimizer;
   if (dtype != DType::F32)
     group.master = add("master", DType::F32, Purpose::Optimizer, layout.optimizer);
   group.gradient = add("gradient", DType::F32, Purpose::Gradients, layout.gradients);
-  group.mean = add("mean", DType::F32, Purpose::Optimizer, layout.optimizer);
-  group.variance = add("variance", DType::F32, Purpose::Optimizer, layout.optimizer);
+  for (const Slot& slot : slots)
+    group.slots.push_back(add(slot.name, slot.dtype, Purpose::Optimizer, layout.optimizer));
 }
 
 }  // namespace
 
-ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings)
-    : model_(model), mesh_(settings.distribution.mesh), places_(model.parameters.size()) {
+ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings,
+                               const std::vector<Slot>& slots)
+    : model_(model), mesh_(builder.program().mesh), places_(model.parameters.size()) {
   std::map<std::tuple<int, bool, bool, bool, int, bool, bool>, std::vector<ParameterId>> members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
@@ -70,9 +73,10 @@ ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSe
       places_[index_of(id)] = {groups_.size() - 1, group.size};
       group.size += model.parameter(id).size();
     }
-    if (mesh_.ranks > 1) group.size = round_up(group.size, kUnit * mesh_.data_ranks());
-    add_buffers(builder, group, settings);
-    updated += group.mean.buffer.cols;
+    if (mesh_.size(Axis::World) > 1)
+      group.size = round_up(group.size, kUnit * mesh_.size(Axis::Data));
+    add_buffers(builder, group, settings, slots);
+    if (group.trainable) updated += group.size / group.optimizer.parts;
   }
   piece_ = std::max(tile::kStaging, round_up(updated / kMostPieces, kUnit));
 }
@@ -82,7 +86,7 @@ std::size_t ParameterStore::group_of(ParameterId parameter) const {
 }
 
 int ParameterStore::writers(const Stored& stored) const {
-  return is_shared(stored.home.arena) ? mesh_.data_ranks_per_node() : stored.home.parts;
+  return is_shared(stored.home.arena) ? mesh_.size_in_node(Axis::Data) : stored.home.parts;
 }
 
 View ParameterStore::within(const Fused& parameters, const View& flat) const {

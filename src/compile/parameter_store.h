@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "compile/optimizer.h"
 #include "model/model.h"
 #include "parallel/layout.h"
 #include "program/builder.h"
@@ -36,15 +37,16 @@ struct ParameterGroup {
   Stored weights;    ///< What layers compute with.
   Stored master;     ///< The weights in fp32, where they train and are narrower.
   Stored gradient;
-  Stored mean;
-  Stored variance;
+  Home optimizer;             ///< Of the master and the slots; the update runs there.
+  std::vector<Stored> slots;  ///< In the optimizer's order.
 };
 
 /// Gives each parameter, its gradient and its optimizer state the place that the layout names.
 /// Groups are flat so that one op can update, shard or move a block's worth at once.
 class ParameterStore {
  public:
-  ParameterStore(Builder& builder, const Model& model, const JobSettings& settings);
+  ParameterStore(Builder& builder, const Model& model, const JobSettings& settings,
+                 const std::vector<Slot>& slots);
 
   [[nodiscard]] const std::vector<ParameterGroup>& groups() const { return groups_; }
   [[nodiscard]] std::size_t group_of(ParameterId parameter) const;
@@ -63,7 +65,7 @@ class ParameterStore {
   };
 
   const Model& model_;
-  Mesh mesh_;
+  DeviceMesh mesh_;
   std::vector<ParameterGroup> groups_;
   std::vector<Place> places_;
   int64_t piece_ = 0;

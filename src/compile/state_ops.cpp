@@ -1,10 +1,8 @@
 #include "compile/state_ops.h"
 
 #include <algorithm>
-#include <array>
 
 #include "compile/transfers.h"
-#include "ops/kinds/adamw.h"
 #include "ops/kinds/collectives.h"
 #include "ops/kinds/host.h"
 #include "ops/kinds/sum.h"
@@ -14,14 +12,18 @@ namespace trimtab {
 namespace {
 
 /// The device computes on its own state, and the host on all that is offloaded.
-Arena site_of(const Stored& stored) {
-  return stored.home.arena == Arena::Device ? Arena::Device : Arena::Host;
+Arena site_of(const Home& home) {
+  return home.arena == Arena::Device ? Arena::Device : Arena::Host;
 }
 
 }  // namespace
 
-StateOps::StateOps(Builder& builder, const ParameterStore& store, const AdamSettings& adam)
-    : builder_(builder), store_(store), adam_(adam), ranks_(builder.program().mesh.data_ranks()) {
+StateOps::StateOps(Builder& builder, const ParameterStore& store, const Optimizer& optimizer)
+    : builder_(builder),
+      store_(store),
+      optimizer_(optimizer),
+      slots_(optimizer.slots()),
+      ranks_(builder.program().mesh.size(Axis::Data)) {
   for (const ParameterGroup& group : store.groups()) {
     if (!group.trainable) continue;
     trainable_.push_back(&group);
@@ -37,7 +39,7 @@ void StateOps::barrier_if_shared(bool only_trainable) {
 }
 
 void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored& stored, int parts,
-                        Role role) {
+                        std::string_view slot) {
   constexpr int64_t kPiece = int64_t{16} * 1024 * 1024;
   const View own = stored.share(parts);
   const Arena medium = builder_.program().medium(own);
@@ -45,7 +47,8 @@ void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored&
   for_pieces(own.cols, medium == site ? own.cols : kPiece, [&](const auto& piece) {
     const View home = piece(own);
     const View near = stand_in(builder_, home, site);
-    const TransferAttrs attrs{group.members, parts, role, own.cols, home.offset - own.offset};
+    const TransferAttrs attrs{group.members, parts, std::string(slot), own.cols,
+                              home.offset - own.offset};
     if (loading) {
       builder_.emit<ops::Load>({.out = near}, attrs);
       copy(builder_, near, home, Stream::Compute);
@@ -59,22 +62,29 @@ void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored&
 void StateOps::load() {
   barrier_if_shared(/*only_trainable=*/false);
   for (const ParameterGroup& group : store_.groups()) {
-    for (const auto& [stored, role] : {std::pair{group.weights, Role::Weights},
-                                       {group.master, Role::Weights},
-                                       {group.mean, Role::Mean},
-                                       {group.variance, Role::Variance}}) {
-      if (stored) transfer(/*loading=*/true, group, stored, store_.writers(stored), role);
-    }
+    const auto load = [&](const Stored& stored, std::string_view slot) {
+      if (stored) transfer(/*loading=*/true, group, stored, store_.writers(stored), slot);
+    };
+    load(group.weights, kWeightsSlot);
+    load(group.master, kWeightsSlot);
+    for (std::size_t i = 0; i < group.slots.size(); ++i) load(group.slots[i], slots_[i].name);
   }
   barrier_if_shared(/*only_trainable=*/false);
 }
 
-void StateOps::save(Role role) {
-  for (const ParameterGroup* group : trainable_) {
-    const Stored stored = std::array{group->master ? group->master : group->weights, group->mean,
-                                     group->variance}[index_of(role)];
-    transfer(/*loading=*/false, *group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
-             role);
+void StateOps::save(const ParameterGroup& group, const Stored& stored, std::string_view slot) {
+  transfer(/*loading=*/false, group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
+           slot);
+}
+
+void StateOps::save_weights() {
+  for (const ParameterGroup* group : trainable_)
+    save(*group, group->master ? group->master : group->weights, kWeightsSlot);
+}
+
+void StateOps::save_slots() {
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    for (const ParameterGroup* group : trainable_) save(*group, group->slots[i], slots_[i].name);
   }
 }
 
@@ -99,7 +109,7 @@ void StateOps::clear_gradients() {
 void StateOps::reduce_resident_gradients(int first_block) {
   for (; !unreduced_.empty() && unreduced_.back()->block >= first_block; unreduced_.pop_back()) {
     const ParameterGroup& group = *unreduced_.back();
-    if (group.mean.home.parts == ranks_) {
+    if (group.optimizer.parts == ranks_) {
       reduce_scatter(builder_, group.gradient.buffer);
     } else {
       builder_.all_reduce(group.gradient.buffer, Axis::Data);
@@ -111,9 +121,9 @@ void StateOps::reduce_partial_gradients() {
   for (const ParameterGroup* group : trainable_) {
     if (!group->partial) continue;
     const Stored& gradient = group->gradient;
-    const bool on_all = group->copies == builder_.program().mesh.tensor_ranks;
+    const bool on_all = group->copies == builder_.program().mesh.size(Axis::Tensor);
     const View current =
-        group->mean.home.parts == ranks_ ? gradient.share(ranks_) : gradient.buffer;
+        group->optimizer.parts == ranks_ ? gradient.share(ranks_) : gradient.buffer;
     const bool staged = gradient.home.arena != Arena::Device;
     for_pieces(current.cols, staged ? store_.piece() : current.cols, [&](const auto& piece) {
       const View sum = fetch(builder_, piece(current), Arena::Device);
@@ -127,7 +137,7 @@ void StateOps::reduce_partial_gradients() {
 void StateOps::sum_squares(const View& total) {
   for (const Arena site : {Arena::Device, Arena::Host}) {
     const auto there = [&](const ParameterGroup* group) {
-      return site_of(group->gradient) == site;
+      return site_of(group->gradient.home) == site;
     };
     if (std::ranges::none_of(trainable_, there)) continue;
     const View sum = fetch(builder_, total, site);
@@ -153,7 +163,7 @@ void StateOps::update() {
 
 void StateOps::update(const ParameterGroup& group) {
   const Stored& weights = group.weights;
-  const int parts = group.mean.home.parts;
+  const int parts = group.optimizer.parts;
   const int writers = store_.writers(weights);
   if (parts == writers || weights.home.resident()) {
     step(group, weights.share(parts));
@@ -170,28 +180,24 @@ void StateOps::update(const ParameterGroup& group) {
 }
 
 void StateOps::step(const ParameterGroup& group, const View& weights) {
-  AdamSettings adam = adam_;
-  if (!group.matrices && !adam.decay_vectors) adam.weight_decay = 0;
-  const Arena site = site_of(group.mean);
+  const Arena site = site_of(group.optimizer);
   const View master = group.master ? group.master.buffer : weights;
-  const View gradient = group.gradient.share(group.mean.home.parts);
-  const bool staged = std::ranges::any_of(
-      std::array{weights, gradient, group.mean.buffer},
-      [&](const View& view) { return builder_.program().medium(view) != site; });
+  const View gradient = group.gradient.share(group.optimizer.parts);
+  const Program& program = builder_.program();
+  const bool staged = group.optimizer.arena != site || program.medium(weights) != site ||
+                      program.medium(gradient) != site;
 
   for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const auto& piece) {
     const auto fetched = [&](const View& home) { return fetch(builder_, piece(home), site); };
-    const OperandsOf<ops::AdamW> at{
-        .weight = fetched(master),
-        .gradient = fetched(gradient),
-        .mean = fetched(group.mean.buffer),
-        .variance = fetched(group.variance.buffer),
-        .copy = group.master ? stand_in(builder_, piece(weights), site) : View{}};
-    builder_.emit<ops::AdamW>(at, adam);
-    copy(builder_, at.weight, piece(master), Stream::Copy);
-    copy(builder_, at.mean, piece(group.mean.buffer), Stream::Copy);
-    copy(builder_, at.variance, piece(group.variance.buffer), Stream::Copy);
-    if (group.master) copy(builder_, at.copy, piece(weights), Stream::Copy);
+    UpdateOperands at{
+        .master = fetched(master), .gradient = fetched(gradient), .matrices = group.matrices};
+    for (const Stored& slot : group.slots) at.slots.push_back(fetched(slot.buffer));
+    if (group.master) at.narrow = stand_in(builder_, piece(weights), site);
+    optimizer_.emit_update(builder_, at);
+    copy(builder_, at.master, piece(master), Stream::Copy);
+    for (std::size_t i = 0; i < at.slots.size(); ++i)
+      copy(builder_, at.slots[i], piece(group.slots[i].buffer), Stream::Copy);
+    if (group.master) copy(builder_, at.narrow, piece(weights), Stream::Copy);
     builder_.end_stretch();
   });
 }

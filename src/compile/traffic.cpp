@@ -16,7 +16,7 @@ void add_segment(const Program& program, std::size_t segment, int64_t runs, int6
     if (op.spec->runner != Runner::Ranks) continue;
     const Axis axis = axis_of(op);
     const bool along_data =
-        axis == Axis::Data || (axis == Axis::World && program.mesh.data_ranks() > 1);
+        axis == Axis::Data || (axis == Axis::World && program.mesh.size(Axis::Data) > 1);
     (along_data ? traffic.data : traffic.tensor) +=
         runs * std::llround(sent_bytes(program, op, tokens));
   }
@@ -26,7 +26,7 @@ void add_segment(const Program& program, std::size_t segment, int64_t runs, int6
 
 double sent_bytes(const Program& program, const Op& op, int64_t tokens) {
   if (op.is<ops::Barrier>()) return 0;
-  const double ranks = program.ranks_along(axis_of(op));
+  const double ranks = program.mesh.size(axis_of(op));
   double whole = 0;  // the larger of its operands
   for (const View& view : op.operands)
     whole = std::max(whole, bytes_of(view, {.tokens = tokens, .supervised = tokens}, 1));

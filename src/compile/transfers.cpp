@@ -52,12 +52,12 @@ void prefetch(Builder& builder, const View& from, const View& to, Stream stream)
 
 void all_gather(Builder& builder, const View& whole) {
   builder.communicate<ops::AllGather>(
-      {.part = whole.share(builder.program().mesh.data_ranks()), .whole = whole});
+      {.part = whole.share(builder.program().mesh.size(Axis::Data)), .whole = whole});
 }
 
 void reduce_scatter(Builder& builder, const View& whole) {
   builder.communicate<ops::ReduceScatter>(
-      {.whole = whole, .part = whole.share(builder.program().mesh.data_ranks())});
+      {.whole = whole, .part = whole.share(builder.program().mesh.size(Axis::Data))});
 }
 
 }  // namespace trimtab

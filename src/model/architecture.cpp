@@ -1,36 +1,18 @@
 #include "model/architecture.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include "core/text.h"
-#include "model/families/families.h"
+#include "model/family.h"
 
 namespace trimtab {
 namespace {
 
-struct Family {
-  std::string_view model_type;
-  std::string_view transformers_class;
-  Architecture (*describe)(const ConfigReader&);
-  const char* layers_key = "num_hidden_layers";
-};
-
-constexpr Family kFamilies[] = {
-    {"llama", "LlamaForCausalLM", describe_llama},
-    {"qwen2", "Qwen2ForCausalLM", describe_qwen2},
-    {"qwen3", "Qwen3ForCausalLM", describe_qwen3},
-    {"mistral", "MistralForCausalLM", describe_mistral},
-    {"gpt_neox", "GPTNeoXForCausalLM", describe_gpt_neox},
-    {"gpt2", "GPT2LMHeadModel", describe_gpt2, "n_layer"},
-};
-
-const Family& family_of(const ConfigReader& config) {
-  std::string known;
-  for (const Family& family : kFamilies) {
-    if (config.text("model_type", "") == family.model_type) return family;
-    known += cat(known.empty() ? "" : ", ", family.model_type);
-  }
-  config.reject("model_type", cat("this architecture is not supported, as no mixture-of-experts or "
-                                  "vision model is; use a model of type ",
-                                  known));
+MixerCost cost_of(const LayerSpec& layer, int64_t hidden) {
+  MixerCost cost;
+  for (const SublayerSpec& sublayer : layer) cost += sublayer.mixer->cost(hidden);
+  return cost;
 }
 
 /// Sizes that are each within their limit can still make too large a model between them.
@@ -42,12 +24,14 @@ void limit_weights(const ConfigReader& config, const Family& family, const Archi
                              " weights, and the limit is ", limit::kTableWeights));
     }
   }
-  if (const int64_t weights = a.layers * a.layer_weights(); weights > limit::kLayerWeights) {
-    config.reject(family.layers_key,
-                  cat("with a hidden size of ", a.hidden, ", ", a.heads, " heads of ", a.head_dim,
-                      " and an MLP of ", a.intermediate, " the layers have ", weights,
-                      " weights, and the limit is ", limit::kLayerWeights));
-  }
+  const int64_t weights = a.cost().weights;
+  if (weights <= limit::kLayerWeights) return;
+  std::string sizes = cat("a hidden size of ", a.hidden);
+  const LayerSpec& layer = a.layer_specs.front();
+  for (const SublayerSpec& sublayer : layer)
+    sizes += cat(&sublayer == &layer.back() ? " and " : ", ", sublayer.mixer->summary());
+  config.reject(family.layers_key, cat("with ", sizes, " the layers have ", weights,
+                                       " weights, and the limit is ", limit::kLayerWeights));
 }
 
 DType stored_dtype(const ConfigReader& config) {
@@ -73,6 +57,33 @@ void read_quantisation(const ConfigReader& config, Architecture& architecture) {
 }
 
 }  // namespace
+
+bool Architecture::divides_among(int64_t ranks) const {
+  const auto divides = [&](const SublayerSpec& sublayer) {
+    return sublayer.mixer->divides_among(ranks);
+  };
+  return ranks <= vocabulary && (positions == 0 || ranks <= positions) &&
+         std::ranges::all_of(std::views::join(layer_specs), divides);
+}
+
+int Architecture::kv_copies(int ranks) const {
+  int copies = 1;
+  for (const SublayerSpec& sublayer : std::views::join(layer_specs))
+    copies = std::max(copies, sublayer.mixer->kv_copies(ranks));
+  return copies;
+}
+
+MixerCost Architecture::cost() const {
+  MixerCost cost;
+  for (const LayerSpec& layer : layer_specs) cost += cost_of(layer, hidden);
+  return cost;
+}
+
+int64_t Architecture::layer_weights() const {
+  int64_t most = 0;
+  for (const LayerSpec& layer : layer_specs) most = std::max(most, cost_of(layer, hidden).weights);
+  return most;
+}
 
 Architecture read_architecture(const std::string& config_text) {
   const ConfigReader config(config_text);

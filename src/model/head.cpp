@@ -1,41 +1,47 @@
 #include "model/head.h"
 
+#include <ranges>
 #include <tuple>
 
 #include "model/linear.h"
+#include "model/norm.h"
+#include "model/tensor_group.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/head.h"
+#include "ops/kinds/rows.h"
 #include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
 
+/// From the rank's own words. In evaluation nothing reads them, so they are taken out.
 struct Gradients {
   View dx;
   View dreduced;
 };
 
-class Head {
+/// The head's ops on the normed tokens x.
+class Logits {
  public:
-  Head(Pass& pass, const View& x)
+  Logits(Pass& pass, const View& x, const Targets& targets)
       : pass_(pass),
+        targets_(targets),
         slices_(pass.model.head.slices),
         lora_(pass.model.head.lora ? &*pass.model.head.lora : nullptr),
         ranks_(pass.model.partition.tensor_ranks),
         x_(x),
-        reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, keys()) : View{}),
+        reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, targets.keys) : View{}),
         losses_(per_token("losses", 1)) {}
 
-  HeadResult emit() {
+  /// Returns the losses, and the gradient of x.
+  std::pair<View, View> emit() {
     const Gradients gradients = slices_.size() == 1 && ranks_ == 1 ? one_pass() : two_passes();
     if (lora_ != nullptr && pass_.training)
-      lora_reduce_backward(pass_, *lora_, x_, keys(), gradients.dreduced, gradients.dx);
+      lora_reduce_backward(pass_, *lora_, x_, targets_.keys, gradients.dreduced, gradients.dx);
     return {losses_, gradients.dx};
   }
 
  private:
-  [[nodiscard]] const View& keys() const { return pass_.inputs.supervised_keys; }
-
   View per_token(const char* name, int64_t cols, DType dtype = DType::F32) {
     return cols == 0 ? View{} : pass_.builder.activation(name, dtype, x_.rows, cols);
   }
@@ -44,29 +50,28 @@ class Head {
     return {per_token("head.dx", x_.cols, dtype), per_token("head.dreduced", reduced_.cols, dtype)};
   }
 
-  /// Emits one of the head's ops for a slice.
+  /// Emits one of the head's ops for a slice, with the operands that they all have filled in.
   template <class Kind>
-  void apply(ParameterId id, OperandsOf<Kind> operands) {
-    const Parameter& slice = pass_.model.parameter(id);
+  void apply(ParameterId id, Kind::template Operands<View> operands) {
+    const Span& words = pass_.model.parameter(id).rows;
     const Fused b = lora_ != nullptr ? lora_->b : Fused{};
     const auto words_of = [&](const View& matrix) {
-      return matrix ? matrix.piece(slice.rows.skipped * matrix.cols, slice.rows.size, matrix.cols)
-                    : matrix;
-    };
-    [[maybe_unused]] const auto gradient = [&](const Fused& parameters) {
-      return pass_.training ? pass_.weights.gradient(parameters) : View{};
+      return matrix ? matrix.piece(words.skipped * matrix.cols, words.size, matrix.cols) : matrix;
     };
     operands.x = x_;
     operands.weight = pass_.weights.value({id});
     operands.u = reduced_;
     operands.b = words_of(pass_.weights.value(b));
-    operands.labels = pass_.inputs.labels;
+    operands.labels = targets_.labels;
     if constexpr (requires { operands.dweight; }) {
-      operands.dweight = gradient({id});
-      operands.db = words_of(gradient(b));
+      if (pass_.training) {
+        operands.dweight = pass_.weights.gradient({id});
+        operands.db = words_of(pass_.weights.gradient(b));
+      }
     }
-    pass_.builder.emit<Kind>(operands, {lora_ != nullptr ? lora_->scale : 0, slice.rows.skipped},
-                             {.cut = slice.rows.cut()});
+    pass_.builder.emit<Kind>(
+        operands, {.lora_scale = lora_ != nullptr ? lora_->scale : 0, .first_word = words.skipped},
+        {.cut = words.cut()});
   }
 
   Gradients one_pass() {
@@ -77,42 +82,42 @@ class Head {
   }
 
   Gradients two_passes() {
+    Builder& builder = pass_.builder;
     const int64_t width = 2 * std::ssize(slices_);
     const View statistics = per_token("head.statistics", ranks_ * width);
     View own = statistics.columns(0, width);
     if (ranks_ > 1) {
       // Each rank fills its own columns among zeros, so that their sum has those of all.
-      pass_.builder.emit<ops::Zero>({.out = statistics});
+      builder.emit<ops::Zero>({.out = statistics});
       std::tie(own.parts, own.part_stride, own.axis) = std::tuple(ranks_, width, Axis::Tensor);
     }
     for (std::size_t i = 0; i < slices_.size(); ++i) {
       const View pair = own.columns(2 * static_cast<int64_t>(i), 2);
       apply<ops::HeadStatistics>(slices_[i], {.statistics = pair});
     }
-    pass_.builder.all_reduce(statistics, Axis::Tensor);
+    builder.all_reduce(statistics, Axis::Tensor);
     const View logsumexp = per_token("head.logsumexp", 1);
-    pass_.builder.emit<ops::HeadCombine>(
+    builder.emit<ops::HeadCombine>(
         {.statistics = statistics, .logsumexp = logsumexp, .losses = losses_});
     if (!pass_.training) return {};
 
     const Gradients sums = new_gradients(DType::F32);
     for (const View& sum : {sums.dx, sums.dreduced}) {
-      if (sum) pass_.builder.emit<ops::Zero>({.out = sum});
+      if (sum) builder.emit<ops::Zero>({.out = sum});
     }
     // Backwards, so that the slice that is still present is used again.
-    for (std::size_t i = slices_.size(); i-- > 0;)
-      apply<ops::HeadBackward>(slices_[i],
-                               {.logsumexp = logsumexp, .dx = sums.dx, .du = sums.dreduced});
+    for (const ParameterId slice : std::views::reverse(slices_))
+      apply<ops::HeadBackward>(slice, {.logsumexp = logsumexp, .dx = sums.dx, .du = sums.dreduced});
     if (pass_.dtype == DType::F32) return sums;
 
     const Gradients narrow = new_gradients(pass_.dtype);
-    pass_.builder.emit<ops::Convert>({.in = sums.dx, .out = narrow.dx});
-    if (sums.dreduced)
-      pass_.builder.emit<ops::Convert>({.in = sums.dreduced, .out = narrow.dreduced});
+    builder.emit<ops::Convert>({.in = sums.dx, .out = narrow.dx});
+    if (sums.dreduced) builder.emit<ops::Convert>({.in = sums.dreduced, .out = narrow.dreduced});
     return narrow;
   }
 
   Pass& pass_;
+  const Targets& targets_;
   const Fused& slices_;
   const Lora* lora_;
   int ranks_;
@@ -123,6 +128,23 @@ class Head {
 
 }  // namespace
 
-HeadResult cross_entropy(Pass& pass, const View& x) { return Head(pass, x).emit(); }
+HeadResult head_forward(Pass& pass, const View& stream, const Targets& targets) {
+  const View x = gather_tokens(pass, stream);
+  const View chosen =
+      pass.builder.activation("supervised", pass.dtype, targets.labels.rows, x.cols);
+  pass.builder.emit<ops::GatherRows>({.table = x, .index = targets.index, .out = chosen});
+  const Normed normed = norm_forward(pass, pass.model.final_norm, chosen);
+  const auto [losses, dnormed] = Logits(pass, normed.y, targets).emit();
+  return {losses, [=, &pass] {
+            // The norm's backward is linear, so each rank takes its own term through it.
+            const View dchosen =
+                norm_backward(pass, pass.model.final_norm, chosen, normed.rstd, dnormed, {});
+            const View dx = pass.builder.activation_like("supervised.dx", x);
+            pass.builder.emit<ops::Zero>({.out = dx});
+            pass.builder.emit<ops::ScatterAddRows>(
+                {.table = dx, .index = targets.index, .in = dchosen});
+            return sum_tokens(pass, dx);
+          }};
+}
 
 }  // namespace trimtab

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -58,18 +59,16 @@ struct Norm {
   Fused bias;  ///< A LayerNorm has one.
 };
 
+/// As in SublayerSpec.
+struct Sublayer {
+  Norm norm;
+  std::shared_ptr<const Mixer> mixer;
+  bool parallel = false;
+};
+
 struct DecoderLayer {
-  std::string name;
   int block = 0;
-  Norm attention_norm;
-  Linear qkv;
-  std::vector<ParameterId> head_norms;  ///< Of the queries and of the keys, or none.
-  int64_t window = 0;
-  DropoutAttrs attention_dropout;  ///< Two channels give a head its key.
-  Linear attention_out;
-  Norm mlp_norm;
-  Linear mlp_in;  ///< The gate, if there is one, and up.
-  Linear down;
+  std::vector<Sublayer> sublayers;
 };
 
 /// A matrix with a row for each word.
@@ -88,6 +87,7 @@ struct Model {
   std::vector<Parameter> parameters;
   std::vector<std::string> modules;         ///< All that have parameters.
   std::vector<std::string> linear_modules;  ///< What LoRA can target; the head is the last.
+  std::vector<Lora> layer_loras;            ///< The adapters of all layers.
 
   WordTable embedding;
   std::optional<ParameterId> positions;
@@ -96,11 +96,6 @@ struct Model {
   Norm final_norm;
   WordTable head;
 
-  /// A rank's heads.
-  [[nodiscard]] int64_t heads() const { return architecture.heads / partition.tensor_ranks; }
-  [[nodiscard]] int64_t kv_heads() const {
-    return ceil_div(architecture.kv_heads, partition.tensor_ranks);
-  }
   /// The first parameter of each tensor that a file can hold.
   [[nodiscard]] std::vector<const Parameter*> tensors() const;
 

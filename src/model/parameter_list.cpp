@@ -18,8 +18,8 @@ int64_t run_within(int64_t block, const Span& rows, const Span& cols) {
 
 }  // namespace
 
-bool ParameterList::saves(const std::string& module) const {
-  return std::ranges::count(settings_.saved_modules, module) > 0;
+bool saves_whole(const ModelSettings& settings, const std::string& module) {
+  return std::ranges::count(settings.saved_modules, module) > 0;
 }
 
 bool ParameterList::adapts(const std::string& module) const {
@@ -31,7 +31,7 @@ bool ParameterList::quantises(const std::string& module) const {
     return module == name || module.starts_with(name + ".") || module.ends_with("." + name);
   };
   const bool trains = !settings_.frozen && settings_.lora.empty();
-  return model_.quantisation != Quantisation::None && !trains && !saves(module) &&
+  return model_.quantisation != Quantisation::None && !trains && !saves_whole(settings_, module) &&
          std::ranges::none_of(model_.architecture.unquantised, names);
 }
 
@@ -39,7 +39,7 @@ ParameterId ParameterList::weight(const std::string& module, const std::string& 
                                   Parameter parameter) {
   if (model_.modules.empty() || model_.modules.back() != module) model_.modules.push_back(module);
   parameter.base_name = files + ".weight";
-  parameter.adapter = saves(module);
+  parameter.adapter = saves_whole(settings_, module);
   parameter.name = parameter.adapter ? kPeftPrefix + module + ".weight" : parameter.base_name;
   const bool trains = parameter.adapter || settings_.lora.empty();
   return add(std::move(parameter), trains);
@@ -59,8 +59,8 @@ ParameterId ParameterList::linear_weight(const std::string& module, Parameter pa
 ParameterId ParameterList::bias(const std::string& module, Parameter parameter) {
   const LoraBias which = settings_.lora_bias;
   parameter.base_name = module + ".bias";
-  parameter.adapter =
-      saves(module) || which == LoraBias::All || (which == LoraBias::OfAdapted && adapts(module));
+  parameter.adapter = saves_whole(settings_, module) || which == LoraBias::All ||
+                      (which == LoraBias::OfAdapted && adapts(module));
   parameter.name = parameter.adapter
                        ? kPeftPrefix + module + (adapts(module) ? ".base_layer.bias" : ".bias")
                        : parameter.base_name;

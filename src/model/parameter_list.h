@@ -7,6 +7,9 @@
 
 namespace trimtab {
 
+/// Whether the module is saved whole in the adapter.
+bool saves_whole(const ModelSettings& settings, const std::string& module);
+
 /// Adds a model's parameters, and decides of each whether it trains, in which form it is held, and
 /// under which name it is saved.
 class ParameterList {
@@ -15,9 +18,6 @@ class ParameterList {
 
   /// What is added from now on belongs to the next block.
   void end_block() { ++block_; }
-
-  /// Whether the module is saved whole in the adapter.
-  [[nodiscard]] bool saves(const std::string& module) const;
 
   // Each takes a parameter with its shape, spans and initialiser, and `partial` set if copies of it
   // would get terms of its gradient.

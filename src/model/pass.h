@@ -30,6 +30,9 @@ struct Inputs {
   View labels;
 };
 
+/// Emits the feeds of a micro-batch of up to `capacity` tokens.
+Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity);
+
 /// What a layer needs to emit its ops for one micro-batch.
 struct Pass {
   Builder& builder;

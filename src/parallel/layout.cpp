@@ -26,8 +26,9 @@ void check(const Mesh& mesh) {
 
 Layout layout_of(const Distribution& distribution) {
   check(distribution.mesh);
-  const int ranks = distribution.mesh.data_ranks();
-  const int ranks_per_node = distribution.mesh.data_ranks_per_node();
+  const DeviceMesh mesh{distribution.mesh};
+  const int ranks = mesh.size(Axis::Data);
+  const int ranks_per_node = mesh.size_in_node(Axis::Data);
   const int stage = distribution.zero_stage;
   if (stage < 0 || stage > 3) throw InputError(cat("there is no ZeRO stage ", stage));
 

@@ -17,7 +17,7 @@ struct Home {
 struct Layout {
   Home weights;
   Home gradients;
-  Home optimizer;  ///< AdamW's moments, and the fp32 master of weights that are narrower.
+  Home optimizer;  ///< The optimizer's slots, and the fp32 master of weights that are narrower.
 };
 
 /// Throws an InputError for a mesh or a stage that cannot be.

@@ -114,8 +114,7 @@ void add_releases(const Program& program, Segment& segment) {
 
 }  // namespace
 
-Builder::Builder(const Target& target, const Mesh& mesh, int kv_copies)
-    : program_{target, mesh, kv_copies} {}
+Builder::Builder(const Target& target, const DeviceMesh& mesh) : program_{target, mesh} {}
 
 View Builder::add_buffer(Buffer buffer) {
   program_.buffers.push_back(std::move(buffer));
@@ -143,7 +142,7 @@ void Builder::emit(Op op) {
 
 void Builder::communicate(Op op) {
   op.stream = stream_along(axis_of(op));
-  if (program_.ranks_along(axis_of(op)) > 1) emit(std::move(op));
+  if (program_.mesh.size(axis_of(op)) > 1) emit(std::move(op));
 }
 
 void Builder::all_reduce(const View& sum, Axis axis) {

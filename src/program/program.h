@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/op.h"
+#include "program/mesh.h"
 
 namespace trimtab {
 
@@ -79,15 +80,9 @@ struct Segment {
 /// It is the same on every rank, so all ranks have one memory plan and one order of collectives.
 struct Program {
   Target target;
-  Mesh mesh;
-  int kv_copies = 1;  ///< The ranks of a tensor group that hold each key and value head.
+  DeviceMesh mesh;
   std::vector<Buffer> buffers;
   std::vector<Segment> segments;
-
-  [[nodiscard]] int ranks_along(Axis axis) const {
-    const int counts[] = {mesh.data_ranks(), mesh.tensor_ranks, kv_copies, mesh.ranks};
-    return counts[index_of(axis)];
-  }
 
   [[nodiscard]] const Buffer& buffer(BufferId id) const { return buffers[index_of(id)]; }
   [[nodiscard]] Arena medium(const View& view) const {

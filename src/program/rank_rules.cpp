@@ -24,7 +24,7 @@ void RankRules::check(const Op& op, const std::vector<Use>& uses, bool in_flight
 }
 
 void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, bool in_flight) {
-  const int ranks = program_.ranks_along(axis_of(op));
+  const int ranks = program_.mesh.size(axis_of(op));
   if (ranks == 1) throw InvalidProgram("there is no other rank");
   if (op.is<ops::Barrier>()) {
     if (op.stream != Stream::Compute || in_flight)
@@ -52,7 +52,8 @@ void RankRules::check_shared(const Use& use) {
   const View& view = use.view;
   if (program_.buffer(view.buffer).scope != Scope::Run)
     reject(view.buffer, "is shared, but does not last for the run");
-  const bool own = view.parts == program_.mesh.data_ranks_per_node() && view.axis == Axis::Data &&
+  const bool own = view.parts == program_.mesh.size_in_node(Axis::Data) &&
+                   view.axis == Axis::Data &&
                    view.parts * view.part_stride == program_.buffer(view.buffer).width &&
                    view.offset + view.span() <= view.part_stride;
   if (writes(use.access)) {

@@ -60,7 +60,7 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
 
 int64_t Arenas::present(Extent extent, const Sizes& sizes) const {
   const int64_t values[] = {extent.capacity, sizes.tokens, sizes.supervised, sizes.rows,
-                            sizes.tokens / program_.mesh.tensor_ranks};
+                            sizes.tokens / program_.mesh.size(Axis::Tensor)};
   const int64_t value = values[index_of(extent.symbol)];
   if (value > extent.capacity) {
     throw InvalidProgram(
@@ -74,8 +74,7 @@ std::size_t Arenas::arena_of(const View& view) const {
 }
 
 int64_t Arenas::offset_of(const View& view) const {
-  const Mesh& mesh = program_.mesh;
-  const int index = view.axis == Axis::Data ? mesh.data_index(rank_) : mesh.tensor_index(rank_);
+  const int index = program_.mesh.index(view.axis, rank_);
   const int64_t element = view.offset + index % view.parts * view.part_stride;
   return plan_.offsets[index_of(view.buffer)] + element * size_of(view.dtype);
 }

@@ -22,7 +22,7 @@ constexpr int kComputeSoFar = 0;
 
 RankResources checked(RankResources resources, const Program& program) {
   for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue}) {
-    const int planned = program.ranks_along(axis);
+    const int planned = program.mesh.size(axis);
     const int ranks = resources.along(axis) == nullptr ? 1 : resources.along(axis)->ranks();
     if (ranks != planned)
       throw InputError(cat("the job is planned for ", planned, " ranks, but runs on ", ranks));
@@ -157,13 +157,13 @@ void Executor::execute(const Op& op, void* stream) const {
 
 void Executor::compute(Call call) const {
   const Op& op = call.op;
-  const int index = program_.mesh.tensor_index(resources_.rank());
+  const int index = program_.mesh.index(Axis::Tensor, resources_.rank());
   if (index % op.copies != 0) return;
   // Beside a GPU the cores are idle, but for the one that drives it. On a CPU they are compute's.
   std::optional<Threads> threads;
   if (op.stream != Stream::Compute && !program_.target.host_reaches_device())
     threads.emplace(std::max(1, program_.target.threads - 1));
-  if (op.cut != 0) call.cut = Cut::of(op.cut, program_.mesh.tensor_ranks, index);
+  if (op.cut != 0) call.cut = Cut::of(op.cut, program_.mesh.size(Axis::Tensor), index);
   (program_.runs_on_host(op) ? host_kernels_ : kernels_).run(call);
 }
 

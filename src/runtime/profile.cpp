@@ -119,8 +119,8 @@ void Profile::end_segment(const Contents& contents) {
     if (marks_[2 * i].source == Mark::kNone) continue;
     const double start = take(2 * i);
     const double seconds = take(2 * i + 1) - start;
-    if (program_.mesh.tensor_index(rank_) % ops[i].copies != 0) continue;
-    const Work work = work_of(ops[i], contents, program_.mesh.tensor_ranks);
+    if (program_.mesh.index(Axis::Tensor, rank_) % ops[i].copies != 0) continue;
+    const Work work = work_of(ops[i], contents, program_.mesh.size(Axis::Tensor));
     OpTotal& total = totals_[total_of_[segment_][i]];
     ++total.count;
     total.seconds += seconds;

@@ -13,9 +13,19 @@ namespace {
 
 /// The multiplications of a forward pass; those of the backward are in about the same proportions.
 RowCost row_cost(const Architecture& a) {
-  return {.per_token = static_cast<double>(a.layers * a.layer_weights()),
-          .per_pair = static_cast<double>(a.layers * 2 * a.heads * a.head_dim),
+  const MixerCost layers = a.cost();
+  return {.per_token = static_cast<double>(layers.per_token),
+          .per_pair = static_cast<double>(layers.per_pair),
           .per_supervised = static_cast<double>(a.vocabulary * a.hidden)};
+}
+
+StepCounts counts_of(const RowFile& file, const RowList& rows) {
+  StepCounts counts;
+  for (const int64_t row : rows) {
+    counts.tokens += file.length(row);
+    counts.supervised += file.supervised(row);
+  }
+  return counts;
 }
 
 bool meets_along_data_axis(const Segment& segment) {
@@ -39,8 +49,8 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
       resources_(resources),
       meter_(job.settings.target.device),
       executor_(job.program, job.plan, kernels_of(job, settings), settings.poison, resources),
-      dealer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
-              row_cost(job.model.architecture)},
+      balancer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
+                row_cost(job.model.architecture)},
       batch_(job.choices.micro_batch_tokens, job.model.partition.token_multiple()),
       progress_(resumed == nullptr ? Progress{} : resumed->manifest().progress) {
   if (job.settings.compute_dtype == DType::F16)
@@ -84,16 +94,16 @@ double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
     throw InputError(cat("a row has ", file.longest(), " tokens, but the job was planned for ",
                          job_.settings.longest_row));
   }
-  const int index = job_.program.mesh.data_index(resources_.rank());
-  std::vector<RowList> hand = meets_along_data_axis(job_.program.segments[segment])
-                                  ? dealer_.deal_in_rounds(file, rows, index)
-                                  : dealer_.deal(file, rows, index);
-  if (hand.empty() && last_segment != segment) hand.emplace_back();
+  const int index = job_.program.mesh.index(Axis::Data, resources_.rank());
+  std::vector<RowList> own = meets_along_data_axis(job_.program.segments[segment])
+                                 ? balancer_.assign_in_rounds(file, rows, index)
+                                 : balancer_.assign(file, rows, index);
+  if (own.empty() && last_segment != segment) own.emplace_back();
   const RandomKey key = RandomKey(settings_.seed, RandomUse::Dropout).with(step);
   double seconds = 0;
-  for (const RowList& packed : hand) {
+  for (const RowList& packed : own) {
     batch_.fill(file, packed, key);
-    seconds += run(&packed == &hand.back() ? last_segment : segment);
+    seconds += run(&packed == &own.back() ? last_segment : segment);
   }
   return seconds;
 }
@@ -101,12 +111,9 @@ double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
 StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t step,
                                double learning_rate) {
   StepResult result;
-  int64_t supervised = 0;
-  for (const int64_t row : rows) {
-    result.tokens += file.length(row);
-    supervised += file.supervised(row);
-  }
-  const auto denominator = static_cast<double>(std::max<int64_t>(supervised, 1));
+  const StepCounts counts = counts_of(file, rows);
+  result.tokens = counts.tokens;
+  const double denominator = job_.objective->denominator(counts);
   if (scaler_) result.loss_scale = scaler_->scale();
   const double scale = result.loss_scale.value_or(1);
   scalars_ = {.loss_scale = static_cast<float>(scale / denominator),

@@ -7,7 +7,7 @@
 #include "checkpoint/parts.h"
 #include "checkpoint/weight_source.h"
 #include "compile/job.h"
-#include "data/dealer.h"
+#include "data/balancer.h"
 #include "data/micro_batch.h"
 #include "runtime/executor.h"
 #include "runtime/memory_meter.h"
@@ -88,7 +88,7 @@ class Session {
   MemoryMeter meter_;
   std::unique_ptr<Profile> profile_;  ///< Before the executor, whose streams write to it.
   Executor executor_;
-  Dealer dealer_;
+  LoadBalancer balancer_;
   MicroBatch batch_;
   Progress progress_;
   std::optional<LossScaler> scaler_;

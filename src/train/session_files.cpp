@@ -11,7 +11,7 @@ namespace {
 
 /// The elements of a chunk. A staging buffer's worth of whole rows then takes about one chunk from
 /// each rank of a tensor group, so that reading them back reads little else.
-int64_t chunk_size(const Mesh& mesh) { return tile::kStaging / mesh.tensor_ranks; }
+int64_t chunk_size(const DeviceMesh& mesh) { return tile::kStaging / mesh.size(Axis::Tensor); }
 
 std::vector<TensorSpec> trained_tensors(const Model& model) {
   std::vector<TensorSpec> tensors;
@@ -27,6 +27,9 @@ void Session::load(const WeightSource& weights, const Checkpoint* checkpoint) {
   if (checkpoint != nullptr) {
     for (const TensorSpec& tensor : trained_tensors(job_.model))
       checkpoint->require(tensor.name, tensor.shape);
+    if (!job_.settings.model.frozen) {
+      for (const Slot& slot : job_.optimizer->slots()) checkpoint->require_slot(slot.name);
+    }
   }
   // A rank that finds damage reads no more, but goes on to the barriers that the others wait at.
   std::string damage;
@@ -44,19 +47,20 @@ void Session::load(const WeightSource& weights, const Checkpoint* checkpoint) {
 void Session::load_part(const Call& call, const WeightSource& weights,
                         const Checkpoint* checkpoint) const {
   const auto load = call.as<ops::Load>();
-  const Role role = load.attrs.role;
+  const std::string& slot = load.attrs.slot;
   const Scratch& staging = load.scratch.staging;
+  const int tensor_index = job_.program.mesh.index(Axis::Tensor, resources_.rank());
   Stager stager(load.out, staging, executor_.host_kernels());
-  if (role == Role::Weights || checkpoint != nullptr) {
-    for (const Run& run : runs_of(call.op, job_.model, resources_.rank())) {
+  if (slot == kWeightsSlot || checkpoint != nullptr) {
+    for (const Run& run : runs_of(call.op, job_.model, job_.program.mesh, resources_.rank())) {
       run.for_pieces(staging.floats, [&](const Run& piece) {
         if (checkpoint != nullptr && piece.parameter->trainable) {
-          checkpoint->read(role, piece.parameter->name, piece.range, staging.data);
+          checkpoint->read(slot, piece.parameter->name, piece.range, staging.data);
           stager.put(piece, staging.matrix(1, piece.range.count));
         } else if (piece.parameter->packed) {
-          stager.put(piece, weights.read_packed(
-                                *piece.parameter, job_.program.mesh.tensor_index(resources_.rank()),
-                                piece.range, staging, settings_.seed, job_.settings.source_dtype));
+          stager.put(piece,
+                     weights.read_packed(*piece.parameter, tensor_index, piece.range, staging,
+                                         settings_.seed, job_.settings.source_dtype));
         } else {
           stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
         }
@@ -70,20 +74,20 @@ void Session::store(std::size_t segment, int64_t piece_size, const Sink& sink) {
   executor_.run(segment, {}, scalars_, [&](const Call& call) {
     const auto store = call.as<ops::Store>();
     const Stager stager(store.in, store.scratch.staging, executor_.host_kernels());
-    for (const Run& run : runs_of(call.op, job_.model, resources_.rank()))
+    for (const Run& run : runs_of(call.op, job_.model, job_.program.mesh, resources_.rank()))
       run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece)); });
   });
 }
 
 void Session::save_model(const std::string& folder, const ModelFormat& format) {
-  const Mesh& mesh = job_.program.mesh;
+  const DeviceMesh& mesh = job_.program.mesh;
   ModelWriter writer(folder, trained_tensors(job_.model), format);
   if (resources_.rank() == 0) writer.create();
   barrier();
   // Nodes take turns: NFS clients write back whole pages, and promise only that what one has
   // closed is seen by the next to open it.
-  for (int node = 0; node < mesh.ranks / mesh.ranks_per_node; ++node) {
-    if (node == resources_.rank() / mesh.ranks_per_node) {
+  for (int node = 0; node < mesh.nodes(); ++node) {
+    if (node == mesh.node_of(resources_.rank())) {
       store(job_.segments.save, tile::kStaging, [&](const Run& piece, const Matrix& values) {
         writer.write(piece.parameter->name, piece.range, values.row<float>(0));
       });
@@ -95,16 +99,16 @@ void Session::save_model(const std::string& folder, const ModelFormat& format) {
 }
 
 void Session::save_checkpoint(const std::string& folder, const std::string& run) {
-  const Mesh& mesh = job_.program.mesh;
+  const DeviceMesh& mesh = job_.program.mesh;
   const int64_t chunk_bytes = chunk_size(mesh) * size_of(DType::F32);
   const std::array segments{job_.segments.save, job_.segments.save_optimizer};
   std::vector<Piece> pieces;
   for (const std::size_t segment : segments) {
     for (const Op& op : job_.program.segments[segment].ops) {
       if (!op.is<ops::Store>()) continue;
-      const Role role = op.attrs_as<TransferAttrs>().role;
-      for (const Run& held : runs_of(op, job_.model, resources_.rank()))
-        pieces.push_back({state_name(role, held.parameter->name), held.range});
+      const std::string& slot = op.attrs_as<TransferAttrs>().slot;
+      for (const Run& held : runs_of(op, job_.model, job_.program.mesh, resources_.rank()))
+        pieces.push_back({state_name(slot, held.parameter->name), held.range});
     }
   }
   ShardWriter writer(cat(folder, "/", shard_name(resources_.rank(), mesh.ranks)), pieces,

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "data/dealer.h"
+#include "data/balancer.h"
 #include "data/micro_batch.h"
 #include "data/sampler.h"
 #include "support.h"
@@ -19,7 +19,7 @@ RowList counting(std::size_t size) {
   return rows;
 }
 
-TEST_CASE("property: a deal gives every row to one rank, and evens out the cost") {
+TEST_CASE("property: balancing gives every row to one rank, and evens out the cost") {
   for (unsigned seed = 0; seed < 200; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
@@ -27,26 +27,26 @@ TEST_CASE("property: a deal gives every row to one rank, and evens out the cost"
     for (int& length : lengths) length = 1 + static_cast<int>(random() % (2U << random() % 8));
     const RowFile file = random_rows(lengths);
     const RowList rows = counting(lengths.size());
-    const Dealer dealer{1 + static_cast<int>(random() % 5), 256, {3, 0.01, 2}};
+    const LoadBalancer balancer{1 + static_cast<int>(random() % 5), 256, {3, 0.01, 2}};
     double costliest = 0;
-    for (const int64_t row : rows) costliest = std::max(costliest, dealer.cost.of(file, row));
+    for (const int64_t row : rows) costliest = std::max(costliest, balancer.cost.of(file, row));
 
     for (const bool rounds : {false, true}) {
       RowList seen;
       std::vector<double> costs;
-      for (int rank = 0; rank < dealer.ranks; ++rank) {
-        const auto batches =
-            rounds ? dealer.deal_in_rounds(file, rows, rank) : dealer.deal(file, rows, rank);
-        if (rounds) REQUIRE(batches.size() == dealer.deal_in_rounds(file, rows, 0).size());
+      for (int rank = 0; rank < balancer.ranks; ++rank) {
+        const auto batches = rounds ? balancer.assign_in_rounds(file, rows, rank)
+                                    : balancer.assign(file, rows, rank);
+        if (rounds) REQUIRE(batches.size() == balancer.assign_in_rounds(file, rows, 0).size());
         costs.push_back(0);
         for (const RowList& batch : batches) {
           int64_t tokens = 0;
           for (const int64_t row : batch) {
             tokens += file.length(row);
-            costs.back() += dealer.cost.of(file, row);
+            costs.back() += balancer.cost.of(file, row);
             seen.push_back(row);
           }
-          REQUIRE(tokens <= dealer.capacity);
+          REQUIRE(tokens <= balancer.capacity);
         }
       }
       std::ranges::sort(seen);
@@ -58,9 +58,9 @@ TEST_CASE("property: a deal gives every row to one rank, and evens out the cost"
 
 TEST_CASE("micro-batches that run at the same time are alike") {
   const RowFile file = random_rows({100, 10, 95, 60, 55});
-  const Dealer dealer{2, 100, {}};
-  CHECK(dealer.deal_in_rounds(file, counting(5), 0) == std::vector<RowList>{{0}, {4, 1}});
-  CHECK(dealer.deal_in_rounds(file, counting(5), 1) == std::vector<RowList>{{2}, {3}});
+  const LoadBalancer balancer{2, 100, {}};
+  CHECK(balancer.assign_in_rounds(file, counting(5), 0) == std::vector<RowList>{{0}, {4, 1}});
+  CHECK(balancer.assign_in_rounds(file, counting(5), 1) == std::vector<RowList>{{2}, {3}});
 }
 
 TEST_CASE("property: packing keeps every item once, and no two bins could be one") {

@@ -222,12 +222,12 @@ class Fuzzer {
   void read_state(const Checkpoint& checkpoint) {
     for (const auto& [tensor, shape] : checkpoint.manifest().tensors) {
       const auto size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
-      for (const Role role : {Role::Weights, Role::Mean, Role::Variance}) {
+      for (const std::string& slot : checkpoint.slots()) {
         std::vector<float> all(static_cast<std::size_t>(size));
-        checkpoint.read(role, tensor, {0, size}, all.data());
+        checkpoint.read(slot, tensor, {0, size}, all.data());
         const std::size_t first = mutator_.below(all.size());
         std::vector<float> part(1 + mutator_.below(all.size() - first));
-        checkpoint.read(role, tensor, {static_cast<int64_t>(first), std::ssize(part)}, part.data());
+        checkpoint.read(slot, tensor, {static_cast<int64_t>(first), std::ssize(part)}, part.data());
         if (!std::ranges::equal(std::as_bytes(std::span(part)),
                                 std::as_bytes(std::span(all).subspan(first, part.size()))))
           throw std::logic_error(cat("two reads of ", tensor, " differ"));

@@ -240,7 +240,7 @@ TEST_CASE("the verifier rejects a tensor group's program with one thing broken")
     expected = "must run on the compute stream";
   }
   SUBCASE("the shares do not make up the tokens") {
-    job.program.mesh = {8, 8, 4};
+    job.program.mesh = {{8, 8, 4}};
     expected = "is not cut into a part for each rank";
   }
   SUBCASE("a layer gets only the rank's share of the tokens") {

@@ -71,7 +71,7 @@ def test_damaged_weights(refused, model, header, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"model_type": "mixtral"}, "use a model of type llama, qwen2"),
+        ({"model_type": "mixtral"}, "use a model of type gpt2, gpt_neox, llama, mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only LlamaForCausalLM"),
         ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.rope_type" is'),
         ({"rope_parameters": {"rope_type": "linear"}}, '"rope_parameters.factor" is missing'),

@@ -1,5 +1,6 @@
+#include "model/families/common.h"
+
 #include "core/text.h"
-#include "model/families/families.h"
 
 namespace trimtab {
 
@@ -11,12 +12,13 @@ int64_t read_kv_heads(const ConfigReader& config, int64_t heads, int64_t fallbac
   return kv_heads;
 }
 
-int64_t read_even_heads(const ConfigReader& config, const std::string& key, const Architecture& a) {
-  if (a.hidden % a.heads != 0) config.reject(key, cat("the ", a.heads, " heads must divide it"));
-  if (a.hidden / a.heads > limit::kHeadDim)
-    config.reject(key, cat("each of the ", a.heads, " heads may have ", limit::kHeadDim,
-                           " channels at most"));
-  return a.hidden / a.heads;
+int64_t read_even_heads(const ConfigReader& config, const std::string& key, int64_t hidden,
+                        int64_t heads) {
+  if (hidden % heads != 0) config.reject(key, cat("the ", heads, " heads must divide it"));
+  if (hidden / heads > limit::kHeadDim)
+    config.reject(
+        key, cat("each of the ", heads, " heads may have ", limit::kHeadDim, " channels at most"));
+  return hidden / heads;
 }
 
 Activation read_gelu(const ConfigReader& config, const std::string& key, const char* fallback) {

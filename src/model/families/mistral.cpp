@@ -1,15 +1,21 @@
-#include "model/families/families.h"
+#include "model/families/common.h"
+#include "model/families/transformer.h"
+#include "model/family.h"
 
 namespace trimtab {
+namespace {
 
-Architecture describe_mistral(const ConfigReader& config) {
-  Architecture a = describe_llama(config);
-  a.kv_heads = read_kv_heads(config, a.heads, 8);
-  a.qkv_bias = a.attention_out_bias = a.mlp_bias = false;
-  a.windows.assign(static_cast<std::size_t>(a.layers), read_window(config));
+Architecture describe(const ConfigReader& config) {
+  Transformer t = read_llama(config);
+  t.attention.kv_heads = read_kv_heads(config, t.attention.heads, 8);
+  t.attention.qkv_bias = t.attention.out_bias = t.mlp.bias = false;
+  t.attention.window = read_window(config);
   if (config.has("layer_types"))
     config.reject("layer_types", "every layer of a Mistral model has the same window");
-  return a;
+  return t.assemble();
 }
 
+const RegisteredFamily kMistral({"mistral", "MistralForCausalLM", describe});
+
+}  // namespace
 }  // namespace trimtab

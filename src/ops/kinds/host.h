@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "ops/definition.h"
 
 namespace trimtab {
@@ -19,8 +21,8 @@ inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) +
 /// The numbers that the training loop reads back.
 enum class Result : std::uint8_t { LossSum, GradientSquares };
 
-/// What a load or store moves of its parameters: their values, or one of AdamW's moments.
-enum class Role : std::uint8_t { Weights, Mean, Variance };
+/// What a load or store moves of its parameters is this, or a slot of the optimizer's by its name.
+inline constexpr std::string_view kWeightsSlot = "weights";
 
 struct FeedAttrs {
   Input input;
@@ -35,7 +37,7 @@ struct FetchAttrs {
 struct TransferAttrs {
   std::vector<int> parameters;
   int parts = 1;
-  Role role = Role::Weights;
+  std::string slot{kWeightsSlot};
   int64_t part_size = 0;
   int64_t first = 0;
 };

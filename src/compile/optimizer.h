@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/view.h"
+
+namespace trimtab {
+
+class Builder;
+
+/// State that an optimizer keeps for each trained element. It starts as zeros.
+struct Slot {
+  std::string name;  ///< In buffers' names and in checkpoints, so it cannot change.
+  DType dtype = DType::F32;
+};
+
+/// Flat views of the same elements, all in one memory.
+struct UpdateOperands {
+  View master;  ///< The weights in fp32.
+  View gradient;
+  std::vector<View> slots;
+  View narrow;            ///< If given, it is to be written with the new weights.
+  bool matrices = false;  ///< Otherwise they are norm weights and biases.
+};
+
+/// An update that goes element by element. Sharding, offloading and saving its slots are not its
+/// concern.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  [[nodiscard]] virtual std::vector<Slot> slots() const = 0;
+  /// Emits what updates the weights and the slots in place.
+  virtual void emit_update(Builder& builder, const UpdateOperands& operands) const = 0;
+
+  /// The bytes of its slots for each trained element. A checkpoint widens every slot to fp32.
+  [[nodiscard]] int64_t state_bytes() const {
+    int64_t bytes = 0;
+    for (const Slot& slot : slots()) bytes += size_of(slot.dtype);
+    return bytes;
+  }
+};
+
+std::unique_ptr<Optimizer> adamw(const AdamSettings& settings);
+
+}  // namespace trimtab

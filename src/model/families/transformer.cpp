@@ -1,0 +1,18 @@
+#include "model/families/transformer.h"
+
+namespace trimtab {
+
+Architecture Transformer::assemble() const {
+  Architecture a = model;
+  a.heads = attention.heads;
+  a.kv_heads = attention.kv_heads;
+  const SublayerSpec second{mlp_norm, std::make_shared<MlpSpec>(mlp), parallel_residual};
+  for (std::size_t i = 0; i < static_cast<std::size_t>(a.layers); ++i) {
+    const auto own = std::make_shared<AttentionSpec>(attention);
+    if (!windows.empty()) own->window = windows[i];
+    a.layer_specs.push_back({{attention_norm, own}, second});
+  }
+  return a;
+}
+
+}  // namespace trimtab

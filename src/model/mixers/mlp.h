@@ -1,0 +1,28 @@
+#pragma once
+
+#include "model/mixer.h"
+
+namespace trimtab {
+
+enum class Activation : std::uint8_t { SwiGlu, Gelu, GeluByTanh };
+
+/// down(activation(up(x))). A tensor group cuts it by its intermediate channels.
+struct MlpSpec final : MixerSpec {
+  struct Names {
+    std::string gate;  ///< Only SwiGLU has one.
+    std::string up;
+    std::string down;
+  };
+
+  Names names;
+  int64_t intermediate = 0;
+  Activation activation = Activation::SwiGlu;
+  bool bias = false;
+
+  std::unique_ptr<Mixer> build(ModuleBuilder& modules, const std::string& prefix) const override;
+  [[nodiscard]] bool divides_among(int64_t tensor_ranks) const override;
+  [[nodiscard]] MixerCost cost(int64_t hidden) const override;
+  [[nodiscard]] std::string summary() const override;
+};
+
+}  // namespace trimtab

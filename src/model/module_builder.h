@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/parameter_list.h"
+
+namespace trimtab {
+
+/// One of Transformers' linear modules.
+struct LinearModule {
+  std::string name;
+  std::vector<Span> outputs;  ///< Several where a tensor group cuts each by itself.
+
+  [[nodiscard]] int64_t all_outputs() const { return outputs.back().first + outputs.back().total; }
+};
+
+/// Adds modules to a model, each with its parameters and the adapter that the settings give it. So
+/// a mixer names its modules and their cuts, and knows nothing of LoRA, NF4 or what trains.
+class ModuleBuilder {
+ public:
+  ModuleBuilder(Model& model, const ModelSettings& settings);
+
+  [[nodiscard]] int tensor_ranks() const { return model_.partition.tensor_ranks; }
+  /// Channels that the tensor group cuts.
+  [[nodiscard]] Span cut(int64_t channels) const { return {channels, tensor_ranks()}; }
+
+  /// Modules that all read the residual stream.
+  Linear from_stream(std::string name, const std::vector<LinearModule>& modules, bool bias);
+  /// A module whose output is added to the residual stream, after the model's dropout.
+  Linear to_stream(std::string name, const std::string& module, Span inputs, bool bias);
+  /// The weight of a norm that all heads share.
+  ParameterId head_norm(const std::string& module, int64_t head_dim);
+  /// Takes channels that no other dropout has.
+  DropoutAttrs dropout(float probability, int64_t channels);
+
+  /// A norm of the residual stream. `partial` is as in Parameter.
+  Norm norm(const std::string& module, bool partial);
+  /// What is added from now on belongs to the next block.
+  void end_block() { list_.end_block(); }
+
+  // Each of these is one or more blocks of its own. `files` is the module's name in the files.
+  WordTable word_table(const std::string& module, const std::string& files);
+  ParameterId position_table(const std::string& module);
+
+  /// The LoRA adapter of a module, if the settings give it one.
+  std::optional<Lora> adapter(const LinearModule& module, Span inputs, int64_t first_output);
+  /// Throws an InputError if the settings adapt a module that was not added.
+  void check_lora_targets() const;
+
+ private:
+  [[nodiscard]] Parameter matrix(Span rows, Span cols, Content content = Content::Base) const;
+  Linear linear(std::string name, const std::vector<LinearModule>& modules, Span inputs, bool bias);
+  void append(Linear& linear, const Projection& next) const;
+
+  Model& model_;
+  const Architecture& a_;
+  const ModelSettings& settings_;
+  ParameterList list_;
+  std::map<std::string, LoraTarget> unclaimed_;
+  // The next channels for the adapters' dropouts, and for those of the model itself.
+  std::uint32_t lora_channels_ = 0;
+  std::uint32_t base_channels_ = 1U << 31U;
+};
+
+}  // namespace trimtab
