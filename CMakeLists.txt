@@ -78,7 +78,7 @@ set_source_files_properties(src/kernels/kernel_set.cpp PROPERTIES
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(_engine PRIVATE trimtab)
+target_link_libraries(_engine PRIVATE trimtab nlohmann_json::nlohmann_json)
 
 # The package checks this against the torch that is installed, before it loads the extension.
 file(WRITE ${CMAKE_BINARY_DIR}/torch_version.txt ${TORCH_VERSION})

@@ -53,6 +53,8 @@ lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/python -c 'import trimtab.engine, nanobind.stubgen as s; s.main()' \
+	  -q -m trimtab._engine -o python/trimtab/_engine.pyi
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python tools/includes.py

@@ -22,15 +22,13 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from harness import print_machine
-from trimtab.checkpoint import Checkpoint
+from trimtab.cli.handover import Handover
+from trimtab.cli.train import load
 from trimtab.engine import engine
-from trimtab.handover import Handover
 from trimtab.host.terminal import mute, size_text
 from trimtab.launch.team import Team
-from trimtab.preparation import Preparation
-from trimtab.run_folder import RunFolder
+from trimtab.settings import for_engine
 from trimtab.settings.sources import load_config
-from trimtab.training import Training
 
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -69,23 +67,18 @@ class Trimtab:
             "save_strategy": "no",
         }
         config = load_config([(name, [str(value)]) for name, value in settings.items()])
-        team, run = Team(), RunFolder(root / "run")
-        self._prepared = Preparation(config, team, run, Handover()).load()
-        events = engine.Events()
-        events.on_step = events.on_log = events.on_save = lambda _: None
-        events.should_stop = lambda: False
+        self._run = engine.Run(for_engine.output(config), Team().for_engine(), for_engine.console)
+        load(self._run, config, Team(), Handover())
         # Without a step the moments would be zeros, which some disks do not store.
-        self._prepared.session.train(self._prepared.sampler, None, events)
-        self._training = Training(self._prepared, team, run)
-        self.folder = run.path / "checkpoint-1"
+        self._run.train(engine.Listener())
+        self.folder = root / "run" / "checkpoint-1"
 
     def save(self) -> None:
-        self._training._save_checkpoint(1)
+        self._run.save_checkpoint()
 
     def load(self) -> None:
-        state = Checkpoint(self.folder).state
-        state.verify_documents()
-        self._prepared.session.load(self._prepared.model.weights(), state)
+        engine.SavedRun(self.folder).verify_documents()
+        self._run.restore(str(self.folder))
 
 
 class Distributed:

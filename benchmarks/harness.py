@@ -38,7 +38,7 @@ class Run:
 
 @dataclass(frozen=True)
 class TrimtabRun(Run):
-    own_peak_mib: float  # by trimtab's count, which on a GPU is of the card's memory
+    own_peak_mib: float  # by trimtab's count, which on a GPU is of the GPU's memory
     last_step_ended: float  # seconds after the command started
 
 

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # First contact with a GPU, on a machine with no network. See docs/gpu.md.
 #
-#   tools/gpu.sh pack     where there is a network: fetches the two libraries that may be missing
+#   tools/gpu.sh pack     where there is a network: fetches the libraries that may be missing
 #   tools/gpu.sh [STAGE]  build, doctor, test, memory, benchmark; by default all, in that order
 #
 # Each stage is meant to take under ten minutes. They need the installed torch, Transformers, PEFT,
-# pyarrow, nvidia-ml-py, nanobind, scikit-build-core, CMake, nvcc and pytest, and write only
+# pyarrow, nanobind, scikit-build-core, CMake, nvcc and pytest, and write only
 # to build/gpu and to $OUT.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,7 @@ python=${PYTHON:-python3}
 work=$PWD/build/gpu
 out=${OUT:-$work/results}
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
-packed=("nlohmann-json>=3.12" python-calamine)
+packed=("nlohmann-json>=3.12" python-calamine "chardet>=7.8" nvidia-ml-py)
 
 install() { "$python" -m pip install --no-index --no-deps --upgrade --target "$work/site" "$@"; }
 

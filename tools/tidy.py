@@ -20,7 +20,7 @@ def commands(build: Path) -> list[dict[str, str]]:
     by_file: dict[str, dict[str, str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
-        if "TRIMTAB_PLATFORM=card" in entry["command"]:
+        if "TRIMTAB_PLATFORM=gpu" in entry["command"]:
             continue
         if path.is_relative_to(ROOT / "src") or path.is_relative_to(ROOT / "tests"):
             for flag in GCC_ONLY:

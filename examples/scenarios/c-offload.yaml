@@ -1,5 +1,5 @@
 # All weights of a 14B model, on four GPUs of 40 GB, with the optimizer in host memory.
-# With `--offload_param cpu --device_memory 8GiB` it fits small cards, still at stage 2.
+# With `--offload_param cpu --device_memory 8GiB` it fits small GPUs, still at stage 2.
 model_name_or_path: Qwen/Qwen2.5-14B
 output_dir: out/c-offload
 

@@ -2,8 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
-#include <vector>
 
 namespace trimtab {
 
@@ -16,40 +14,10 @@ struct Target {
   Device device = Device::Cpu;
   Kernels kernels = Kernels::Cpu;
   int threads = 1;
-  /// Treats a CPU's device arena as a GPU's, which only copies reach: a rehearsal of its program.
-  bool apart = false;
-
-  [[nodiscard]] bool host_reaches_device() const { return device == Device::Cpu && !apart; }
-};
-
-struct LoraTarget {
-  std::string module;  ///< Full name, such as "model.layers.0.self_attn.q_proj".
-  std::int64_t rank = 0;
-  float scale = 1;
 };
 
 /// bitsandbytes' 4-bit format, and the same with its scales quantised too.
 enum class Quantisation : std::uint8_t { None, Nf4, NestedNf4 };
-
-/// Which biases train beside LoRA.
-enum class LoraBias : std::uint8_t { None, All, OfAdapted };
-
-struct ModelSettings {
-  std::string config;            ///< The text of a Transformers config.json.
-  std::vector<LoraTarget> lora;  ///< Empty for full fine-tuning.
-  float lora_dropout = 0;
-  bool untie_head = false;      ///< The files hold a head that differs from the tied embedding.
-  bool frozen = false;          ///< Nothing trains: the job only loads and evaluates.
-  std::int64_t vocabulary = 0;  ///< Unless 0, it replaces the config's; words may be added.
-
-  // These need LoRA.
-  Quantisation quantisation =
-      Quantisation::None;  ///< Of the layers' weights, unless the files are.
-  LoraBias lora_bias = LoraBias::None;
-  std::vector<std::string> saved_modules;    ///< Full names of modules that train whole.
-  std::vector<std::int64_t> trained_tokens;  ///< Distinct ids, whose rows train in `token_modules`.
-  std::vector<std::string> token_modules;    ///< The embedding, and the head unless it is tied.
-};
 
 struct AdamSettings {
   double beta1 = 0.9;
@@ -67,11 +35,6 @@ struct Mesh {
   int ranks = 1;
   int ranks_per_node = 1;  ///< Divides `ranks`.
   int tensor_ranks = 1;    ///< Divides `ranks_per_node`.
-
-  [[nodiscard]] int data_ranks() const { return ranks / tensor_ranks; }
-  [[nodiscard]] int data_ranks_per_node() const { return ranks_per_node / tensor_ranks; }
-  [[nodiscard]] int data_index(int rank) const { return rank / tensor_ranks; }
-  [[nodiscard]] int tensor_index(int rank) const { return rank % tensor_ranks; }
 };
 
 enum class Offload : std::uint8_t { None, Host, Disk };
@@ -85,20 +48,6 @@ struct Distribution {
   bool offload_activations = false;               ///< The saved inputs of recomputed layers.
   std::optional<std::int64_t> vocabulary_slices;  ///< Chosen by size when left out.
   bool sequence_parallel = false;  ///< A tensor group divides the residual stream's tokens too.
-};
-
-/// All that decides a job's program, and with it the memory.
-struct JobSettings {
-  ModelSettings model;
-  Target target;
-  Distribution distribution;
-  AdamSettings adam;
-  DType compute_dtype = DType::F32;
-  DType source_dtype = DType::F32;  ///< Of the weight matrices in the model's files.
-  std::int64_t longest_row = 1;
-  std::int64_t step_tokens = 1;                    ///< The most of a step, per tensor group.
-  std::optional<std::int64_t> micro_batch_tokens;  ///< Chosen to fit when left out.
-  std::optional<std::int64_t> recomputed_layers;   ///< As few as fit when left out.
 };
 
 enum class Schedule : std::uint8_t { Linear, Cosine, Constant, ConstantWithWarmup };
@@ -150,9 +99,7 @@ struct RunSettings {
   Interval evaluate;
   Interval save;
   bool eval_on_start = false;
-  bool keep_best = false;            ///< Save whenever an evaluation is the best so far.
-  std::vector<std::string> unfused;  ///< Ops whose fused kernel gives way to its aten twin.
-  bool poison = false;  ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
+  bool keep_best = false;  ///< Save whenever an evaluation is the best so far.
 };
 
 }  // namespace trimtab

@@ -33,8 +33,21 @@ struct TrainerSettings {
   Target target;
   DType compute_dtype = DType::F32;
   AdamSettings adam;
-  RunSettings run;  ///< Its logging interval and its checkpoints are not for a Trainer.
+  RunSettings run;  ///< Its intervals, `eval_on_start` and `keep_best` need an `output_dir`.
   std::optional<std::int64_t> device_bytes;  ///< The most that the device arena may take.
+
+  Quantisation quantisation = Quantisation::None;  ///< With `lora`, this is QLoRA.
+  /// The most that the process may take of the machine's memory; by default, what is free.
+  std::optional<std::int64_t> host_bytes;
+  /// Where these two are left out they are chosen to fit, as is recomputation.
+  std::optional<Offload> offload_optimizer;
+  std::optional<Offload> offload_parameters;
+  std::string offload_folder;  ///< On a fast local disk. Without it, nothing goes to disk.
+
+  /// If given, `train` keeps its records and checkpoints there, and saves the result at its end.
+  std::string output_dir;
+  bool resume = false;  ///< From the newest good checkpoint in `output_dir`, if there is one.
+  std::optional<std::int64_t> save_total_limit;
 };
 
 struct TrainedStep {
@@ -62,6 +75,7 @@ class __attribute__((visibility("default"))) Trainer {
   [[nodiscard]] std::int64_t device_bytes() const;
 
   /// Trains until the last step, or until `on_step` returns false; a later call goes on from there.
+  /// With an `output_dir`, such a pause saves a checkpoint.
   void train(const std::function<bool(const TrainedStep&)>& on_step = {});
   /// The loss per supervised token of the evaluation rows.
   double evaluate();

@@ -1,20 +1,16 @@
+// The C++ package: a front of Run, for one rank and for rows of token ids.
+
 #include "trimtab/trainer.h"
 
-#include <c10/util/Exception.h>
 #include <dlfcn.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include <algorithm>
-#include <filesystem>
-#include <iostream>
-
-#include "api/model_folder.h"
-#include "compile/fit.h"
+#include "core/checksum.h"
 #include "core/text.h"
-#include "kernels/check/check.h"
+#include "data/row_writer.h"
 #include "kernels/gpu.h"
-#include "train/loop.h"
+#include "run/run.h"
+#include "runtime/gpu_memory.h"
+#include "train/errors.h"
 
 namespace trimtab {
 namespace {
@@ -23,225 +19,206 @@ void require(bool holds, const char* problem) {
   if (!holds) throw InputError(problem);
 }
 
-/// Lets the libraries' exceptions out as the engine's.
-template <class Body>
-decltype(auto) translated(const Body& body) {
-  try {
-    return body();
-  } catch (const c10::Error& error) {
-    throw Error(error.what_without_backtrace());
-  } catch (const std::filesystem::filesystem_error& error) {
-    throw InputError(error.what());
-  }
-}
+bool recurs(const Interval& interval) { return interval.steps > 0 || interval.each_epoch; }
 
-std::vector<std::string> failing_kernels(const Target& target, DType dtype) {
-  std::vector<std::string> names;
-  for (const KernelCheck& check :
-       check_kernels(kernels_for(target), target, dtype, /*thorough=*/false)) {
-    if (!check.passed()) names.emplace_back(check.name);
-  }
-  return names;
-}
-
-/// The fused kernels that disagree with float64, and so give way to their aten twins.
-std::vector<std::string> unfused(const Target& target, DType dtype) {
-  std::vector<std::string> names = failing_kernels(target, dtype);
-  if (names.empty()) return names;
-  if (const auto twins = failing_kernels({target.device, Kernels::Aten}, dtype); !twins.empty())
-    throw Error(cat(twins.front(), " fails its check on this GPU; `trimtab doctor` tells more"));
-  for (const std::string& name : names)
-    std::cerr << "warning: the fused " << name << " fails its check, so its aten twin runs\n";
-  return names;
-}
-
-TrainerSettings checked(TrainerSettings settings) {
+void check(const TrainerSettings& settings) {
   const RunSettings& run = settings.run;
   require(run.batch_size > 0 && run.eval_batch_size > 0, "run's batch sizes must be positive");
   require(run.max_steps > 0 || run.epochs > 0, "run.epochs or run.max_steps must be positive");
   require(run.learning_rate >= 0, "run.learning_rate must not be negative");
   require(settings.target.threads > 0, "target.threads must be positive");
   require(settings.compute_dtype <= DType::F16, "compute_dtype must be F32, BF16 or F16");
-  const auto set = [](const Interval& interval) {
-    return interval.steps > 0 || interval.each_epoch;
-  };
-  require(
-      !set(run.log) && !set(run.evaluate) && !set(run.save) && !run.eval_on_start && !run.keep_best,
-      "a Trainer does not log, evaluate or save by itself; stop train from on_step, then call "
-      "evaluate or save_model");
-  if (settings.lora) {
-    require(settings.lora->rank > 0, "lora.rank must be positive");
-    require(settings.lora->dropout >= 0 && settings.lora->dropout < 1,
-            "lora.dropout must be at least 0 and below 1");
+  require(settings.save_total_limit.value_or(1) > 0, "save_total_limit must be positive");
+  require(settings.lora || settings.quantisation == Quantisation::None,
+          "4-bit weights cannot be trained; give lora, or no quantisation");
+  require(!settings.offload_folder.empty() || (settings.offload_optimizer != Offload::Disk &&
+                                               settings.offload_parameters != Offload::Disk),
+          "offload to disk needs an offload_folder");
+  require(!settings.output_dir.empty() ||
+              !(recurs(run.log) || recurs(run.evaluate) || recurs(run.save) || run.eval_on_start ||
+                run.keep_best || settings.resume || settings.save_total_limit),
+          "a Trainer logs, evaluates, saves and resumes by itself only with an output_dir");
+  require(settings.target.device == Device::Cuda || settings.target.kernels != Kernels::Cuda,
+          "target.kernels is Cuda, but the device is Cpu");
+  if (const std::optional<LoraSettings>& lora = settings.lora) {
+    require(lora->rank > 0, "lora.rank must be positive");
+    require(lora->dropout >= 0 && lora->dropout < 1, "lora.dropout must be at least 0 and below 1");
   }
-  if (settings.target.device == Device::Cuda) {
-    // Loading it is what gives ATen its CUDA kernels.
-    require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_gpu(),
-            "target.device is Cuda, but torch finds no GPU; set it to Cpu");
-    prepare_gpu();
-    require(settings.target.kernels != Kernels::Cuda || has_cuda_kernels(),
-            "target.kernels is Cuda, but this build lacks that set; build it, or use Aten");
-    require(settings.compute_dtype != DType::BF16 || compute_capability() >= 80,
-            "compute_dtype is BF16, which this GPU lacks; use F16 or F32");
-    settings.run.unfused = unfused(settings.target, settings.compute_dtype);
-  } else {
-    require(settings.target.kernels != Kernels::Cuda,
-            "target.kernels is Cuda, but the device is Cpu");
-  }
-  return settings;
 }
 
-std::vector<LoraTarget> lora_targets(const LoraSettings& lora, const Model& model) {
-  const std::vector<std::string>& wanted =
-      lora.targets.empty() ? model.architecture.default_lora_targets : lora.targets;
-  const auto names = [](const std::string& end, const std::string& module) {
-    return module == end || module.ends_with("." + end);
-  };
-  for (const std::string& end : wanted) {
-    if (std::ranges::none_of(model.linear_modules, std::bind_front(names, end))) {
-      throw InputError(cat("lora.targets has ", end, ", which ends the name of no linear module; ",
-                           "one is ", model.linear_modules.front()));
-    }
-  }
-  std::vector<LoraTarget> targets;
-  for (const std::string& module : model.linear_modules) {
-    if (std::ranges::any_of(wanted, [&](const std::string& end) { return names(end, module); }))
-      targets.push_back({module, lora.rank, lora.alpha / static_cast<float>(lora.rank)});
-  }
-  return targets;
+Machine take_device(const TrainerSettings& settings) {
+  if (settings.target.device == Device::Cpu) return {};
+  // Loading it is what gives ATen its CUDA kernels.
+  require(dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) != nullptr && has_gpu(),
+          "target.device is Cuda, but torch finds no GPU; set it to Cpu");
+  prepare_gpu();
+  const bool has_bf16 = compute_capability() >= 80;
+  require(settings.compute_dtype != DType::BF16 || has_bf16,
+          "compute_dtype is BF16, which this GPU lacks; use F16 or F32");
+  gpu::release_cache();  // which may hold an earlier Trainer's arena
+  const gpu::Usage usage = gpu::usage();
+  return {.gpus_have_bf16 = has_bf16,
+          .gpus = 1,
+          .gpu_name = "GPU",
+          .gpu_free_bytes = usage.total - usage.used};
 }
 
-ModelSettings model_settings(const TrainerSettings& settings) {
-  ModelSettings model{.config = read_config(settings.model_folder)};
-  if (settings.lora) {
-    model.lora = lora_targets(*settings.lora, build_model(model));
-    model.lora_dropout = settings.lora->dropout;
-  }
-  return model;
+std::shared_ptr<Pretrained> open_model(const TrainerSettings& settings) {
+  ModelFiles files = ModelFiles::of_folder(settings.model_folder);
+  if (settings.random_weights) files.weights = [](bool) { return std::vector<std::string>{}; };
+  Method method{.use_peft = settings.lora.has_value(),
+                .load_in_4bit = settings.quantisation != Quantisation::None,
+                .nested_quant = settings.quantisation == Quantisation::NestedNf4};
+  const LoraSettings lora = settings.lora.value_or(LoraSettings{});  // which a remedy may try
+  method.lora.settings = {{"lora_r", lora.rank},          {"lora_alpha", lora.alpha},
+                          {"lora_dropout", lora.dropout}, {"lora_target_modules", lora.targets},
+                          {"use_rslora", false},          {"lora_bias", "none"}};
+  return std::make_shared<Pretrained>(std::move(files), std::nullopt, std::move(method));
 }
 
-RowFile row_file(const char* name, std::span<const TokenRow> rows, int64_t vocabulary) {
-  const int descriptor = memfd_create(name, MFD_CLOEXEC);
-  const std::string path = cat("/proc/self/fd/", descriptor);
-  const File file = File::update(path);
-  close(descriptor);
-  int64_t offset = 0;
-  const auto append = [&](std::span<const std::int32_t> words) {
-    file.write(offset, words.data(), static_cast<int64_t>(words.size_bytes()));
-    offset += static_cast<int64_t>(words.size_bytes());
-  };
+Rows rows_of(const std::string& split, std::span<const TokenRow> rows, int64_t vocabulary) {
+  if (rows.empty()) return {};
+  const File file = File::in_memory();
   const auto outside = [&](std::int32_t id) { return id < 0 || id >= vocabulary; };
   for (const TokenRow& row : rows) {
     const std::vector<std::int32_t>& labels = row.labels.empty() ? row.ids : row.labels;
     const auto refuse = [&](const std::string& problem) {
-      throw InputError(cat(name, "[", &row - rows.data(), "] ", problem));
+      throw InputError(cat(split, "_rows[", &row - rows.data(), "] ", problem));
     };
     if (row.ids.empty()) refuse("has no ids");
     if (labels.size() != row.ids.size()) refuse("needs a label for each id, or none at all");
     if (std::ranges::any_of(row.ids, outside) ||
         std::ranges::any_of(labels, [&](std::int32_t id) { return id != kNoLabel && outside(id); }))
       refuse(cat("has a token outside the model's vocabulary of ", vocabulary));
-    append(std::array{static_cast<std::int32_t>(row.ids.size())});
-    append(row.ids);
-    append(labels);
+    append_row(file, row.ids, labels);
   }
-  return {cat("/proc/self/fd/", file.descriptor()), vocabulary};
+  return {std::make_shared<RowFile>(file.path(), vocabulary),
+          {{cat("the ", split, " data"),
+            cat(rows.size(), " rows, hash ", hex(checksum(file, 0, file.size())))}}};
+}
+
+Lengths lengths_of(const RowFile& train, const RowFile* eval) {
+  double tokens = 0;
+  double supervised = 0;
+  for (int64_t row = 0; row < train.size(); ++row) {
+    tokens += static_cast<double>(train.length(row));
+    supervised += static_cast<double>(train.supervised(row));
+  }
+  return {std::max(train.longest(), eval == nullptr ? 0 : eval->longest()),
+          tokens / static_cast<double>(train.size()), supervised / tokens};
+}
+
+JobRequest request_of(const TrainerSettings& settings) {
+  JobRequest job{.target = settings.target,
+                 .asks_for_aten = settings.target.kernels == Kernels::Aten,
+                 .compute_dtype = settings.compute_dtype,
+                 .adam = settings.adam,
+                 .layout = {.optimizer = settings.offload_optimizer,
+                            .parameters = settings.offload_parameters},
+                 .rows_per_step = settings.run.batch_size,
+                 .eval_rows = settings.run.eval_batch_size,
+                 .bin_tokens = settings.run.bin_tokens,
+                 .host_memory = settings.host_bytes,
+                 .device_arena = settings.device_bytes,
+                 .machine = take_device(settings)};
+  if (!settings.offload_folder.empty()) job.nvme_path = settings.offload_folder;
+  return job;
+}
+
+/// By the names that the commands know them by.
+Json settings_record(const TrainerSettings& settings) {
+  const RunSettings& run = settings.run;
+  return {{"model_name_or_path", std::filesystem::absolute(settings.model_folder)},
+          {"output_dir", settings.output_dir},
+          {"use_peft", settings.lora.has_value()},
+          {"seed", run.seed},
+          {"total_train_batch_size", run.batch_size},
+          {"num_train_epochs", run.epochs},
+          {"max_steps", run.max_steps > 0 ? run.max_steps : -1},
+          {"learning_rate", run.learning_rate},
+          {"warmup_steps", run.warmup},
+          {"max_grad_norm", run.max_grad_norm},
+          {"weight_decay", settings.adam.weight_decay},
+          {"adam_beta1", settings.adam.beta1},
+          {"adam_beta2", settings.adam.beta2},
+          {"adam_epsilon", settings.adam.epsilon}};
+}
+
+RunInputs inputs_of(const TrainerSettings& settings, std::span<const TokenRow> train,
+                    std::span<const TokenRow> eval) {
+  require(!train.empty(), "train_rows is empty");
+  const RunSettings& run = settings.run;
+  require(!eval.empty() || !(recurs(run.evaluate) || run.eval_on_start || run.keep_best),
+          "run asks for evaluations, but eval_rows is empty");
+  RunInputs inputs{.model = open_model(settings), .job = request_of(settings), .settings = run};
+  inputs.job.machine.measures_rates = false;  // with no cache, each start might choose otherwise
+  inputs.save.shard_bytes = INT64_MAX;
+  inputs.train = rows_of("train", train, inputs.model->vocabulary());
+  inputs.eval = rows_of("eval", eval, inputs.model->vocabulary());
+  inputs.lengths = lengths_of(*inputs.train.file, inputs.eval.file.get());
+  require(run.bin_tokens == 0 || run.bin_tokens >= inputs.lengths.longest,
+          "run.bin_tokens must be 0, or hold the longest row");
+  inputs.settings_record = std::bind_front(merged, settings_record(settings));
+  return inputs;
+}
+
+std::optional<OutputSettings> output_of(const TrainerSettings& settings) {
+  if (settings.output_dir.empty()) return {};
+  return OutputSettings{.folder = settings.output_dir,
+                        .resume = settings.resume,
+                        .checkpoint_limit = settings.save_total_limit};
 }
 
 }  // namespace
 
 struct Trainer::State {
-  State(TrainerSettings given, std::span<const TokenRow> train, std::span<const TokenRow> eval)
-      : settings(checked(std::move(given))),
-        model(model_settings(settings)),
-        weights(model,
-                settings.random_weights ? std::vector<std::string>{}
-                                        : weight_files(settings.model_folder),
-                {}),
-        vocabulary(build_model(model).architecture.vocabulary),
-        train_rows(row_file("train_rows", train, vocabulary)),
-        eval_rows(row_file("eval_rows", eval, vocabulary)),
-        job(plan()),
-        sampler(train_rows, settings.run) {}
+  State(const TrainerSettings& settings, bool evaluates)
+      : run(output_of(settings)), has_eval_rows(evaluates) {}
 
-  Job plan() {
-    require(train_rows.size() > 0, "train_rows is empty");
-    model.untie_head = weights.base().unties_head();
-    const int64_t longest = std::max(train_rows.longest(), eval_rows.longest());
-    require(settings.run.bin_tokens == 0 || settings.run.bin_tokens >= longest,
-            "run.bin_tokens must be 0, or hold the longest row");
-    Job fitted = fit_job(
-        {.model = model,
-         .target = settings.target,
-         .adam = settings.adam,
-         .compute_dtype = settings.compute_dtype,
-         .source_dtype = weights.base().matrix_dtype(),
-         .longest_row = longest,
-         .step_tokens = settings.run.batch_size * std::max(longest, settings.run.bin_tokens)},
-        {.device_bytes = settings.device_bytes});
-    if (settings.device_bytes && fitted.plan.device_bytes() > *settings.device_bytes) {
-      throw OutOfMemory(cat("the job needs at least ", fitted.plan.device_bytes(),
-                            " bytes, but device_bytes is ", *settings.device_bytes));
-    }
-    return fitted;
-  }
-
-  Session& loaded() {
-    if (!session) warm_up(settings.target);
-    return session ? *session : session.emplace(job, weights, settings.run);
-  }
-
-  void save_model(const std::string& folder) {
-    if (settings.lora) {
-      loaded().save_model(folder, {.stem = "adapter_model"});
-      write_adapter_config(folder, settings, model);
-    } else {
-      loaded().save_model(
-          folder, {.stem = "model", .dtype = job.settings.source_dtype, .seed = settings.run.seed});
-      write_config(folder, model, job.settings.source_dtype);
-    }
-  }
-
-  TrainerSettings settings;
-  ModelSettings model;
-  WeightSource weights;
-  int64_t vocabulary;
-  RowFile train_rows;
-  RowFile eval_rows;
-  Job job;
-  Sampler sampler;
-  std::optional<Session> session;
+  Run run;
+  bool has_eval_rows;
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature
 Trainer::Trainer(TrainerSettings settings, std::span<const TokenRow> train_rows,
-                 std::span<const TokenRow> eval_rows)
-    : state_(translated(
-          [&] { return std::make_unique<State>(std::move(settings), train_rows, eval_rows); })) {}
+                 std::span<const TokenRow> eval_rows) {
+  check(settings);
+  as_engines_errors([&] {
+    state_ = std::make_unique<State>(settings, !eval_rows.empty());
+    state_->run.prepare(inputs_of(settings, train_rows, eval_rows));
+  });
+}
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
-std::int64_t Trainer::device_bytes() const { return state_->job.plan.device_bytes(); }
+std::int64_t Trainer::device_bytes() const { return state_->run.plan().choice().needs.device; }
 
 void Trainer::train(const std::function<bool(const TrainedStep&)>& on_step) {
-  bool go_on = true;
-  const Events events{.on_step =
-                          [&](const StepReport& report) {
-                            go_on =
-                                !on_step || on_step({report.step, report.total_steps, report.loss,
-                                                     report.grad_norm, report.learning_rate});
-                          },
-                      .on_log = [](const StepReport&) {},
-                      .on_save = [](int64_t) {},
-                      .should_stop = [&] { return !go_on; }};
-  translated([&] { trimtab::train(state_->loaded(), state_->sampler, nullptr, events); });
+  std::optional<std::string> pause;
+  Listener listener;
+  listener.on_step = [&](const StepReport& report, const Json& /*metrics*/) {
+    if (on_step && !on_step({report.step, report.total_steps, report.loss, report.grad_norm,
+                             report.learning_rate}))
+      pause = "paused";
+    if (report.step == report.total_steps) pause.reset();  // or the result would not be saved
+  };
+  listener.stop_reason = [&] { return pause; };
+  as_engines_errors([&] {
+    state_->run.load();
+    const std::optional<std::string> why = state_->run.train(listener);
+    if (why && !pause) throw Error(*why);
+  });
 }
 
 double Trainer::evaluate() {
-  require(state_->eval_rows.size() > 0, "evaluate needs eval_rows; give them to the constructor");
-  const auto go_on = [](int64_t) { return true; };
-  return translated([&] { return trimtab::evaluate(state_->loaded(), state_->eval_rows, go_on); })
-      .value_or(0);
+  require(state_->has_eval_rows, "evaluate needs eval_rows; give them to the constructor");
+  double loss = 0;
+  as_engines_errors([&] {
+    state_->run.load();
+    loss = field(state_->run.evaluate([](int64_t, int64_t) {}), "eval_loss");
+  });
+  return loss;
 }
 
 void Trainer::save_model(const std::string& folder) {
@@ -250,7 +227,10 @@ void Trainer::save_model(const std::string& folder) {
   if (failure) throw InputError(cat("cannot create ", folder, ": ", failure.message()));
   if (!std::filesystem::is_empty(folder, failure))
     throw InputError(cat(folder, " is not empty; save into a new folder"));
-  translated([&] { state_->save_model(folder); });
+  as_engines_errors([&] {
+    state_->run.load();
+    save_result(folder, 0, [&](const Path& partial) { state_->run.save_model(partial); });
+  });
 }
 
 }  // namespace trimtab

@@ -1,35 +1,46 @@
+// The ranks, the devices and their checks.
+
 #include "bindings/bindings.h"
-#include "kernels/check/check.h"
-#include "runtime/gpu_memory.h"
+#include "fit/free_memory.h"
+#include "run/gpu_kernels.h"
+#include "run/rehearsal.h"
 #include "runtime/memory_meter.h"
+#include "train/team.h"
 
 namespace trimtab {
 
-namespace nb = nanobind;
-
 void bind_machine(nb::module_& module) {
+  nb::class_<Communicator>(module, "Communicator")
+      .def(nb::init<const std::string&, Device, double, bool>())
+      .def("check", &Communicator::check, kUnlocked);
+
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<int, int, int, int>())
+      .def_rw("gather", &Team::gather)
+      .def_rw(
+          "subgroup", &Team::subgroup,
+          nb::for_getter(nb::sig("def subgroup(self, /) -> collections.abc.Callable[[int, int], "
+                                 "Communicator | None]")),
+          nb::for_setter(nb::sig("def subgroup(self, arg: collections.abc.Callable[[int, int], "
+                                 "Communicator | None], /) -> None")))
+      .def("require_same", &Team::require_same, kUnlocked);
+
   module.def("warm_up", warm_up, kUnlocked);
-  module.def("resident_bytes", [] { return resident_memory().now; });
-  module.def("peak_resident_bytes", [] { return resident_memory().peak; });
+  module.def("free_memory", free_memory);
 
-  nb::class_<gpu::Usage>(module, "CardUsage")
-      .def_ro("total", &gpu::Usage::total)
-      .def_ro("used", &gpu::Usage::used);
-  module.def("card_usage", gpu::usage);
-
-  nb::class_<KernelCheck>(module, "KernelCheck")
-      .def_prop_ro("name", [](const KernelCheck& check) { return check.name; })
-      .def_prop_ro("passed", &KernelCheck::passed)
-      .def_ro("error", &KernelCheck::error)
-      .def_ro("tolerance", &KernelCheck::tolerance)
-      .def_ro("problem", &KernelCheck::problem);
   module.def("has_cuda_kernels", has_cuda_kernels);
+  module.attr("NO_FUSED_KERNELS") = kNoFusedKernels;
   module.def(
-      "check_kernels",
-      [](const Target& target, DType dtype, bool thorough) {
-        return check_kernels(kernels_for(target), target, dtype, thorough);
+      "kernel_problems",
+      [](const Target& target, DType dtype) {
+        std::vector<std::string> problems;
+        for (const KernelCheck& check : check_kernels(kernels_for(target), target, dtype, true)) {
+          if (!check.passed()) problems.push_back(std::string(check.name) + ": " + verdict(check));
+        }
+        return problems;
       },
       kUnlocked);
+  module.def("rehearse", rehearse, kUnlocked);
 }
 
 }  // namespace trimtab

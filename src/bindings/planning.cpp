@@ -1,90 +1,61 @@
+#include "fit/planning.h"
+
 #include "bindings/bindings.h"
-#include "compile/traffic.h"
+#include "fit/record.h"
 #include "program/printer.h"
 
 namespace trimtab {
-namespace {
-
-namespace nb = nanobind;
-
-int64_t count_parameters(const Model& model, bool only_trainable) {
-  int64_t count = 0;
-  for (const Parameter* tensor : model.tensors()) {
-    if (tensor->trainable || !only_trainable)
-      count += tensor->shape.front() * (tensor->is_matrix() ? tensor->shape.back() : 1);
-  }
-  return count;
-}
-
-std::map<std::string_view, int64_t> purposes(const Job& job, Phase phase) {
-  std::map<std::string_view, int64_t> bytes;
-  for (std::size_t i = 0; i < kPurposes; ++i) {
-    bytes[name_of(static_cast<Purpose>(i))] = job.plan.phases[index_of(phase)].purpose_bytes[i];
-  }
-  return bytes;
-}
-
-}  // namespace
 
 void bind_planning(nb::module_& module) {
-  nb::enum_<Phase>(module, "Phase")
-      .value("load", Phase::Load)
-      .value("train", Phase::Train)
-      .value("eval", Phase::Eval)
-      .value("save", Phase::Save);
+  nb::class_<LayoutSettings>(module, "LayoutSettings").def_static("of", LayoutSettings::of);
+  nb::class_<GpuPreset>(module, "GpuPreset")
+      .def(nb::init<std::string, double, double, double, double, double, double>());
+  nb::class_<Lengths>(module, "Lengths").def(nb::init<int64_t, double, double>());
 
-  nb::enum_<Arena>(module, "Arena")
-      .value("host", Arena::Host)
-      .value("shared_host", Arena::SharedHost)
-      .value("disk", Arena::Disk)
-      .value("shared_disk", Arena::SharedDisk);
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<>())
+      .def_rw("preset", &Machine::preset)
+      .def_rw("preset_is_named", &Machine::preset_is_named)
+      .def_rw("gpus_have_bf16", &Machine::gpus_have_bf16)
+      .def_rw("gpus", &Machine::gpus)
+      .def_rw("gpu_name", &Machine::gpu_name)
+      .def_rw("gpu_free_bytes", &Machine::gpu_free_bytes)
+      .def_rw("network_speed", &Machine::network_speed)
+      .def_rw("disk_speed", &Machine::disk_speed)
+      .def_rw("cache", &Machine::cache);
 
-  nb::class_<Model>(module, "Model")
-      .def(nb::new_([](const ModelSettings& settings) { return build_model(settings); }))
-      .def_prop_ro("family", [](const Model& model) { return model.architecture.family; })
-      .def_prop_ro("vocabulary", [](const Model& model) { return model.architecture.vocabulary; })
-      .def_prop_ro("layers", [](const Model& model) { return model.architecture.layers; })
-      .def_prop_ro("heads", [](const Model& model) { return model.architecture.heads; })
-      .def_prop_ro("kv_heads", [](const Model& model) { return model.architecture.kv_heads; })
-      .def("divides_among",
-           [](const Model& model, int ranks) { return model.architecture.divides_among(ranks); })
-      .def("kv_copies",
-           [](const Model& model, int ranks) { return model.architecture.kv_copies(ranks); })
-      .def_prop_ro("dtype", [](const Model& model) { return model.architecture.dtype; })
-      .def_prop_ro("default_lora_targets",
-                   [](const Model& model) { return model.architecture.default_lora_targets; })
-      .def_prop_ro("embedding_module",
-                   [](const Model& model) { return model.architecture.names.embedding; })
-      .def_prop_ro("tied_head", [](const Model& model) { return model.architecture.tied_head; })
-      .def_prop_ro("transposed", [](const Model& model) { return model.architecture.transposed; })
-      .def_ro("quantisation", &Model::quantisation)
-      .def_ro("modules", &Model::modules)
-      .def_ro("linear_modules", &Model::linear_modules)
-      .def_prop_ro("parameters", [](const Model& model) { return count_parameters(model, false); })
-      .def_prop_ro("trainable_parameters",
-                   [](const Model& model) { return count_parameters(model, true); });
+  nb::class_<JobRequest>(module, "JobRequest")
+      .def(nb::init<>())
+      .def_rw("target", &JobRequest::target)
+      .def_rw("asks_for_aten", &JobRequest::asks_for_aten)
+      .def_rw("simulates_gpu", &JobRequest::simulates_gpu)
+      .def_rw("compute_dtype", &JobRequest::compute_dtype)
+      .def_rw("adam", &JobRequest::adam)
+      .def_rw("nodes", &JobRequest::nodes)
+      .def_rw("ranks_per_node", &JobRequest::ranks_per_node)
+      .def_rw("layout", &JobRequest::layout)
+      .def_rw("rows_per_step", &JobRequest::rows_per_step)
+      .def_rw("eval_rows", &JobRequest::eval_rows)
+      .def_rw("bin_tokens", &JobRequest::bin_tokens)
+      .def_rw("device_memory", &JobRequest::device_memory)
+      .def_rw("host_memory", &JobRequest::host_memory)
+      .def_rw("nvme_path", &JobRequest::nvme_path)
+      .def_rw("machine", &JobRequest::machine)
+      .def_rw("advice_note", &JobRequest::advice_note)
+      .def("require_offload_folder", require_offload_folder);
 
-  nb::class_<Traffic>(module, "Traffic")
-      .def_ro("data", &Traffic::data)
-      .def_ro("tensor", &Traffic::tensor);
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("peak_bytes", &Plan::peak_bytes)
+      .def_prop_ro("candidate_totals", candidate_totals)
+      .def("record", record_of)
+      .def("program_text", [](const Plan& plan) { return to_text(plan.job().program); })
+      .def("require_fit", require_fit);
 
-  nb::class_<Job>(module, "Job")
-      .def_ro("model", &Job::model)
-      .def_prop_ro("micro_batch_tokens",
-                   [](const Job& job) { return job.choices.micro_batch_tokens; })
-      .def_prop_ro("recomputed_layers",
-                   [](const Job& job) { return job.choices.recomputed_layers; })
-      .def_prop_ro("device_bytes", [](const Job& job) { return job.plan.device_bytes(); })
-      .def_prop_ro("vocabulary_slices",
-                   [](const Job& job) { return job.model.embedding.slices.size(); })
-      .def("arena_bytes", [](const Job& job, Arena arena) { return job.plan.arena_bytes(arena); })
-      .def("phase_bytes",
-           [](const Job& job, Phase phase) {
-             return job.plan.phases[index_of(phase)].device_bytes();
-           })
-      .def("purposes", purposes)
-      .def_prop_ro("traffic", traffic_of)
-      .def("program_text", [](const Job& job) { return to_text(job.program); });
+  module.def(
+      "plan_on_paper",
+      [](const JobRequest& request, Pretrained& model, const Lengths& lengths,
+         const Console& console) { return make_plan(request, model, lengths, {}, console); },
+      kUnlocked);
 }
 
 }  // namespace trimtab

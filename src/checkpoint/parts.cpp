@@ -9,7 +9,7 @@ namespace trimtab {
 namespace {
 
 /// What the operand's `size` elements hold of the rank's box of a parameter.
-Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int64_t size) {
+Slab slab_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int64_t size) {
   if (parameter.packed) {
     const int64_t first = std::clamp<int64_t>(-box_offset, 0, parameter.size());
     const Range words{first, std::clamp<int64_t>(size - box_offset, 0, parameter.size()) - first};
@@ -34,7 +34,7 @@ Run run_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int
 
 }  // namespace
 
-std::vector<Run> runs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank) {
+std::vector<Slab> slabs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank) {
   const auto& attrs = op.attrs_as<TransferAttrs>();
   const int data_index = mesh.index(Axis::Data, rank);
   const int tensor_index = mesh.index(Axis::Tensor, rank);
@@ -44,16 +44,16 @@ std::vector<Run> runs_of(const Op& op, const Model& model, const DeviceMesh& mes
 
   const int64_t size = op.operands.front().cols;
   const int64_t begin = data_index % attrs.parts * attrs.part_size + attrs.first;
-  std::vector<Run> runs;
+  std::vector<Slab> slabs;
   int64_t start = 0;  // of the parameter in its group
   for (const ParameterId id : attrs.parameters) {
-    const Run run = run_of(model.parameter(id), tensor_index, start - begin, size);
-    if (run.range.count > 0) runs.push_back(run);
+    const Slab slab = slab_of(model.parameter(id), tensor_index, start - begin, size);
+    if (slab.range.count > 0) slabs.push_back(slab);
     start += model.parameter(id).size();
   }
   if (start > attrs.parts * attrs.part_size)
     throw InvalidProgram("a group's parts do not hold its parameters");
-  return runs;
+  return slabs;
 }
 
 }  // namespace trimtab

@@ -11,18 +11,18 @@
 namespace trimtab {
 
 /// A range of one tensor that a rank holds, or of the words that its box is packed into.
-struct Run {
+struct Slab {
   const Parameter* parameter;
   Range range;
   /// The same elements in the rank's box of the tensor, whose rows may end in padding.
   Range in_box;
   int64_t box_offset;  ///< Where that box starts in the operand, perhaps before its start.
 
-  /// Calls `body` with each run of at most `limit` elements that this one is made of.
+  /// Calls `body` with each slab of at most `limit` elements that this one is made of.
   template <class Body>
   void for_pieces(int64_t limit, const Body& body) const {
     for (int64_t done = 0; done < range.count; done += limit) {
-      Run piece = *this;
+      Slab piece = *this;
       piece.range.first += done;
       piece.in_box.first += done;
       piece.range.count = piece.in_box.count = std::min(limit, range.count - done);
@@ -33,6 +33,6 @@ struct Run {
 
 /// In order, and without any padding. Of ranks that hold the same part, only the first has any to
 /// store.
-std::vector<Run> runs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank);
+std::vector<Slab> slabs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank);
 
 }  // namespace trimtab

@@ -2,10 +2,10 @@
 
 namespace trimtab {
 
-void Stager::put(const Run& run, const Matrix& values) {
-  const int64_t room = run.parameter->cols.size;
-  run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
-    zero_up_to(run.box_offset + first);
+void Stager::put(const Slab& slab, const Matrix& values) {
+  const int64_t room = slab.parameter->cols.size;
+  slab.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
+    zero_up_to(slab.box_offset + first);
     const Matrix in = values.block(0, 1, done, count);
     const Matrix out = operand_.block(0, 1, filled_, count);
     if (in.dtype == DType::I32) {
@@ -26,11 +26,11 @@ void Stager::zero_up_to(int64_t end) {
   filled_ = end;
 }
 
-Matrix Stager::take(const Run& run) const {
-  const Matrix values = staging_.matrix(1, run.range.count);
-  const int64_t room = run.parameter->cols.size;
-  run.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
-    kernels_.convert(operand_.block(0, 1, run.box_offset + first, count),
+Matrix Stager::take(const Slab& slab) const {
+  const Matrix values = staging_.matrix(1, slab.range.count);
+  const int64_t room = slab.parameter->cols.size;
+  slab.in_box.for_stretches(room, [&](int64_t first, int64_t done, int64_t count) {
+    kernels_.convert(operand_.block(0, 1, slab.box_offset + first, count),
                      values.block(0, 1, done, count));
   });
   return values;

@@ -12,10 +12,10 @@ class Stager {
       : operand_(operand), staging_(staging), kernels_(kernels) {}
 
   /// Takes the runs in order, and sets the padding between them to zero.
-  void put(const Run& run, const Matrix& values);
+  void put(const Slab& slab, const Matrix& values);
   void zero_the_rest();
 
-  [[nodiscard]] Matrix take(const Run& run) const;
+  [[nodiscard]] Matrix take(const Slab& slab) const;
 
  private:
   void zero_up_to(int64_t end);

@@ -30,7 +30,7 @@ class Compiler {
  public:
   explicit Compiler(Job& job)
       : job_(job),
-        builder_(job.settings.target, mesh_of(job)),
+        builder_(job.settings.target, mesh_of(job), job.settings.simulates_gpu),
         store_(builder_, job.model, job.settings, job.optimizer->slots()),
         state_(builder_, store_, *job.optimizer),
         weights_(builder_, job.model, store_, job.settings.compute_dtype) {}

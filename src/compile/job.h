@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "compile/job_settings.h"
 #include "compile/optimizer.h"
 #include "memory/plan.h"
 #include "model/model.h"

@@ -34,13 +34,6 @@ class Optimizer {
   [[nodiscard]] virtual std::vector<Slot> slots() const = 0;
   /// Emits what updates the weights and the slots in place.
   virtual void emit_update(Builder& builder, const UpdateOperands& operands) const = 0;
-
-  /// The bytes of its slots for each trained element. A checkpoint widens every slot to fp32.
-  [[nodiscard]] int64_t state_bytes() const {
-    int64_t bytes = 0;
-    for (const Slot& slot : slots()) bytes += size_of(slot.dtype);
-    return bytes;
-  }
 };
 
 std::unique_ptr<Optimizer> adamw(const AdamSettings& settings);

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "compile/job_settings.h"
 #include "compile/optimizer.h"
 #include "model/model.h"
 #include "parallel/layout.h"

@@ -34,7 +34,7 @@ std::vector<Op> copies(Builder& builder, const View& from, const View& to, Strea
   };
   const Program& program = builder.program();
   const auto media = std::minmax({program.medium(from), program.medium(to)});
-  if (program.target.host_reaches_device() || media != std::pair(Arena::Device, Arena::Disk))
+  if (program.host_reaches_device() || media != std::pair(Arena::Device, Arena::Disk))
     return {hop(from, to)};
   const View between = buffer_like(builder, from, Arena::Host);
   return {hop(from, between), hop(between, to)};

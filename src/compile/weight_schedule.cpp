@@ -107,7 +107,7 @@ void WeightSchedule::send_home(const View& whole, const ParameterGroup& group) {
   reduce_scatter(builder_, whole);
   const View own = whole.share(gradient.home.parts);
   // Beside a GPU, the host's sums keep off the stream that brings the weights.
-  const bool on_gpu = !builder_.program().target.host_reaches_device();
+  const bool on_gpu = !builder_.program().host_reaches_device();
   const Stream stream = on_gpu ? Stream::Communication : stream_for(gradient);
   if (gradient.home.arena == Arena::Device) {
     builder_.emit<ops::Add>({.in = own, .total = gradient.buffer}, {}, {.stream = stream});

@@ -1,10 +1,12 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 #include <utility>
 
@@ -15,6 +17,8 @@ namespace trimtab {
 namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
+
+std::string path_of(int descriptor) { return cat("/proc/", getpid(), "/fd/", descriptor); }
 
 }  // namespace
 
@@ -43,6 +47,20 @@ File File::update(const std::string& path) {
   const int descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0) throw Error(cat("cannot open ", path, ": ", last_error()));
   return {path, descriptor};
+}
+
+File File::in_memory() {
+  const int descriptor = memfd_create("trimtab", MFD_CLOEXEC);
+  if (descriptor < 0) throw Error(cat("cannot create a file in memory: ", last_error()));
+  return {path_of(descriptor), descriptor};
+}
+
+File File::unnamed(const std::string& folder) {
+  std::string name = folder + "/.trimtab-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) throw Error(cat("cannot create a file in ", folder, ": ", last_error()));
+  ::unlink(name.c_str());
+  return {path_of(descriptor), descriptor};
 }
 
 void File::fail(const char* action) const {

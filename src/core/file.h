@@ -15,6 +15,10 @@ class File {
   /// Opens a file that exists, for reading and writing.
   static File update(const std::string& path);
 
+  /// Empty files without a name. While one is open, other processes reach it by its `path`.
+  static File in_memory();
+  static File unnamed(const std::string& folder);
+
   File(File&& other) noexcept;
   File(const File&) = delete;
   File& operator=(File&&) = delete;

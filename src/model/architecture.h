@@ -6,6 +6,7 @@
 
 #include "core/dtype.h"
 #include "model/mixer.h"
+#include "model/settings.h"
 
 namespace trimtab {
 

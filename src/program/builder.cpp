@@ -114,7 +114,8 @@ void add_releases(const Program& program, Segment& segment) {
 
 }  // namespace
 
-Builder::Builder(const Target& target, const DeviceMesh& mesh) : program_{target, mesh} {}
+Builder::Builder(const Target& target, const DeviceMesh& mesh, bool simulates_gpu)
+    : program_{target, mesh, simulates_gpu} {}
 
 View Builder::add_buffer(Buffer buffer) {
   program_.buffers.push_back(std::move(buffer));

@@ -11,7 +11,7 @@ namespace trimtab {
 /// Collects buffers and ops, and turns them into a Program.
 class Builder {
  public:
-  explicit Builder(const Target& target, const DeviceMesh& mesh = {});
+  explicit Builder(const Target& target, const DeviceMesh& mesh = {}, bool simulates_gpu = false);
 
   /// The buffers so far; the ops come with `finish`.
   [[nodiscard]] const Program& program() const { return program_; }

@@ -81,6 +81,8 @@ struct Segment {
 struct Program {
   Target target;
   DeviceMesh mesh;
+  /// Treats a CPU's device arena as a GPU's, which only copies reach: a rehearsal of its program.
+  bool simulates_gpu = false;
   std::vector<Buffer> buffers;
   std::vector<Segment> segments;
 
@@ -89,10 +91,14 @@ struct Program {
     return medium_of(buffer(view.buffer).arena);
   }
 
+  [[nodiscard]] bool host_reaches_device() const {
+    return target.device == Device::Cpu && !simulates_gpu;
+  }
+
   /// Where files are read to and written from, and the training loop's numbers lie. On a CPU that
   /// is the device arena, whose space for activations they then share.
   [[nodiscard]] Arena io_arena() const {
-    return target.host_reaches_device() ? Arena::Device : Arena::Host;
+    return host_reaches_device() ? Arena::Device : Arena::Host;
   }
 
   /// Whether it is the host that does an op's work, whatever the device is.

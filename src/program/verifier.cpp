@@ -132,7 +132,7 @@ class Verifier {
       if (medium == Arena::Disk &&
           (runner != Runner::Arenas || (like_first && &use != uses.data())))
         reject(use.view.buffer, "is on disk, where only a copy from or to memory can reach it");
-      if (!program_.target.host_reaches_device() && medium == Arena::Device &&
+      if (!program_.host_reaches_device() && medium == Arena::Device &&
           (runner == Runner::Host || std::ranges::any_of(uses, on_disk)))
         reject(use.view.buffer, "is on the device, where the host cannot read or write it");
       if (runner == Runner::Kernel && !like_first)

@@ -161,7 +161,7 @@ void Executor::compute(Call call) const {
   if (index % op.copies != 0) return;
   // Beside a GPU the cores are idle, but for the one that drives it. On a CPU they are compute's.
   std::optional<Threads> threads;
-  if (op.stream != Stream::Compute && !program_.target.host_reaches_device())
+  if (op.stream != Stream::Compute && !program_.host_reaches_device())
     threads.emplace(std::max(1, program_.target.threads - 1));
   if (op.cut != 0) call.cut = Cut::of(op.cut, program_.mesh.size(Axis::Tensor), index);
   (program_.runs_on_host(op) ? host_kernels_ : kernels_).run(call);

@@ -3,10 +3,19 @@
 // Whether a run's weights are still sound. A step's loss judges the weights before its update.
 
 #include <cmath>
+#include <string>
 
 #include "checkpoint/progress.h"
+#include "trimtab/error.h"
 
 namespace trimtab {
+
+/// Training has made the loss or the gradient infinite. The message ends in advice to lower the
+/// rate.
+class Diverged : public Error {
+ public:
+  explicit Diverged(const std::string& problem) : Error(problem + "try a lower learning_rate") {}
+};
 
 /// A run that diverges often has huge but finite losses first, or that of equal logits for all
 /// words once its norms overflow. A sound step that is taken for a bad one only keeps a checkpoint

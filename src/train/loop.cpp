@@ -32,17 +32,18 @@ class Loop {
         events_(events),
         settings_(session.settings()),
         progress_(session.progress()),
+        first_step_(progress_.step),
         total_(total_steps(sampler, settings_)) {}
 
   bool run() {
     if (progress_.step == 0) progress_.evaluation_pending = settings_.eval_on_start;
     conclude_step(/*save=*/false);
-    while (!stopping_ && progress_.step < total_) {
+    while (!stopping_ && !finishing_ && progress_.step < total_) {
       take_step();
       progress_.evaluation_pending = due(settings_.evaluate) || progress_.step == total_;
       conclude_step(due(settings_.save));
     }
-    return !stopping_;
+    return finishing_ || !stopping_;
   }
 
  private:
@@ -90,15 +91,48 @@ class Loop {
       if (const std::optional<double> loss = evaluate(session_, *eval_rows_, go_on))
         save |= record(*loss);
     }
-    if (!(stops() || save) || progress_.step == 0) return;
+    if (events_.requests && !progress_.evaluation_pending) follow_requests(save);
+    const bool ends_with_one =
+        finishing_ ? period_of(settings_.save, sampler_, total_) > 0 : stops();
+    if (!(ends_with_one || save) || progress_.step == 0) return;
     events_.on_save(progress_.step);
     stops();
+  }
+
+  void follow_requests(bool save) {
+    const int64_t step = progress_.step;
+    Requests wanted;
+    const auto ask = [&] {
+      const Requests more = events_.requests();
+      wanted = {more.evaluate, wanted.save || more.save, wanted.finish || more.finish, more.stop};
+    };
+    const auto carry_out = [&] {
+      ask();
+      if (wanted.evaluate && !wanted.stop && evaluated_step_ != step && eval_rows_ != nullptr) {
+        evaluated_step_ = step;
+        const auto loss = evaluate(session_, *eval_rows_, [](int64_t) { return true; });
+        events_.on_evaluated(step, loss.value_or(0), /*scheduled=*/false);
+        ask();
+      }
+      if (step > first_step_ && (save || wanted.save)) {
+        events_.on_save(step);
+        ask();
+      }
+    };
+    carry_out();
+    if (step > first_step_ && step % sampler_.steps_per_epoch() == 0) {
+      events_.after_epoch();
+      carry_out();
+    }
+    finishing_ = wanted.finish && !wanted.stop;
+    if (!wanted.finish && !wanted.stop && step < total_) events_.before_step(step + 1);
   }
 
   /// Returns whether the weights have to be kept, as the best so far.
   bool record(double loss) {
     progress_.evaluation_pending = false;
-    events_.on_evaluated(progress_.step, loss);
+    evaluated_step_ = progress_.step;
+    events_.on_evaluated(progress_.step, loss, /*scheduled=*/true);
     const bool best =
         settings_.keep_best && (progress_.best_step == 0 || loss < progress_.best_loss);
     if (best) std::tie(progress_.best_step, progress_.best_loss) = std::pair(progress_.step, loss);
@@ -111,7 +145,10 @@ class Loop {
   const Events& events_;
   const RunSettings& settings_;
   Progress& progress_;
+  int64_t first_step_;
   int64_t total_;
+  int64_t evaluated_step_ = -1;
+  bool finishing_ = false;
   bool stopping_ = false;
   double unlogged_tokens_ = 0;
   double unlogged_seconds_ = 0;
@@ -132,11 +169,9 @@ std::optional<double> evaluate(Session& session, const RowFile& file,
     for (const int64_t row : rows) supervised += file.supervised(row);
   }
   if (const int64_t step = session.progress().step; !std::isfinite(loss)) {
+    if (step > 0) throw Diverged(cat("the evaluation loss after step ", step, " is not finite; "));
     throw Error(
-        step == 0
-            ? "the evaluation loss is not finite; check the model's weights for NaN and infinity"
-            : cat("the evaluation loss after step ", step,
-                  " is not finite; try a lower learning_rate"));
+        "the evaluation loss is not finite; check the model's weights for NaN and infinity");
   }
   return loss / static_cast<double>(std::max<int64_t>(supervised, 1));
 }
@@ -149,10 +184,8 @@ void judge_last_update(Session& session, Sampler& sampler) {
   for (const int64_t row : rows) supervised += sampler.rows().supervised(row);
   const double loss = session.loss_sum(sampler.rows(), rows) /
                       static_cast<double>(std::max<int64_t>(supervised, 1));
-  if (!std::isfinite(loss)) {
-    throw Error(
-        cat("the loss after step ", progress.step, " is not finite; try a lower learning_rate"));
-  }
+  if (!std::isfinite(loss))
+    throw Diverged(cat("the loss after step ", progress.step, " is not finite; "));
   if (is_usual(loss, session.vocabulary(), progress)) went_well(loss, progress.step, progress);
 }
 

@@ -15,6 +15,14 @@ struct StepReport : StepResult {
   double tokens_per_second = 0;
 };
 
+/// What is wanted of the loop beyond its schedule, by any rank.
+struct Requests {
+  bool evaluate = false;
+  bool save = false;
+  bool finish = false;  ///< The run ends early, and well.
+  bool stop = false;
+};
+
 /// What the loop tells its caller on every rank, always between steps. An exception from one ends
 /// the run.
 struct Events {
@@ -22,12 +30,18 @@ struct Events {
   /// At each logging interval; loss and speed cover the steps since the last call.
   std::function<void(const StepReport&)> on_log;
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating;
-  /// The loss is per supervised token.
-  std::function<void(int64_t step, double loss)> on_evaluated;
-  /// Asks for a checkpoint. Saving the final model is left to the caller.
+  /// The loss is per supervised token. Only a `scheduled` evaluation can be the best.
+  std::function<void(int64_t step, double loss, bool scheduled)> on_evaluated;
+  /// Asks for a checkpoint, perhaps twice. Saving the final model is left to the caller.
   std::function<void(int64_t step)> on_save;
   /// Asked between steps and between evaluation batches. If any rank says so, all save and stop.
   std::function<bool()> should_stop;
+
+  /// If set, it is asked after each of the events above, and has to answer alike on all ranks. Only
+  /// then are the other two called, when all that belongs to the step before is done.
+  std::function<Requests()> requests;
+  std::function<void()> after_epoch;
+  std::function<void(int64_t step)> before_step;
 };
 
 /// The loss per supervised token. Before each batch `go_on` is told the rows done; if it says no,

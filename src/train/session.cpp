@@ -6,6 +6,7 @@
 #include "core/stopwatch.h"
 #include "core/text.h"
 #include "ops/kinds/host.h"
+#include "train/divergence.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -34,22 +35,29 @@ bool meets_along_data_axis(const Segment& segment) {
   });
 }
 
-KernelSet kernels_of(const Job& job, const RunSettings& settings) {
+KernelSet kernels_of(const Job& job, const Checks& checks) {
   KernelSet set = kernels_for(job.settings.target);
-  for (const std::string& op : settings.unfused) set.unfuse(op);
+  for (const std::string& op : checks.unfused) set.unfuse(op);
   return set;
+}
+
+RankResources with_streams(RankResources resources, const Checks& checks) {
+  if (checks.stream_order)
+    resources.make_streams = std::bind_front(adversarial_streams, *checks.stream_order);
+  return resources;
 }
 
 }  // namespace
 
 Session::Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-                 const RankResources& resources, const Checkpoint* resumed)
+                 const RankResources& resources, const Checkpoint* resumed, const Checks& checks)
     : job_(job),
       settings_(settings),
       resources_(resources),
       meter_(job.settings.target.device),
-      executor_(job.program, job.plan, kernels_of(job, settings), settings.poison, resources),
-      balancer_{job.program.mesh.data_ranks(), job.choices.micro_batch_tokens,
+      executor_(job.program, job.plan, kernels_of(job, checks), checks.poison,
+                with_streams(resources, checks)),
+      balancer_{job.program.mesh.size(Axis::Data), job.choices.micro_batch_tokens,
                 row_cost(job.model.architecture)},
       batch_(job.choices.micro_batch_tokens, job.model.partition.token_multiple()),
       progress_(resumed == nullptr ? Progress{} : resumed->manifest().progress) {
@@ -141,11 +149,12 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
   } else if (std::isfinite(result.loss) && scaler_) {
     scaler_->overflowed();
   } else {
-    throw Error(cat("the ", std::isfinite(result.loss) ? "gradient" : "loss", " of step ", step,
-                    " is not finite, so the run stopped before that update; ",
-                    scaler_ ? "use bf16, whose range is wider, or " : "",
-                    step == 1 ? "check the model's weights for NaN and infinity"
-                              : "try a lower learning_rate"));
+    const std::string problem =
+        cat("the ", std::isfinite(result.loss) ? "gradient" : "loss", " of step ", step,
+            " is not finite, so the run stopped before that update; ",
+            scaler_ ? "use bf16, whose range is wider, or " : "");
+    if (step > 1) throw Diverged(problem);
+    throw Error(problem + "check the model's weights for NaN and infinity");
   }
   progress_.step = step;
   result.seconds.waiting = executor_.waiting_seconds() - waited;

@@ -32,6 +32,14 @@ struct StepResult {
   StepTimes seconds;
 };
 
+/// What guards against the engine's own faults.
+struct Checks {
+  std::vector<std::string> unfused;  ///< Ops whose fused kernel gives way to the aten set's.
+  bool poison = false;  ///< Fill every dead buffer with NaNs, to expose a wrong lifetime.
+  /// The seed of an adversarial order, in which a CPU runs the streams of a GPU's program.
+  std::optional<std::uint64_t> stream_order;
+};
+
 /// A rank's share of a job, with its memory and its weights: each method runs one phase. All ranks
 /// make the same calls with the same arguments.
 class Session {
@@ -39,7 +47,8 @@ class Session {
   /// Allocates the arenas and loads the weights, or goes on from where `resumed` was saved. `job`
   /// and the communicator must outlive it.
   Session(const Job& job, const WeightSource& weights, const RunSettings& settings,
-          const RankResources& resources = {}, const Checkpoint* resumed = nullptr);
+          const RankResources& resources = {}, const Checkpoint* resumed = nullptr,
+          const Checks& checks = {});
 
   /// Loads again: what trains from the checkpoint, if one is given. If any rank finds it damaged,
   /// all throw DamagedCheckpoint, and the state is of no use until a load has succeeded.
@@ -78,7 +87,7 @@ class Session {
   void load_part(const Call& call, const WeightSource& weights, const Checkpoint* checkpoint) const;
   /// Runs a segment of the save phase, and hands `sink` the fp32 values of each piece that it
   /// stores.
-  using Sink = c10::function_ref<void(const Run&, const Matrix&)>;
+  using Sink = c10::function_ref<void(const Slab&, const Matrix&)>;
   void store(std::size_t segment, int64_t piece_size, const Sink& sink);
   void barrier() const;
 

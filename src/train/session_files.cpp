@@ -52,8 +52,8 @@ void Session::load_part(const Call& call, const WeightSource& weights,
   const int tensor_index = job_.program.mesh.index(Axis::Tensor, resources_.rank());
   Stager stager(load.out, staging, executor_.host_kernels());
   if (slot == kWeightsSlot || checkpoint != nullptr) {
-    for (const Run& run : runs_of(call.op, job_.model, job_.program.mesh, resources_.rank())) {
-      run.for_pieces(staging.floats, [&](const Run& piece) {
+    for (const Slab& slab : slabs_of(call.op, job_.model, job_.program.mesh, resources_.rank())) {
+      slab.for_pieces(staging.floats, [&](const Slab& piece) {
         if (checkpoint != nullptr && piece.parameter->trainable) {
           checkpoint->read(slot, piece.parameter->name, piece.range, staging.data);
           stager.put(piece, staging.matrix(1, piece.range.count));
@@ -74,8 +74,8 @@ void Session::store(std::size_t segment, int64_t piece_size, const Sink& sink) {
   executor_.run(segment, {}, scalars_, [&](const Call& call) {
     const auto store = call.as<ops::Store>();
     const Stager stager(store.in, store.scratch.staging, executor_.host_kernels());
-    for (const Run& run : runs_of(call.op, job_.model, job_.program.mesh, resources_.rank()))
-      run.for_pieces(piece_size, [&](const Run& piece) { sink(piece, stager.take(piece)); });
+    for (const Slab& slab : slabs_of(call.op, job_.model, job_.program.mesh, resources_.rank()))
+      slab.for_pieces(piece_size, [&](const Slab& piece) { sink(piece, stager.take(piece)); });
   });
 }
 
@@ -88,7 +88,7 @@ void Session::save_model(const std::string& folder, const ModelFormat& format) {
   // closed is seen by the next to open it.
   for (int node = 0; node < mesh.nodes(); ++node) {
     if (node == mesh.node_of(resources_.rank())) {
-      store(job_.segments.save, tile::kStaging, [&](const Run& piece, const Matrix& values) {
+      store(job_.segments.save, tile::kStaging, [&](const Slab& piece, const Matrix& values) {
         writer.write(piece.parameter->name, piece.range, values.row<float>(0));
       });
       writer.finish();
@@ -107,14 +107,14 @@ void Session::save_checkpoint(const std::string& folder, const std::string& run)
     for (const Op& op : job_.program.segments[segment].ops) {
       if (!op.is<ops::Store>()) continue;
       const std::string& slot = op.attrs_as<TransferAttrs>().slot;
-      for (const Run& held : runs_of(op, job_.model, job_.program.mesh, resources_.rank()))
+      for (const Slab& held : slabs_of(op, job_.model, job_.program.mesh, resources_.rank()))
         pieces.push_back({state_name(slot, held.parameter->name), held.range});
     }
   }
   ShardWriter writer(cat(folder, "/", shard_name(resources_.rank(), mesh.ranks)), pieces,
                      chunk_bytes);
   for (const std::size_t segment : segments) {
-    store(segment, chunk_size(mesh), [&](const Run& /*piece*/, const Matrix& values) {
+    store(segment, chunk_size(mesh), [&](const Slab& /*piece*/, const Matrix& values) {
       writer.append(values.data, values.cols * size_of(values.dtype));
     });
   }

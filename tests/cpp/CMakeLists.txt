@@ -20,7 +20,8 @@ endfunction()
 
 add_test_program(engine_tests
   compile_test.cpp data_test.cpp layout_test.cpp planner_test.cpp streams_test.cpp verifier_test.cpp
-  fit_test.cpp parts_test.cpp timeline_test.cpp)
+  fit_test.cpp gpu_kernels_test.cpp parts_test.cpp timeline_test.cpp
+  trainer_test.cpp ${PROJECT_SOURCE_DIR}/src/api/trainer.cpp)
 target_link_libraries(engine_tests PRIVATE nlohmann_json::nlohmann_json)
 
 # The cuda set's own sources, as C++ on stand-ins for CUDA. It needs no nvcc.

@@ -1,35 +1,36 @@
-#include "compile/fit.h"
-
 #include <doctest/doctest.h>
 
 #include <cmath>
 #include <limits>
 #include <random>
+#include <set>
 
+#include "fit/planning.h"
+#include "fit/search.h"
 #include "support.h"
 
 namespace trimtab::test {
 namespace {
 
 /// Two GPUs, with every stage, offload to the host and tensor size open.
-Question open_question() {
-  Question question{.settings = small_job(), .workload = {8, 200}};
-  question.settings.target = {Device::Cuda, Kernels::Aten};
-  question.settings.distribution = {.mesh = {2, 2}, .zero_stage = 1};
+Problem open_problem() {
+  Problem problem{.settings = small_job(), .workload = {8, 200}};
+  problem.settings.target = {Device::Cuda, Kernels::Aten};
+  problem.settings.distribution = {.mesh = {2, 2}, .zero_stage = 1};
   for (const int tensor : {1, 2}) {
     for (const int stage : {0, 1, 2, 3}) {
       for (const Offload optimizer : {Offload::None, Offload::Host}) {
         for (const Offload parameters : {Offload::None, Offload::Host}) {
-          question.others.push_back({.mesh = {2, 2, tensor},
-                                     .zero_stage = stage,
-                                     .optimizer = optimizer,
-                                     .parameters = parameters,
-                                     .sequence_parallel = tensor > 1});
+          problem.others.push_back({.mesh = {2, 2, tensor},
+                                    .zero_stage = stage,
+                                    .optimizer = optimizer,
+                                    .parameters = parameters,
+                                    .sequence_parallel = tensor > 1});
         }
       }
     }
   }
-  return question;
+  return problem;
 }
 
 TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as it can") {
@@ -38,7 +39,9 @@ TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as i
     return compile_job(settings, choices).plan.device_bytes();
   };
   const auto chosen = [&](std::optional<int64_t> budget) {
-    const Choices choices = fit_job(settings, {budget}).choices;
+    Problem problem{.settings = settings, .workload = {4, 200}};
+    if (budget) problem.budget.set({Limit::Of::Device, "device", *budget});
+    const Choices choices = auto_fit(problem).job.choices;
     return std::pair<int, int>(choices.micro_batch_tokens, choices.recomputed_layers);
   };
   CHECK(chosen({}) == std::pair(800, 0));
@@ -55,10 +58,10 @@ TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as i
 }
 
 TEST_CASE("the search finds a fit whenever compiling everything does, and one nearly as fast") {
-  Question question = open_question();
+  Problem problem = open_problem();
   std::vector<Job> all;
-  for (const Distribution& distribution : question.others) {
-    JobSettings settings = question.settings;
+  for (const Distribution& distribution : problem.others) {
+    JobSettings settings = problem.settings;
     settings.distribution = distribution;
     for (const int64_t capacity : {800, 400, 200}) {
       for (int64_t layers = 0; layers <= 4; ++layers) {
@@ -77,23 +80,23 @@ TEST_CASE("the search finds a fit whenever compiling everything does, and one ne
   for (int trial = 0; trial < 18; ++trial) {
     INFO("trial ", trial);
     const Needs some = needs_of(all[random() % all.size()]);
-    question.budget = {some.device - trial % 2};
-    if (trial % 3 == 0) question.budget.node_bytes = some.node;
-    question.hardware = {
+    problem.budget = {{{Limit::Of::Device, "device", some.device - trial % 2}}};
+    if (trial % 3 == 0) problem.budget.set({Limit::Of::Node, "node", some.node});
+    problem.hardware = {
         .flops = around(1e11), .copy_bytes = around(1e9), .peer_bytes = around(1e9)};
     double fastest = std::numeric_limits<double>::infinity();
     for (const Job& job : all) {
-      if (question.budget.shortage(needs_of(job)) > 0) continue;
+      if (problem.budget.shortage(needs_of(job)) > 0) continue;
       const int64_t capacity = job.choices.micro_batch_tokens;
       fastest = std::min(
-          fastest, estimate_step(job, capacity, question.workload, question.hardware).seconds());
+          fastest, estimate_step(job, capacity, problem.workload, problem.hardware).seconds());
     }
-    for (const bool any_will_do : {false, true}) {
-      question.any_will_do = any_will_do;
-      const Fit fit = auto_fit(question);
-      const bool fits = !fit.candidates.empty() && question.budget.shortage(needs_of(fit.job)) == 0;
+    for (const bool first_fit : {false, true}) {
+      problem.first_fit = first_fit;
+      const Fit fit = auto_fit(problem);
+      const bool fits = !fit.candidates.empty() && problem.budget.shortage(needs_of(fit.job)) == 0;
       REQUIRE(fits == std::isfinite(fastest));
-      if (!any_will_do) CHECK(fit.candidates.front().estimate.seconds() <= 1.15 * fastest);
+      if (!first_fit) CHECK(fit.candidates.front().estimate.seconds() <= 1.15 * fastest);
     }
   }
 }
@@ -150,8 +153,18 @@ TEST_CASE("each communicator of a mesh counts against the device's budget") {
        {std::pair{Mesh{}, 0}, {{4, 4}, 1}, {{2, 2, 2}, 1}, {{4, 4, 2}, 3}, {{12, 6, 6}, 4}}) {
     JobSettings settings = small_job();
     settings.distribution.mesh = mesh;
-    const Needs needs = needs_of(compile_job(settings, {200, 0}));
-    const Budget budget{.device_bytes = needs.device, .communicator_bytes = 100};
+    const Job job = compile_job(settings, {200, 0});
+    std::set<std::pair<int, int>> groups;  // that a launch makes
+    Team team;
+    team.subgroup = [&](int size, int stride) -> const Communicator* {
+      if (size > 1) groups.emplace(size, stride);
+      return nullptr;
+    };
+    communicators_of(team, job.program.mesh);
+    CHECK(std::ssize(groups) == communicators);
+    const Needs needs = needs_of(job);
+    const Budget budget{{{Limit::Of::Device, "device", needs.device}},
+                        {.gpu_bytes = 0, .communicator_bytes = 100}};
     CHECK(budget.shortage(needs) == 100 * communicators);
   }
 }

@@ -69,7 +69,7 @@ TEST_CASE("the plan holds the state that the optimizer declares") {
   int64_t planned = 0;
   for (const Buffer& buffer : job.program.buffers)
     planned += buffer.purpose == Purpose::Optimizer ? buffer.bytes() : 0;
-  CHECK(job.optimizer->state_bytes() == 8);
+  CHECK(job.optimizer->slots().size() == 2);
   CHECK(planned == 8 * trained);
 }
 

@@ -33,7 +33,7 @@ Job rehearsed(const Distribution& distribution, bool lora = false) {
   JobSettings settings = lora ? small_job({"model.layers.1.mlp.up_proj", "lm_head"}) : small_job();
   settings.distribution = distribution;
   settings.longest_row = 20;
-  settings.target.apart = true;
+  settings.simulates_gpu = true;
   return compile_job(settings, {32, 3});
 }
 
@@ -54,8 +54,8 @@ RankResources resources_with(const MakeStreams& make_streams) {
 std::vector<double> results(const Job& job, const MakeStreams& make_streams) {
   const RowFile file = random_rows({20, 13, 7, 2});
   const RowList rows = {0, 1, 2, 3};
-  Session session(job, WeightSource(job.settings.model, {}, {}), {.poison = true},
-                  resources_with(make_streams));
+  Session session(job, WeightSource(job.settings.model, {}, {}), {}, resources_with(make_streams),
+                  nullptr, {.poison = true});
   std::vector<double> numbers;
   try {
     for (int64_t step = 1; step <= 2; ++step) {
@@ -105,7 +105,7 @@ TEST_CASE("no legal order of the streams changes a bit") {
     for (const bool lora : {false, true}) {
       const Job job = rehearsed(distribution, lora);
       JobSettings plain = job.settings;
-      plain.target.apart = false;
+      plain.simulates_gpu = false;
       const std::vector<double> expected = results(compile_job(plain, job.choices), {});
       REQUIRE(expected.size() == 5);
       for (std::uint64_t seed = 0; seed < 5; ++seed) {
@@ -178,27 +178,28 @@ TEST_CASE("the verifier keeps the host out of a GPU's memory") {
     JobSettings settings = small_job();
     settings.distribution.parameters = offload;
     Program program = compile_job(settings, {256, 0}).program;
-    program.target.apart = true;
+    program.simulates_gpu = true;
     check_rejected([&] { verify(program); }, "where the host cannot read or write it");
   }
 }
 
 TEST_CASE("beside a GPU, offloaded gradients are summed on all threads but one") {
-  const auto threads_started = [](bool apart) {
+  const auto threads_started = [](bool simulates_gpu) {
     const auto count = [] {
       return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
     };
     JobSettings settings = small_job();
     settings.distribution = {{}, 2, Offload::Host};
-    settings.target = {.threads = 4, .apart = apart};
+    settings.target = {.threads = 4};
+    settings.simulates_gpu = simulates_gpu;
     const Job job = compile_job(settings, {200, 0});
     Session session(job, WeightSource(settings.model, {}, {}), {});
     const auto before = count();
     session.train_step(random_rows({20}), {0}, 1, 1e-2);
     return count() - before;
   };
-  CHECK(threads_started(/*apart=*/false) <= 0);
-  CHECK(threads_started(/*apart=*/true) >= 2);  // beside the stream's own
+  CHECK(threads_started(/*simulates_gpu=*/false) <= 0);
+  CHECK(threads_started(/*simulates_gpu=*/true) >= 2);  // beside the stream's own
 }
 
 TEST_CASE("a failed write to an offload file names its folder") {

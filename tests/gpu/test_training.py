@@ -51,7 +51,7 @@ def test_fp32(trimtab, job, model, rows, tmp_path, kernels, variant):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_narrow(trimtab, job, model, rows, tmp_path, kernels, precision, lora):
     if precision == "bf16" and not gpu.has_bf16():
-        pytest.skip("the card has no bf16")
+        pytest.skip("the GPU has no bf16")
     adapter = make_adapter(model, tmp_path / "start") if lora else None
     job |= {precision: True, "adapter_name_or_path": adapter, "kernels": kernels}
     job["deepspeed"] = '{"fp16": {"loss_scale": 128}}' if precision == "fp16" else None

@@ -1,6 +1,8 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -57,7 +59,7 @@ def children(monkeypatch):
 def one_thread(monkeypatch):
     """For tiny models, where further threads would only spin."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr("trimtab.planning.DEFAULT_THREADS", 1)
+    monkeypatch.setattr("trimtab.launch.site.DEFAULT_THREADS", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -72,6 +74,23 @@ def environment(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", clean)
     monkeypatch.chdir(tmp_path)
     return clean
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Gives a folder on a file system of its own, each time with that many bytes free."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder]).returncode:
+        pytest.skip("this user cannot mount a small file system")
+
+    def with_free(size):
+        (folder / "filler").unlink(missing_ok=True)
+        (folder / "filler").write_bytes(bytes(shutil.disk_usage(folder).free - size))
+        return folder
+
+    yield with_free
+    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(scope="module")

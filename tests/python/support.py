@@ -1,6 +1,9 @@
 """Small models and data, and ways to run trimtab on them."""
 
+import contextlib
+import fcntl
 import json
+import os
 import random
 import subprocess
 import sys
@@ -114,6 +117,17 @@ def weights_of(folder):
     files = {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")}
     assert files
     return files
+
+
+@contextlib.contextmanager
+def claimed(folder):
+    """Holds the lock that a run holds on its output folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def flags(settings):

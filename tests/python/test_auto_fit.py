@@ -2,13 +2,15 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 from transformers import AutoConfig
 
 from processes import PIPES, start_ranks, train_command
-from support import column, read_json
-from trimtab import hardware
+from support import column, flags, read_json
+from trimtab.settings.presets import preset_of
 
 MIB = 2**20
 RESULT = ("bf16", "fp16", "nnodes", "nproc_per_node")
@@ -84,7 +86,7 @@ def test_a_preset_gives_device_precision_and_budget(trimtab, billion):
     ],
 )
 def test_cards_are_known_by_name(name, preset):
-    assert hardware.preset_of(name) == preset
+    assert preset_of(name) == preset
 
 
 def test_measured_rates_are_kept_and_damaged_ones_measured_again(
@@ -199,3 +201,23 @@ def test_nodes_with_different_budgets_resume_with_one_choice(job):
     run(job | {"resume_from_checkpoint": True, "max_steps": 2, "ddp_timeout": 30})
     assert read_json(job["output_dir"] / "plan.json")["settings"]["zero_stage"] == 3
     assert column(job["output_dir"], "step") == [1, 2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_plan_and_train_choose_alike_at_the_edge_of_a_budget(job, tmp_path, ranks):
+    shape = {"hidden_size": 64, "intermediate_size": 8192, "num_hidden_layers": 4}
+    config = AutoConfig.for_model("llama", vocab_size=331, num_attention_heads=4, **shape)
+    config.save_pretrained(tmp_path)
+    job |= {"model_name_or_path": tmp_path, "random_weights": True, "max_steps": 1}
+    job |= {"nproc_per_node": ranks, "use_peft": True}
+
+    def run(*words, **settings):
+        command = [sys.executable, "-m", "trimtab", *words, *flags(job | settings)]
+        return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+    roomy = json.loads(run("plan", "--json", device_memory="8GiB"))
+    budget = roomy["budgets"][0]["needed"] - 1
+    planned = json.loads(run("plan", "--json", device_memory=budget))
+    assert planned["settings"] != roomy["settings"]
+    run("train", device_memory=budget)
+    assert read_json(job["output_dir"] / "plan.json")["settings"] == planned["settings"]

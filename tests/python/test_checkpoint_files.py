@@ -197,18 +197,17 @@ def test_a_later_version_is_refused_and_not_passed_over(trimtab, job):
 
 
 @pytest.mark.parametrize(("limit", "fits"), [(None, False), (2, True), (3, False)])
-def test_too_little_disk_is_foreseen(trimtab, job, tmp_path, monkeypatch, limit, fits):
+def test_too_little_disk_is_foreseen(trimtab, job, tmp_path, small_disk, limit, fits):
     """There is room for three and a half checkpoints, and one more is written before one goes."""
     one = trimtab.train(job, output_dir=tmp_path / "one") / "checkpoint-3"
     size = sum(path.stat().st_size for path in one.iterdir())
-    usage = shutil.disk_usage(tmp_path)._replace(free=int(3.5 * size))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    job["output_dir"] = small_disk(int(3.5 * size)) / "out"
     job |= {"max_steps": 6, "save_steps": 1, "save_total_limit": limit}
     if fits:
         trimtab.train(job)
         # As after a kill between publishing a checkpoint and removing the oldest.
         shutil.copytree(one, job["output_dir"] / "checkpoint-3")
-        usage = usage._replace(free=size // 2)
+        small_disk(size // 2)
         trimtab.train(job, max_steps=8, resume_from_checkpoint=True)
     else:
         trimtab.refuses("train", job, "is free", "save_total_limit", status=3)

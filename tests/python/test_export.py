@@ -133,10 +133,13 @@ def test_what_export_refuses(trimtab, job, tmp_path, monkeypatch):
         outcome = trimtab.run("export", *words)
         assert outcome.status == 2
         assert expected in outcome.err
-    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    assert trimtab.run("export", full / "checkpoint-3", *to).status == 3
     assert not (tmp_path / "to").exists()
+
+
+def test_an_export_needs_room(trimtab, job, small_disk):
+    checkpoint, to = trimtab.train(job) / "checkpoint-3", small_disk(500_000) / "to"
+    assert trimtab.run("export", checkpoint, output_dir=to).status == 3
+    assert not to.exists()
 
 
 @pytest.mark.long

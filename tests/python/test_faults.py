@@ -155,10 +155,9 @@ def test_an_error_on_all_ranks_is_told_once(job):
     assert [line.split()[0] for line in remedies] == ["--device_memory"]
 
 
-def test_offload_to_disk_needs_a_folder_with_room(trimtab, job, tmp_path, monkeypatch):
+def test_offload_to_disk_needs_a_folder_with_room(trimtab, job, tmp_path, small_disk):
     job |= {"offload_param": "nvme", "nvme_path": tmp_path / "absent"}
     trimtab.refuses("train", job, "nvme_path", "create it")
-    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    trimtab.refuses("train", job | {"nvme_path": tmp_path}, "free space of nvme_path", status=3)
+    job["nvme_path"] = small_disk(8192)
+    trimtab.refuses("train", job, "free space of nvme_path", status=3)
     assert not job["output_dir"].exists()

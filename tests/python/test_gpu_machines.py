@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from trimtab import kernel_checks, mesh, rehearsal
 from trimtab.cli import doctor
 from trimtab.engine import engine
 from trimtab.errors import DoesNotFitError, Failure, InputError
@@ -57,7 +56,6 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: CUDA_13)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _index: facts)
 
-    kernel_checks._unfused.cache_clear()
     return install
 
 
@@ -116,30 +114,12 @@ def test_a_card_that_is_full_or_taken(trimtab, job, machine):
     trimtab.refuses("train", job, "busy or unavailable")
 
 
-def test_a_gpu_job_gets_the_aten_set_only_by_asking(trimtab, job, machine, monkeypatch):
+def test_doctor_misses_the_fused_kernels(machine, monkeypatch):
     machine()
+    gpu.take(0)
     monkeypatch.setattr(engine, "has_cuda_kernels", lambda: False)
-    trimtab.refuses("train", job, "lacks the fused GPU kernels", "--kernels aten")
-    checks = dict(doctor._device_checks(SFTConfig(device="cuda")))
-    assert checks["the cuda set"]() == [kernel_checks.NOT_BUILT]
-    monkeypatch.setattr(engine, "check_kernels", lambda *_: [])
-    assert kernel_checks.unfused(SFTConfig(device="cuda", kernels="aten")) == []
-
-
-@pytest.mark.parametrize(
-    ("problem", "words", "status"),
-    [
-        ("CUDA driver version is insufficient for CUDA runtime version", "CUDACXX", 2),
-        ("no kernel image is available for execution on the device", "CUDAARCHS", 2),
-        ("CUDA out of memory. Tried to allocate 2.00 MiB", "is full", 3),
-    ],
-)
-def test_kernels_that_cannot_start(trimtab, job, machine, monkeypatch, problem, words, status):
-    machine()
-    failed = SimpleNamespace(name="rope", passed=False, problem=problem)
-    monkeypatch.setattr(engine, "has_cuda_kernels", lambda: True)
-    monkeypatch.setattr(engine, "check_kernels", lambda *_: [failed])
-    trimtab.refuses("train", job, words, status=status)
+    (problem,) = dict(doctor._device_checks(SFTConfig(device="cuda")))["the cuda set"]()
+    assert "lacks the fused GPU kernels" in problem
 
 
 @pytest.fixture
@@ -173,15 +153,14 @@ def test_a_default_budget_leaves_a_margin_on_the_card(trimtab, wide, machine):
     assert budget(device_memory="16GiB") == 16
 
 
-@pytest.mark.parametrize(("ranks", "tensor"), [(1, 1), (4, 1), (2, 2), (4, 2), (4, 4), (8, 4)])
-def test_a_plan_allows_for_each_communicator_that_a_launch_makes(trimtab, wide, ranks, tensor):
-    groups = set()
-    team = SimpleNamespace(subgroup=lambda size, stride=1: size > 1 and groups.add((size, stride)))
-    model = SimpleNamespace(kv_copies=lambda tensor: max(1, tensor // 2))
+@pytest.mark.parametrize(
+    ("ranks", "tensor", "groups"),
+    [(1, 1, 0), (4, 1, 1), (2, 2, 1), (4, 2, 3), (4, 4, 2), (8, 4, 4)],
+)
+def test_a_plan_allows_for_each_communicator(trimtab, wide, ranks, tensor, groups):
     layout = {"nproc_per_node": ranks, "tensor_parallel_size": tensor}
-    mesh.communicators(SFTConfig(**layout), model, team)
     rank = trimtab.plan(**wide, **layout, hardware="h100")["ranks"][0]
-    assert rank["runtime_bytes"] // MIB == 1024 + 512 * len(groups)
+    assert rank["runtime_bytes"] // MIB == 1024 + 512 * groups
 
 
 def test_tf32_is_turned_off(monkeypatch):
@@ -234,13 +213,12 @@ def test_a_crash_is_not_worth_another_start():
     assert isinstance(causes.of_exit("rank 0", -signal.SIGKILL, None), causes.Loss)
 
 
-def test_an_offload_file_that_cannot_grow_names_its_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_an_offload_file_that_cannot_grow_names_its_folder(tmp_path):
     target = engine.Target(engine.Device.cpu, engine.Kernels.cpu, 1)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, before[1]))
     try:
         with pytest.raises(DoesNotFitError, match=rf"offload file in {tmp_path}/\S+: .*too large"):
-            rehearsal.losses(target, engine.DType.float32, offloaded=True)
+            engine.rehearse(target, engine.DType.float32, str(tmp_path))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -2,17 +2,13 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from layouts import spread
 from support import flags, make_model, read_json, weights_of
-from trimtab import kernel_checks
 from trimtab.engine import engine
-from trimtab.errors import TrimtabError
 from trimtab.host import gpu
-from trimtab.settings.config import SFTConfig
 
 pytestmark = pytest.mark.long
 
@@ -44,11 +40,11 @@ def test_no_order_of_a_gpus_streams_changes_a_bit(
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """Shows the product two cards of a capability."""
+def gpus(monkeypatch):
+    """Shows the product two GPUs of a capability."""
 
     def install(capability):
-        # A name with a preset, or plan would time the card.
+        # A name with a preset, or plan would time the GPU.
         facts = gpu.GpuInfo(0, "Test L4", "GPU-0", capability, 2**34, 2**33)
         monkeypatch.setattr(gpu, "obstacle", lambda: None)
         monkeypatch.setattr(gpu, "count", lambda: 2)
@@ -64,40 +60,18 @@ def test_cuda_without_a_gpu(trimtab, job, command):
     assert not job["output_dir"].exists()
 
 
-def test_bf16_on_a_card_without_it(trimtab, job, cards):
-    cards((7, 5))
+def test_bf16_on_a_gpu_without_it(trimtab, job, gpus):
+    gpus((7, 5))
     trimtab.refuses("train", job | {"bf16": True}, "Test L4 (sm_75) has no bf16", "--fp16")
 
 
 @pytest.mark.parametrize(("capability", "bf16"), [((7, 5), False), ((8, 0), True)])
-def test_the_best_device_its_precision_and_its_free_memory(trimtab, job, cards, capability, bf16):
-    cards(capability)
+def test_the_best_device_its_precision_and_its_free_memory(trimtab, job, gpus, capability, bf16):
+    gpus(capability)
     model = job["model_name_or_path"]
     settings = trimtab.plan(model_name_or_path=model)["settings"]
     assert (settings["device"], settings["bf16"]) == ("cuda", bf16)
     assert "Fits device_memory of 7.50 GiB" in trimtab.ok("plan", model_name_or_path=model).out
-
-
-@pytest.mark.parametrize("twin_fails", [False, True])
-def test_a_fused_kernel_that_disagrees_gives_way(cards, monkeypatch, capfd, twin_fails):
-    def check_kernels(target, _dtype, _thorough):
-        passed = target.kernels == engine.Kernels.aten and not twin_fails
-        common = {"problem": "", "tolerance": 1e-5}
-        return [
-            SimpleNamespace(name="rope", passed=passed, error=0.5, **common),
-            SimpleNamespace(name="sum", passed=True, error=0, **common),
-        ]
-
-    cards((9, 0))
-    monkeypatch.setattr(engine, "has_cuda_kernels", lambda: True)
-    monkeypatch.setattr(engine, "check_kernels", check_kernels)
-    kernel_checks._unfused.cache_clear()
-    if twin_fails:
-        with pytest.raises(TrimtabError, match="rope fails its check"):
-            kernel_checks.unfused(SFTConfig(device="cuda"))
-    else:
-        assert kernel_checks.unfused(SFTConfig(device="cuda")) == ["rope"]
-        assert "warning: the fused rope fails its check" in capfd.readouterr().err
 
 
 def test_doctor_on_two_ranks():
@@ -112,8 +86,7 @@ def test_doctor_on_two_ranks():
 def test_doctor_names_what_fails(trimtab, monkeypatch):
     from trimtab.cli import doctor
 
-    wrong = SimpleNamespace(name="rope", passed=False, error=0.5, tolerance=1e-5, problem="")
-    monkeypatch.setattr(engine, "check_kernels", lambda *_: [wrong])
+    monkeypatch.setattr(engine, "kernel_problems", lambda *_: ["rope: it is off by 5.0e-01"])
     monkeypatch.setattr(doctor, "_oracle_losses", lambda: [1.0] * 5)
     monkeypatch.setattr(doctor, "_dtypes", lambda _: [engine.DType.float32])
     outcome = trimtab.run("doctor", nproc_per_node=1)

@@ -71,7 +71,7 @@ def test_kills(request, workers, job, tmp_path):
                 break
             kills[moment] += 1
             for path in out.glob("checkpoint-*"):
-                engine.Checkpoint(str(path)).verify_documents()
+                engine.SavedRun(path).verify_documents()
         else:
             subprocess.run(train_command(job), check=True, capture_output=True)
         assert weights_of(out) == weights_of(whole)

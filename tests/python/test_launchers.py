@@ -65,8 +65,8 @@ def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, gi
         "    import torch\n"
         "    os.sched_getaffinity = lambda _: set(range(6))\n"
         "    torch.get_num_threads = lambda: int(os.environ.get('OMP_NUM_THREADS', 6))\n"
-        "    from trimtab.host import machine\n"
-        "    machine.within_cpu_quota = lambda threads: threads\n"
+        "    from trimtab.host import threads\n"
+        "    threads.within_cpu_quota = lambda count: count\n"
     )
     command = ["torchrun", "--standalone", "--nproc_per_node", 2, "-m", "trimtab"]
     out = launch(command, job, PYTHONPATH=str(tmp_path), **given)

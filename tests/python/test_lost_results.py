@@ -11,7 +11,7 @@ import pytest
 
 from support import CHAT_TEMPLATE, column, make_tokenizer, read_json, weights_of, write_rows
 from trimtab import SFTTrainer, TrimtabError
-from trimtab.checkpoint import Checkpoint
+from trimtab.engine import engine
 
 
 def checkpoints(folder):
@@ -101,11 +101,10 @@ def test_a_template_keeps_the_date_of_the_runs_start(trimtab, job, tmp_path, mon
         "test_size": 1,
     }
     with monkeypatch.context() as patch:
-        patch.setattr("trimtab.preparation.date", Earlier)
+        patch.setattr("trimtab.cli.train.date", Earlier)
         out = trimtab.train(job)
     if release == "first":
-        monkeypatch.setattr(Checkpoint, "is_of_first_release", True)
-        monkeypatch.setattr(Checkpoint, "require_same_model", lambda *_: None)
+        monkeypatch.setattr(engine.SavedRun, "is_of_first_release", True)  # for the reader of rows
     trimtab.train(job, max_steps=4, resume_from_checkpoint=True)
     assert read_json(out / "trimtab.json")["settings"]["template_date"] == str(Earlier.today())
     evaluated = json.loads(trimtab.ok("eval", out, "--json").out)

@@ -9,7 +9,8 @@ from transformers import AutoConfig
 
 from reference import count_parameters
 from support import column, edit_json, random_rows, read_json, train_within_plan, write_rows
-from trimtab.host import machine
+from trimtab.engine import engine
+from trimtab.host import threads
 
 MIB = 2**20
 CONFIGS = ["Llama-2-7b", "Llama-3.1-8B", "Llama-3.2-1B", "SmolLM2-135M"]
@@ -185,7 +186,7 @@ def test_container_limits_are_respected(tmp_path, files):
     for name, text in (files | {"proc/meminfo": "MemAvailable:   1000 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.free_memory(tmp_path) == 2500
-    assert machine.within_cpu_quota(64, tmp_path) == 3
+    assert engine.free_memory(tmp_path) == 2500
+    assert threads.within_cpu_quota(64, tmp_path) == 3
     (tmp_path / "proc/self/cgroup").write_text("")
-    assert machine.free_memory(tmp_path) == 1024000
+    assert engine.free_memory(tmp_path) == 1024000

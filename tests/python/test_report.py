@@ -11,9 +11,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from support import column, edit_json, flags, make_model, read_json, write_rows
+from support import claimed, column, edit_json, flags, make_model, read_json, write_rows
 from trimtab import cli
-from trimtab.run_folder import RunFolder
 
 HOSTILE = "</title></style></pre>\"'><img src=x onerror=alert(1)><script>&amp;{{7*7}}%s<!--"
 MIB = 2**20
@@ -302,10 +301,8 @@ def test_a_run_that_was_killed_or_is_still_going(report, folder):
         assert words in page.text
     assert "Measured peak" not in page.text
 
-    run = RunFolder(folder)
-    run.claim()
-    assert "Still running, last logged at step 2" in report().text
-    run.release()
+    with claimed(folder):
+        assert "Still running, last logged at step 2" in report().text
     log.unlink()
     assert "No step is logged" in report().text
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import reference
 from processes import start_training, wait_until
 from reference import load
-from support import column, edit_json, metrics, read_json, weights_of, write_rows
-from trimtab.run_folder import RunFolder
+from support import claimed, column, edit_json, metrics, read_json, weights_of, write_rows
+from trimtab.report.progress import RunProgress
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.3}
 
@@ -156,15 +156,13 @@ def test_an_error_in_a_logger_saves_and_leaves_the_evaluation_for_later(
     trimtab, job, tmp_path, monkeypatch
 ):
     whole = trimtab.train(job, output_dir=tmp_path / "whole")
-    log = RunFolder.log
 
-    def failing(folder, line):
-        log(folder, line)
-        if line["step"] == 8:
+    def failing(_bar, report, _seconds):
+        if report.step == 8:
             raise RuntimeError("the logger broke")
 
     with monkeypatch.context() as patched:
-        patched.setattr(RunFolder, "log", failing)
+        patched.setattr(RunProgress, "log", failing)
         trimtab.refuses("train", job, "the logger broke", "step 8 is saved", status=1)
     assert [line["step"] for line in metrics(job["output_dir"], "eval_loss")] == [0, 4]
     out = trimtab.train(job, resume_from_checkpoint=True)
@@ -258,7 +256,7 @@ def test_the_base_models_folder_is_never_the_output(trimtab, job, tmp_path):
 
 def test_a_run_saves_after_its_source_is_gone(trimtab, job, tmp_path, monkeypatch):
     base = shutil.copytree(job["model_name_or_path"], tmp_path / "base")
-    monkeypatch.setattr(RunFolder, "log", lambda *_: shutil.rmtree(base, ignore_errors=True))
+    monkeypatch.setattr(RunProgress, "log", lambda *_: shutil.rmtree(base, ignore_errors=True))
     out = trimtab.train(job, model_name_or_path=base, max_steps=2)
     assert read_json(out / "tokenizer.json") == read_json(
         job["model_name_or_path"] / "tokenizer.json"
@@ -266,7 +264,5 @@ def test_a_run_saves_after_its_source_is_gone(trimtab, job, tmp_path, monkeypatc
 
 
 def test_a_folder_that_another_run_is_writing_to(trimtab, job):
-    running = RunFolder(trimtab.train(job, max_steps=5))
-    running.claim()
-    trimtab.refuses("train", job | {"resume_from_checkpoint": True}, "another run is writing")
-    running.release()
+    with claimed(trimtab.train(job, max_steps=5)):
+        trimtab.refuses("train", job | {"resume_from_checkpoint": True}, "another run is writing")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import xxhash
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -13,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from reference import load, mean_loss
 from support import column, edit_json, make_model, make_tokenizer, read_json, weights_of, write_rows
 from trimtab import SFTConfig, SFTTrainer, hub
-from trimtab.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -281,9 +281,13 @@ def test_a_stored_adapter_is_held_to_the_checkpoint_beside_it(trimtab, tmp_path)
     trimtab.ok("export", out, "--merge", **to)
 
 
-def test_a_stored_qlora_checkpoint_exports_its_quantisation(trimtab, job, tmp_path, monkeypatch):
+def test_a_stored_qlora_checkpoint_exports_its_quantisation(trimtab, job, tmp_path):
     out = trimtab.train(job, use_peft=True, load_in_4bit=True)
-    monkeypatch.setattr(Checkpoint, "is_of_first_release", True)
+    path = out / "checkpoint-3" / "manifest.json"
+    manifest = read_json(path)
+    del manifest["checksum"], manifest["run"]["first_reading"]  # as the first release wrote it
+    rest = json.dumps(manifest)[1:]
+    path.write_text(f'{{"checksum": "{xxhash.xxh64_hexdigest(rest.encode())}",\n{rest}')
     trimtab.ok("export", out / "checkpoint-3", output_dir=tmp_path / "adapter")
     assert read_json(tmp_path / "adapter" / hub.ORIGIN)["bases"] == []
     loss = evaluated(trimtab, tmp_path / "adapter", dataset_name=job["dataset_name"])

@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 
 from trimtab.launch.group import Group
+from trimtab.launch.slow_steps import SlowSteps
 from trimtab.settings.launcher import RankInfo
-from trimtab.slow_steps import SlowSteps
 
 USUAL = (100, 1.0, [0.1, 0.1, 0.1])  # tokens, seconds, and each rank's waiting
 

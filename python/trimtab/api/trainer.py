@@ -19,8 +19,7 @@ from trimtab.api.rows import Formatter, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError, TrimtabError, reason_of
 from trimtab.host import scratch, terminal
-from trimtab.host.files import copy_matching, read_json_object, write_json
-from trimtab.run_folder import SAVED, RunFolder
+from trimtab.host.files import read_json_object, write_json
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
 from trimtab.settings.launcher import RankInfo, launched
@@ -172,16 +171,11 @@ class SFTTrainer:
             raise InputError(
                 "nothing is trained yet, so there is nothing to save; call train first"
             )
-        folder = RunFolder(Path(output_dir or self.args.output_dir))
-        if self._rank_info.rank > 0 or folder.path.resolve() == self._output.resolve():
-            return
-        folder.check(training=False)
-        folder.claim()
-        try:
-            with folder.final_model() as destination:
-                copy_matching(self._output, SAVED, destination)
-        finally:
-            folder.release()
+        folder = Path(output_dir or self.args.output_dir)
+        if self.is_world_process_zero() and folder.resolve() != self._output.resolve():
+            from trimtab.engine import engine  # only here, as it loads torch
+
+            engine.copy_result(self._output, folder)
 
     @property
     def model(self) -> Any:

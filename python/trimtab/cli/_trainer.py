@@ -9,14 +9,14 @@ from typing import Any
 
 from trimtab.api.request import EVENTS, REPLIES, RESULT, Request
 from trimtab.cli.eval import evaluate
+from trimtab.cli.handover import Handover
 from trimtab.cli.plan import plan_of
 from trimtab.cli.train import train
 from trimtab.data.memory_rows import SpooledRows
 from trimtab.errors import DoesNotFitError, InputError, writing
-from trimtab.handover import Handover
 from trimtab.host.terminal import notice
 from trimtab.launch.team import Team
-from trimtab.plan_report import print_plan, require_fit
+from trimtab.report.plan_text import print_plan
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.rules import evaluates
 from trimtab.trackers.relay import Line, Relay
@@ -24,12 +24,12 @@ from trimtab.trackers.relay import Line, Relay
 
 def plan(config: SFTConfig) -> None:
     found = plan_of(config, _handover(Request.read(), evaluates(config)))
-    print_plan(found)
+    print_plan(found.record, found.plan, config)
     try:
-        require_fit(found)
+        found.plan.require_fit()
     except DoesNotFitError as advice:
         notice(str(advice))
-    _answer(found.to_json())
+    _answer(found.record)
 
 
 def run(config: SFTConfig, _options: set[str], team: Team) -> None:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from rich.text import Text
 
+from trimtab.cli.source_model import SourceModel
 from trimtab.data.dataset import Dataset
 from trimtab.data.preview import pieces
 from trimtab.data.row_file import Tokens, read_lengths, read_rows
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.host.terminal import notice, out, say
-from trimtab.model import SourceModel
 from trimtab.settings.config import SFTConfig
 
 _ROWS_SHOWN = 3
@@ -27,7 +27,7 @@ def run(config: SFTConfig, options: set[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a row
         sys.stdout.reconfigure(errors="backslashreplace")
     model = SourceModel(replace(config, tensor_parallel_size=1), frozen=True)  # rows need neither
-    vocabulary = model.description.vocabulary
+    vocabulary = model.vocabulary
     with Dataset(config, model.tokenizer_folder, vocabulary, previewing=True) as dataset:
         if dataset.never_stops:
             notice(f"training refuses these rows: {dataset.never_stops}")

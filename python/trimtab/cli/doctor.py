@@ -7,12 +7,10 @@ import socket
 from collections.abc import Callable, Iterator
 from importlib import metadata
 
-from trimtab import rehearsal
 from trimtab.engine import DEFAULT_THREADS, engine, torch
 from trimtab.errors import CommunicationError, DoesNotFitError, Failure, TrimtabError
-from trimtab.host import gpu
+from trimtab.host import gpu, scratch
 from trimtab.host.terminal import say, size_text
-from trimtab.kernel_checks import NOT_BUILT, verdict
 from trimtab.launch.team import Team
 from trimtab.settings.config import SFTConfig
 
@@ -87,30 +85,30 @@ def _device_checks(config: SFTConfig) -> Iterator[Check]:
         if engine.has_cuda_kernels():
             sets.append(engine.Kernels.cuda)
         else:
-            yield "the cuda set", lambda: [NOT_BUILT]
+            yield "the cuda set", lambda: [str(engine.NO_FUSED_KERNELS)]
     for kernels in sets:
         target = engine.Target(engine.Device[config.device], kernels, threads)
         for dtype in _dtypes(config):
             label = f"the {kernels.name} set in {dtype.name}"
-            yield f"each kernel of {label}", functools.partial(_kernels, target, dtype)
+            yield (
+                f"each kernel of {label}",
+                functools.partial(engine.kernel_problems, target, dtype),
+            )
             yield f"a small job on {label}", functools.partial(_job, target, dtype)
-
-
-def _kernels(target: engine.Target, dtype: engine.DType) -> list[str]:
-    checks = engine.check_kernels(target, dtype, True)
-    return [f"{check.name}: {verdict(check)}" for check in checks if not check.passed]
 
 
 @functools.cache
 def _oracle_losses() -> list[float]:
     oracle = engine.Target(engine.Device.cpu, engine.Kernels.aten, 1)
-    return rehearsal.losses(oracle, engine.DType.float32, offloaded=False)
+    return engine.rehearse(oracle, engine.DType.float32, None)
 
 
 def _job(target: engine.Target, dtype: engine.DType) -> list[str]:
     problems = []
     for offloaded in (False, True):
-        pairs = zip(rehearsal.losses(target, dtype, offloaded), _oracle_losses(), strict=True)
+        with scratch.Folder() as folder:
+            losses = engine.rehearse(target, dtype, str(folder) if offloaded else None)
+        pairs = zip(losses, _oracle_losses(), strict=True)
         error = max(abs(actual / expected - 1) for actual, expected in pairs)
         if not error <= _LOSS_TOLERANCES[dtype.name]:
             problems.append(

@@ -1,18 +1,31 @@
 """trimtab train, as each rank runs it."""
 
+import contextlib
+import functools
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
+from typing import Any
 
 from trimtab import trackers
-from trimtab.handover import Handover
+from trimtab.cli.handover import Handover
+from trimtab.cli.training import Training
+from trimtab.data import resumed_rows
+from trimtab.data.saved_tokenizer import add_tokenizer
+from trimtab.engine import engine
+from trimtab.host.terminal import notice, say
+from trimtab.launch import agreement, site, visibility
 from trimtab.launch.spawn import EVENTS
 from trimtab.launch.team import Team
-from trimtab.preparation import Preparation
-from trimtab.run_folder import RunFolder
-from trimtab.settings.config import SFTConfig
+from trimtab.report.plan_text import print_plan
+from trimtab.settings import for_engine
+from trimtab.settings.config import BATCH_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.rules import evaluates, unused_settings
+from trimtab.settings.sources import INPUT_PATHS
 from trimtab.trackers.listeners import EventWriter, Listener
-from trimtab.training import Training
 
 
 def run(
@@ -26,24 +39,82 @@ def run(
 
 def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover: Handover) -> None:
     """The `listeners` are this rank's own."""
-    folder = RunFolder(Path(config.output_dir))
-    preparation: Preparation | None = None
-    training: Training | None = None
-
-    def tidy() -> None:
-        if preparation and preparation.wrote_records:
-            preparation.wrote_records = False
-            if training and training.step > 0:
-                training.close()
-            else:
-                folder.abandon()
-        folder.release()
-
-    team.last_actions.append(tidy)
+    agreement.same_settings(team, config)
+    job = engine.Run(for_engine.output(config), team.for_engine(), for_engine.console)
+    team.last_actions.append(close := job.close)
     try:
-        preparation = Preparation(config, team, folder, handover)
-        training = Training(preparation.load(), team, folder, listeners)
-        training.run()
+        load(job, config, team, handover)
+        Training(job, config, team, listeners).run()
     finally:
-        tidy()
-        team.last_actions.remove(tidy)
+        team.last_actions.remove(close)
+        close()
+
+
+def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> None:
+    """Reads the model and the rows, and has the engine plan and load the job."""
+    visibility.require_shared_output(team, Path(config.output_dir))
+    if isinstance(config.resume_from_checkpoint, str):
+        checkpoint = Path(config.resume_from_checkpoint).absolute()
+        visibility.require_shared_checkpoint(team, Path(team.from_leader(checkpoint.as_posix)))
+    inputs = for_engine.inputs(config, site.request_of(config, team))
+    inputs.job.require_offload_folder()  # refused now, not after tokenising
+    earlier = job.to_resume()
+    model = handover.model(_pinned(config, earlier.job["settings"] if earlier else {}))
+    inputs.model = pretrained = model.pretrained
+    pretrained.require_fits_origin()
+    config = replace(config, template_date=team.from_leader(date.today().isoformat))
+    read = functools.partial(handover.dataset, model=model)
+    config, dataset = (
+        resumed_rows.read(config, earlier, read) if earlier else (config, read(config))
+    )
+    del earlier
+    for line in dataset.describe():
+        say(line)
+
+    def show(plan: engine.Plan) -> None:
+        print_plan(record := plan.record(pretrained), plan, config)
+        if record["fits"]:
+            say()
+
+    inputs.on_plan = show
+    inputs.settings_record = lambda decided: _as_used(config, decided) | handover.origin
+    inputs.reading = {"first_reading": config.first_reading, "template_date": dataset.template_date}
+    inputs.lengths = engine.Lengths(*dataset.lengths())
+    with contextlib.ExitStack() as opened:
+        with dataset:
+            inputs.train.facts, inputs.eval.facts = dataset.facts("train"), dataset.facts("eval")
+            inputs.train.open(dataset.path("train"), model.vocabulary)
+            if evaluates(config):
+                inputs.eval.open(dataset.path("eval"), model.vocabulary)
+        add_tokenizer(inputs.save, config, model.tokenizer_folder, dataset, opened)
+        job.prepare(inputs)
+        job.load()
+
+
+def _pinned(config: SFTConfig, before: dict[str, Any]) -> SFTConfig:
+    """A resumed run takes its hub model at the commit that it was started on."""
+    name, commit = config.model_name_or_path, before.get("model_revision")
+    named_commit = _is_commit(config.model_revision)
+    if before.get("model_name_or_path") == name and _is_commit(commit) and not named_commit:
+        if config.model_revision is not None:
+            notice(f"model_revision gives way to {commit}, the commit that the run started on")
+        return replace(config, model_revision=commit)
+    return config
+
+
+def _is_commit(revision: Any) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", str(revision)) is not None
+
+
+def _as_used(config: SFTConfig, decided: dict[str, Any]) -> dict[str, Any]:
+    """Every setting as it was used, so that the file repeats the run from any folder."""
+    config = replace(config, **decided, given=config.given.union(for_engine.LAYOUT))
+    settings = {name: getattr(config, name) for name in SETTINGS}
+    for name in (*INPUT_PATHS, "output_dir"):
+        if isinstance(path := settings[name], str) and (
+            name == "output_dir" or Path(path).exists()
+        ):
+            settings[name] = str(Path(path).absolute())
+    # Named again, the same checkpoint would take the run back there.
+    settings["resume_from_checkpoint"] = bool(config.resume_from_checkpoint) or None
+    return settings | dict.fromkeys(unused_settings(config).keys() - BATCH_SETTINGS)

@@ -89,13 +89,18 @@ class Dataset:
     def path(self, split: str) -> str:
         return cache.path_of(self._entry.files[split])
 
-    def digest(self, split: str) -> str:
-        """The SHA-256 of the row file."""
-        return self._entry.digests[split]
+    def facts(self, split: str) -> dict[str, str]:
+        """What tells these rows from others. Checkpoints store it, so it must not change."""
+        if split not in self.splits:
+            return {}
+        summary, digest = self.splits[split], self._entry.digests[split][:16]
+        return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
 
-    @property
-    def longest(self) -> int:
-        return max(summary.longest for summary in self.splits.values())
+    def lengths(self, only: str | None = None) -> tuple[int, float, float]:
+        """The longest row, the mean one and the supervised share, of training or `only` a split."""
+        summary = self.splits[only or "train"]
+        longest = summary.longest if only else max(one.longest for one in self.splits.values())
+        return longest, summary.tokens / summary.rows, summary.supervised / summary.tokens
 
     def describe(self) -> list[str]:
         lines = []

@@ -1,11 +1,11 @@
-"""Which modules PEFT's lists and regular expressions name."""
+"""Which modules PEFT's regular expressions name. They are Python's, so the engine asks."""
 
 import functools
 import re
 import reprlib
 from collections.abc import Sequence
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import InputError, TrimtabError
 from trimtab.host import child
 from trimtab.host.bounded import bounded
 
@@ -13,27 +13,19 @@ _SECONDS = 3
 _BYTES = 2**29
 
 
-def named_by(pattern: list[str] | str, modules: Sequence[str]) -> list[str]:
-    """A string is a regular expression for the whole name; a list holds dotted suffixes."""
-    if isinstance(pattern, str):
-        found = first_matches((pattern,), tuple(modules))
-        return [module for module, index in zip(modules, found, strict=True) if index is not None]
-    names = set(pattern)
-    return [module for module in modules if not names.isdisjoint(suffixes(module))]
-
-
-def suffixes(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[start:]) for start in range(len(parts))]
+def first_matches(
+    patterns: Sequence[str], modules: Sequence[str], dotted_suffix: bool
+) -> list[int | None]:
+    """For each module, the first pattern that matches all of it, or else such an end of it."""
+    return _first_matches(
+        tuple(patterns), tuple(modules), r"(.*\.)?({})" if dotted_suffix else "{}"
+    )
 
 
 @functools.cache
-def first_matches(
-    patterns: tuple[str, ...], modules: tuple[str, ...], form: str = "{}"
+def _first_matches(
+    patterns: tuple[str, ...], modules: tuple[str, ...], form: str
 ) -> list[int | None]:
-    """For each module, the first pattern that, put into `form`, matches it. Raises ValueError."""
-    if not patterns:
-        return [None] * len(modules)
     try:  # in a child, as an expression may never end
         found: list[int | None] | str = child.call(match, patterns, modules, form)
     except TrimtabError:
@@ -42,7 +34,7 @@ def first_matches(
             f"{_BYTES // 2**20} MiB to match; list the layers' names instead"
         )
     if isinstance(found, str):
-        raise ValueError(found)
+        raise InputError(found)
     return found
 
 

@@ -7,13 +7,11 @@ from typing import Any, Self
 
 from trimtab import hub
 from trimtab.errors import InputError
-from trimtab.facts import Facts
 from trimtab.host.files import read_json_object
 
 RUN_SETTINGS = "training_config.json"
 # The settings that the saved tokenizer needs to write the rows as training did.
 OF_ROWS = ("eos_token", "template_date")
-OF_A_BASE = ("dtype", "load_in_4bit", "use_bnb_nested_quant")  # that an adapter has learned on
 _KINDS = {
     "load_in_4bit": bool,
     "use_bnb_nested_quant": bool,
@@ -30,7 +28,7 @@ class Provenance:
     step: int | None = None  # at which the run saved it
     # Those that its other files do not show, and without which it gives other numbers.
     settings: dict[str, Any] = field(default_factory=dict)
-    bases: list[Facts] = field(default_factory=list)  # an adapter belongs to any of these models
+    bases: list[dict[str, Any]] = field(default_factory=list)  # an adapter belongs to any of them
 
     @classmethod
     def of(cls, folder: Path) -> Self:

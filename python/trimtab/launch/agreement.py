@@ -2,8 +2,6 @@
 
 from importlib import metadata
 
-from trimtab.errors import InputError
-from trimtab.facts import Facts, difference
 from trimtab.launch.team import Team
 from trimtab.settings.config import SETTINGS, SFTConfig, settings_with
 from trimtab.settings.sources import INPUT_PATHS
@@ -18,24 +16,4 @@ def same_settings(team: Team, config: SFTConfig) -> None:
     settings |= {name: "given" for name in INPUT_PATHS if settings.get(name) is not None}
     settings["the DeepSpeed JSON's recipe"] = repr(config.recipe)
     settings |= {f"the version of {name}": metadata.version(name) for name in ("trimtab", "torch")}
-    _require_same(team, settings, "start every rank with the same settings")
-
-
-def same_rows(team: Team, facts: Facts) -> None:
-    _require_same(team, facts, "give every rank all the rows, and the same tokenizer")
-
-
-def same_model(team: Team, facts: Facts) -> None:
-    _require_same(team, facts, "give every rank the same model")
-
-
-def _require_same(team: Team, facts: Facts, advice: str) -> None:
-    found = difference(team.from_leader(lambda: facts), facts)
-    with team.unanimous():
-        for rank, differs in enumerate(team.gather(found)):
-            if differs:
-                name, first, other = differs
-                raise InputError(
-                    f"the ranks differ: {name} is {first} on rank 0, but {other} on rank {rank}; "
-                    f"{advice}"
-                )
+    team.for_engine().require_same(settings, "start every rank with the same settings")

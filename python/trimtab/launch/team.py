@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from trimtab.engine import engine
-from trimtab.errors import DamagedCheckpointError, Failure, TrimtabError
+from trimtab.errors import Failure, TrimtabError
 from trimtab.host import gpu
 from trimtab.launch import nccl
 from trimtab.launch.spawn import report
@@ -70,17 +70,11 @@ class Team:
             error.of_all_ranks = True
             raise
 
-    @contextlib.contextmanager
-    def sharing_damage(self) -> Iterator[None]:
-        """If any rank finds a checkpoint damaged within, all raise that."""
-        found = ""
-        try:
-            yield
-        except DamagedCheckpointError as error:
-            found = str(error)
-        with self.unanimous():
-            for message in filter(None, self.gather(found)):
-                raise DamagedCheckpointError(message)
+    def for_engine(self) -> engine.Team:
+        info = self.info
+        team = engine.Team(info.rank, info.ranks, info.local_rank, info.local_ranks)
+        team.gather, team.subgroup = self.gather, self.subgroup
+        return team
 
     def suspect_loss(self) -> None:
         """Checks now whether another rank has died, and if so ends the job."""

@@ -13,12 +13,11 @@ from pathlib import Path
 from trimtab import hub
 from trimtab.errors import InputError
 from trimtab.launch.team import Team
-from trimtab.run_folder import RunFolder
 
 _PATIENCE = 10  # seconds; a network file system may take a moment
 
 
-def require_shared_output(team: Team, folder: RunFolder) -> None:
+def require_shared_output(team: Team, folder: Path) -> None:
     """Rank 0 makes a folder with a new name, and every rank has to be able to write in it.
 
     That lies in output_dir, or else where output_dir will be made.
@@ -28,9 +27,10 @@ def require_shared_output(team: Team, folder: RunFolder) -> None:
     with contextlib.ExitStack() as made:
 
         def make_probe() -> list[str]:
-            probe = tempfile.mkdtemp(prefix=".probe-", dir=folder.nearest_existing.absolute())
+            existing = next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
+            probe = tempfile.mkdtemp(prefix=".probe-", dir=existing)
             made.callback(shutil.rmtree, probe, ignore_errors=True)
-            return [str(folder.path.absolute()), probe]
+            return [str(folder.absolute()), probe]
 
         team.last_actions.append(made.close)
         path, probe = team.from_leader(make_probe)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from trimtab.host.terminal import size_text
-from trimtab.plan_terms import PURPOSES
 from trimtab.report.axes import Axis, bytes_axis
 from trimtab.report.records import PHASES, MeasuredRank, PlanRecord
+from trimtab.report.terms import PURPOSES
 
 _MOST_ROWS = 8
 

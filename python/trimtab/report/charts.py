@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from trimtab.host.terminal import size_text
-from trimtab.plan_terms import PURPOSES
 from trimtab.report.axes import Axis, bytes_axis, count_axis, value_axis
 from trimtab.report.metrics import Series
 from trimtab.report.records import PlanRecord, Stretch
+from trimtab.report.terms import PURPOSES
 
 _MOST_POINTS = 400
 _MOST_MARKERS = 40

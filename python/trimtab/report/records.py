@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trimtab.plan_terms import PURPOSES, Budget, Remedy
 from trimtab.report.shapes import ShapeError
+from trimtab.report.terms import PURPOSES, Budget, Remedy
 
 PHASES = ("load", "train", "eval", "save")
 

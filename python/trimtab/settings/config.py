@@ -624,9 +624,6 @@ class SFTConfig:
     recipe: Recipe = field(default_factory=Recipe)
     """Follows from `deepspeed`."""
 
-    resumed_rows_per_step: int | None = None
-    """A resumed run keeps its checkpoint's."""
-
     first_reading: bool = False
     """Rows are read as they were for the checkpoints of formats 1 and 2, to resume such a run."""
 
@@ -648,7 +645,7 @@ class SFTConfig:
     @property
     def rows_per_step(self) -> int:
         rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * self.data_ranks
-        return self.resumed_rows_per_step or self.total_train_batch_size or rows
+        return self.total_train_batch_size or rows
 
     @property
     def bin_tokens(self) -> int | None:

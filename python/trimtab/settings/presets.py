@@ -1,5 +1,6 @@
-"""Common GPUs by their makers' nominal figures. None has been confirmed on a card."""
+"""Common GPUs by their makers' nominal figures. None has been confirmed on a GPU."""
 
+import re
 from typing import NamedTuple
 
 
@@ -29,3 +30,11 @@ GPUS = {
     "h100": Gpu(79.1, 989, 67, 3350, 64, 450),
     "h200": Gpu(139, 989, 67, 4800, 64, 450),
 }
+
+
+def preset_of(gpu_name: str) -> str | None:
+    """The presets of GPUs that also come with PCIe are of the faster SXM form."""
+    words = set(re.split(r"[\s-]+", gpu_name.lower()))
+    if words & {"pcie", "nvl", "laptop", "mig"}:
+        return None
+    return next((name for name in GPUS if set(name.split("-")) <= words), None)

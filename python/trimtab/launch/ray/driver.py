@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trimtab.engine import engine
 from trimtab.errors import InputError, TrimtabError
 from trimtab.host import signals
 from trimtab.host.terminal import notice
@@ -14,7 +15,6 @@ from trimtab.launch.ray import cluster
 from trimtab.launch.ray.board import Board, News
 from trimtab.launch.ray.job import Job
 from trimtab.launch.start import check_training
-from trimtab.run_folder import RunFolder
 from trimtab.safe_text import plain
 from trimtab.settings import values
 from trimtab.settings.config import SFTConfig
@@ -52,10 +52,11 @@ def train(
     if launched():
         raise InputError("Ray starts the ranks itself; run this once, not under srun or torchrun")
     config = load_config(parse_flags(arguments), check=check_training)
-    folder = RunFolder(Path(config.output_dir).resolve())
+    folder = Path(config.output_dir).resolve()
     resumed = config.resume_from_checkpoint
     # Now, or an attempt after a loss could take another run's checkpoints for its own.
-    folder.check(Path(resumed) if isinstance(resumed, str) else bool(resumed))
+    named = Path(resumed).absolute() if isinstance(resumed, str) else None
+    engine.OutputFolder(folder).check_for_run(bool(resumed), named)
 
     with cluster.joined(address, config.ddp_timeout):
         nodes, local_ranks = config.nnodes, config.nproc_per_node
@@ -63,7 +64,7 @@ def train(
         job = Job(
             tuple(arguments),
             Path.cwd(),
-            folder.path,
+            folder,
             isinstance(resumed, str),
             nodes,
             local_ranks,
@@ -87,16 +88,16 @@ def _on_gpus(config: SFTConfig, waits: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _lent_to_ray(folder: RunFolder) -> Iterator[None]:
+def _lent_to_ray(folder: Path) -> Iterator[None]:
     """Ray makes the folder before the job is known to be sound; if it was not, nothing stays."""
-    absent = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
+    absent = [path for path in (folder, *folder.parents) if not path.exists()]
     # Ray refuses to start if its list names a checkpoint that save_total_limit has removed.
-    (folder.path / _SNAPSHOT).unlink(missing_ok=True)
+    (folder / _SNAPSHOT).unlink(missing_ok=True)
     try:
         yield
     finally:
         with contextlib.suppress(OSError):
-            (folder.path / _MARKER).unlink(missing_ok=True)
+            (folder / _MARKER).unlink(missing_ok=True)
             for path in absent:
                 path.rmdir()
 

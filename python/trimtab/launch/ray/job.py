@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.run_folder import RunFolder
-
 
 @dataclass(frozen=True)
 class Job:
@@ -21,7 +19,7 @@ class Job:
         """A checkpoint that the user named holds until the job has got past it."""
         words = ["train", *self.arguments, f"--output_dir={self.output_dir}"]
         words.append(f"--device={'cuda' if self.gpus else 'cpu'}")
-        moved_on = has_loaded and bool(RunFolder(self.output_dir).checkpoints())
+        moved_on = has_loaded and any(self.output_dir.glob("checkpoint-*"))
         if attempt > 1 and (moved_on or not self.names_checkpoint):
             words.append("--resume_from_checkpoint=true")
         return words

@@ -1,0 +1,93 @@
+"""The tokenizer that is saved with a result, and the tokens at which that stops and pads."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from trimtab.data.added_tokens import tokenizer_files
+from trimtab.data.cache import path_of
+from trimtab.data.dataset import Dataset
+from trimtab.engine import engine
+from trimtab.errors import writing
+from trimtab.settings.chat_template import read_template
+from trimtab.settings.config import SFTConfig
+
+_TEMPLATE = "chat_template.jinja"
+_NAMING_TOKENS = ("tokenizer_config.json", "special_tokens_map.json")
+
+Files = dict[str, IO[bytes] | bytes]
+
+
+def add_tokenizer(
+    save: engine.SaveSettings,
+    config: SFTConfig,
+    folder: Path,
+    dataset: Dataset | None,
+    opened: contextlib.ExitStack,
+) -> None:
+    """For a run on the dataset, or without one for a merge. `opened` keeps the files in reach."""
+    originals = tokenizer_files(config, folder)
+    files: Files = {name: opened.enter_context(file) for name, file in originals.items()}
+    if config.chat_template_path:
+        files[_TEMPLATE] = read_template(config.chat_template_path).encode()
+    if dataset:
+        named = [dataset.eos_token_id] if config.eos_token is not None else []
+        stops = (*named, *dataset.stop_token_ids)
+        save.stop_ids = list(dict.fromkeys(token for token in stops if token is not None))
+        save.pad_id = dataset.pad_token_id
+        of_rows = {
+            "eos_token": _name_tokens(files, config, dataset.stop_token),
+            "template_date": dataset.template_date,
+        }
+        save.of_rows = {name: value for name, value in of_rows.items() if value}
+    save.tokenizer = {name: path_of(_as_file(name, files[name], opened)) for name in files}
+
+
+def _name_tokens(files: Files, config: SFTConfig, reply_end: str | None) -> str | None:
+    """Returns the tokenizer's own end token, if the rows' has taken its place.
+
+    Scripts and converters stop at the tokenizer's end token alone, so that becomes the end of a
+    reply, unless the template writes it and would then render other text.
+    """
+    if not (config.eos_token or config.pad_token or reply_end):
+        return None
+    named = {name: json.loads(_text_of(files, name) or "{}") for name in _NAMING_TOKENS}
+    own_end = next(filter(None, (keys.get("eos_token") for keys in named.values())), None)
+    own_end = own_end.get("content") if isinstance(own_end, dict) else own_end
+    template = _text_of(files, _TEMPLATE) or named[_NAMING_TOKENS[0]].get("chat_template")
+    end = config.eos_token
+    # An end token that only the tokenizer's class knows could not be put back for `eval`.
+    if end is None and own_end and reply_end != own_end and "eos_token" not in str(template):
+        end = reply_end
+    tokens = {"eos_token": end, "pad_token": config.pad_token}
+    if changes := {key: token for key, token in tokens.items() if token}:
+        for name, keys in named.items():
+            files[name] = (json.dumps(keys | changes, indent=2) + "\n").encode()
+    return own_end if end and config.eos_token is None else None
+
+
+def _text_of(files: Files, name: str) -> str:
+    content = files.get(name, b"")
+    if not isinstance(content, bytes):
+        content.seek(0)
+        content = content.read()
+    return content.decode("utf-8-sig")
+
+
+def _as_file(name: str, content: IO[bytes] | bytes, opened: contextlib.ExitStack) -> IO[bytes]:
+    if not isinstance(content, bytes):
+        with contextlib.suppress(OSError):  # a member of an archive has none
+            content.fileno()
+            return content
+    file = opened.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    with writing(f"a copy of {name} in {tempfile.gettempdir()}"):
+        if isinstance(content, bytes):
+            file.write(content)
+        else:
+            content.seek(0)
+            shutil.copyfileobj(content, file)
+        file.flush()
+    return file

@@ -1,0 +1,188 @@
+#include "fit/choices.h"
+
+#include <cmath>
+
+#include "core/text.h"
+
+namespace trimtab {
+namespace {
+
+std::string either(const std::vector<int>& counts) {
+  Names words;
+  for (const int count : counts) words.push_back(std::to_string(count));
+  const std::string last = words.back();
+  words.pop_back();
+  return words.empty() ? last : cat(join(words), " or ", last);
+}
+
+/// That from which auto-fit starts.
+Distribution plain_distribution(const JobRequest& request) {
+  const LayoutSettings& given = request.layout;
+  const int tensor = given.tensor_ranks.value_or(1);
+  return {{request.ranks(), request.ranks_per_node, tensor},
+          given.zero_stage.value_or(request.ranks() > tensor ? 1 : 0),
+          given.optimizer.value_or(Offload::None),
+          given.parameters.value_or(Offload::None),
+          given.offload_activations.value_or(false),
+          given.vocabulary_slices,
+          given.sequence_parallel.value_or(false)};
+}
+
+int differences(const Distribution& a, const Distribution& b) {
+  const std::array differ{a.mesh.tensor_ranks != b.mesh.tensor_ranks,
+                          a.sequence_parallel != b.sequence_parallel,
+                          a.zero_stage != b.zero_stage,
+                          a.optimizer != b.optimizer,
+                          a.parameters != b.parameters,
+                          a.offload_activations != b.offload_activations};
+  return static_cast<int>(std::ranges::count(differ, true));
+}
+
+/// Leaves out those that are another under a second name, or would void a given setting.
+bool is_worth_trying(const LayoutSettings& given, const Distribution& other) {
+  const int tensor = other.mesh.tensor_ranks;
+  const bool chosen_size = tensor != given.tensor_ranks.value_or(1);
+  // A size that is chosen comes with sequence parallelism, for the memory that it saves.
+  const bool follows_size = !given.sequence_parallel && (chosen_size || tensor == 1);
+  if (follows_size && other.sequence_parallel != (tensor > 1)) return false;
+  if (tensor < other.mesh.ranks) return true;
+  if (given.zero_stage) return !chosen_size;
+  // Without data-parallel ranks, a stage decides only whether gradients follow the optimizer.
+  return other.zero_stage == 0 || (other.zero_stage == 2 && other.optimizer != Offload::None);
+}
+
+/// Those that the settings allow besides the plain one, the nearest first.
+std::vector<Distribution> other_distributions(const JobRequest& request, const Pretrained& model,
+                                              bool limits_device) {
+  const LayoutSettings& given = request.layout;
+  const Distribution plain = plain_distribution(request);
+  std::vector<Distribution> all{plain};
+  const auto vary = [&]<class T>(const std::optional<T>& fixed, const std::vector<T>& values,
+                                 const auto& set) {
+    if (fixed) return;
+    for (Distribution one : std::exchange(all, {})) {
+      for (const T value : values) {
+        set(one, value);
+        all.push_back(one);
+      }
+    }
+  };
+  const bool frozen = model.settings().frozen;
+  const int local = request.ranks_per_node;
+  std::vector<int> sizes;
+  for (int size = 1; size <= local; ++size) {
+    if (local % size == 0 && size * given.vocabulary_slices.value_or(1) <= model.vocabulary() &&
+        model.model().architecture.divides_among(size))
+      sizes.push_back(size);
+  }
+  const auto offloads = [&](bool to_host, bool to_disk) {
+    std::vector values{Offload::None};
+    if (to_host) values.push_back(Offload::Host);
+    if (to_disk && request.nvme_path) values.push_back(Offload::Disk);
+    return values;
+  };
+  // A CPU's device and host are one memory. Offload saves none, but for the weights that ranks then
+  // share, and must not serve to get round device_memory.
+  const bool on_gpu = request.target.device == Device::Cuda;
+  const bool shares = on_gpu || (local > 1 && !limits_device);
+
+  vary(given.tensor_ranks, sizes, [](Distribution& d, int size) { d.mesh.tensor_ranks = size; });
+  vary(given.sequence_parallel, {false, true},
+       [](Distribution& d, bool on) { d.sequence_parallel = on; });
+  vary(given.zero_stage, frozen ? std::vector{0, 3} : std::vector{0, 1, 2, 3},
+       [](Distribution& d, int stage) { d.zero_stage = stage; });
+  vary(given.optimizer, offloads(on_gpu && !frozen, !frozen),
+       [](Distribution& d, Offload to) { d.optimizer = to; });
+  vary(given.parameters, offloads(shares, true),
+       [](Distribution& d, Offload to) { d.parameters = to; });
+  if (on_gpu && !frozen && given.recomputed_layers != 0) {
+    vary(given.offload_activations, {false, true},
+         [](Distribution& d, bool on) { d.offload_activations = on; });
+  }
+  const auto distance = [&](const Distribution& other) { return differences(other, plain); };
+  std::erase_if(all, [&](const Distribution& other) {
+    return distance(other) == 0 || !is_worth_trying(given, other);
+  });
+  std::ranges::stable_sort(all, {}, distance);
+  return all;
+}
+
+std::optional<int64_t> recomputed_layers(std::optional<int64_t> wanted, int64_t layers) {
+  if (wanted && *wanted > layers) {
+    throw InputError(
+        cat("gradient_checkpointing is ", *wanted, ", but the model has ", layers, " layers"));
+  }
+  return wanted == LayoutSettings::kAllLayers ? layers : wanted;
+}
+
+}  // namespace
+
+void require_divisible(const Architecture& architecture, int tensor_ranks, int ranks_per_node) {
+  const bool divides = architecture.divides_among(tensor_ranks);
+  if (divides && ranks_per_node % tensor_ranks == 0) return;
+  std::vector<int> possible;
+  std::vector<int> here;
+  for (int count = 1; count <= architecture.heads; ++count) {
+    if (!architecture.divides_among(count)) continue;
+    if (count > 1) possible.push_back(count);
+    if (ranks_per_node % count == 0) here.push_back(count);
+  }
+  const std::string given = cat("tensor_parallel_size is ", tensor_ranks, ", but ");
+  const std::string advice = cat("; here it can be ", either(here));
+  if (divides) {
+    throw InputError(cat(given, "a tensor group stays within a node, which has ", ranks_per_node,
+                         ranks_per_node > 1 ? " ranks" : " rank", advice,
+                         ", or start a multiple of ", tensor_ranks,
+                         " ranks on each node with nproc_per_node"));
+  }
+  throw InputError(cat(
+      given, "the model's ", architecture.heads, " heads and ", architecture.kv_heads,
+      " key-value heads cannot be divided among that many ranks", advice,
+      possible.size() < here.size() ? "" : "; with another nproc_per_node, " + either(possible)));
+}
+
+Problem problem_of(const JobRequest& request, const Pretrained& model, const Lengths& lengths,
+                   const Budget& budget, const Hardware& hardware) {
+  const Distribution plain = plain_distribution(request);
+  const int groups = request.ranks() / plain.mesh.tensor_ranks;
+  const bool frozen = model.settings().frozen;
+  const int64_t bin = request.bin_tokens;
+  const double rows = frozen ? static_cast<double>(request.eval_rows * groups)
+                             : static_cast<double>(request.rows_per_step) *
+                                   std::max(1.0, static_cast<double>(bin) / lengths.mean);
+  const int64_t step_tokens =
+      frozen ? request.eval_rows * lengths.longest
+             : ceil_div(request.rows_per_step, groups) * (bin > 0 ? bin : lengths.longest);
+  const bool limits_device = std::ranges::count(budget.limits, Limit::Of::Device, &Limit::of) > 0;
+  return {.settings = {.model = model.settings(),
+                       .target = request.target,
+                       .distribution = plain,
+                       .adam = request.adam,
+                       .compute_dtype = request.compute_dtype,
+                       .source_dtype = model.frozen_dtype(),
+                       .longest_row = lengths.longest,
+                       .step_tokens = step_tokens,
+                       .micro_batch_tokens = request.layout.micro_batch_tokens,
+                       .recomputed_layers = recomputed_layers(request.layout.recomputed_layers,
+                                                              model.model().architecture.layers),
+                       .simulates_gpu = request.simulates_gpu},
+          .others = other_distributions(request, model, limits_device),
+          .budget = budget,
+          .workload = {rows, lengths.mean, lengths.supervised_share},
+          .hardware = hardware};
+}
+
+LayoutSettings settings_of(const Candidate& candidate, int64_t layers) {
+  const Distribution& layout = candidate.distribution;
+  const int64_t recomputed = candidate.choices.recomputed_layers;
+  return {layout.mesh.tensor_ranks,
+          layout.sequence_parallel,
+          layout.zero_stage,
+          layout.optimizer,
+          layout.parameters,
+          layout.offload_activations,
+          candidate.choices.micro_batch_tokens,
+          recomputed == layers ? LayoutSettings::kAllLayers : recomputed};
+}
+
+}  // namespace trimtab

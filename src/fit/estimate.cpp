@@ -1,0 +1,143 @@
+#include "fit/estimate.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <unordered_map>
+
+#include "compile/traffic.h"
+#include "fit/unfused_work.h"
+#include "ops/cost.h"
+#include "ops/kinds/attention.h"
+#include "ops/kinds/control.h"
+#include "ops/kinds/copy.h"
+
+namespace trimtab {
+namespace {
+
+/// Attention's products are small, and alternate with its softmax.
+constexpr double kAttentionShareOfRate = 0.7;
+
+struct Cost {
+  double Estimate::* part;
+  double seconds;
+};
+
+class Clock {
+ public:
+  Clock(const Program& program, const Hardware& hardware, const Contents& contents)
+      : program_(program), hardware_(hardware), contents_(contents) {}
+
+  [[nodiscard]] Estimate run(std::size_t segment) const {
+    // A CPU's side streams take their cores from compute, so there nothing is hidden.
+    const bool overlaps = program_.target.device == Device::Cuda;
+    Estimate spent;
+    std::array<double, 3> free_at{};
+    std::unordered_map<int, Cost> ends;  // by ticket
+    for (const Op& op : program_.segments[segment].ops) {
+      if (op.is<ops::Await>() && overlaps) {
+        const auto [part, end] = ends.at(op.ticket);
+        spent.*part += std::max(0.0, end - spent.seconds());
+      }
+      if (op.spec->runner == Runner::Executor) continue;
+      const auto [part, seconds] = cost_of(op);
+      if (overlaps && op.stream != Stream::Compute) {
+        double& end = free_at[index_of(op.stream)];
+        end = std::max(end, spent.seconds()) + seconds;
+        ends[op.ticket] = {part, end};
+      } else {
+        spent.*part += seconds;
+      }
+    }
+    return spent;
+  }
+
+ private:
+  [[nodiscard]] Cost cost_of(const Op& op) const {
+    const Runner runner = op.spec->runner;
+    if (runner == Runner::Ranks) return {&Estimate::traffic, collective(op)};
+    if (runner == Runner::Arenas) return {&Estimate::copies, copy(op)};
+    const Work work = work_of(op, contents_, program_.mesh.size(Axis::Tensor));
+    if (program_.runs_on_host(op)) return {&Estimate::host, work.bytes / hardware_.host_bytes};
+    const bool attends = op.is<ops::Attention, ops::AttentionBackward>();
+    const bool multiplies = work.flops > 0 && !attends;
+    return {&Estimate::compute,
+            hardware_.launch_seconds + unfused(op) +
+                work.flops / (hardware_.flops * (attends ? kAttentionShareOfRate : 1)) +
+                work.bytes / (multiplies ? hardware_.matmul_bytes : hardware_.memory_bytes)};
+  }
+
+  /// A CPU's rates are measured on the set that is to run.
+  [[nodiscard]] double unfused(const Op& op) const {
+    const Target& target = program_.target;
+    if (target.device == Device::Cpu || target.kernels != Kernels::Aten) return 0;
+    const auto [launches, bytes] = unfused_work(op, contents_, program_.mesh.size(Axis::Tensor));
+    return launches * hardware_.launch_seconds + bytes / hardware_.memory_bytes;
+  }
+
+  [[nodiscard]] double copy(const Op& op) const {
+    const bool on_disk = std::ranges::any_of(
+        op.operands, [&](const View& view) { return program_.medium(view) == Arena::Disk; });
+    const double rate =
+        on_disk ? hardware_.disk_bytes / program_.mesh.ranks_per_node : hardware_.copy_bytes;
+    return hardware_.launch_seconds + bytes_of(op.as<ops::Copy>().in, contents_, 1) / rate;
+  }
+
+  /// A ring leaves each node once, and the node has a ring for each rank of a tensor group.
+  [[nodiscard]] double collective(const Op& op) const {
+    const DeviceMesh& mesh = program_.mesh;
+    const Axis axis = axis_of(op);
+    const double rate =
+        mesh.leaves_node(axis)
+            ? std::min(hardware_.peer_bytes, hardware_.network_bytes / mesh.stride(Axis::Data))
+            : hardware_.peer_bytes;
+    return hardware_.hop_seconds * mesh.size(axis) +
+           sent_bytes(program_, op, contents_.tokens) / rate;
+  }
+
+  const Program& program_;
+  const Hardware& hardware_;
+  Contents contents_;
+};
+
+/// Rows are not cut: equal ones leave the remainder empty, and unequal ones half a row.
+double filled_tokens(const Job& job, int64_t capacity, double row_tokens) {
+  const int64_t longest = job.settings.longest_row;
+  if (row_tokens >= static_cast<double>(longest))
+    return static_cast<double>(capacity - capacity % longest);
+  return std::max(row_tokens, static_cast<double>(capacity) - row_tokens / 2);
+}
+
+}  // namespace
+
+void Estimate::add(const Estimate& other, double times) {
+  for (const auto part :
+       {&Estimate::compute, &Estimate::traffic, &Estimate::copies, &Estimate::host})
+    this->*part += times * other.*part;
+}
+
+Estimate estimate_step(const Job& job, int64_t capacity, const Workload& workload,
+                       const Hardware& hardware) {
+  const double rows = std::ceil(workload.rows / job.program.mesh.size(Axis::Data));
+  const double all = rows * workload.row_tokens;
+  const double runs =
+      std::min(rows, std::ceil(all / filled_tokens(job, capacity, workload.row_tokens)));
+  const double tokens = all / runs;
+  const Clock clock(job.program, hardware,
+                    {.tokens = std::llround(tokens),
+                     .supervised = std::llround(tokens * workload.supervised_share),
+                     .rows = std::llround(rows / runs),
+                     .pairs = std::llround(tokens * (workload.row_tokens + 1) / 2)});
+  const SegmentIds& ids = job.segments;
+  Estimate step;
+  if (job.settings.model.frozen) {
+    step.add(clock.run(ids.eval_micro_batch), runs);
+    return step;
+  }
+  if (runs > 1) step.add(clock.run(ids.micro_batch), runs - 1);
+  for (const std::size_t once : {ids.begin, ids.last_micro_batch, ids.reduce, ids.update})
+    step.add(clock.run(once), 1);
+  return step;
+}
+
+}  // namespace trimtab

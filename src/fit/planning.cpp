@@ -1,0 +1,90 @@
+#include "fit/planning.h"
+
+#include "core/text.h"
+#include "fit/remedies.h"
+
+namespace trimtab {
+namespace {
+
+/// What any rank was given is not open, and a disk is a choice only if every node has one.
+void reconcile(JobRequest& request, const Team& team, const Console& console) {
+  Json given;
+  for (const Json& of_rank : team.gather(request.layout.to_json())) given = merged(given, of_rank);
+  const LayoutSettings& layout = request.layout = LayoutSettings::of(given);
+  require_offload_folder(request);
+  const bool usable = team.all(request.nvme_path && is_writable_folder(*request.nvme_path));
+  if (usable || layout.offloads_to_disk() || !request.nvme_path) return;
+  if (!layout.optimizer || !layout.parameters) {
+    console(Severity::Note, cat("nvme_path ", *request.nvme_path,
+                                " cannot be written to, so nothing is offloaded to it"));
+  }
+  request.nvme_path.reset();
+}
+
+/// Connections take memory, so they are made before that is measured.
+void connect(const Team& team, int tensor_ranks, const Pretrained& model) {
+  const int kv_copies = model.model().architecture.kv_copies(tensor_ranks);
+  communicators_of(team, {{team.ranks, team.local_ranks, tensor_ranks}, kv_copies});
+}
+
+/// It chooses for the assumed overhead, so that a plan on paper and a launch choose alike, and
+/// records the measured one. Only where those two disagree on whether the choice fits does it
+/// choose again, for the measured one.
+Plan fit_to(Site site, const JobRequest& request, const Pretrained& model, const Lengths& lengths,
+            Launch launch) {
+  const Team& team = launch.ranks();
+  // Nodes may know the weights' dtype or not, until all have fetched them.
+  const auto on_leader = [&](bool holds) { return team.gather(holds).front() == true; };
+  for (bool measured = false;; measured = true) {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a full search always has a result
+    Plan plan = *search(request, model, lengths, site, /*first_fit=*/false);
+    const bool fitted = on_leader(plan.fits());
+    if (!fitted && (measured || !launch)) return plan;
+    if (fitted && launch) {
+      const Json tensor_ranks = team.gather(plan.choice().distribution.mesh.tensor_ranks).front();
+      connect(team, tensor_ranks, model);
+    }
+    site.budget.overhead = measure_overhead(request, launch, site.budget.overhead);
+    plan.site = site;
+    if (fitted && on_leader(plan.fits())) return plan;
+  }
+}
+
+}  // namespace
+
+void require_offload_folder(const JobRequest& request) {
+  if (!request.layout.offloads_to_disk() || is_writable_folder(request.nvme_path.value_or("")))
+    return;
+  throw InputError(cat("nvme_path is ", request.nvme_path.value_or("not given"),
+                       ", which is not a folder that can be written to; create it, or name "
+                       "another on a fast local disk"));
+}
+
+std::array<const Communicator*, kAxes> communicators_of(const Team& team, const DeviceMesh& mesh) {
+  std::array<const Communicator*, kAxes> communicators{};
+  for (std::size_t i = 0; i < kAxes; ++i) {
+    const auto axis = static_cast<Axis>(i);
+    communicators[i] = team.subgroup(mesh.size(axis), mesh.stride(axis));
+  }
+  return communicators;
+}
+
+Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, Launch launch,
+               const Console& console, bool advising) {
+  const Team& team = launch.ranks();
+  if (launch || !is_for_another_machine(request)) reconcile(request, team, console);
+  const int tensor_ranks = request.layout.tensor_ranks.value_or(1);
+  require_divisible(model.stored().architecture, tensor_ranks, request.ranks_per_node);
+  if (launch) connect(team, tensor_ranks, model);
+  const Site site = survey(request, model, launch, console);
+  std::optional<Plan> plan = fit_to(site, request, model, lengths, launch);
+  if (launch && !team.all(model.has_weights()) && team.any(plan->fits())) {
+    plan.reset();
+    model.weights();
+    plan = fit_to(site, request, model, lengths, launch);
+  }
+  if (advising && !plan->fits()) plan->remedies = find_remedies(*plan, model);
+  return std::move(*plan);
+}
+
+}  // namespace trimtab

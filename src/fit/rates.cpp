@@ -1,0 +1,97 @@
+#include "fit/rates.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/stopwatch.h"
+#include "memory/planner.h"
+#include "ops/cost.h"
+#include "ops/kinds/add.h"
+#include "ops/kinds/copy.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/zero.h"
+#include "program/builder.h"
+#include "runtime/executor.h"
+#include "runtime/gpu_memory.h"
+
+namespace trimtab {
+namespace {
+
+enum Trial : std::uint8_t { Fill, Wide, Thin, Sum, Copy, Launches, kTrials };
+constexpr int kLaunches = 200;
+constexpr int kRounds = 4;
+
+/// A segment for each trial.
+Program trials(const Target& target, DType dtype) {
+  const int64_t side = target.device == Device::Cuda ? 8192 : 2048;
+  const int64_t tokens = target.device == Device::Cuda ? 4096 : 256;
+  Builder builder(target);
+  builder.begin_segment(Phase::Load, "fill");
+  const auto zeros = [&](DType of, int64_t rows, int64_t cols, Arena arena = Arena::Device) {
+    const View flat = builder.add_buffer(
+        {.name = "zeros", .dtype = of, .width = rows * cols, .scope = Scope::Run, .arena = arena});
+    builder.emit<ops::Zero>({.out = flat});
+    return flat.piece(0, rows, cols);
+  };
+  const View weight = zeros(dtype, side, side);
+  const View in = zeros(dtype, tokens, side);
+  const View out = zeros(dtype, tokens, side);
+  const View term = zeros(DType::F32, 1, side * side / 4);
+  const View total = zeros(DType::F32, 1, term.cols);
+  const View offloaded = zeros(DType::F32, 1, term.cols, Arena::Host);
+
+  for (const int64_t rows : {tokens, int64_t{8}}) {
+    builder.begin_segment(Phase::Train, "matmul");
+    builder.emit<ops::Matmul>(
+        {.a = in.piece(0, rows, side), .b = weight, .out = out.piece(0, rows, side)},
+        {.transpose_b = true});
+  }
+  builder.begin_segment(Phase::Train, "sum");
+  builder.emit<ops::Add>({.in = term, .total = total});
+  builder.begin_segment(Phase::Train, "copy");
+  builder.emit<ops::Copy>({.in = offloaded, .out = term});
+  builder.begin_segment(Phase::Train, "launches");
+  for (int i = 0; i < kLaunches; ++i)
+    builder.emit<ops::Add>({.in = term.piece(0, 1, 64), .total = total.piece(0, 1, 64)});
+  return std::move(builder).finish();
+}
+
+/// Other programs only ever slow a trial down, so its best round counts.
+std::array<double, kTrials> best_seconds(const Program& program) {
+  const MemoryPlan plan = plan_memory(program);
+  Executor executor(program, plan, kernels_for(program.target), /*poison=*/false);
+  std::array<double, kTrials> best;
+  best.fill(std::numeric_limits<double>::max());
+  for (int round = 0; round < kRounds; ++round) {
+    for (std::size_t trial = 0; trial < kTrials; ++trial) {
+      const Stopwatch watch;
+      executor.run(trial, {}, {}, [](const Call&) {});
+      best[trial] = std::min(best[trial], watch.seconds());
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+Hardware measure_rates(const Target& target, DType dtype, Hardware assumed) {
+  const Program program = trials(target, dtype);
+  const std::array<double, kTrials> seconds = best_seconds(program);
+  const auto work = [&](Trial trial) { return work_of(program.segments[trial].ops[0], {}, 1); };
+  if (target.device == Device::Cuda) gpu::release_cache();
+
+  // Both matmuls pass over the same weight, so their difference is arithmetic alone.
+  const double difference = std::max(seconds[Wide] - seconds[Thin], seconds[Wide] / 2);
+  assumed.flops = (work(Wide).flops - work(Thin).flops) / difference;
+  assumed.matmul_bytes =
+      work(Thin).bytes /
+      std::max(seconds[Thin] - work(Thin).flops / assumed.flops, seconds[Thin] / 2);
+  assumed.memory_bytes = work(Sum).bytes / seconds[Sum];
+  assumed.copy_bytes = work(Copy).bytes / 2 / seconds[Copy];
+  assumed.launch_seconds = seconds[Launches] / kLaunches;
+  if (target.device == Device::Cpu) assumed.host_bytes = assumed.memory_bytes;
+  return assumed;
+}
+
+}  // namespace trimtab

@@ -1,0 +1,69 @@
+#include "fit/request.h"
+
+namespace trimtab {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Offload,  // NOLINT: the library's own macro
+                             {{Offload::None, "none"},
+                              {Offload::Host, "cpu"},
+                              {Offload::Disk, "nvme"}})
+
+namespace {
+
+constexpr const char* kRecomputed = "gradient_checkpointing";
+constexpr const char* kSlices = "vocabulary_slices";
+
+void for_each_setting(auto& layout, const auto& visit) {
+  visit("tensor_parallel_size", layout.tensor_ranks);
+  visit("sequence_parallel", layout.sequence_parallel);
+  visit("zero_stage", layout.zero_stage);
+  visit("offload_optimizer", layout.optimizer);
+  visit("offload_param", layout.parameters);
+  visit("activation_offloading", layout.offload_activations);
+  visit("micro_batch_tokens", layout.micro_batch_tokens);
+  visit(kRecomputed, layout.recomputed_layers);
+  visit(kSlices, layout.vocabulary_slices);
+}
+
+std::vector<std::string> names_where(const LayoutSettings& layout, bool given) {
+  std::vector<std::string> names;
+  for_each_setting(layout, [&](std::string_view name, const auto& value) {
+    if (value.has_value() == given && name != kSlices) names.emplace_back(name);
+  });
+  return names;
+}
+
+}  // namespace
+
+LayoutSettings LayoutSettings::of(const Json& settings) {
+  LayoutSettings layout;
+  for_each_setting(layout, [&]<class T>(std::string_view name, std::optional<T>& value) {
+    Json given = field(settings, name);
+    if (name == kRecomputed && given.is_boolean()) given = given == true ? kAllLayers : 0;
+    if (!given.is_null() && given != "auto") value = given.get<T>();
+  });
+  return layout;
+}
+
+Json LayoutSettings::to_json() const {
+  Json settings = Json::object();
+  for_each_setting(*this, [&](const char* name, const auto& value) {
+    if (value) settings[name] = *value;
+  });
+  if (recomputed_layers && *recomputed_layers <= 0)
+    settings[kRecomputed] = recomputed_layers == kAllLayers;
+  return settings;
+}
+
+std::vector<std::string> LayoutSettings::open() const { return names_where(*this, false); }
+std::vector<std::string> LayoutSettings::fixed() const { return names_where(*this, true); }
+
+Json JobRequest::site_settings() const {
+  return {{"nnodes", nodes},
+          {"nproc_per_node", ranks_per_node},
+          {"bf16", compute_dtype == DType::BF16},
+          {"fp16", compute_dtype == DType::F16},
+          {"device_memory", or_null(device_memory)},
+          {"host_memory", or_null(host_memory)}};
+}
+
+}  // namespace trimtab

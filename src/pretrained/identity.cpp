@@ -1,0 +1,98 @@
+#include "pretrained/identity.h"
+
+#include <set>
+
+#include "core/text.h"
+
+namespace trimtab {
+namespace {
+
+constexpr std::string_view kOfConfig = "config.json's ";
+
+Facts with_checksums(const Pretrained& model, const BaseWeights::Checksums& sums) {
+  const Names incidental{"transformers_version", "_name_or_path", "use_cache"};
+  Facts facts = Json::object();
+  for (const auto& [key, value] : model.files().config.items()) {
+    if (!contains(incidental, key)) append(facts, cat(kOfConfig, key), value);
+  }
+  append(facts, "random_weights", sums.empty());
+  for (const auto& [name, sum] : sums) append(facts, "the checksum of " + name, sum);
+  return facts;
+}
+
+Facts filtered(const Facts& facts, const std::function<bool(const std::string&)>& keeps) {
+  Facts kept = Json::object();
+  for (const auto& [name, value] : facts.items()) {
+    if (keeps(name)) append(kept, name, value);
+  }
+  return kept;
+}
+
+}  // namespace
+
+Facts identity_of(Pretrained& model, int threads, const Team& team) {
+  const BaseWeights& base = model.weights().base();
+  const auto folders = team.on_node(std::filesystem::weakly_canonical(model.files().folder));
+  const bool shared = std::ranges::count(folders, folders.front()) == team.local_ranks;
+  BaseWeights::Checksums sums =
+      base.checksums(shared ? team.local_rank : 0, shared ? team.local_ranks : 1, threads);
+  for (const Json& part : team.on_node(sums)) {
+    if (shared) sums.merge(part.get<BaseWeights::Checksums>());
+  }
+  return with_checksums(model, sums);
+}
+
+Facts sampled_identity_of(Pretrained& model) {
+  return with_checksums(model, model.weights().base().sampled_checksums());
+}
+
+Facts adapter_identity_of(const Pretrained& model) {
+  const std::optional<Adapter>& adapter = model.adapter();
+  Facts facts{{"use_peft", adapter.has_value()}};
+  if (adapter) {
+    for (const char* key : {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}) {
+      const Json& value = field(adapter->config, key);
+      facts[cat("LoRA's ", key)] = is_set(value) ? value : Json();
+    }
+    for (const std::string& module : adapter->saved_modules)
+      append(facts, cat("whether ", module, " is saved"), true);
+    if (!adapter->tokens.empty()) facts["the list of trained tokens"] = adapter->tokens;
+    if (model.settings().lora_bias != LoraBias::None)
+      facts["lora_bias"] = field(adapter->config, "bias");
+    if (const Quantisation kind = model.settings().quantisation; kind != Quantisation::None)
+      facts["the quantisation"] = kind == Quantisation::Nf4 ? "nf4" : "nested_nf4";
+    for (const LoraTarget& target : adapter->targets)
+      append(facts, cat("whether ", target.module, " is adapted"), true);
+  }
+  if (model.resized()) facts["the vocabulary's size"] = model.vocabulary();
+  return facts;
+}
+
+Facts without_config(const Facts& facts) {
+  return filtered(facts, [](const std::string& name) { return !name.starts_with(kOfConfig); });
+}
+
+bool has_config(const Facts& facts) { return without_config(facts).size() != facts.size(); }
+
+std::optional<Difference> difference_from_base(const Facts& model, const Facts& base) {
+  if (is_set(field(base, "random_weights"))) return {};
+  // These change no number that the checksums do not cover.
+  Names free{"dtype",   "_token_id", "architectures", "quantization_config",
+             "dropout", "pdrop",     "head_dim",      "pretraining_tp"};
+  const std::string uses_window = cat(kOfConfig, "use_sliding_window");
+  if (field(model, uses_window) == false || field(base, uses_window) == false)
+    free.push_back(cat(kOfConfig, "sliding_window"));  // which Transformers then saves as null
+  std::multiset<std::string> names;
+  for (const Facts* side : {&model, &base}) {
+    for (const auto& fact : side->items()) names.insert(fact.key());
+  }
+  const auto counts = [&](const std::string& name) {
+    const auto ends = [&](const std::string& end) { return name.ends_with(end); };
+    return names.count(name) == 2 && name.starts_with(kOfConfig) &&
+           std::ranges::none_of(free, ends);
+  };
+  if (auto found = difference(without_config(model), without_config(base))) return found;
+  return difference(filtered(model, counts), filtered(base, counts));
+}
+
+}  // namespace trimtab

@@ -1,0 +1,114 @@
+#include "pretrained/saver.h"
+
+namespace trimtab {
+namespace {
+
+Json listed(const Json& ids) {
+  if (ids.is_null()) return Json::array();
+  return ids.is_array() ? ids : Json::array({ids});
+}
+
+bool has(const Json& list, const Json& value) {
+  return std::find(list.begin(), list.end(), value) != list.end();
+}
+
+/// A config.json or generation config that stops at these as well as at its old ones.
+Json with_tokens(Json document, const Json& stop_ids, const Json& pad_id) {
+  const Json old = listed(field(document, "eos_token_id"));
+  if (!std::ranges::all_of(stop_ids, [&](const Json& id) { return has(old, id); })) {
+    Json ids = stop_ids;
+    for (const Json& id : old) {
+      if (!has(stop_ids, id)) ids.push_back(id);
+    }
+    document["eos_token_id"] = ids.size() > 1 ? ids : ids.front();
+  }
+  if (!pad_id.is_null()) document["pad_token_id"] = pad_id;
+  return document;
+}
+
+Json generation_of(const Pretrained& model) {
+  const std::optional<AdapterFiles>& adapter = model.adapter_files();
+  Json generation =
+      adapter && !adapter->generation.is_null() ? adapter->generation : model.files().generation;
+  if (is_set(generation)) return generation;
+  // Without one, Transformers takes the tokens of config.json.
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (const Json& id = field(model.files().config, key); !id.is_null()) generation[key] = id;
+  }
+  return generation;
+}
+
+Json adapter_config(const Pretrained& model, const Adapter& adapter) {
+  const std::optional<Origin>& origin = model.origin();
+  return merged(
+      adapter.config,
+      {{"base_model_name_or_path", origin ? or_null(origin->name) : Json(model.files().name)},
+       {"revision", or_null(origin ? origin->commit : model.files().commit)},
+       {"inference_mode", true}});
+}
+
+Json model_config(const Pretrained& model, DType dtype, std::optional<bool> use_cache) {
+  Json config = with_dtype(model.files().config, dtype);
+  config.erase("quantization_config");  // a merge writes what was quantised in full
+  if (model.resized()) config["vocab_size"] = model.vocabulary();
+  if (model.settings().untie_head) config["tie_word_embeddings"] = false;
+  if (use_cache) config["use_cache"] = *use_cache;
+  return config;
+}
+
+}  // namespace
+
+ModelFormat model_format(bool adapter, DType dtype, int64_t shard_bytes, std::uint64_t seed,
+                         std::optional<DType> base_dtype) {
+  return {adapter ? "adapter_model" : "model", dtype, adapter ? INT64_MAX / 2 : shard_bytes, seed,
+          base_dtype};
+}
+
+Json with_dtype(Json config, DType dtype) {
+  if (config.contains("dtype")) config["dtype"] = torch_name(dtype);
+  if (config.contains("torch_dtype") || !config.contains("dtype"))
+    config["torch_dtype"] = torch_name(dtype);
+  return config;
+}
+
+Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging)
+    : adapter_(model.adapter() && !merging) {
+  const DType dtype = settings.dtype.value_or(adapter_ ? DType::F32 : model.dtype());
+  std::optional<DType> base_dtype;
+  if (adapter_ && !settings.dtype && model.frozen_dtype() != dtype)
+    base_dtype = model.frozen_dtype();
+  format_ = model_format(adapter_, dtype, settings.shard_bytes, settings.seed, base_dtype);
+  for (const auto& [name, path] : settings.tokenizer) tokenizer_.emplace(name, File::open(path));
+
+  Json stop_ids = settings.stop_ids;
+  Json pad_id = or_null(settings.pad_id);
+  if (const std::optional<AdapterFiles>& files = model.adapter_files(); merging && files) {
+    stop_ids = listed(field(files->generation, "eos_token_id"));  // as its run has found them
+    pad_id = field(files->generation, "pad_token_id");
+  }
+  generation_ = with_tokens(generation_of(model), stop_ids, pad_id);
+  if (const std::optional<Adapter>& adapter = model.adapter(); adapter && !merging) {
+    config_ = adapter_config(model, *adapter);
+    provenance_.settings = model.base_settings();
+  } else {
+    config_ = with_tokens(model_config(model, dtype, settings.use_cache), stop_ids, pad_id);
+  }
+  provenance_.settings = merged(provenance_.settings, settings.of_rows);
+}
+
+int64_t Saver::bytes_for(int64_t parameters) const {
+  int64_t bytes = parameters * size_of(format_.dtype);
+  for (const auto& [name, file] : tokenizer_) bytes += file.size();
+  return bytes;
+}
+
+void Saver::write_documents(const Path& folder, std::optional<int64_t> step) const {
+  for (const auto& [name, file] : tokenizer_) write_copy(folder / name, file);
+  write_file(folder / (adapter_ ? file_name::kAdapterConfig : file_name::kConfig),
+             to_document(config_));
+  if (is_set(generation_))
+    write_file(folder / file_name::kGenerationConfig, to_document(generation_));
+  Provenance{step, provenance_.settings, provenance_.bases}.write(folder);
+}
+
+}  // namespace trimtab
