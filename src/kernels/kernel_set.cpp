@@ -38,8 +38,8 @@ void KernelSet::put(const Kernel& kernel) {
 
 bool KernelSet::unfuse(std::string_view op) {
   const auto kernel = std::ranges::find(kernels_, op, &Kernel::op);
-  if (kernel == kernels_.end() || kernel->twin == nullptr) return false;
-  kernel->function = std::exchange(kernel->twin, nullptr);
+  if (kernel == kernels_.end() || kernel->fallback == nullptr) return false;
+  kernel->function = std::exchange(kernel->fallback, nullptr);
   return true;
 }
 

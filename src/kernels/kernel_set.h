@@ -21,7 +21,7 @@ class KernelSet {
     void (*dispatch)(Function, const Call&);
     Function function;
     /// What a fused kernel took the place of. It needs no other workspace, and so no new plan.
-    Function twin = nullptr;
+    Function fallback = nullptr;
   };
 
   explicit KernelSet(std::string_view label) : name(label) {}
@@ -32,14 +32,14 @@ class KernelSet {
     put({Kind::kName, dispatch<Kind>, reinterpret_cast<Kernel::Function>(kernel)});
   }
 
-  /// The same, but keeps the one before as its twin.
+  /// The same, but keeps the one before as its fallback.
   template <class Kind>
   void fuse(KernelOf<Kind> kernel) {
     put({Kind::kName, dispatch<Kind>, reinterpret_cast<Kernel::Function>(kernel),
          of(Kind::kName).function});
   }
 
-  /// Puts a fused kernel's twin back. Returns whether the op had one.
+  /// Puts a fused kernel's fallback back. Returns whether the op had one.
   bool unfuse(std::string_view op);
 
   /// Throws InvalidProgram if the op has no kernel.

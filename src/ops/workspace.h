@@ -59,7 +59,7 @@ struct Workspace {
   int64_t library_bytes = 0;         ///< The most that ATen allocates for itself during the op.
 };
 
-/// On a GPU the aten and cuda sets have the same workspace, so that twins can replace each other.
+/// On a GPU the aten and cuda sets have the same workspace, so that either can replace the other.
 Workspace workspace_of(const Op& op, const Target& target);
 
 namespace ops {

@@ -40,7 +40,7 @@ TEST_CASE("the doctor's check covers every kernel, and passes each set") {
   require_all_pass(benches().front(), BF16, /*thorough=*/true);
 }
 
-TEST_CASE("the doctor's check finds sabotaged kernels, and their twins take over") {
+TEST_CASE("the doctor's check finds sabotaged kernels, and their fallbacks take over") {
   Bench bench = benches().front();
   static const KernelSet sound = bench.set;
   bench.set.fuse<ops::Residual>(

@@ -21,7 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 
 
 @pytest.fixture(scope="module")
-def run(counting, tmp_path_factory):
+def counting(tmp_path_factory):
     build = tmp_path_factory.mktemp("cpp")
     cmake = Path(sys.executable).with_name("cmake")
     prefix = f"-DCMAKE_PREFIX_PATH={sysconfig.get_path('platlib')}"

@@ -78,7 +78,7 @@ DIGESTS = {
 
 def digest(folder, rows, **settings):
     with Dataset(SFTConfig(**settings), folder, VOCABULARY, train_rows=rows) as dataset:
-        return dataset.digest("train")[:16]
+        return dataset.facts("train")["the train data"].rpartition(" ")[2]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -218,7 +218,7 @@ def test_an_offload_file_that_cannot_grow_names_its_folder(tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, before[1]))
     try:
-        with pytest.raises(DoesNotFitError, match=rf"offload file in {tmp_path}/\S+: .*too large"):
+        with pytest.raises(DoesNotFitError, match=rf"offload file in {tmp_path}: .*too large"):
             engine.rehearse(target, engine.DType.float32, str(tmp_path))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

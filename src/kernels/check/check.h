@@ -25,7 +25,7 @@ struct KernelCheck {
 std::vector<KernelCheck> check_kernels(const KernelSet& set, const Target& target, DType dtype,
                                        bool thorough);
 
-/// Gives each fused kernel that failed its aten twin back, and returns the names of those.
+/// Gives each fused kernel that failed its aten fallback, and returns the names of those.
 std::vector<std::string_view> replace_failed_kernels(KernelSet& set,
                                                      const std::vector<KernelCheck>& checks);
 
