@@ -38,7 +38,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void rethrow_for_engine(const nb::python_error& error) {
   const nb::gil_scoped_acquire locked;
-  if (!error.matches(error_class("InputError"))) throw error;
+  if (!error.matches(error_class("InputError"))) throw;
   throw InputError(from_python(nb::str(error.value())).get<std::string>());
 }
 

@@ -83,7 +83,7 @@ void ModelWriter::write(const std::string& tensor, const Range& range, float* va
   }
   round_stochastically(values, range, place.width, place.dtype,
                        RandomKey(format_.seed, RandomUse::Rounding).with(tensor));
-  const auto* bytes = static_cast<const std::byte*>(static_cast<const void*>(values));
+  const auto* bytes = reinterpret_cast<const std::byte*>(values);
   if (const std::string path = path_of(place.file); !open_ || open_->path() != path)
     open_ = std::make_unique<File>(File::update(path));
   const int64_t size = size_of(place.dtype);

@@ -30,7 +30,7 @@ void round_to(float* values, const Range& range, int64_t width, RandomKey key) {
       }
     });
   });
-  auto* packed = static_cast<std::byte*>(static_cast<void*>(values));
+  auto* packed = reinterpret_cast<std::byte*>(values);
   for (int64_t i = 1; i < range.count; ++i) std::memcpy(packed + 2 * i, values + i, 2);
 }
 

@@ -17,6 +17,7 @@ Json by_purpose(const std::function<Json(std::size_t)>& value) {
 
 std::vector<const Candidate*> by_time(const Plan& plan) {
   std::vector<const Candidate*> candidates;
+  candidates.reserve(plan.fit.candidates.size());
   for (const Candidate& candidate : plan.fit.candidates) candidates.push_back(&candidate);
   std::ranges::stable_sort(candidates, {},
                            [](const Candidate* one) { return one->estimate.seconds(); });

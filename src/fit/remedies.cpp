@@ -175,7 +175,9 @@ class Search {
 
   /// The longest power of two that fits.
   void add_longest_rows() {
-    const auto rows_of = [](int power) { return Changes{{"max_length", int64_t{1} << power}}; };
+    const auto rows_of = [](int power) {
+      return Changes{{"max_length", 1ULL << static_cast<unsigned>(power)}};
+    };
     int fitting = kShortestPower;
     auto too_long =
         static_cast<int>(std::bit_width(static_cast<std::uint64_t>(closest_.lengths.longest - 1)));
@@ -198,7 +200,9 @@ class Search {
       if (field(given, limit.name) != limit.bytes) return {};
       changes[limit.name] = (needed / (32 * kMiB) + 2) * 32 * kMiB;
     }
-    return Trials(1, changes);
+    Trials trials;
+    trials.push_back(changes);
+    return trials;
   }
 
   const Plan& closest_;

@@ -9,7 +9,7 @@ Json listed(const Json& ids) {
 }
 
 bool has(const Json& list, const Json& value) {
-  return std::find(list.begin(), list.end(), value) != list.end();
+  return std::ranges::any_of(list, [&](const Json& one) { return one == value; });
 }
 
 /// A config.json or generation config that stops at these as well as at its old ones.

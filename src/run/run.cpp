@@ -10,7 +10,7 @@
 
 namespace trimtab {
 
-Run::Run(std::optional<OutputSettings> output, Team team, Console console)
+Run::Run(const std::optional<OutputSettings>& output, Team team, Console console)
     : output_(output.value_or(OutputSettings{})),
       team_(std::move(team)),
       console_(std::move(console)) {

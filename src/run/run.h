@@ -69,7 +69,7 @@ class Run {
  public:
   /// Finds the checkpoints to resume from, before the front spends time on the inputs. Without
   /// `output` the run writes nothing by itself.
-  explicit Run(std::optional<OutputSettings> output, Team team = {},
+  explicit Run(const std::optional<OutputSettings>& output, Team team = {},
                Console console = to_standard_error);
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;

@@ -6,7 +6,7 @@
 namespace trimtab {
 namespace {
 
-const Path& checked(const Path& path) {
+Path checked(const Path& path) {
   if (!is_folder(path))
     throw InputError(cat("there is no checkpoint ", path.string(), "; name a checkpoint-N folder"));
   if (is_present(path / "training_config.json") || is_present(path / "trainer_state.json")) {

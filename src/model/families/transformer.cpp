@@ -1,5 +1,7 @@
 #include "model/families/transformer.h"
 
+#include <utility>
+
 namespace trimtab {
 
 Architecture Transformer::assemble() const {
@@ -7,7 +9,7 @@ Architecture Transformer::assemble() const {
   a.heads = attention.heads;
   a.kv_heads = attention.kv_heads;
   const SublayerSpec second{mlp_norm, std::make_shared<MlpSpec>(mlp), parallel_residual};
-  for (std::size_t i = 0; i < static_cast<std::size_t>(a.layers); ++i) {
+  for (std::size_t i = 0; std::cmp_less(i, a.layers); ++i) {
     const auto own = std::make_shared<AttentionSpec>(attention);
     if (!windows.empty()) own->window = windows[i];
     a.layer_specs.push_back({{attention_norm, own}, second});

@@ -1,6 +1,7 @@
 // The ops that work on each token by itself, each fused into one pass over memory.
 
 #include <cmath>
+#include <utility>
 
 #include "core/random.h"
 #include "kernels/cpu/isa/vector.h"
@@ -45,7 +46,7 @@ void split_keys(const CallOf<ops::SplitKeys>& call) {
   parallel_ranges(call.out.rows, call.out.cols, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const std::uint32_t* key = call.keys.row<std::uint32_t>(i);
-      for (std::uint32_t j = 0; j < call.out.cols; ++j)
+      for (std::uint32_t j = 0; std::cmp_less(j, call.out.cols); ++j)
         call.out.row<std::uint32_t>(i)[j] = dropout::word(key[0], key[1], first + j);
     }
   });
