@@ -122,7 +122,8 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights, D
             {{.a = left, .b = transposed ? b : a, .addend = sum, .out = sum},
              {.threads = threads},
              MatmulAttrs{transposed, transposed, lora->scale},
-             {.tiles = {.a = strips(threads * cpu_tile::kRows * cpu_tile::kDepth),
+             {.tiles = {.a = strips(threads * cpu_tile::kRows *
+                                    cpu_tile::padded_stride(cpu_tile::kDepth)),
                         .b = panels(threads * cpu_tile::kBlock)}}});
       }
       writer.write(name, {first * sum.cols, sum.rows * sum.cols}, sum.row<float>(0));

@@ -25,6 +25,14 @@ DeviceMesh mesh_of(const Job& job) {
   return {mesh, job.model.architecture.kv_copies(mesh.tensor_ranks)};
 }
 
+/// A GPU needs an idle copy stream for it, and room for a second matrix, which a job that
+/// recomputes has not.
+bool decodes_ahead(const Job& job, const Program& program) {
+  const Layout layout = layout_of(job.settings.distribution);
+  return !program.host_reaches_device() && job.choices.recomputed_layers == 0 &&
+         layout.weights.resident() && layout.gradients.arena == Arena::Device;
+}
+
 /// Emits the segments of each phase.
 class Compiler {
  public:
@@ -33,7 +41,8 @@ class Compiler {
         builder_(job.settings.target, mesh_of(job), job.settings.simulates_gpu),
         store_(builder_, job.model, job.settings, job.optimizer->slots()),
         state_(builder_, store_, *job.optimizer),
-        weights_(builder_, job.model, store_, job.settings.compute_dtype) {}
+        weights_(builder_, job.model, store_, job.settings.compute_dtype,
+                 decodes_ahead(job, builder_.program())) {}
 
   [[nodiscard]] Program state() const { return builder_.program(); }
 

@@ -31,13 +31,30 @@ WeightSchedule::Present& WeightSchedule::present(ParameterId parameter) {
   return present_[group];
 }
 
-View WeightSchedule::value(const Fused& parameters) {
-  if (parameters.empty()) return {};
+View WeightSchedule::weights_of(const Fused& parameters) {
   const Stored& stored = store_.groups()[store_.group_of(parameters.front())].weights;
   View& whole = present(parameters.front()).weights;
   if (!whole) whole = stored.home.resident() ? stored.buffer : gather(stored);
+  return whole;
+}
+
+View WeightSchedule::value(const Fused& parameters) {
+  if (parameters.empty()) return {};
+  const View whole = weights_of(parameters);
   return whole.dtype == DType::I32 ? dequantize(parameters, whole)
                                    : store_.within(parameters, whole);
+}
+
+std::vector<PackedMatrix> WeightSchedule::packed(const Fused& parameters) {
+  const View whole = weights_of(parameters);
+  if (whole.dtype != DType::I32 || ops::is_aten(builder_.program().target)) return {};
+  std::vector<PackedMatrix> matrices;
+  for (const ParameterId id : parameters) {
+    const Parameter& parameter = model_.parameter(id);
+    matrices.push_back(
+        {store_.within({id}, whole), parameter.packed.value_or(Nf4Layout{}), parameter.rows.size});
+  }
+  return matrices;
 }
 
 View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
@@ -53,10 +70,17 @@ View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
   for (const ParameterId id : parameters) {
     const Parameter& parameter = model_.parameter(id);
     const View out = all.piece(done, parameter.rows.size, cols);
-    builder_.emit<ops::Dequantize>({.packed = store_.within({id}, words), .out = out},
-                                   parameter.packed.value_or(Nf4Layout{}));
+    Op op = make_op<ops::Dequantize>({.packed = store_.within({id}, words), .out = out},
+                                     parameter.packed.value_or(Nf4Layout{}));
+    if (decoded_) {
+      op.stream = Stream::Copy;
+      builder_.emit_before_reader(decoded_.buffer, std::move(op));
+    } else {
+      builder_.emit(std::move(op));
+    }
     done += out.span();
   }
+  if (decodes_ahead_) decoded_ = all;
   return all.piece(0, rows, cols);
 }
 
@@ -77,6 +101,7 @@ void WeightSchedule::end_layer() {
   const std::vector<Arrival> arrived = std::exchange(arrivals_, {});
   while (!present_.empty()) let_go(present_.begin()->first);
   slice_.reset();
+  decoded_ = {};
   builder_.end_stretch();
   for (const auto& [part, gradient] : arrived) add_on_host(part, *gradient, Stream::Copy);
 }

@@ -10,6 +10,11 @@ namespace trimtab {
 
 using std::int64_t;
 
+template <class Enum>
+constexpr std::size_t index_of(Enum value) {
+  return static_cast<std::size_t>(value);
+}
+
 constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
     case DType::BF16:

@@ -65,9 +65,10 @@ inline constexpr std::uint32_t kSpread = 0x9E3779B9U;
 inline constexpr std::uint32_t kFirstMultiplier = 0x85EBCA6BU;
 inline constexpr std::uint32_t kSecondMultiplier = 0xC2B2AE35U;
 
-/// A random word for one channel of the token whose key is (`low`, `high`).
-constexpr std::uint32_t word(std::uint32_t low, std::uint32_t high, std::uint32_t channel) {
-  std::uint32_t x = (channel * kSpread + low) ^ high;
+/// A random word for one channel of the token whose key is (`low`, `high`), or a vector of them.
+template <class Words>
+[[gnu::always_inline]] constexpr Words word(std::uint32_t low, std::uint32_t high, Words channel) {
+  Words x = (channel * kSpread + low) ^ high;
   x = (x ^ (x >> 16U)) * kFirstMultiplier;
   return (x ^ (x >> 13U)) * kSecondMultiplier;
 }

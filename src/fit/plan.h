@@ -18,6 +18,7 @@ struct Plan {
   Site site;
   Fit fit;
   std::vector<Remedy> remedies;
+  std::optional<Estimate> in_bf16;  ///< Of a CPU's fp32 job, in a plan on paper.
 
   [[nodiscard]] const Job& job() const { return fit.job; }
   [[nodiscard]] const Candidate& choice() const { return fit.candidates.front(); }

@@ -50,6 +50,16 @@ Plan fit_to(Site site, const JobRequest& request, const Pretrained& model, const
   }
 }
 
+/// The same layout with `bf16`, at the rates that this CPU has for that.
+Estimate estimate_in_bf16(const Plan& plan, const Pretrained& model) {
+  JobRequest request = plan.request;
+  JobSettings settings = plan.job().settings;
+  settings.compute_dtype = request.compute_dtype = DType::BF16;
+  const Choices& choices = plan.job().choices;
+  return estimate_step(draft_job(settings, choices), choices.micro_batch_tokens, plan.workload,
+                       rates_for(request, model));
+}
+
 }  // namespace
 
 void require_offload_folder(const JobRequest& request) {
@@ -84,6 +94,9 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
     plan = fit_to(site, request, model, lengths, launch);
   }
   if (advising && !plan->fits()) plan->remedies = find_remedies(*plan, model);
+  if (!launch && plan->fits() && request.machine.measures_rates &&
+      request.target.device == Device::Cpu && request.compute_dtype == DType::F32)
+    plan->in_bf16 = estimate_in_bf16(*plan, model);
   return std::move(*plan);
 }
 

@@ -1,6 +1,8 @@
 #include "fit/rates.h"
 
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <limits>
 #include <utility>
 
@@ -57,6 +59,19 @@ Program trials(const Target& target, DType dtype) {
   return std::move(builder).finish();
 }
 
+/// How long this process's threads have been ready to run, but had no core.
+double seconds_waited() {
+  double seconds = 0;
+  std::error_code unknown;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task", unknown)) {
+    double running = 0;
+    double waiting = 0;
+    std::ifstream(thread.path() / "schedstat") >> running >> waiting;
+    seconds += waiting / 1e9;
+  }
+  return seconds;
+}
+
 /// Other programs only ever slow a trial down, so its best round counts.
 std::array<double, kTrials> best_seconds(const Program& program) {
   const MemoryPlan plan = plan_memory(program);
@@ -75,9 +90,12 @@ std::array<double, kTrials> best_seconds(const Program& program) {
 
 }  // namespace
 
-Hardware measure_rates(const Target& target, DType dtype, Hardware assumed) {
+MeasuredRates measure_rates(const Target& target, DType dtype, Hardware assumed) {
   const Program program = trials(target, dtype);
+  const Stopwatch watch;
+  const double waited = seconds_waited();
   const std::array<double, kTrials> seconds = best_seconds(program);
+  const bool busy = seconds_waited() - waited > target.threads * watch.seconds() / 10;
   const auto work = [&](Trial trial) { return work_of(program.segments[trial].ops[0], {}, 1); };
   if (target.device == Device::Cuda) gpu::release_cache();
 
@@ -91,7 +109,7 @@ Hardware measure_rates(const Target& target, DType dtype, Hardware assumed) {
   assumed.copy_bytes = work(Copy).bytes / 2 / seconds[Copy];
   assumed.launch_seconds = seconds[Launches] / kLaunches;
   if (target.device == Device::Cpu) assumed.host_bytes = assumed.memory_bytes;
-  return assumed;
+  return {assumed, busy};
 }
 
 }  // namespace trimtab

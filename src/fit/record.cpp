@@ -42,6 +42,7 @@ Json estimate_record(const Plan& plan) {
   const Estimate& estimate = plan.choice().estimate;
   return {{"step_seconds", estimate.seconds()},
           {"tokens_per_second", plan.workload.rows * plan.workload.row_tokens / estimate.seconds()},
+          {"bf16_step_seconds", plan.in_bf16 ? Json(plan.in_bf16->seconds()) : Json()},
           {"hardware", plan.site.hardware_name},
           {"seconds",
            {{"compute", estimate.compute},

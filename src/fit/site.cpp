@@ -72,16 +72,21 @@ class Kept {
   Path path_;
 };
 
-/// Null if there are none, and they may not be measured.
+/// Null if there are none, and they may not be measured. Those of a busy machine are measured again
+/// each time, until it is idle.
 Json measured_rates(const JobRequest& request, const Hardware& assumed, bool may_measure) {
   const Kept kept(request, "rates");
   Json rates = kept.read();
   const auto is_sound = [&](const auto& rate) {
     return field(rates, rate.first).is_number() && field(rates, rate.first) > 0;
   };
-  if (std::ranges::all_of(kMeasuredRates, is_sound)) return rates;
+  const bool known = std::ranges::all_of(kMeasuredRates, is_sound);
+  if (known && (field(rates, "busy") != true || !may_measure)) return rates;
   if (!may_measure) return {};
-  const Hardware found = measure_rates(request.target, request.compute_dtype, assumed);
+  const auto [found, busy] = measure_rates(request.target, request.compute_dtype, assumed);
+  // On a machine that stays busy, the same settings should not choose otherwise each time.
+  if (known && busy && found.flops < 2 * field(rates, "flops").get<double>()) return rates;
+  rates = {{"busy", busy}};
   for (const auto& [name, rate] : kMeasuredRates) rates[name] = found.*rate;
   kept.write(rates);
   return rates;
@@ -238,6 +243,12 @@ const Team& Launch::ranks() const {
 bool is_for_another_machine(const JobRequest& request) {
   return !could_run_here(request) || request.device_memory || request.host_memory ||
          request.machine.preset_is_named;
+}
+
+Hardware rates_for(const JobRequest& request, const Pretrained& model) {
+  Site site;
+  find_rates(site, request, model, {});
+  return site.hardware;
 }
 
 Site survey(const JobRequest& request, const Pretrained& model, Launch launch,

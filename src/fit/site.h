@@ -37,6 +37,9 @@ struct Site {
 /// Whether a plan on paper is for a machine that its settings describe, and not for this one.
 bool is_for_another_machine(const JobRequest& request);
 
+/// Those of a plan on paper.
+Hardware rates_for(const JobRequest& request, const Pretrained& model);
+
 /// All ranks come to the same: the least of their limits, and rank 0's rates. The overhead is the
 /// one to choose by, which is on the high side, and the same with and without a launch.
 Site survey(const JobRequest& request, const Pretrained& model, Launch launch,

@@ -3,7 +3,8 @@
 // The head's ops, around one set's `gemm`, in chunks sized for the device that it is
 // `kPlannedFor`. For a chunk of logits, which they may overwrite, `Set` also provides
 //  - `cross_entropy`, which writes the losses and the logits' gradient;
-//  - for a slice of the vocabulary, `statistics`, and `loss_gradient` from the logsumexp.
+//  - for a slice of the vocabulary, `statistics`, and `loss_gradient` from the logsumexp;
+//  - perhaps `gradient_over`, if it writes the gradient over the logits in another dtype.
 
 #include "kernels/gemm.h"
 #include "ops/kinds/head.h"
@@ -13,7 +14,7 @@ namespace trimtab::head {
 /// The tokens whose logits exist at once.
 struct Chunk {
   Matrix logits;
-  Matrix dlogits;  ///< The logits themselves, a narrow copy on a GPU, or left out if not needed.
+  Matrix dlogits;  ///< Over the logits, a narrow copy on a GPU, or left out if not needed.
   Matrix labels;
   Matrix per_token;  ///< The op's losses, statistics or logsumexp.
   int64_t first_word;
@@ -43,6 +44,8 @@ void for_chunks(const auto& call, const Matrix& per_token, const auto& body) {
     const auto rows = [&](const Matrix& matrix) { return matrix.row_block(first, count); };
     const Matrix logits = call.scratch.logits.matrix(count, stride).block(0, count, 0, words);
     Matrix dlogits = ops::OnLogits::gradients_of(call).any() ? logits : Matrix{};
+    if constexpr (requires { Set::gradient_over; })
+      dlogits = Set::gradient_over(dlogits, call.x.dtype);
     if (call.scratch.dlogits.floats > 0)
       dlogits = call.scratch.dlogits.matrix(count, stride, call.x.dtype).block(0, count, 0, words);
     multiply<Set>(call, {.a = rows(call.x), .b = call.weight, .out = logits},

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "kernels/cpu/onednn.h"
 #include "kernels/gpu.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/zero.h"
@@ -16,14 +17,14 @@ namespace trimtab {
 
 // One for each build of cpu/isa/.
 namespace cpu::baseline {
-KernelSet kernel_set();
+KernelSet kernel_set(Bf16Method method);
 }
 #ifdef __x86_64__
 namespace cpu::avx2 {
-KernelSet kernel_set();
+KernelSet kernel_set(Bf16Method method);
 }
 namespace cpu::avx512 {
-KernelSet kernel_set();
+KernelSet kernel_set(Bf16Method method);
 }
 #endif
 
@@ -41,6 +42,10 @@ bool KernelSet::unfuse(std::string_view op) {
   if (kernel == kernels_.end() || kernel->fallback == nullptr) return false;
   kernel->function = std::exchange(kernel->fallback, nullptr);
   return true;
+}
+
+bool KernelSet::has(std::string_view op) const {
+  return std::ranges::find(kernels_, op, &Kernel::op) != kernels_.end();
 }
 
 const KernelSet::Kernel& KernelSet::of(std::string_view op) const {
@@ -61,13 +66,28 @@ void KernelSet::convert(const Matrix& in, const Matrix& out) const {
 void KernelSet::zero(const Matrix& out) const { get<ops::Zero>()({{.out = out}, {}, {}}); }
 
 std::vector<KernelSet> cpu_kernel_sets() {
-  std::vector<KernelSet> sets;
+  using enum Bf16Method;
+  std::vector<KernelSet (*)(Bf16Method)> builds;
+  std::vector<Bf16Method> methods{Widen, Emulate};
 #ifdef __x86_64__
   const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") sets.push_back(cpu::avx512::kernel_set());
-  if (capability == "AVX512" || capability == "AVX2") sets.push_back(cpu::avx2::kernel_set());
+  if (capability == "AVX512") {
+    builds.push_back(cpu::avx512::kernel_set);
+    if (cpu::onednn::uses_amx()) {
+      methods = {Tiles, Dot, Widen, Emulate};
+    } else if (cpu::has_bf16_dot()) {
+      methods = {Dot, Tiles, Widen, Emulate};
+    }
+  }
+  if (capability == "AVX512" || capability == "AVX2") builds.push_back(cpu::avx2::kernel_set);
+#else
+  if (cpu::has_bf16_dot()) methods = {Dot, Widen, Emulate};
 #endif
-  sets.push_back(cpu::baseline::kernel_set());
+  builds.push_back(cpu::baseline::kernel_set);
+  std::vector<KernelSet> sets;
+  for (const auto build : builds) {
+    for (const Bf16Method method : std::exchange(methods, {Widen})) sets.push_back(build(method));
+  }
   return sets;
 }
 

@@ -4,13 +4,14 @@
 #include <vector>
 
 #include "kernels/call.h"
+#include "kernels/cpu/processor.h"
 
 namespace trimtab {
 
 template <class Kind>
 using KernelOf = void (*)(const CallOf<Kind>&);
 
-/// An implementation of every arithmetic op.
+/// An implementation of every arithmetic op that is compiled for it.
 class KernelSet {
  public:
   /// A KernelOf some kind, with what calls it.
@@ -42,6 +43,7 @@ class KernelSet {
   /// Puts a fused kernel's fallback back. Returns whether the op had one.
   bool unfuse(std::string_view op);
 
+  [[nodiscard]] bool has(std::string_view op) const;
   /// Throws InvalidProgram if the op has no kernel.
   [[nodiscard]] const Kernel& of(std::string_view op) const;
   [[nodiscard]] std::size_t size() const { return kernels_.size(); }
@@ -58,6 +60,7 @@ class KernelSet {
   void zero(const Matrix& out) const;
 
   std::string_view name;
+  Bf16Method bf16 = Bf16Method::Widen;  ///< Of a cpu set.
 
  private:
   template <class Kind>
@@ -86,8 +89,8 @@ KernelSet aten_gpu_kernels(bool flash);
 /// Whether this build holds the cuda set.
 bool has_cuda_kernels();
 
-/// The builds of the cpu set that this processor can run, the widest vectors first. ATen does the
-/// detection, so ATEN_CPU_CAPABILITY lowers it.
+/// The builds of the cpu set that this processor can run, and the widest with each Bf16Method. The
+/// fastest comes first. ATen detects the width, so ATEN_CPU_CAPABILITY lowers it.
 std::vector<KernelSet> cpu_kernel_sets();
 
 /// The set that the target names, for the thread's current GPU if it names a GPU. The aten set

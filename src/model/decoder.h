@@ -18,9 +18,12 @@ struct LayerActivations {
   };
 
   std::vector<OfSublayer> sublayers;
+  View x;
   View y;
 };
 
+/// The model's last layer gives only the supervised tokens, unless ranks have a share of the
+/// tokens.
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x);
 /// Returns the gradient of the layer's input.
 View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivations& saved,

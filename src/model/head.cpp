@@ -5,10 +5,10 @@
 
 #include "model/linear.h"
 #include "model/norm.h"
+#include "model/supervised.h"
 #include "model/tensor_group.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/head.h"
-#include "ops/kinds/rows.h"
 #include "ops/kinds/zero.h"
 
 namespace trimtab {
@@ -23,21 +23,20 @@ struct Gradients {
 /// The head's ops on the normed tokens x.
 class Logits {
  public:
-  Logits(Pass& pass, const View& x, const Targets& targets)
+  Logits(Pass& pass, const View& x)
       : pass_(pass),
-        targets_(targets),
         slices_(pass.model.head.slices),
         lora_(pass.model.head.lora ? &*pass.model.head.lora : nullptr),
         ranks_(pass.model.partition.tensor_ranks),
         x_(x),
-        reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x, targets.keys) : View{}),
+        reduced_(lora_ != nullptr ? lora_reduce(pass, *lora_, x) : View{}),
         losses_(per_token("losses", 1)) {}
 
   /// Returns the losses, and the gradient of x.
   std::pair<View, View> emit() {
     const Gradients gradients = slices_.size() == 1 && ranks_ == 1 ? one_pass() : two_passes();
     if (lora_ != nullptr && pass_.training)
-      lora_reduce_backward(pass_, *lora_, x_, targets_.keys, gradients.dreduced, gradients.dx);
+      lora_reduce_backward(pass_, *lora_, x_, gradients.dreduced, gradients.dx);
     return {losses_, gradients.dx};
   }
 
@@ -62,7 +61,7 @@ class Logits {
     operands.weight = pass_.weights.value({id});
     operands.u = reduced_;
     operands.b = words_of(pass_.weights.value(b));
-    operands.labels = targets_.labels;
+    operands.labels = pass_.inputs.labels;
     if constexpr (requires { operands.dweight; }) {
       if (pass_.training) {
         operands.dweight = pass_.weights.gradient({id});
@@ -117,7 +116,6 @@ class Logits {
   }
 
   Pass& pass_;
-  const Targets& targets_;
   const Fused& slices_;
   const Lora* lora_;
   int ranks_;
@@ -128,22 +126,16 @@ class Logits {
 
 }  // namespace
 
-HeadResult head_forward(Pass& pass, const View& stream, const Targets& targets) {
+HeadResult head_forward(Pass& pass, const View& stream) {
   const View x = gather_tokens(pass, stream);
-  const View chosen =
-      pass.builder.activation("supervised", pass.dtype, targets.labels.rows, x.cols);
-  pass.builder.emit<ops::GatherRows>({.table = x, .index = targets.index, .out = chosen});
+  const View chosen = supervised_rows(pass, x);
   const Normed normed = norm_forward(pass, pass.model.final_norm, chosen);
-  const auto [losses, dnormed] = Logits(pass, normed.y, targets).emit();
+  const auto [losses, dnormed] = Logits(pass, normed.y).emit();
   return {losses, [=, &pass] {
             // The norm's backward is linear, so each rank takes its own term through it.
             const View dchosen =
                 norm_backward(pass, pass.model.final_norm, chosen, normed.rstd, dnormed, {});
-            const View dx = pass.builder.activation_like("supervised.dx", x);
-            pass.builder.emit<ops::Zero>({.out = dx});
-            pass.builder.emit<ops::ScatterAddRows>(
-                {.table = dx, .index = targets.index, .in = dchosen});
-            return sum_tokens(pass, dx);
+            return sum_tokens(pass, with_rows_of(pass, dchosen, x));
           }};
 }
 

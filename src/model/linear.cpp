@@ -1,9 +1,10 @@
 #include "model/linear.h"
 
+#include "model/supervised.h"
 #include "model/tensor_group.h"
 #include "ops/kinds/column_sum.h"
-#include "ops/kinds/dropout.h"
-#include "ops/kinds/matmul.h"
+#include "ops/kinds/lora.h"
+#include "ops/kinds/nf4_matmul.h"
 #include "ops/kinds/residual.h"
 
 namespace trimtab {
@@ -11,20 +12,11 @@ namespace {
 
 bool drops(const Pass& pass, const Lora& lora) { return pass.training && lora.dropout > 0; }
 
-/// out = mask in + addend
-void drop(Pass& pass, const Lora& lora, const View& in, const View& keys, const View& addend,
-          const View& out) {
-  pass.builder.emit<ops::Dropout>({.in = in, .keys = keys, .addend = addend, .out = out},
-                                  {lora.dropout, lora.first_dropout_channel},
-                                  {.cut = pass.model.parameter(lora.a).cols.cut()});
-}
-
-/// The mask follows from the keys, so the backward draws it again instead of keeping a copy of x.
-View dropped(Pass& pass, const Lora& lora, const View& x, const View& keys) {
-  if (!drops(pass, lora)) return x;
-  const View out = pass.builder.activation_like(lora.module + ".dropped", x);
-  drop(pass, lora, x, keys, {}, out);
-  return out;
+/// The op takes the mask of the rank's own channels.
+template <class Kind>
+void emit_dropping(Pass& pass, const Lora& lora, const OperandsOf<Kind>& operands) {
+  pass.builder.emit<Kind>(operands, {lora.dropout, lora.first_dropout_channel},
+                          {.cut = pass.model.parameter(lora.a).cols.cut()});
 }
 
 /// out += alpha a b
@@ -32,24 +24,68 @@ void accumulate(Pass& pass, const View& a, const View& b, const View& out, Matmu
   pass.builder.emit<ops::Matmul>({.a = a, .b = b, .addend = out, .out = out}, attrs);
 }
 
+/// Emits a matmul whose b is these weights, one below the other.
+void multiply_weights(Pass& pass, const Fused& weights, OperandsOf<ops::Matmul> operands,
+                      bool transpose_b) {
+  const std::vector<PackedMatrix> parts = pass.weights.packed(weights);
+  if (parts.empty()) {
+    operands.b = pass.weights.value(weights);
+    pass.builder.emit<ops::Matmul>(operands, {.transpose_b = transpose_b});
+  }
+  int64_t first = 0;
+  for (const PackedMatrix& part : parts) {
+    const auto columns = [&](const View& all) { return all ? all.columns(first, part.rows) : all; };
+    OperandsOf<ops::Nf4Matmul> own{operands.a, part.words, operands.bias, operands.addend,
+                                   operands.out};
+    if (transpose_b) {
+      if (own.bias) own.bias = own.bias.piece(first, 1, part.rows);
+      own.addend = columns(own.addend);
+      own.out = columns(own.out);
+    } else {
+      own.a = columns(own.a);
+      operands.bias = {};
+      operands.addend = operands.out;
+    }
+    pass.builder.emit<ops::Nf4Matmul>(own, {part.layout, transpose_b});
+    first += part.rows;
+  }
+}
+
+int64_t adapted_outputs(const Pass& pass, const Linear& linear) {
+  int64_t outputs = 0;
+  for (const Lora& lora : linear.loras) {
+    for (const ParameterId b : lora.b) outputs += pass.model.parameter(b).rows.size;
+  }
+  return outputs;
+}
+
 /// The outputs, or the rank's term of them, with those of the adapters.
 LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_bias,
                      const View& addend) {
   LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
+  const auto adapt = [&](bool adding) {
+    for (const Lora& lora : linear.loras) {
+      const View reduced = result.reduced.emplace_back(lora_reduce(pass, lora, x));
+      const View b = pass.weights.value(lora.b);
+      const View y = result.y.columns(lora.first_output, b.rows.capacity);
+      pass.builder.emit<ops::Matmul>(
+          {.a = reduced, .b = b, .addend = adding ? y : View{}, .out = y},
+          {.transpose_b = true, .alpha = lora.scale});
+    }
+  };
+  // Adapters that go first only write. The large matmul reads their terms behind its arithmetic,
+  // and adds them before it rounds.
+  const bool adapters_first = !addend && (!with_bias || linear.projections.front().bias.empty()) &&
+                              adapted_outputs(pass, linear) == linear.outputs;
+  if (adapters_first) adapt(/*adding=*/false);
   for (const Projection& projection : linear.projections) {
-    const View weight = pass.weights.value(projection.weight);
     const View y = result.y.columns(projection.first_output, projection.outputs);
     const View bias = with_bias ? pass.weights.value(projection.bias) : View{};
-    pass.builder.emit<ops::Matmul>({.a = x, .b = weight, .bias = bias, .addend = addend, .out = y},
-                                   {.transpose_b = !pass.model.architecture.transposed});
+    multiply_weights(pass, projection.weight,
+                     {.a = x, .bias = bias, .addend = adapters_first ? y : addend, .out = y},
+                     /*transpose_b=*/!pass.model.architecture.transposed);
   }
-  for (const Lora& lora : linear.loras) {
-    const View reduced = lora_reduce(pass, lora, x, pass.inputs.keys);
-    const View b = pass.weights.value(lora.b);
-    accumulate(pass, reduced, b, result.y.columns(lora.first_output, b.rows.capacity),
-               {.transpose_b = true, .alpha = lora.scale});
-    result.reduced.push_back(reduced);
-  }
+  if (!adapters_first) adapt(/*adding=*/true);
   return result;
 }
 
@@ -60,30 +96,36 @@ View bias_of(Pass& pass, const Linear& linear) {
 
 }  // namespace
 
-View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys) {
+View lora_reduce(Pass& pass, const Lora& lora, const View& x) {
   const View a = pass.weights.value({lora.a});
   const View reduced =
       pass.builder.activation(lora.module + ".reduced", pass.dtype, x.rows, a.rows.capacity);
-  pass.builder.emit<ops::Matmul>({.a = dropped(pass, lora, x, keys), .b = a, .out = reduced},
-                                 {.transpose_b = true});
+  if (drops(pass, lora)) {
+    emit_dropping<ops::LoraDown>(pass, lora,
+                                 {.x = x, .keys = pass.keys_of(x), .a = a, .out = reduced});
+  } else {
+    pass.builder.emit<ops::Matmul>({.a = x, .b = a, .out = reduced}, {.transpose_b = true});
+  }
   return reduced;
 }
 
-void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const View& keys,
-                          const View& dreduced, const View& dx) {
-  accumulate(pass, dreduced, dropped(pass, lora, x, keys), pass.weights.gradient({lora.a}),
-             {.transpose_a = true});
+void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const View& dreduced,
+                          const View& dx) {
+  const View da = pass.weights.gradient({lora.a});
   const View a = pass.weights.value({lora.a});
-  if (!drops(pass, lora)) {
+  if (drops(pass, lora)) {
+    emit_dropping<ops::LoraDownBackward>(
+        pass, lora,
+        {.x = x, .keys = pass.keys_of(x), .a = a, .dout = dreduced, .da = da, .dx = dx});
+  } else {
+    accumulate(pass, dreduced, x, da, {.transpose_a = true});
     accumulate(pass, dreduced, a, dx, {});
-    return;
   }
-  const View ddropped = pass.builder.activation_like(lora.module + ".ddropped", x);
-  pass.builder.emit<ops::Matmul>({.a = dreduced, .b = a, .out = ddropped});
-  drop(pass, lora, ddropped, keys, dx, dx);
 }
 
-LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, const View& residual) {
+LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
+                            const View& residual) {
+  const View x = with_rows_of(pass, input, residual);
   if (!pass.drops(linear.dropout)) {
     // The cuda set adds the residual in the pass of the norm that follows.
     const bool adds_later =
@@ -111,14 +153,14 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x, con
   return result;
 }
 
-View linear_backward(Pass& pass, const Linear& linear, const View& x,
+View linear_backward(Pass& pass, const Linear& linear, const View& input,
                      const std::vector<View>& reduced, const View& doutput) {
+  const View x = with_rows_of(pass, input, doutput);
   const View dy =
       pass.dropped(linear.dropout, linear.partial ? gather_tokens(pass, doutput) : doutput);
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
   for (const Projection& projection : linear.projections) {
     const bool transposed = pass.model.architecture.transposed;
-    const View weight = pass.weights.value(projection.weight);
     const View dpart = dy.columns(projection.first_output, projection.outputs);
     if (const View dweight = pass.weights.gradient(projection.weight))
       accumulate(pass, transposed ? x : dpart, transposed ? dpart : x, dweight,
@@ -126,8 +168,8 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
     if (const View dbias = pass.weights.gradient(projection.bias))
       pass.builder.emit<ops::ColumnSum>({.in = dpart, .total = dbias});
     const View addend = projection.first_output == 0 ? View{} : dx;
-    pass.builder.emit<ops::Matmul>({.a = dpart, .b = weight, .addend = addend, .out = dx},
-                                   {.transpose_b = transposed});
+    multiply_weights(pass, projection.weight, {.a = dpart, .addend = addend, .out = dx},
+                     /*transpose_b=*/transposed);
   }
 
   for (std::size_t i = 0; i < linear.loras.size(); ++i) {
@@ -138,9 +180,9 @@ View linear_backward(Pass& pass, const Linear& linear, const View& x,
                {.transpose_a = true, .alpha = lora.scale});
     const View dreduced = pass.builder.activation_like(lora.module + ".dreduced", reduced[i]);
     pass.builder.emit<ops::Matmul>({.a = dpart, .b = b, .out = dreduced}, {.alpha = lora.scale});
-    lora_reduce_backward(pass, lora, x, pass.inputs.keys, dreduced, dx);
+    lora_reduce_backward(pass, lora, x, dreduced, dx);
   }
-  return linear.partial ? dx : sum_tokens(pass, dx);
+  return with_rows_of(pass, linear.partial ? dx : sum_tokens(pass, dx), input);
 }
 
 }  // namespace trimtab

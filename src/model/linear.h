@@ -15,19 +15,20 @@ struct LinearResult {
 
 /// `residual`, if given, is added to y after any dropout. x has all tokens, and so has y unless the
 /// layer is partial: then it is summed over the tensor group, and is part of the residual stream.
-LinearResult linear_forward(Pass& pass, const Linear& linear, const View& x,
+/// If the residual has only the supervised tokens, so has y.
+LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
                             const View& residual = {});
 
 /// Adds to the gradients of what trains, and returns that of x: unless the layer is partial, summed
 /// over the tensor group as a part of the residual stream's.
-View linear_backward(Pass& pass, const Linear& linear, const View& x,
+View linear_backward(Pass& pass, const Linear& linear, const View& input,
                      const std::vector<View>& reduced, const View& doutput);
 
-/// An adapter's first half, dropout(x) A'. `keys` are those of x's tokens.
-View lora_reduce(Pass& pass, const Lora& lora, const View& x, const View& keys);
+/// An adapter's first half, dropout(x) A'.
+View lora_reduce(Pass& pass, const Lora& lora, const View& x);
 
 /// The backward of `lora_reduce`: adds to A's gradient and to `dx`.
-void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const View& keys,
-                          const View& dreduced, const View& dx);
+void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const View& dreduced,
+                          const View& dx);
 
 }  // namespace trimtab

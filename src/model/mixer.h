@@ -30,7 +30,11 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
   /// Emits y = residual + f(x). x has all tokens; the other two are values of the residual stream.
+  /// In the last layer those may have only the supervised tokens, and then so has x unless the
+  /// mixer `looks_back`.
   virtual Mixed forward(Pass& pass, const View& x, const View& residual) const = 0;
+  /// Whether a token's output depends on earlier tokens.
+  [[nodiscard]] virtual bool looks_back() const { return true; }
 };
 
 /// Of the whole mixer, however it is cut. The work is the multiplications of a forward.

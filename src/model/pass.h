@@ -6,6 +6,13 @@
 
 namespace trimtab {
 
+/// A matrix in 4 bits.
+struct PackedMatrix {
+  View words;
+  Nf4Layout layout;
+  int64_t rows;
+};
+
 /// How layers reach parameters. They name what they use; where it lives, and what has to run to
 /// make it present, is for the implementation to know. A view is good until the layer ends, and
 /// that of a slice of the vocabulary until another slice is named.
@@ -14,6 +21,8 @@ class Weights {
   virtual ~Weights() = default;
   /// The values to compute with; no view for an empty list.
   virtual View value(const Fused& parameters) = 0;
+  /// The matrices as they are stored, if they are packed and the kernels multiply them so.
+  virtual std::vector<PackedMatrix> packed(const Fused& parameters) = 0;
   /// The fp32 buffer that gradients are added to; no view for frozen parameters.
   virtual View gradient(const Fused& parameters) = 0;
 };
@@ -29,6 +38,8 @@ struct Inputs {
   View supervised_keys;
   View labels;
 };
+
+inline bool is_supervised(const View& x) { return x.rows.symbol == Symbol::Supervised; }
 
 /// Emits the feeds of a micro-batch of up to `capacity` tokens.
 Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity);
@@ -47,14 +58,19 @@ struct Pass {
     return training && dropout.probability > 0;
   }
 
-  /// mask x + addend in a new buffer, or just x if nothing is dropped. x has all tokens. As dropout
-  /// is linear, x may be a rank's term of a sum, and the backward is the same.
+  /// The dropout keys of x's tokens, which are all or the supervised ones.
+  [[nodiscard]] View keys_of(const View& x) const {
+    return is_supervised(x) ? inputs.supervised_keys : inputs.keys;
+  }
+
+  /// mask x + addend in a new buffer, or just x if nothing is dropped. As dropout is linear, x may
+  /// be a rank's term of a sum, and the backward is the same.
   [[nodiscard]] View dropped(const DropoutAttrs& dropout, const View& x,
                              const View& addend = {}) const {
     if (!drops(dropout)) return x;
     const View out =
         builder.activation_like(builder.program().buffer(x.buffer).name + ".dropped", x);
-    builder.emit<ops::Dropout>({.in = x, .keys = inputs.keys, .addend = addend, .out = out},
+    builder.emit<ops::Dropout>({.in = x, .keys = keys_of(x), .addend = addend, .out = out},
                                dropout);
     return out;
   }

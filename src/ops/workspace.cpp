@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/cost.h"
+#include "ops/cpu_tiles.h"
+
 namespace trimtab {
 namespace {
 
@@ -20,7 +23,13 @@ Workspace workspace_of(const Op& op, const Target& target) {
   const std::vector<int64_t> floats = op.spec->scratch_floats(op, target);
   for (std::size_t i = 0; i < floats.size(); ++i)
     workspace.scratch.push_back({op.spec->scratch[i].name, floats[i]});
-  if (op.spec->runner != Runner::Kernel || !ops::is_aten(target)) return workspace;
+  if (op.spec->runner != Runner::Kernel) return workspace;
+  if (!ops::is_aten(target)) {
+    const bool in_bf16 = std::ranges::count(op.operands, DType::BF16, &View::dtype) > 1;
+    if (in_bf16 && op.spec->flops(op, {{1, 1, 1, 1}}) > 0)
+      workspace.library_bytes += target.threads * cpu_tile::kGeneratedBytes;
+    return workspace;
+  }
   // ATen makes tensors of its own for scalars, and for one number per row of a block.
   workspace.library_bytes += target.device == Device::Cuda
                                  ? kMiB + kGpuLibraryReserve

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "core/text.h"
@@ -12,6 +13,7 @@
 #include "ops/kinds/residual.h"
 #include "ops/op.h"
 #include "ops/workspace.h"
+#include "program/uses.h"
 
 namespace trimtab {
 namespace {
@@ -153,6 +155,18 @@ void Builder::all_reduce(const View& sum, Axis axis) {
 void Builder::prefetch(Op op) {
   emit(std::move(op));
   drafts_.back().back().early = true;
+}
+
+void Builder::emit_before_reader(BufferId buffer, Op op) {
+  emit(std::move(op));
+  std::vector<Draft>& drafts = drafts_.back();
+  const auto backwards = std::views::reverse(drafts);
+  const auto reader = std::ranges::find_if(backwards, [&](const Draft& draft) {
+    return std::ranges::any_of(uses_of(draft.op), [&](const Use& use) {
+      return use.view.buffer == buffer && reads(use.access);
+    });
+  });
+  if (reader != backwards.end()) std::rotate(reader.base() - 1, drafts.end() - 1, drafts.end());
 }
 
 Program Builder::finish() && {

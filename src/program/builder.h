@@ -38,6 +38,8 @@ class Builder {
   void all_reduce(const View& sum, Axis axis);
   /// Emits an op of another stream, to start as early as the stretch before this one.
   void prefetch(Op op);
+  /// Emits an op before the last that reads `buffer`. It must depend on none from there on.
+  void emit_before_reader(BufferId buffer, Op op);
   /// Ends a stretch of work, such as a layer's forward. Other streams run at most a stretch ahead
   /// of compute or behind it, which bounds the buffers that they hold.
   void end_stretch() { ++stretch_; }

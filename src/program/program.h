@@ -39,11 +39,6 @@ enum class Scope : std::uint8_t {
 enum class Purpose : std::uint8_t { Weights, Gradients, Optimizer, Activations, Logits, Scratch };
 inline constexpr std::size_t kPurposes = 6;
 
-template <class Enum>
-constexpr std::size_t index_of(Enum value) {
-  return static_cast<std::size_t>(value);
-}
-
 constexpr std::string_view name_of(Phase phase) {
   constexpr std::string_view kNames[] = {"load", "train", "eval", "save"};
   return kNames[index_of(phase)];

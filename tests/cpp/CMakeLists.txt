@@ -29,7 +29,8 @@ add_library(cuda_on_host OBJECT ${cuda_sources} emulation/fibers.cpp emulation_t
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 target_include_directories(cuda_on_host PRIVATE emulation)
 target_compile_definitions(cuda_on_host PRIVATE TRIMTAB_PLATFORM=host)
-target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing)
+target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing
+  -Wno-unknown-pragmas)
 # Under the sanitizers, fibers.cpp still handles a misaligned access, and the fibers' stacks go unwatched.
 target_compile_options(cuda_on_host PRIVATE
   $<$<CONFIG:Sanitize>:-fsanitize-recover=alignment --param=asan-stack=0>)
@@ -37,8 +38,8 @@ set_source_files_properties(emulation/fibers.cpp PROPERTIES COMPILE_OPTIONS -fno
 target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
 add_test_program(kernel_tests
-  attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp kernels_test.cpp matmul_test.cpp
-  emulation/cuda_only_ops.cpp)
+  attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp fusion_test.cpp kernels_test.cpp
+  matmul_test.cpp emulation/cuda_only_ops.cpp)
 target_link_libraries(kernel_tests PRIVATE cuda_on_host)
 target_compile_options(kernel_tests PRIVATE -O0)  # quicker to build, and its time goes to the kernels
 

@@ -126,7 +126,7 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
         CHECK(checkpointing <= 4 * kHeader);  // three entries for each tensor, and the manifest
         CHECK(kept <= kBookkeeping);
         // ATen's attention allocates its output, which shows that this test sees it.
-        CHECK((kernels == Kernels::Cpu ? declared == 0 : training > kActivation));
+        CHECK((kernels == Kernels::Cpu ? training <= kBookkeeping : training > kActivation));
       }
     }
   }

@@ -59,7 +59,8 @@ TEST_CASE("attention over packed rows of ragged lengths") {
 
 TEST_CASE("attention over a long row") {
   seed_inputs();
-  check_rows({tile::kGemmK + 70, 130});
+  for (const DType dtype : {F32, BF16})
+    check_attention(dtype, {tile::kGemmK + 70, 130}, {2, 1, dtype == F32 ? 20 : 64});
 }
 
 TEST_CASE("attention in a sliding window") {
@@ -100,6 +101,16 @@ TEST_CASE("a window over several tiles of keys, whose mask the aten set must not
   seed_inputs();
   check_attention(F32, {tile::kGemmK + 600}, {1, 1, 8}, 0, {benches().front(), aten_bench()},
                   tile::kGemmK + 9);
+}
+
+TEST_CASE("the cpu set's spans of keys, in a window and with dropout") {
+  seed_inputs();
+  std::vector<Bench> sets = benches();
+  std::erase_if(sets, [](const Bench& bench) { return ops::is_aten(bench.target); });
+  const std::vector<int> lengths{2 * cpu_tile::kSpan + 51, cpu_tile::kSpan + 1};
+  for (const int64_t window : {int64_t{33}, cpu_tile::kSpan + 70})
+    check_attention(BF16, lengths, {2, 1, 16}, 0, sets, window);
+  check_attention(F32, lengths, {1, 1, 16}, 0, sets, 0, 0.2F);
 }
 
 TEST_CASE("in a window of one key, a token attends to itself") {
@@ -153,6 +164,19 @@ Op large_attention(int64_t capacity, DType dtype) {
                                          {128, capacity});
 }
 
+TEST_CASE("a thread's scratch for attention does not grow with the row") {
+  const auto of_a_thread = [](int64_t row) {
+    int64_t floats = 0;
+    for (const auto& [threads, sign] : {std::pair{65, 1}, {1, -1}}) {
+      const Workspace all = workspace_of(large_attention(row, BF16), {.threads = threads});
+      for (const ScratchPart& part : all.scratch) floats += sign * part.floats;
+    }
+    return floats / 64;
+  };
+  CHECK(of_a_thread(1024) == of_a_thread(262144));
+  CHECK(of_a_thread(1024) * 4 < 1536 * 1024);
+}
+
 TEST_CASE("a GPU's attention in pieces of heads and of rows, and without flash") {
   seed_inputs();
   std::vector<Bench> gpu = benches();
@@ -175,8 +199,8 @@ TEST_CASE("a GPU's attention in pieces of heads and of rows, and without flash")
 TEST_CASE("what a GPU's attention declares is close to what it takes") {
   seed_inputs();
   const auto operands = check_attention(BF16, std::vector(16, 128), {24, 4, 128}, 0, {});
-  const Trial trial =
-      run_trial(emulated(Kernels::Aten), example_of<ops::AttentionBackward>(operands, {128, 128}));
+  const Trial trial = checked_trial(emulated(Kernels::Aten),
+                                    example_of<ops::AttentionBackward>(operands, {128, 128}));
   CHECK(trial.allocated <= trial.declared);
   CHECK(trial.allocated > trial.declared / 10 * 9);
 

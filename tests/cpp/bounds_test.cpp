@@ -61,7 +61,7 @@ bool passes(const Case& test, const Spoil& spoil) {
   Trial trial = run_trial(bench, test.example);
   const std::size_t result = test.example.index_of(test.result);
   spoil(trial.results[result]);
-  const Reference reference(test.example);
+  const Reference reference(test.example, Reference::narrow_dtype(bench, test.example));
   return reference.distances(bench, trial)[result].share() <= 1;
 }
 

@@ -24,6 +24,7 @@ Names failed(const std::vector<KernelCheck>& checks) {
 }
 
 void require_all_pass(const Bench& bench, DType dtype, bool thorough) {
+  switch_onednn_for(bench);
   const std::vector<KernelCheck> checks = check_kernels(bench, dtype, thorough);
   CHECK(checks.size() == bench.set.size());
   for (const KernelCheck& check : checks) {

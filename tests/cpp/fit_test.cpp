@@ -115,8 +115,9 @@ TEST_CASE("the estimate counts a step's arithmetic, and a recomputed layer's aga
   const double mlp_matrix = 96 * 200;
   const double product_of_scores = 2 * 96 * (4 * 200 * 201 / 2.0) / 0.7;
   const double layer = 6 * 800 * (attention_weights + 3 * mlp_matrix) + 7 * product_of_scores;
+  const double unsupervised = 6 * 400 * (96 * 96 + 3 * mlp_matrix);  // of the last layer
   const double head = 6 * 400 * 1000 * 96;
-  CHECK(flops(200, 0) == doctest::Approx(4 * layer + head));
+  CHECK(flops(200, 0) == doctest::Approx(4 * layer + head - unsupervised));
   CHECK(flops(800, 0) == doctest::Approx(flops(200, 0)));
   const double again = 2 * 800 * (attention_weights + 2 * mlp_matrix) + 2 * product_of_scores;
   CHECK(flops(200, 3) - flops(200, 0) == doctest::Approx(3 * again));

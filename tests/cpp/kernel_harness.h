@@ -62,7 +62,6 @@ inline at::Tensor leaf(const Operand& operand) { return wide(operand).requires_g
 
 /// A GPU's set on the CPU, with the stand-ins in emulation/ for what only a GPU has.
 inline Bench emulated(Kernels kernels, bool flash = true) {
-  at::globalContext().setUserEnabledMkldnn(false);  // its narrow matmuls allocate; cuBLAS's do not
   Bench bench{aten_gpu_kernels(flash), {Device::Cuda, kernels, kThreads}, Device::Cpu};
   if (kernels == Kernels::Cuda) cuda::host::fuse_kernels(bench.set);
   return bench;
@@ -92,7 +91,14 @@ inline std::string label_of(const Bench& bench) {
   return std::string(bench.set.name) + (bench.target.device == Device::Cuda ? place : "");
 }
 
+/// Only the set that calls oneDNN gets it. ATen's narrow matmuls allocate with it, and cuBLAS's,
+/// which they stand in for, do not.
+inline void switch_onednn_for(const Bench& bench) {
+  at::globalContext().setUserEnabledMkldnn(bench.set.bf16 == Bf16Method::Tiles);
+}
+
 inline Trial checked_trial(const Bench& bench, const Example& example) {
+  switch_onednn_for(bench);
   Trial trial = run_trial(bench, example);
   CHECK(trial.allocated <= trial.declared);
   CHECK(trial.margins_intact);
@@ -129,6 +135,9 @@ inline std::vector<at::Tensor> check_sets(const Example& example,
     return references.try_emplace(narrow, example, narrow).first->second;
   };
   for (const Bench* last = nullptr; const Bench& bench : sets) {
+    // The ways to multiply bf16 differ in nothing else.
+    const bool has_bf16 = std::ranges::count(example.operands, DType::BF16, &Operand::dtype) > 1;
+    if (!bench.set.has(name) || (!has_bf16 && bench.set.bf16 != Bf16Method::Widen)) continue;
     if (last != nullptr && last->set.of(name).function == bench.set.of(name).function &&
         last->memory == bench.memory)
       continue;

@@ -49,14 +49,49 @@ TEST_CASE("matmul, over several tiles in each direction") {
 TEST_CASE("the cpu set's matmul gives the same bits on any number of threads") {
   seed_inputs();
   for (const KernelSet& set : cpu_kernel_sets()) {
+    const DType dtype = set.bf16 == Bf16Method::Widen ? F32 : BF16;
     const OperandsOf<ops::Matmul, Operand> operands{
-        .a = tokens(131, 700), .b = fixed(333, 700, BF16), .out = tokens(131, 333)};
+        .a = tokens(131, 1300, dtype), .b = fixed(333, 1300, BF16), .out = tokens(131, 333)};
     const auto on = [&](int threads) {
       return run_op<ops::Matmul>({set, {Device::Cpu, Kernels::Cpu, threads}}, operands,
                                  {.transpose_b = true})
           .out;
     };
     for (const int threads : {2, 7, 16}) CHECK(on(threads).equal(on(1)));
+  }
+}
+
+TEST_CASE("bf16 in pairs, in every layout and by every method") {
+  seed_inputs();
+  std::vector<Bench> sets;
+  for (const KernelSet& set : cpu_kernel_sets()) {
+    if (set.bf16 != Bf16Method::Widen) sets.push_back({set, {Device::Cpu, Kernels::Cpu, kThreads}});
+  }
+  REQUIRE(std::ranges::count(sets, Bf16Method::Emulate, [](auto& one) { return one.set.bf16; }) ==
+          1);
+  // The second depth takes each of oneDNN's kernels, and leaves a rest.
+  for (const auto& [m, n, k] :
+       {std::array<int64_t, 3>{33, 47, 31}, {35, 81, 1021}, {103, 32, 1187}}) {
+    for (const MatmulAttrs attrs :
+         {MatmulAttrs{}, {true, false, 0.5F}, {false, true, 2}, {true, true}}) {
+      INFO(k, " ", attrs.transpose_a, attrs.transpose_b);
+      const Operand a = attrs.transpose_a ? fixed(k, m, BF16) : fixed(m, k, BF16);
+      const Operand b = attrs.transpose_b ? fixed(n, k, BF16) : fixed(k, n, BF16);
+      const Operand out = fixed(m, n);
+      check_sets<ops::Matmul>({.a = a, .b = b, .addend = in_place(out), .out = out}, attrs, sets);
+      check_sets<ops::Matmul>({.a = a, .b = b, .out = fixed(m, n, BF16)}, attrs, sets);
+    }
+  }
+}
+
+TEST_CASE("with oneDNN switched off, its set multiplies all the same") {
+  for (const KernelSet& set : cpu_kernel_sets()) {
+    const Operand a = fixed(9, 64, BF16);
+    at::globalContext().setUserEnabledMkldnn(false);
+    const Trial trial = run_trial(
+        {set, {Device::Cpu, Kernels::Cpu, kThreads}},
+        example_of<ops::Matmul>({.a = a, .b = a, .out = fixed(9, 9)}, {.transpose_b = true}));
+    check_close(trial.results.back(), wide(a).mm(wide(a).t()));
   }
 }
 
@@ -218,6 +253,16 @@ TEST_CASE("a narrow head in slices, and one that only evaluates") {
           {.x = x, .weight = weight, .labels = indices(9, words), .losses = tokens(9, 1)});
     }
   }
+}
+
+TEST_CASE("a frozen bf16 head with an odd vocabulary, and few channels") {
+  seed_inputs();
+  const Operand x = tokens(128, 16, BF16);
+  check_sets<ops::HeadLoss>({.x = x,
+                             .weight = fixed(1001, 16, BF16),
+                             .labels = indices(128, 1001),
+                             .losses = tokens(128, 1),
+                             .dx = x});
 }
 
 TEST_CASE("one NaN among the logits reaches the loss") {

@@ -116,6 +116,19 @@ TEST_CASE("no legal order of the streams changes a bit") {
   }
 }
 
+TEST_CASE("nor does it where weights are unpacked beside the matmul before") {
+  JobSettings settings = small_job({"model.layers.1.mlp.up_proj"});
+  settings.model.quantisation = Quantisation::NestedNf4;
+  settings.target.kernels = Kernels::Aten;
+  settings.longest_row = 20;
+  const std::vector<double> expected = results(compile_job(settings, {32, 0}), {});
+  REQUIRE(expected.size() == 5);
+  settings.simulates_gpu = true;
+  const Job job = compile_job(settings, {32, 0});
+  REQUIRE(std::ranges::any_of(job.program.segments[job.segments.micro_batch].ops, is<ops::Await>));
+  for (std::uint64_t seed = 0; seed < 3; ++seed) CHECK(results(job, adversary(seed)) == expected);
+}
+
 TEST_CASE("with one await removed, a run fails exactly if the race checker has said so") {
   const Job sound = rehearsed(kOffloaded);
   const std::vector<double> expected = results(sound, {});

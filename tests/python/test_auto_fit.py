@@ -1,9 +1,11 @@
 """What is chosen for a job, and what is advised when nothing fits."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
@@ -89,20 +91,64 @@ def test_cards_are_known_by_name(name, preset):
     assert preset_of(name) == preset
 
 
-def test_measured_rates_are_kept_and_damaged_ones_measured_again(
-    trimtab, job, tmp_path, monkeypatch
-):
+@pytest.fixture
+def own_rates(trimtab, job, tmp_path, monkeypatch):
+    """Gives a job's estimate, and the file of its rates."""
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
     del job["dataset_name"]
-    first = trimtab.plan(**job)["estimate"]
-    assert trimtab.plan(**job)["estimate"] == first
-    (kept,) = (tmp_path / "rates").iterdir()
-    rates = read_json(kept)
+
+    def estimate():
+        found = trimtab.plan(**job, bf16=True)["estimate"]["step_seconds"]
+        (kept,) = (tmp_path / "rates").iterdir()
+        return found, kept
+
+    return estimate
+
+
+def test_measured_rates_are_kept_and_damaged_ones_measured_again(own_rates):
+    first, kept = own_rates()
+    rates = read_json(kept) | {"busy": False}
+    kept.write_text(json.dumps(rates))
+    assert own_rates()[0] == first
     kept.write_text(json.dumps(rates | {"flops": rates["flops"] / 1000}))
-    assert trimtab.plan(**job)["estimate"]["step_seconds"] > 10 * first["step_seconds"]
+    assert own_rates()[0] > 10 * first
     kept.write_text(json.dumps(rates | {"flops": 0}))
-    assert trimtab.plan(**job)["fits"]
+    own_rates()
     assert read_json(kept)["flops"] > 0
+
+
+@pytest.mark.skipif(
+    not Path("/proc/self/schedstat").exists(), reason="the kernel does not count waits"
+)
+def test_the_rates_of_a_busy_machine_do_not_stay(own_rates):
+    spin = ["sh", "-c", "while :; do :; done"]
+    others = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
+    try:
+        _, kept = own_rates()
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
+    rates = read_json(kept)
+    assert rates["busy"]
+    kept.write_text(json.dumps(rates | {"flops": rates["flops"] / 1000}))
+    own_rates()
+    assert read_json(kept)["flops"] > rates["flops"] / 100
+
+
+def test_a_plan_says_what_bf16_would_gain(trimtab, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
+    del job["dataset_name"]
+    trimtab.plan(**job, bf16=True)
+    (of_bf16,) = (tmp_path / "rates").iterdir()
+    trimtab.plan(**job)
+    (of_fp32,) = set((tmp_path / "rates").iterdir()) - {of_bf16}
+    rates = dict.fromkeys(read_json(of_fp32), 1e30) | {"launch_seconds": 1e-30, "busy": False}
+    of_fp32.write_text(json.dumps(rates | {"flops": 1e9}))
+    for flops, verdict in {1e9: "no faster", 3e9: "3.0 times as fast"}.items():
+        of_bf16.write_text(json.dumps(rates | {"flops": flops}))
+        assert f"With --bf16, a step would be {verdict}" in trimtab.ok("plan", **job).out
+    assert "With --bf16" not in trimtab.ok("plan", **job, bf16=True).out
 
 
 @pytest.mark.parametrize(

@@ -44,11 +44,13 @@ def test_counts_follow_from_the_model_and_the_rows(trimtab, job, rows, steps, co
     lengths = [len(row["input_ids"]) for row in trained]
     supervised = sum(label != -100 for row in trained for label in row["labels"][1:])
     weights = LAYERS * HIDDEN * (2 * HEADS + 2 * KV + 3 * WIDE)
-    assert total("matmul", "flops") == 6 * weights * sum(lengths)
+    skipped = sum(lengths) - supervised  # after the last attention
+    spared = HIDDEN * (HEADS + 3 * WIDE) * skipped
+    assert total("matmul", "flops") == 6 * (weights * sum(lengths) - spared)
     assert total("head_loss", "flops") == 6 * VOCABULARY * HIDDEN * supervised
     assert total("attention", "flops") == 2 * LAYERS * HEADS * sum(n * (n + 1) for n in lengths)
     assert total("attention", "count") == LAYERS * len(counted)
-    assert total("swiglu_backward", "bytes") == 4 * 5 * WIDE * LAYERS * sum(lengths)
+    assert total("swiglu_backward", "bytes") == 4 * 5 * WIDE * (LAYERS * sum(lengths) - skipped)
     assert 0 < sum(entry["seconds"] for entry in rank["ops"]) <= rank["seconds"]
     assert f"matmul F32[tokens,{HIDDEN}] F32[{2 * WIDE},{HIDDEN}]'" in printed
 

@@ -99,6 +99,10 @@ def _print_estimate(estimate: Record) -> None:
         f"Estimated step time {seconds_text(seconds)}, {estimate['tokens_per_second']:,.0f} "
         f"tokens/s ({parts}), by {estimate['hardware']}"
     )
+    if in_bf16 := estimate["bf16_step_seconds"]:
+        gain = seconds / in_bf16
+        verdict = f"{gain:.1f} times as fast" if gain >= 1.1 else "no faster"
+        say(f"With --bf16, a step would be {verdict} on this CPU")
 
 
 def _print_candidates(record: Record, totals: list[int]) -> None:

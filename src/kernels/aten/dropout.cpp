@@ -54,17 +54,6 @@ at::Tensor channels(const DropoutAttrs& attrs, const at::Tensor& x) {
   return x.copy_(at::arange(x.size(1), x.options())).add_(as_signed(attrs.first_channel));
 }
 
-void apply_dropout(const CallOf<ops::Dropout>& call) {
-  for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
-    const at::Tensor y = mask_of(channels(call.attrs, integers(call.scratch.first, block(call.in))),
-                                 tensor(block(call.keys)), call.attrs.probability,
-                                 integers(call.scratch.second, block(call.in)));
-    y.mul_(widened(block(call.in), call.scratch.second));
-    if (call.addend) y.add_(widened(block(call.addend), call.scratch.second));
-    tensor(block(call.out)).copy_(y);
-  });
-}
-
 void split_keys(const CallOf<ops::SplitKeys>& call) {
   for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
     words(channels(call.attrs, tensor(block(call.out))), tensor(block(call.keys)),
@@ -205,6 +194,17 @@ void attend_with_dropout(const AttentionCall& call) {
 
 void attend_with_dropout(const AttentionBackwardCall& call) {
   if (call.q.rows > 0) TiledAttention(forward_part(call)).backward(call);
+}
+
+void apply_dropout(const CallOf<ops::Dropout>& call) {
+  for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
+    const at::Tensor y = mask_of(channels(call.attrs, integers(call.scratch.first, block(call.in))),
+                                 tensor(block(call.keys)), call.attrs.probability,
+                                 integers(call.scratch.second, block(call.in)));
+    y.mul_(widened(block(call.in), call.scratch.second));
+    if (call.addend) y.add_(widened(block(call.addend), call.scratch.second));
+    tensor(block(call.out)).copy_(y);
+  });
 }
 
 void add_dropout_kernels(KernelSet& set) {

@@ -1,8 +1,10 @@
 #include <ATen/ops/add.h>
 #include <ATen/ops/addmm.h>
 
+#include "kernels/aten/dropout.h"
 #include "kernels/aten/tensors.h"
 #include "kernels/head.h"
+#include "kernels/lora.h"
 
 namespace trimtab {
 namespace aten {
@@ -84,6 +86,8 @@ struct GpuPrimitives : Primitives {
 template <class Set>
 void add_kernels(KernelSet& set) {
   set.add<ops::Matmul>(Set::gemm);
+  set.add<ops::LoraDown>(lora::down<apply_dropout, Set::gemm>);
+  set.add<ops::LoraDownBackward>(lora::down_backward<apply_dropout, Set::gemm>);
   set.add<ops::HeadLoss>(head::loss<Set>);
   set.add<ops::HeadStatistics>(head::statistics<Set>);
   set.add<ops::HeadBackward>(head::backward<Set>);

@@ -12,7 +12,9 @@
 #include "kernels/check/ops/dropout.h"
 #include "kernels/check/ops/gelu.h"
 #include "kernels/check/ops/head.h"
+#include "kernels/check/ops/lora.h"
 #include "kernels/check/ops/matmul.h"
+#include "kernels/check/ops/nf4_matmul.h"
 #include "kernels/check/ops/norm.h"
 #include "kernels/check/ops/residual.h"
 #include "kernels/check/ops/rope.h"
@@ -33,6 +35,8 @@ const std::vector<OpChecks>& catalog() {
                                          add_checks(),
                                          rows_checks(),
                                          matmul_checks(),
+                                         nf4_matmul_checks(),
+                                         lora_checks(),
                                          column_sum_checks(),
                                          dropout_checks(),
                                          residual_checks(),

@@ -8,7 +8,7 @@ namespace trimtab {
 struct OpFormula {
   std::string_view op;
   void (*work_out)(Formula&);
-  DType (*narrow_on_gpu)(const Example&) = nullptr;  ///< See Reference::narrow_dtype.
+  DType (*narrow)(const Example&) = nullptr;  ///< See Reference::narrow_dtype.
 };
 
 /// A file of check/ops: what its ops mean, and the cases that each set is tried on.

@@ -73,6 +73,7 @@ std::vector<KernelCheck> check_kernels(const Bench& bench, DType dtype, bool tho
   Checker checker(bench, dtype);
   std::vector<KernelCheck> checks;
   for (const OpChecks& entry : catalog()) {
+    if (!bench.set.has(entry.formulas.front().op)) continue;
     for (const CaseSizes& sizes : all_sizes) {
       checker.sizes = sizes;
       entry.cases(checker);

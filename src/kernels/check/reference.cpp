@@ -2,6 +2,7 @@
 
 #include "kernels/aten/tensors.h"
 #include "kernels/check/catalog.h"
+#include "ops/kinds/matmul.h"
 
 namespace trimtab {
 namespace {
@@ -26,8 +27,12 @@ Reference::Reference(const Example& example, DType narrow) : operands_(example.o
 }
 
 DType Reference::narrow_dtype(const Bench& bench, const Example& example) {
-  const auto narrow = formula_of(example.spec->name).narrow_on_gpu;
-  return bench.target.device == Device::Cuda && narrow != nullptr ? narrow(example) : DType::F32;
+  const auto narrow = formula_of(example.spec->name).narrow;
+  if (narrow == nullptr) return DType::F32;
+  const DType dtype = narrow(example);
+  const bool in_pairs = bench.set.bf16 != Bf16Method::Widen && dtype == DType::BF16 &&
+                        example.spec->name != ops::Matmul::kName;
+  return bench.target.device == Device::Cuda || in_pairs ? dtype : DType::F32;
 }
 
 std::vector<at::Tensor> Reference::results() const {

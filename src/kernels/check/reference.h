@@ -12,8 +12,8 @@ class Reference {
   /// given the results of its forward.
   explicit Reference(const Example& example, DType narrow = DType::F32);
 
-  /// A GPU's matrix products take narrow operands, so it also rounds to these on the way: the
-  /// gradient of the logits, attention's weights, and a matmul's bias. Otherwise this is fp32.
+  /// A set whose products take narrow operands also rounds to these on the way: the gradient of the
+  /// logits, attention's weights, and on a GPU a matmul's bias. Otherwise this is fp32.
   static DType narrow_dtype(const Bench& bench, const Example& example);
 
   /// The operands after the op, each rounded once to its dtype.

@@ -15,6 +15,7 @@
 #include <string>
 
 #include "kernels/kernel_set.h"
+#include "ops/kinds/dropout.h"
 #include "trimtab/error.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
@@ -204,6 +205,9 @@ struct Normed {
 void add_column_sums(void* stream, const ops::Blocks<Scratch>& room, const Matrix& in,
                      const Normed& factor, const Matrix& total);
 
+void apply_dropout(const CallOf<ops::Dropout>& call);
+
+void fuse_lora_kernels(KernelSet& set);
 void fuse_dequantize_kernel(KernelSet& set);
 void fuse_norm_kernels(KernelSet& set);
 void fuse_layer_kernels(KernelSet& set);

@@ -211,6 +211,7 @@ void fuse_kernels(KernelSet& set) {
   fuse_dequantize_kernel(set);
   fuse_norm_kernels(set);
   fuse_layer_kernels(set);
+  fuse_lora_kernels(set);
   fuse_head_kernels(set);
 }
 

@@ -29,13 +29,6 @@ __global__ void dropout_kernel(Matrix in, Matrix keys, Matrix addend, Matrix out
   });
 }
 
-void apply_dropout(const CallOf<ops::Dropout>& call) {
-  with_pack(call.in.cols, {call.in, call.addend, call.out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(dropout_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
-           call.in, call.keys, call.addend, call.out, call.attrs);
-  });
-}
-
 /// They travel as a kernel's argument, and so need no copy that the host would wait for.
 struct Frequencies {
   static constexpr int64_t kMost = 128;
@@ -172,6 +165,13 @@ void gelu_backward(const CallOf<ops::GeluBackward>& call) {
 }
 
 }  // namespace
+
+void apply_dropout(const CallOf<ops::Dropout>& call) {
+  with_pack(call.in.cols, {call.in, call.addend, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(dropout_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.keys, call.addend, call.out, call.attrs);
+  });
+}
 
 void fuse_layer_kernels(KernelSet& set) {
   set.fuse<ops::Dropout>(apply_dropout);

@@ -35,6 +35,8 @@ class Mlp final : public Mixer {
             }};
   }
 
+  [[nodiscard]] bool looks_back() const override { return false; }
+
  private:
   View activate(Pass& pass, const View& in) const {
     const View out = pass.builder.activation(prefix_ + (gated_ ? "swiglu" : "gelu"), pass.dtype,

@@ -10,11 +10,7 @@ namespace {
 class TokenCrossEntropy final : public Objective {
  public:
   View emit_loss(Pass& pass, const View& stream, const View& loss_sum) const override {
-    const Inputs& inputs = pass.inputs;
-    const HeadResult head = head_forward(pass, stream,
-                                         {.index = inputs.supervised_index,
-                                          .keys = inputs.supervised_keys,
-                                          .labels = inputs.labels});
+    const HeadResult head = head_forward(pass, stream);
     pass.builder.emit<ops::Sum>({.in = head.losses, .total = loss_sum}, {},
                                 {.copies = pass.model.partition.tensor_ranks});
     return pass.training ? head.backward() : View{};

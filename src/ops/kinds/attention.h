@@ -18,11 +18,11 @@ template <class T>
 struct CpuAttentionParts {
   T keys = part<T>("keys");
   T values = part<T>("values");
-  T queries = part<T>("queries");
-  T block = part<T>("block");
+  T strips = part<T>("strips");
   T scores = part<T>("scores");
+  T sums = part<T>("sums");
   T key_rows = part<T>("key_rows");
-  T dout = part<T>("dout");
+  T block = part<T>("block");
   T dscores = part<T>("dscores");
   T dkeys = part<T>("dkeys");
   T dvalues = part<T>("dvalues");
@@ -110,23 +110,23 @@ struct AttentionShape {
   [[nodiscard]] int64_t if_backward(int64_t floats) const { return dout ? floats : 0; }
 
   [[nodiscard]] CpuAttentionParts<int64_t> by_cpu_set(int64_t threads) const {
-    using cpu_tile::kWidestPanel;
+    using namespace cpu_tile;
     const int64_t dim = round_up(attrs.head_dim, kWidestPanel);
-    const int64_t queries = std::min(cpu_tile::queries(attrs.longest_row), attrs.longest_row);
-    // In a window, a block's keys start where a panel does.
-    const int64_t seen = keys_seen(queries + kWidestPanel);
-    const int64_t row = shares(threads, dim * round_up(attrs.longest_row, kWidestPanel));
-    const int64_t block = shares(threads, dim * queries);
-    const int64_t widened = q.dtype == DType::F32 ? 0 : block;
-    const int64_t scores = shares(threads, queries * cpu_tile::score_stride(seen));
+    const int64_t span = std::min(kSpan, attrs.longest_row);
+    const int64_t block = std::min(queries(attrs.longest_row), span);
+    const int64_t panels = shares(threads, dim * round_up(span, kWidestPanel));
+    const int64_t scores = shares(threads, block * padded_stride(span));
+    // Narrow queries are copied, and in the backward narrow weights too.
+    const int64_t strips = std::max(block * padded_stride(attrs.head_dim),
+                                    if_backward(span * padded_stride(ceil_div(block, 2))));
     const int64_t per_head = if_backward(q.rows.capacity * q.cols);
-    return {.keys = row,
-            .values = row,
-            .queries = widened,
-            .block = block,
+    return {.keys = panels,
+            .values = panels,
+            .strips = q.dtype == DType::F32 ? 0 : shares(threads, strips),
             .scores = scores,
-            .key_rows = if_backward(row),
-            .dout = if_backward(widened),
+            .sums = shares(threads, span * attrs.head_dim),
+            .key_rows = if_backward(panels),
+            .block = if_backward(shares(threads, dim * block)),
             .dscores = if_backward(scores),
             .dkeys = per_head,
             .dvalues = per_head};

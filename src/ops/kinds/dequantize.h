@@ -7,6 +7,18 @@
 
 namespace trimtab::ops {
 
+inline void expect_packed(const View& packed, const Nf4Layout& layout) {
+  const auto power_of_two = [](int64_t size) {
+    return size > 0 && std::has_single_bit(static_cast<std::uint64_t>(size));
+  };
+  require(power_of_two(layout.block) &&
+              (layout.nested_block == 0 ||
+               (power_of_two(layout.nested_block) && layout.nested_block >= layout.block)),
+          "blocks must be powers of two, and a nested block must hold whole ones",
+          {{"block", layout.block}, {"nested_block", layout.nested_block}});
+  expect("packed", packed, DType::I32, kOneRow, layout.words());
+}
+
 struct Dequantize : Definition {
   static constexpr std::string_view kName = "dequantize";
   using Attrs = Nf4Layout;
@@ -24,15 +36,7 @@ struct Dequantize : Definition {
 
   static void check(const auto& op) {
     const Nf4Layout& layout = op.attrs;
-    const auto power_of_two = [](int64_t size) {
-      return size > 0 && std::has_single_bit(static_cast<std::uint64_t>(size));
-    };
-    require(power_of_two(layout.block) &&
-                (layout.nested_block == 0 ||
-                 (power_of_two(layout.nested_block) && layout.nested_block >= layout.block)),
-            "blocks must be powers of two, and a nested block must hold whole ones",
-            {{"block", layout.block}, {"nested_block", layout.nested_block}});
-    expect("packed", op.packed, DType::I32, kOneRow, layout.words());
+    expect_packed(op.packed, layout);
     expect_real("out", op.out, {op.out.rows.capacity}, op.out.cols);
     expect_contiguous("out", op.out);
     require(op.out.span() == layout.elements, "out must hold the packed elements",

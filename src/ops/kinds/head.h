@@ -75,9 +75,12 @@ struct OnLogits : Definition {
     // The cpu set loses little on smaller chunks yet, so there they shrink with the capacity.
     if (!wanted.dweight && target.device == Device::Cpu && target.kernels == Kernels::Cpu)
       rows = min(rows, std::max<int64_t>(128, tokens / 4));
-    const DType dlogits = target.device == Device::Cuda ? op.x.dtype : DType::F32;
+    // The cpu set may narrow them too, but in place.
+    const DType dlogits =
+        target.device == Device::Cuda || !is_aten(target) ? op.x.dtype : DType::F32;
     Parts<int64_t> parts{.logits = rows * tile::logit_stride(vocabulary)};
-    if (dlogits != DType::F32 && wanted.any()) parts.dlogits = parts.logits / 2;
+    if (target.device == Device::Cuda && dlogits != DType::F32 && wanted.any())
+      parts.dlogits = parts.logits / 2;
     // A rank whose cut is a word shorter may get more rows into the same space.
     if (op.cut != 0) rows = min(tokens, parts.logits / tile::logit_stride(vocabulary - 1));
     const auto room = [&](const Product& product) { make_room(parts.tiles, product, target); };

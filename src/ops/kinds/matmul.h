@@ -13,7 +13,7 @@ struct MatmulAttrs {
 
 namespace ops {
 
-/// The fp32 tiles that matmuls need for their narrow or packed operands.
+/// The tiles that matmuls need for their narrow or packed operands.
 template <class T>
 struct GemmTiles {
   T a = part<T>("a_tile");
@@ -41,15 +41,22 @@ inline void make_room(GemmTiles<int64_t>& tiles, const Product& product, const T
     using namespace cpu_tile;
     const int64_t width = min(round_up(n, kWidestPanel), kWidth);
     const int64_t depth = min(k, kDepth);
-    if (transpose_a || a != DType::F32) grow(tiles.a, shares(target.threads, kRows * depth));
+    if (transpose_a || a != DType::F32)
+      grow(tiles.a, shares(target.threads, min(m, kRows) * padded_stride(depth)));
     grow(tiles.b, shares(target.threads, min(depth * width, kBlock)));
-    if (out != DType::F32) grow(tiles.out, shares(target.threads, min(m, kHeight) * width));
+    if (out != DType::F32)
+      grow(tiles.out, shares(target.threads, min(m, k <= kDepth ? kRows : kHeight) * width));
   } else if (target.device == Device::Cpu || !gpu_multiplies(a, b, out)) {
     using namespace tile;
     if (a != DType::F32) grow(tiles.a, min(m, kGemmM) * min(k, kGemmK));
     if (b != DType::F32) grow(tiles.b, min(k, kGemmK) * min(n, kGemmN));
     if (out != DType::F32) grow(tiles.out, min(m, kGemmM) * min(n, kGemmN));
   }
+}
+
+/// Floats for each thread's copy of a block of an operand, which the cpu set makes on the way.
+inline int64_t staging_floats(int64_t rows, int64_t cols, const Target& target) {
+  return shares(target.threads, rows * std::min(cols, cpu_tile::kDepth));
 }
 
 /// out = alpha a b + bias + addend, with a or b transposed on request

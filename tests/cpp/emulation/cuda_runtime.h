@@ -5,6 +5,7 @@
 // it waits for, or, in code built with -fsanitize=alignment, on a misaligned access.
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -15,7 +16,7 @@
 #define __global__
 #define __device__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 struct dim3 {
@@ -51,6 +52,27 @@ void meet_block(int line);
 
 /// The same for a warp, whose threads each bring a value.
 const WarpValues& meet_warp(unsigned mask, std::uint64_t value, int line);
+
+/// mma.m16n8k16. Each thread finds the operands of its sums in the lanes that hold them.
+template <class T>
+void mma(auto& sums, const std::array<std::uint32_t, 4>& a, std::uint32_t b0, std::uint32_t b1,
+         int line = __builtin_LINE()) {
+  const auto of_lanes = [line](std::uint64_t first, std::uint64_t second) {
+    return std::bit_cast<std::array<std::array<T, 4>, 32>>(
+        meet_warp(~0U, first | second << 32U, line));
+  };
+  const std::array rows{of_lanes(a[0], a[2]), of_lanes(a[1], a[3])};
+  const auto cols = of_lanes(b0, b1);
+  const unsigned lane = threadIdx.x % 32;
+  for (unsigned n = 0; n < 4; ++n) {
+    for (unsigned k = 0; k < 16; ++k) {
+      const unsigned holder = k % 8 / 2;
+      const unsigned place = k / 8 * 2 + k % 2;
+      sums.at[n] += static_cast<float>(rows[n / 2][lane / 4 * 4 + holder][place]) *
+                    static_cast<float>(cols[(lane % 4 * 2 + n % 2) * 4 + holder][place]);
+    }
+  }
+}
 
 }  // namespace trimtab::emulation
 

@@ -7,8 +7,7 @@
 
 namespace trimtab::checks {
 
-inline void dequantize(Formula& f) {
-  const auto& layout = f.attrs<Nf4Layout>();
+inline Exact unpacked(const Formula& f, const Nf4Layout& layout) {
   const at::Tensor words = f.values("packed").flatten().view(at::kFloat);
   const at::Tensor element = index_range(0, layout.elements);
   const auto floats = [&](int64_t first, const at::Tensor& index) {
@@ -27,8 +26,10 @@ inline void dequantize(Formula& f) {
   const at::Tensor code = bytes(Nf4Layout::kCodes, element.floor_divide(2))
                               .bitwise_right_shift(4 - 4 * element.remainder(2))
                               .bitwise_and(15);
-  f.write("out", floats(Nf4Layout::kLevels, code) * scale);
+  return floats(Nf4Layout::kLevels, code) * scale;
 }
+
+inline void dequantize(Formula& f) { f.write("out", unpacked(f, f.attrs<Nf4Layout>())); }
 
 inline void dequantize_cases(Checker& c) {
   const int64_t size = c.sizes.tokens * c.sizes.width;

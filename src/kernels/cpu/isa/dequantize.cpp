@@ -1,16 +1,35 @@
-// NF4 weights to real numbers. The format is in ops/nf4.h.
+// NF4 weights to real numbers, whole or on their way into a matmul's panels. The format is in
+// ops/nf4.h.
 
 #include "ops/kinds/dequantize.h"
 
 #include <bit>
 #include <cstring>
 
-#include "kernels/cpu/isa/vector.h"
+#include "kernels/cpu/isa/multiply.h"
+#include "ops/kinds/nf4_matmul.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
 
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#ifdef CPU_CAPABILITY_AVX512
+
+/// Turns a vector's codes into their levels, which lie in one register.
+class Levels {
+ public:
+  explicit Levels(const float* table) : table_(_mm512_loadu_ps(table)) {}
+
+  C10_ALWAYS_INLINE Vec operator()(const std::uint8_t* codes) const {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes));
+    const __m512i twice = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes));
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(twice, _mm512_set1_epi64(4)), table_);
+  }
+
+ private:
+  __m512 table_;
+};
+
+#elif defined(CPU_CAPABILITY_AVX2)
 
 /// Turns a vector's codes into their levels, which lie in two registers.
 class Levels {
@@ -19,15 +38,6 @@ class Levels {
       : low_(_mm256_loadu_ps(table)), high_(_mm256_loadu_ps(table + 8)) {}
 
   C10_ALWAYS_INLINE Vec operator()(const std::uint8_t* codes) const {
-#ifdef CPU_CAPABILITY_AVX2
-    return eight(codes);
-#else
-    return _mm512_insertf32x8(_mm512_castps256_ps512(eight(codes)), eight(codes + 4), 1);
-#endif
-  }
-
- private:
-  C10_ALWAYS_INLINE __m256 eight(const std::uint8_t* codes) const {
     std::int32_t word = 0;
     std::memcpy(&word, codes, sizeof(word));
     // Each lane gets its code at the bottom. Permutes read three bits of it, and the blend the
@@ -39,6 +49,7 @@ class Levels {
                             _mm256_castsi256_ps(_mm256_slli_epi32(index, 28)));
   }
 
+ private:
   __m256 low_;
   __m256 high_;
 };
@@ -68,49 +79,98 @@ class Levels {
 
 #endif
 
-/// Writes the elements of the blocks [begin, end).
-template <class T>
-void unpack(Nf4Layout layout, const float* words, int64_t begin, int64_t end, T* out) {
-  const Levels levels(words + Nf4Layout::kLevels);
-  const auto* codes = reinterpret_cast<const std::uint8_t*>(words + Nf4Layout::kCodes);
-  const float* scales = words + layout.scales();
-  const float* nested_scales = words + layout.nested_scales();
-  const auto nested_bits =
-      static_cast<unsigned>(std::countr_zero(static_cast<std::uint64_t>(layout.nested_block)));
-  const auto scale_of = [&](int64_t block) {
-    if (layout.nested_block == 0) return scales[block];
-    const std::uint8_t code = reinterpret_cast<const std::uint8_t*>(scales)[block];
-    // Volatile, or the compiler would fuse the product into the sum and skip its rounding.
-    const volatile float product =
-        words[Nf4Layout::kNestedLevels + code] *
-        nested_scales[static_cast<std::uint64_t>(block * layout.block) >> nested_bits];
-    return product + words[Nf4Layout::kOffset];
-  };
-  for (int64_t block = begin; block < end; ++block) {
-    const float scale = scale_of(block);
-    int64_t i = block * layout.block;
-    const int64_t stop = std::min(i + layout.block, layout.elements);
-    for (; i + kLanes <= stop; i += kLanes)
-      store(out + i, levels(codes + static_cast<std::uint64_t>(i) / 2) * Vec(scale), kLanes);
-    for (; i < stop; ++i) {
-      const int code = i % 2 == 0 ? codes[i / 2] / 16 : codes[i / 2] % 16;
-      out[i] = static_cast<T>(words[Nf4Layout::kLevels + code] * scale);
+class Decoder {
+ public:
+  Decoder(const Nf4Layout& layout, const Matrix& packed)
+      : words_(packed.row<float>(0)),
+        levels_(words_ + Nf4Layout::kLevels),
+        scales_(words_ + layout.scales()),
+        nested_scales_(layout.nested_block > 0 ? words_ + layout.nested_scales() : nullptr),
+        block_bits_(std::countr_zero(index_of(layout.block))),
+        nested_bits_(std::countr_zero(index_of(layout.nested_block))) {}
+
+  template <class T>
+  void decode(std::size_t first, std::size_t count, T* out) const {
+    const auto* codes = reinterpret_cast<const std::uint8_t*>(words_ + Nf4Layout::kCodes);
+    for (std::size_t i = first; i < first + count;) {
+      const float scale = scale_of(i);
+      const std::size_t stop = std::min(((i >> block_bits_) + 1) << block_bits_, first + count);
+      const auto one = [&](std::size_t j) {
+        const int code = j % 2 == 0 ? codes[j / 2] / 16 : codes[j / 2] % 16;
+        out[j - first] = static_cast<T>(words_[Nf4Layout::kLevels + code] * scale);
+      };
+      if (i % 2 != 0) one(i++);
+      for (; i + kLanes <= stop; i += kLanes)
+        store(out + (i - first), levels_(codes + i / 2) * Vec(scale), kLanes);
+      for (; i < stop; ++i) one(i);
     }
   }
-}
+
+  /// The codes of some elements, and the scale of the first.
+  void prefetch(std::size_t first, std::size_t count) const {
+    for (std::size_t i = 0; i < count + 127; i += 128)
+      __builtin_prefetch(words_ + Nf4Layout::kCodes + (first + std::min(i, count)) / 8);
+    __builtin_prefetch(scales_ + (first >> block_bits_) / (nested_scales_ != nullptr ? 4 : 1));
+  }
+
+ private:
+  [[nodiscard]] float scale_of(std::size_t element) const {
+    const std::size_t block = element >> block_bits_;
+    if (nested_scales_ == nullptr) return scales_[block];
+    const std::uint8_t code = reinterpret_cast<const std::uint8_t*>(scales_)[block];
+    // Volatile, or the compiler would fuse the product into the sum and skip its rounding.
+    const volatile float product =
+        words_[Nf4Layout::kNestedLevels + code] * nested_scales_[element >> nested_bits_];
+    return product + words_[Nf4Layout::kOffset];
+  }
+
+  const float* words_;
+  Levels levels_;
+  const float* scales_;
+  const float* nested_scales_;
+  unsigned block_bits_;
+  unsigned nested_bits_;
+};
 
 void dequantize(const CallOf<ops::Dequantize>& call) {
-  const auto& layout = call.attrs;
+  const Decoder decoder(call.attrs, call.packed);
   with_type(call.out.dtype, [&]<class T>(T) {
-    parallel_ranges(ceil_div(layout.elements, layout.block), layout.block,
-                    [&](int64_t begin, int64_t end) {
-                      unpack(layout, call.packed.row<float>(0), begin, end, call.out.row<T>(0));
-                    });
+    parallel_ranges(call.attrs.elements, 1, [&](int64_t begin, int64_t end) {
+      decoder.decode(begin, end - begin, call.out.row<T>(0) + begin);
+    });
   });
+}
+
+void nf4_matmul(const CallOf<ops::Nf4Matmul>& call, Bf16Method method) {
+  const Decoder decoder(call.attrs.layout, call.packed);
+  const int64_t cols = call.attrs.transpose_b ? call.a.cols : call.out.cols;
+  const int64_t rows = call.attrs.layout.elements / cols;
+  const auto decode = [&](int64_t row, int64_t col, const Matrix& block) {
+    with_type(block.dtype, [&]<class T>(T) {
+      for (int64_t i = 0; i < block.rows; ++i) {
+        decoder.prefetch(std::min(row + i + block.rows, rows - 1) * cols + col, block.cols);
+        decoder.decode((row + i) * cols + col, block.cols, block.row<T>(i));
+      }
+    });
+  };
+  multiply({{.a = call.a,
+             .b = {.dtype = call.a.dtype},
+             .bias = call.bias,
+             .addend = call.addend,
+             .out = call.out},
+            call,
+            {.transpose_b = call.attrs.transpose_b},
+            {.tiles = call.scratch.tiles}},
+           method, {.make_b = decode, .staging = call.scratch.decoded});
 }
 
 }  // namespace
 
-void add_dequantize_kernel(KernelSet& set) { set.add<ops::Dequantize>(dequantize); }
+void add_dequantize_kernels(KernelSet& set) {
+  set.add<ops::Dequantize>(dequantize);
+  with_method(set.bf16, [&]<Bf16Method kMethod> {
+    set.add<ops::Nf4Matmul>([](const auto& call) { nf4_matmul(call, kMethod); });
+  });
+}
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

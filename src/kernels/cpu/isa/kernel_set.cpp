@@ -165,8 +165,13 @@ void convert(const Matrix& in, const Matrix& out) {
 }
 
 // NOLINTNEXTLINE(misc-use-internal-linkage): declared for each instruction set by the caller
-KernelSet kernel_set() {
-  KernelSet set{"cpu (" C10_STRINGIZE(TRIMTAB_ISA) ")"};
+KernelSet kernel_set(Bf16Method method) {
+#define TRIMTAB_NAME(suffix) "cpu (" C10_STRINGIZE(TRIMTAB_ISA) suffix ")"
+  constexpr std::array kNames{TRIMTAB_NAME(""), TRIMTAB_NAME(", emulated bf16"),
+                              TRIMTAB_NAME(", bf16"), TRIMTAB_NAME(", bf16 tiles")};
+#undef TRIMTAB_NAME
+  KernelSet set{kNames[index_of(method)]};
+  set.bf16 = method;
   set.add<ops::Zero>(zero);
   set.add<ops::Convert>([](const CallOf<ops::Convert>& call) { convert(call.in, call.out); });
   set.add<ops::Add>([](const CallOf<ops::Add>& call) { add_rows(call.in, call.total); });
@@ -176,7 +181,8 @@ KernelSet kernel_set() {
       [](const CallOf<ops::ColumnSum>& call) { add_rows(call.in, call.total); });
   set.add<ops::Sum>(sum);
   set.add<ops::AdamW>(adamw);
-  add_dequantize_kernel(set);
+  add_dequantize_kernels(set);
+  add_dropout_kernels(set);
   add_matmul_kernels(set);
   add_attention_kernels(set);
   add_layer_kernels(set);

@@ -1,12 +1,9 @@
 // The ops that work on each token by itself, each fused into one pass over memory.
 
 #include <cmath>
-#include <utility>
 
-#include "core/random.h"
 #include "kernels/cpu/isa/vector.h"
 #include "kernels/gelu.h"
-#include "ops/kinds/dropout.h"
 #include "ops/kinds/gelu.h"
 #include "ops/kinds/rope.h"
 #include "ops/kinds/swiglu.h"
@@ -14,43 +11,6 @@
 
 namespace trimtab::cpu::TRIMTAB_ISA {
 namespace {
-
-void apply_dropout(const CallOf<ops::Dropout>& call) {
-  constexpr int64_t kRun = 256;
-  const auto attrs = call.attrs;
-  for_rows(call.in, [&]<class T>(T, int64_t i) {
-    // Not captured: a load under the condition below would keep that loop scalar.
-    const float kept = 1 / (1 - attrs.probability);
-    const std::int32_t threshold = dropout::threshold(attrs.probability);
-    const std::uint32_t low = call.keys.row<std::uint32_t>(i)[0];
-    const std::uint32_t high = call.keys.row<std::uint32_t>(i)[1];
-    for (int64_t first = 0; first < call.in.cols; first += kRun) {
-      const auto count = static_cast<std::uint32_t>(std::min(kRun, call.in.cols - first));
-      const std::uint32_t channel = attrs.first_channel + static_cast<std::uint32_t>(first);
-      float mask[kRun];  // the compiler vectorises the integer loop that fills it
-      for (std::uint32_t j = 0; j < count; ++j)
-        mask[j] = dropout::draw(low, high, channel + j) >= threshold ? kept : 0;
-      const T* x = call.in.row<T>(i) + first;
-      const T* extra = call.addend ? call.addend.row<T>(i) + first : nullptr;
-      T* y = call.out.row<T>(i) + first;
-      for_vectors(count, [&](int64_t j, auto lanes) {
-        const Vec masked = load(x + j, lanes) * load(mask + j, lanes);
-        store(y + j, extra != nullptr ? masked + load(extra + j, lanes) : masked, lanes);
-      });
-    }
-  });
-}
-
-void split_keys(const CallOf<ops::SplitKeys>& call) {
-  const std::uint32_t first = call.attrs.first_channel;
-  parallel_ranges(call.out.rows, call.out.cols, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const std::uint32_t* key = call.keys.row<std::uint32_t>(i);
-      for (std::uint32_t j = 0; std::cmp_less(j, call.out.cols); ++j)
-        call.out.row<std::uint32_t>(i)[j] = dropout::word(key[0], key[1], first + j);
-    }
-  });
-}
 
 void transpose_heads(const CallOf<ops::TransposeHeads>& call) {
   const auto [outer, head_dim] = call.attrs;
@@ -190,8 +150,6 @@ void gelu_backward(const CallOf<ops::GeluBackward>& call) {
 }  // namespace
 
 void add_layer_kernels(KernelSet& set) {
-  set.add<ops::Dropout>(apply_dropout);
-  set.add<ops::SplitKeys>(split_keys);
   set.add<ops::TransposeHeads>(transpose_heads);
   set.add<ops::RopeTable>(rope_table);
   set.add<ops::Rope>(rope);

@@ -1,7 +1,7 @@
 #pragma once
 
 // This folder is compiled once for each instruction set, into the namespace TRIMTAB_ISA.
-// Kernels compute in fp32 whatever they load and store.
+// Kernels compute in fp32 whatever they load and store, except for the products in panels.h.
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
@@ -53,9 +53,39 @@ template <class T>
 C10_ALWAYS_INLINE void store(T* data, const Vec& values, int lanes) {
   if constexpr (std::is_same_v<T, float>) {
     values.store(data, lanes);
+#ifdef CPU_CAPABILITY_AVX512
+  } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
+    _mm256_mask_storeu_epi16(data, static_cast<__mmask16>((1U << static_cast<unsigned>(lanes)) - 1),
+                             at::vec::cvtfp32_bf16(values));
+#endif
   } else {
     at::vec::convert_from_float<T>(values, values).store(data, lanes);
   }
+}
+
+/// Loads from a block of a wide matrix, whose next rows the processor does not foresee. Those may
+/// lie past its end, which is harmless to ask for.
+template <class T>
+C10_ALWAYS_INLINE Vec load_from_block(const T* data, int64_t stride, auto lanes) {
+  constexpr int64_t kRowsAhead = 6;
+  __builtin_prefetch(data + kRowsAhead * stride);
+  return load(data, lanes);
+}
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(float) * kLanes)));
+
+C10_ALWAYS_INLINE Bits bits_of(const Vec& values) {
+  Bits bits;
+  values.store(&bits);
+  return bits;
+}
+
+C10_ALWAYS_INLINE Vec from_bits(const Bits& bits) { return Vec::loadu(&bits); }
+
+/// `maximum` passes a NaN on, so that it reaches the loss.
+C10_ALWAYS_INLINE float largest_lane(const Vec& values) {
+  return at::vec::vec_reduce_all<float>(
+      [](const Vec& a, const Vec& b) { return at::vec::maximum(a, b); }, values);
 }
 
 C10_ALWAYS_INLINE float sum_lanes(const Vec& values) {
@@ -103,12 +133,22 @@ void for_column_ranges(const Matrix& like, const Body& body) {
 
 void convert(const Matrix& in, const Matrix& out);
 
-void multiply(const Gemm& gemm);
+/// fp32 rows, once bf16 numbers have been written over the first half of each.
+inline Matrix narrowed_in_place(const Matrix& wide) {
+  return {wide.data, DType::BF16, wide.rows, wide.cols, 2 * wide.stride};
+}
 
-/// Replaces `x` by `scale` times its softmax, and returns the logarithm of its sum of exponentials.
-float softmax(float* x, int64_t count, float scale);
+/// Calls `body` with the method as a constant, from which it can make a kernel.
+template <class Body>
+void with_method(Bf16Method method, const Body& body) {
+  using enum Bf16Method;
+  [&]<Bf16Method... kAll> {
+    ((method == kAll ? body.template operator()<kAll>() : void()), ...);
+  }.template operator()<Widen, Emulate, Dot, Tiles>();
+}
 
-void add_dequantize_kernel(KernelSet& set);
+void add_dequantize_kernels(KernelSet& set);
+void add_dropout_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);
