@@ -22,16 +22,11 @@ from harness import (
     script,
     write_lines,
 )
-from turns import LOSS, PEAK, RATE, SPEED, STEP_BEGUN, STEP_DONE, Contender, Figures
+from turns import ESTIMATE, LOSS, PEAK, RATE, SPEED, STEP_BEGUN, STEP_DONE, Contender, Figures
 
 BATCH = 4  # rows a rank a step
 RANKS = 2
-LORA = {
-    "r": 64,
-    "lora_alpha": 16,
-    "lora_dropout": 0.05,
-    "target_modules": ["q_proj", "k_proj", "v_proj"],
-}
+LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"}
 QWEN2_05B = {
     "model_type": "qwen2",
     "vocab_size": 151936,
@@ -44,6 +39,18 @@ QWEN2_05B = {
     "tie_word_embeddings": True,
     "torch_dtype": "bfloat16",
 }
+# Llama-3.2-1B's width, with a quarter of its layers and an eighth of its vocabulary.
+WIDE = {
+    "model_type": "llama",
+    "vocab_size": 16000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+WIDE_TOKENS = 512  # in a row
 GROWTH_ROWS, GROWTH_STEPS = 2000, 4  # of the run that is then made ten times as large
 
 # The two ways for SFTTrainer to train BATCH rows with no padding and no recomputation.
@@ -87,10 +94,10 @@ class Job:
             raise RunError(f"it took {len(run.seconds)} steps over {len(self.rows)} rows")
         config = json.loads((self.model / "config.json").read_text())
         timed, seconds = self.rows[self.rows_a_step :], sum(run.seconds[1:])
-        rank = LORA["r"] if self.lora else None
+        lora = LORA if self.lora else None
         return {
             SPEED: sum(len(row["input_ids"]) for row in timed) / seconds,
-            RATE: sum(useful_flops(config, row["labels"], rank) for row in timed) / seconds / 1e9,
+            RATE: sum(useful_flops(config, row["labels"], lora) for row in timed) / seconds / 1e9,
             PEAK: run.peak_mib,
             LOSS: statistics.mean(run.losses),
         }
@@ -138,6 +145,8 @@ class Bench:
         rows = tokenise(model, dataset, max(one, two))
         self._one_rank = Job(model_folder(model), rows[:one], BATCH)
         self._two_ranks = Job(self._one_rank.model, rows[:two], BATCH * RANKS, ranks=RANKS)
+        wide_rows = random_rows([WIDE_TOKENS] * one, WIDE["vocab_size"])
+        self._wide = Job(folder / "wide", wide_rows, BATCH)
         self._deepspeed_is_built = False
 
     def contenders(self) -> dict[str, Contender]:
@@ -151,8 +160,9 @@ class Bench:
             "LoRA, TRL at its defaults": partial(trl, lora, defaults),
             "LoRA, TRL padding-free": partial(trl, lora, PADDING_FREE),
             "LoRA, TRL accumulating": partial(trl, lora, ACCUMULATED),
-            "sgemm, before LoRA": self._sgemm,
+            "fp32 matmul, before LoRA": partial(self._matmul, "float32"),
             "LoRA, trimtab": partial(trimtab, lora),
+            **self._in_bf16("LoRA", lora),
             "LoRA, trimtab offloading to cpu": partial(trimtab, lora, **host),
             "LoRA, trimtab offloading to nvme": partial(trimtab, lora, **disk),
             "QLoRA, trimtab": partial(trimtab, lora, load_in_4bit=True),
@@ -161,7 +171,14 @@ class Bench:
             "full, TRL accumulating": partial(trl, full, ACCUMULATED),
             "full, trimtab": partial(trimtab, full),
             "full, TRL padding-free": partial(trl, full, PADDING_FREE),
-            "sgemm, before long rows": self._sgemm,
+            "wide LoRA, TRL accumulating": partial(trl, self._wide, ACCUMULATED),
+            "wide LoRA, TRL padding-free": partial(trl, self._wide, PADDING_FREE),
+            "fp32 matmul, before wide LoRA": partial(self._matmul, "float32"),
+            "wide LoRA, trimtab": partial(trimtab, self._wide),
+            "bf16 matmul, before wide LoRA": partial(self._matmul, "bfloat16"),
+            **self._in_bf16("wide LoRA", self._wide),
+            **self._in_bf16("wide full", replace(self._wide, lora=False)),
+            "fp32 matmul, before long rows": partial(self._matmul, "float32"),
             "long rows, trimtab": self._long_rows,
             **self._on_two_ranks("LoRA", self._two_ranks),
             **self._on_two_ranks("full", replace(self._two_ranks, lora=False)),
@@ -171,6 +188,21 @@ class Bench:
             "ten times the steps": partial(self._growth, GROWTH_ROWS, 10 * GROWTH_STEPS),
             "start, token cache empty": partial(self._start, warm=False),
             "start, token cache warm": partial(self._start, warm=True),
+        }
+
+    def _in_bf16(self, name: str, job: Job) -> dict[str, Contender]:
+        """TRL is fastest with bf16 weights, and then has no fp32 copy of those that train."""
+        ways = {"accumulating": ACCUMULATED, "padding-free": PADDING_FREE}
+        peers = {
+            f"{name} in bf16, TRL {way}": partial(self._trl, job, settings, dtype="bfloat16")
+            for way, settings in ways.items()
+        }
+        return {
+            f"{name} in bf16, trimtab": partial(self._trimtab, job, bf16=True),
+            **peers,
+            f"{name} in bf16, TRL with autocast": partial(
+                self._trl, job, PADDING_FREE | {"bf16": True}, dtype="bfloat16"
+            ),
         }
 
     def _on_two_ranks(self, method: str, job: Job) -> dict[str, Contender]:
@@ -212,7 +244,7 @@ class Bench:
     def _settings(self, job: Job) -> dict[str, Any]:
         """trimtab's."""
         return (lora_settings(LORA) if job.lora else {}) | {
-            "model_name_or_path": job.model,
+            "model_name_or_path": self._model_of(job),
             "dataset_name": self._rows_file(job),
             "device": "cpu",
             "nproc_per_node": job.ranks,
@@ -220,16 +252,25 @@ class Bench:
             "gradient_checkpointing": False,
         }
 
+    def _model_of(self, job: Job) -> Path:
+        """The wide model is made when it is first needed, so that all get the same weights."""
+        if not job.model.exists():
+            arguments = (json.dumps(WIDE), self._one_rank.model, job.model)
+            self._python().run(script("random_model.py", *arguments))
+        return job.model
+
     def _rows_file(self, job: Job) -> Path:
         return write_lines(self._folder / "rows.jsonl", job.rows)
 
     def _trimtab(self, job: Job, **changes: Any) -> Figures:
-        return job.figures(self._python(job.ranks).trimtab(self._settings(job) | changes))
+        run = self._python(job.ranks).trimtab(self._settings(job) | changes)
+        estimate = run.estimated_seconds / statistics.mean(run.seconds[1:])
+        return job.figures(run) | {ESTIMATE: estimate}
 
     def _peer_job(self, job: Job, settings: dict[str, Any], **loading: Any) -> str:
         return json.dumps(
             {
-                "model": str(job.model),
+                "model": str(self._model_of(job)),
                 "rows": str(self._rows_file(job)),
                 "lora": LORA if job.lora else None,
                 "settings": settings | {"model_init_kwargs": {"dtype": "float32"} | loading},
@@ -251,8 +292,8 @@ class Bench:
         report, peak = python.report(launcher + script("deepspeed_run.py", described))
         return job.figures(Run(**report, peak_mib=peak))
 
-    def _sgemm(self) -> Figures:
-        rates, _ = self._python().report(script("sgemm_run.py"))
+    def _matmul(self, dtype: str) -> Figures:
+        rates, _ = self._python().report(script("matmul_run.py", dtype))
         return {RATE: max(rates.values()), **rates}
 
     def _imports(self, modules: str) -> Figures:

@@ -39,6 +39,7 @@ class Run:
 @dataclass(frozen=True)
 class TrimtabRun(Run):
     own_peak_mib: float  # by trimtab's count, which on a GPU is of the GPU's memory
+    estimated_seconds: float  # of a step
     last_step_ended: float  # seconds after the command started
 
 
@@ -100,6 +101,7 @@ class Python:
                 [step["loss"] for step in steps],
                 peak,
                 max(rank["measured_bytes"] for rank in ranks) / 2**20,
+                json.loads((out / "plan.json").read_text())["estimate"]["step_seconds"],
                 (out / "metrics.jsonl").stat().st_mtime - started,
             )
 
@@ -147,6 +149,12 @@ def markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def has_bf16() -> bool:
+    """Whether the processor has instructions that multiply bf16."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def machine(*packages: str) -> str:

@@ -16,12 +16,36 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from harness import read_lines
 
 
+def quantise(model: Any, device: torch.device) -> None:
+    """As loading in 4 bits would, without writing the random weights to a file first."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, module in list(model.model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            sizes = (module.in_features, module.out_features, module.bias is not None)
+            packed = Linear4bit(*sizes, torch.bfloat16, False, "nf4", device="meta")
+            packed.weight = Params4bit(
+                module.weight.data,
+                False,
+                compress_statistics=False,
+                quant_type="nf4",
+                module=packed,
+            )
+            packed.bias = module.bias
+            model.model.set_submodule(name, packed.to(device))
+    model.is_loaded_in_4bit = True
+
+
 def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     device = torch.device(job["device"])
     with device:
         config = AutoConfig.from_pretrained(folder, use_cache=False)
-        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **job["lora"])).train()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if job["method"] == "qlora":
+        quantise(model, device)
+    if job["method"] != "full":
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **job["lora"]))
+    model.train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
     ids_of_rows = [row["input_ids"] for row in read_lines(folder / "rows.jsonl")]

@@ -16,17 +16,26 @@ from typing import Any
 
 import verdicts
 from contenders import Bench, Sizes
-from harness import RunError, machine, positive
-from turns import LOSS, PEAK, RATE, SPEED, STEP_BEGUN, STEP_DONE, Results, take_turns
+from harness import RunError, has_bf16, machine, positive
+from turns import ESTIMATE, LOSS, PEAK, RATE, SPEED, STEP_BEGUN, STEP_DONE, Results, take_turns
 
 PACKAGES = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes")
-USUAL_TARGETS = [name for name in verdicts.TARGETS if name != "ranks-full"]
+# Without bf16 instructions, the peers would take hours in bf16.
+USUAL_TARGETS = [
+    name for name in verdicts.TARGETS if name != "ranks-full" and (has_bf16() or "bf16" not in name)
+]
 # The settings of the peers that were found to be no faster; see docs/performance.md.
 SLOWER = {
     "LoRA, TRL at its defaults",
     "LoRA, TRL padding-free",
     "QLoRA, PEFT padding-free",
     "full, TRL accumulating",
+    "wide LoRA, TRL padding-free",
+    *(
+        f"{job} in bf16, TRL {way}"
+        for job in ("LoRA", "wide LoRA", "wide full")
+        for way in ("padding-free", "with autocast")
+    ),
     *(f"{way}, stage {n}, DeepSpeed accumulating" for way in ("LoRA", "full") for n in (2, 3)),
 }
 ONCE = {"smallest, TRL in bf16"}  # takes minutes without bf16 instructions
@@ -44,9 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", choices=verdicts.TARGETS, default=USUAL_TARGETS, help="the targets")
     add("--all-settings", action="store_true", help="also run the peers' slower settings")
     add("--runs", type=positive, default=3, help="rounds; the median counts")
-    add("--steps", type=positive, default=2, help="timed steps on one rank")
-    add("--rank-steps", type=positive, default=1, help="timed steps on two ranks")
-    add("--long-steps", type=positive, default=1, help="timed steps of one long row")
+    add("--steps", type=positive, default=5, help="timed steps on one rank")
+    add("--rank-steps", type=positive, default=5, help="timed steps on two ranks")
+    add("--long-steps", type=positive, default=5, help="timed steps of one long row")
     add("--long-tokens", type=positive, default=2048, help="the tokens of a long row")
     add("--timeout", type=positive, default=900, help="seconds after which a run has failed")
     add(
@@ -113,7 +122,7 @@ def main() -> int:
     print(
         "\n".join(f"{name}: {value}" for name, value in results.setup.items()),
         verdicts.table(results),
-        results.table(SPEED, RATE, PEAK, LOSS),
+        results.table(SPEED, RATE, PEAK, LOSS, ESTIMATE),
         results.table(STEP_BEGUN, STEP_DONE),
         *results.failures(),
         sep="\n\n",

@@ -1,7 +1,7 @@
 """Trains token ids with TRL's SFTTrainer, and writes each step's time and loss.
 
 trl_run.py JOB_JSON REPORT, where the job has `model`, `rows`, `lora` (the fields of a LoraConfig,
-or null) and `settings` (those of an SFTConfig).
+or null), `settings` (those of an SFTConfig), and perhaps an `adapter` to continue.
 """
 
 import json
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from peft import LoraConfig
-from transformers import TrainerCallback
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from harness import read_lines
@@ -37,11 +37,16 @@ class StepTimer(TrainerCallback):
 def train(job: dict[str, Any], report: Path, **placement: Any) -> SFTTrainer:
     """`placement` is the SFTConfig fields that say where the job runs."""
     timer = StepTimer()
+    model, loading = job["model"], job["settings"]["model_init_kwargs"]
+    if "adapter" in job:
+        base = AutoModelForCausalLM.from_pretrained(
+            model, **job["settings"].pop("model_init_kwargs")
+        )
+        model = PeftModel.from_pretrained(base, job["adapter"], is_trainable=True)
     trainer = SFTTrainer(
-        job["model"],
+        model,
         args=SFTConfig(
             output_dir=str(report.parent),
-            bf16=False,
             optim="adamw_torch_fused",
             num_train_epochs=1,
             train_sampling_strategy="sequential",
@@ -50,13 +55,13 @@ def train(job: dict[str, Any], report: Path, **placement: Any) -> SFTTrainer:
             report_to="none",
             disable_tqdm=True,
             **placement,
-            **job["settings"],
+            **{"bf16": False} | job["settings"],
         ),
         train_dataset=Dataset.from_list(read_lines(Path(job["rows"]))),
         peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"] else None,
         callbacks=[timer],
     )
-    quantised = "quantization_config" in job["settings"]["model_init_kwargs"]
+    quantised = "quantization_config" in loading
     if quantised != getattr(trainer.model, "is_loaded_in_4bit", False):
         sys.exit("the model was not quantised as the job asks")
     trainer.train()

@@ -14,8 +14,9 @@ Figures = dict[str, float]
 Contender = Callable[[], Figures]
 
 SPEED, RATE, PEAK, LOSS = "tokens/s", "GFLOP/s", "peak MiB", "mean loss"
+ESTIMATE = "estimated over measured time"
 STEP_BEGUN, STEP_DONE = "seconds to the first step", "seconds to its end"
-_FORMS = {LOSS: "{:.4f}", STEP_BEGUN: "{:.1f}", STEP_DONE: "{:.1f}"}
+_FORMS = {ESTIMATE: "{:.0%}", LOSS: "{:.4f}", STEP_BEGUN: "{:.1f}", STEP_DONE: "{:.1f}"}
 
 
 class Results:

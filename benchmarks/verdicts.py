@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness import markdown, spread
-from turns import LOSS, PEAK, RATE, SPEED, STEP_BEGUN, Results
+from turns import ESTIMATE, LOSS, PEAK, RATE, SPEED, STEP_BEGUN, Results
 
 SAME_LOSS = 1e-3  # relative; dropout and the adapters' first values differ between the programs
 SAME_LOSS_IN_BF16 = 2e-2
@@ -83,9 +83,22 @@ def _near(wording: str, own: str, base: str, same_loss: float | None = SAME_LOSS
     return Goal(wording, own, SPEED, (base,), least=0.85, form="{:.0%}", same_loss=same_loss)
 
 
-def _of_sgemm(share: float, own: str, sgemm: str) -> Goal:
-    wording = f"{share:.0%} of the sgemm rate"
-    return Goal(wording, own, RATE, (sgemm,), least=share, form="{:.0%}", same_loss=None)
+def _of_matmul(share: float, own: str, matmul: str) -> Goal:
+    wording = f"{share:.0%} of the {matmul.partition(',')[0]} rate"
+    return Goal(wording, own, RATE, (matmul,), least=share, form="{:.0%}", same_loss=None)
+
+
+def _estimated(own: str) -> Goal:
+    return Goal("estimated within 20%", own, ESTIMATE, least=0.8, most=1.2, form="{:.0%}")
+
+
+def _in_bf16(times: float, job: str) -> list[Goal]:
+    own = f"{job} in bf16, trimtab"
+    ways = ("accumulating", "padding-free", "with autocast")
+    rivals = tuple(f"{job} in bf16, TRL {way}" for way in ways)
+    wording = f"{times} times TRL at its fastest"
+    faster = Goal(wording, own, SPEED, rivals, least=times, same_loss=SAME_LOSS_IN_BF16)
+    return [faster, _estimated(own)]
 
 
 def _half(wording: str, own: str, rivals: tuple[str, ...], same_loss: float = SAME_LOSS) -> Goal:
@@ -114,17 +127,43 @@ def _unchanged(grown: str) -> Iterator[Goal]:
 
 
 _LORA, _FP32, _BF16 = "LoRA, trimtab", "smallest, TRL in fp32", "smallest, TRL in bf16"
+_WIDE = "wide LoRA, trimtab"
 TARGETS = {
     "lora": Target(
         "LoRA, one rank",
         [
-            _twice("TRL at its fastest", _LORA, "LoRA, TRL", "LoRA, TRL at its defaults"),
-            _of_sgemm(0.75, _LORA, "sgemm, before LoRA"),
+            _twice("TRL in fp32", _LORA, "LoRA, TRL", "LoRA, TRL at its defaults"),
+            _of_matmul(0.75, _LORA, "fp32 matmul, before LoRA"),
+            _estimated(_LORA),
         ],
     ),
     "full": Target(
-        "full fine-tuning, one rank", [_twice("TRL at its fastest", "full, trimtab", "full, TRL")]
+        "full fine-tuning, one rank",
+        [_twice("TRL in fp32", "full, trimtab", "full, TRL"), _estimated("full, trimtab")],
     ),
+    "wide": Target(
+        "wide LoRA",
+        [
+            Goal(
+                "1.7 times TRL in fp32",
+                _WIDE,
+                SPEED,
+                ("wide LoRA, TRL accumulating", "wide LoRA, TRL padding-free"),
+                least=1.7,
+            ),
+            _of_matmul(0.85, _WIDE, "fp32 matmul, before wide LoRA"),
+            _estimated(_WIDE),
+        ],
+    ),
+    "lora-bf16": Target("LoRA in bf16", _in_bf16(4, "LoRA")),
+    "wide-bf16": Target(
+        "wide LoRA in bf16",
+        [
+            *_in_bf16(2.2, "wide LoRA"),
+            _of_matmul(0.7, "wide LoRA in bf16, trimtab", "bf16 matmul, before wide LoRA"),
+        ],
+    ),
+    "wide-full-bf16": Target("wide full fine-tuning in bf16", _in_bf16(2, "wide full")),
     "smallest": Target(
         "LoRA at its smallest, above the imports",
         [
@@ -135,7 +174,7 @@ TARGETS = {
     ),
     "long": Target(
         "Qwen2.5-0.5B's shape, long rows, LoRA",
-        [_of_sgemm(0.7, "long rows, trimtab", "sgemm, before long rows")],
+        [_of_matmul(0.7, "long rows, trimtab", "fp32 matmul, before long rows")],
     ),
     "ranks": _two_ranks("LoRA"),
     "ranks-full": _two_ranks("full"),

@@ -15,12 +15,13 @@ from turns import LOSS, PEAK, SPEED, STEP_BEGUN, Results, take_turns
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
-@pytest.mark.parametrize("rank", [None, 5])
-def test_flops_against_torchs_counter(family, rank):
+@pytest.mark.parametrize("modules", [None, "all-linear", ["q_proj", "k_proj", "v_proj"]])
+def test_flops_against_torchs_counter(family, modules):
     model = make_model(family, attn_implementation="eager")
     config = model.config.to_dict()
-    if rank:
-        model = get_peft_model(model, LoraConfig(**LORA | {"r": rank}))
+    lora = modules and LORA | {"r": 5, "target_modules": modules}
+    if lora:
+        model = get_peft_model(model, LoraConfig(**lora))
     ids, tokens = list(range(3, 21)), 17  # the last id predicts nothing
     with FlopCounterMode(display=False) as counter:
         model(input_ids=torch.tensor([ids[:tokens]])).logits.sum().backward()
@@ -28,7 +29,7 @@ def test_flops_against_torchs_counter(family, rank):
     rotary = sum(sum(each.values()) for name, each in counts.items() if name.endswith("rotary_emb"))
     squares = counts["Global"][torch.ops.aten.bmm] - rotary  # attention, with no mask
     linear = counter.get_total_flops() - squares - rotary
-    assert useful_flops(config, ids, rank) == linear + squares * (tokens + 1) // (2 * tokens)
+    assert useful_flops(config, ids, lora) == linear + squares * (tokens + 1) // (2 * tokens)
 
 
 def test_flops_of_a_masked_prompt_by_hand():
