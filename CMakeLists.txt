@@ -28,14 +28,6 @@ target_compile_options(trimtab_options INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TRIMTAB_WERROR}>:-Werror>)
 target_link_libraries(trimtab_options INTERFACE trimtab::torch)
 
-# The build type Sanitize is for the C++ tests. -Og builds as fast as -O0, and runs faster.
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
-  add_compile_options(${sanitizers} -Og -g1 -D_GLIBCXX_ASSERTIONS)
-  # Where a kernel randomises 32 bits of an address, GCC 12's sanitizer can collide with a PIE.
-  add_link_options(${sanitizers} -no-pie)
-endif()
-
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX "/src/(api|bindings|kernels/cpu/isa)/[^/]*$")
 add_library(trimtab_portable OBJECT ${engine_sources})
@@ -56,15 +48,11 @@ function(add_isa name capability)
   target_compile_definitions(trimtab_${name} PRIVATE
     TRIMTAB_ISA=${name} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(trimtab_${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
-  # Watching the scope of each vector would keep it out of the registers.
-  target_compile_options(trimtab_${name} PRIVATE
-    "$<$<CONFIG:Sanitize>:-O2;-fno-sanitize-address-use-after-scope>")
+  set(isas ${isas} ${name} PARENT_SCOPE)
   target_link_libraries(trimtab INTERFACE $<TARGET_OBJECTS:trimtab_${name}> trimtab_${name})
 endfunction()
 add_isa(baseline DEFAULT)  # NEON on Arm
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # Here its vectors are arrays, far too slow when watched. avx2 has the same source and width.
-  target_compile_options(trimtab_baseline PRIVATE "$<$<CONFIG:Sanitize>:-O3;-fno-sanitize=all>")
   # GCC's generic tuning would split each unaligned 256-bit load in two.
   add_isa(avx2 AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
   # GCC 12 takes the undefined vectors in its own AVX-512 headers for uninitialised ones.

@@ -43,11 +43,8 @@ test-install: install
 test-oldest: install
 	$(BIN)/pytest --slow tests/python/test_install.py::test_the_oldest_versions
 
-sanitize: .venv/build-tools doctest
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=Sanitize -DTRIMTAB_TESTS=ON \
-	  -DTRIMTAB_CUDA=OFF -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
-	$(BIN)/cmake --build build/sanitize --target engine_tests kernel_tests allocation_tests
-	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --parallel 2 -R _tests
+sanitize: build/sanitized
+	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2 -C Sanitized -R _sanitized
 
 lint: install build/tests
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -93,7 +90,7 @@ clean:
 	$(BIN)/python -m compileall -q python
 	touch $@
 
-.PHONY: cluster-tools doctest ccache build/tests
+.PHONY: cluster-tools doctest ccache build/tests build/sanitized
 
 # The tests of several nodes start their own Slurm, and skip without root or these programs.
 cluster-tools:
@@ -111,3 +108,6 @@ ccache:
 build/tests: install doctest
 	$(BIN)/cmake -S . -B build -DTRIMTAB_TESTS=ON $(addprefix -D,$(OPTIONS)) --log-level=WARNING
 	$(BIN)/cmake --build build
+
+build/sanitized: build/tests
+	$(BIN)/cmake --build build --target sanitized

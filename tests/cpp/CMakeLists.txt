@@ -11,8 +11,10 @@ add_library(test_support OBJECT main.cpp support.cpp)
 target_link_libraries(test_support PUBLIC trimtab_options doctest::doctest)
 
 function(add_test_program name)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE test_support trimtab)
+  add_library(${name}_objects OBJECT ${ARGN})
+  target_link_libraries(${name}_objects PRIVATE trimtab_options doctest::doctest)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${name}_objects test_support trimtab)
   add_test(NAME ${name} COMMAND ${name})
   # As the Python package does: long spins make a test many times slower on a busy machine.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT GOMP_SPINCOUNT=3000)
@@ -22,7 +24,7 @@ add_test_program(engine_tests
   compile_test.cpp data_test.cpp layout_test.cpp planner_test.cpp streams_test.cpp verifier_test.cpp
   fit_test.cpp gpu_kernels_test.cpp parts_test.cpp timeline_test.cpp
   trainer_test.cpp ${PROJECT_SOURCE_DIR}/src/api/trainer.cpp)
-target_link_libraries(engine_tests PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(engine_tests_objects PRIVATE nlohmann_json::nlohmann_json)
 
 # The cuda set's own sources, as C++ on stand-ins for CUDA. It needs no nvcc.
 add_library(cuda_on_host OBJECT ${cuda_sources} emulation/fibers.cpp emulation_test.cpp)
@@ -31,17 +33,13 @@ target_include_directories(cuda_on_host PRIVATE emulation)
 target_compile_definitions(cuda_on_host PRIVATE TRIMTAB_PLATFORM=host)
 target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing
   -Wno-unknown-pragmas)
-# Under the sanitizers, fibers.cpp still handles a misaligned access, and the fibers' stacks go unwatched.
-target_compile_options(cuda_on_host PRIVATE
-  $<$<CONFIG:Sanitize>:-fsanitize-recover=alignment --param=asan-stack=0>)
-set_source_files_properties(emulation/fibers.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
 target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
 add_test_program(kernel_tests
   attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp fusion_test.cpp kernels_test.cpp
   matmul_test.cpp emulation/cuda_only_ops.cpp)
 target_link_libraries(kernel_tests PRIVATE cuda_on_host)
-target_compile_options(kernel_tests PRIVATE -O0)  # quicker to build, and its time goes to the kernels
+target_compile_options(kernel_tests_objects PRIVATE -O0)  # quicker to build, and its time goes to the kernels
 
 if(TARGET trimtab_cuda)
   add_test(NAME spills_are_refused COMMAND ${CMAKE_CUDA_COMPILER} -arch=sm_80 -cubin ${refuse_spills}
@@ -51,7 +49,11 @@ endif()
 
 # A program of its own, because it replaces malloc.
 add_test_program(allocation_tests allocation_test.cpp)
-set_target_properties(allocation_tests PROPERTIES ENABLE_EXPORTS ON CXX_VISIBILITY_PRESET default)
+set_target_properties(allocation_tests PROPERTIES ENABLE_EXPORTS ON)
+set_target_properties(allocation_tests_objects PROPERTIES CXX_VISIBILITY_PRESET default)
+
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+include(Sanitized.cmake)
 
 # The readers are built again with sanitizers, and without torch. For a long run: fuzz_readers COUNT SEED
 set(readers core/checksum.cpp core/file.cpp
