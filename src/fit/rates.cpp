@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
-#include <limits>
 #include <utility>
 
 #include "core/stopwatch.h"
@@ -23,6 +22,7 @@ namespace {
 enum Trial : std::uint8_t { Fill, Wide, Thin, Sum, Copy, Launches, kTrials };
 constexpr int kLaunches = 200;
 constexpr int kRounds = 4;
+constexpr double kSteadySeconds = 0.75;
 
 /// A segment for each trial.
 Program trials(const Target& target, DType dtype) {
@@ -72,30 +72,46 @@ double seconds_waited() {
   return seconds;
 }
 
-/// Other programs only ever slow a trial down, so its best round counts.
-std::array<double, kTrials> best_seconds(const Program& program) {
+struct Timing {
+  std::array<double, kTrials> seconds{};
+  bool busy = false;
+};
+
+/// Other programs only ever slow a trial down, so beside them its best round counts. An idle CPU
+/// goes on for a while, and its median counts: its speed varies from moment to moment.
+Timing time_trials(const Program& program) {
   const MemoryPlan plan = plan_memory(program);
   Executor executor(program, plan, kernels_for(program.target), /*poison=*/false);
-  std::array<double, kTrials> best;
-  best.fill(std::numeric_limits<double>::max());
-  for (int round = 0; round < kRounds; ++round) {
+  std::array<std::vector<double>, kTrials> rounds;
+  const auto run_round = [&] {
     for (std::size_t trial = 0; trial < kTrials; ++trial) {
       const Stopwatch watch;
       executor.run(trial, {}, {}, [](const Call&) {});
-      best[trial] = std::min(best[trial], watch.seconds());
+      rounds[trial].push_back(watch.seconds());
     }
+  };
+  const Stopwatch watch;
+  const double waited = seconds_waited();
+  const auto is_busy = [&] {
+    return seconds_waited() - waited > program.target.threads * watch.seconds() / 10;
+  };
+  for (int round = 0; round < kRounds; ++round) run_round();
+  const bool on_cpu = program.target.device == Device::Cpu;
+  while (on_cpu && watch.seconds() < kSteadySeconds && !is_busy()) run_round();
+
+  Timing timing{.busy = is_busy()};
+  for (std::size_t trial = 0; trial < kTrials; ++trial) {
+    std::ranges::sort(rounds[trial]);
+    timing.seconds[trial] = rounds[trial][on_cpu && !timing.busy ? rounds[trial].size() / 2 : 0];
   }
-  return best;
+  return timing;
 }
 
 }  // namespace
 
 MeasuredRates measure_rates(const Target& target, DType dtype, Hardware assumed) {
   const Program program = trials(target, dtype);
-  const Stopwatch watch;
-  const double waited = seconds_waited();
-  const std::array<double, kTrials> seconds = best_seconds(program);
-  const bool busy = seconds_waited() - waited > target.threads * watch.seconds() / 10;
+  const auto [seconds, busy] = time_trials(program);
   const auto work = [&](Trial trial) { return work_of(program.segments[trial].ops[0], {}, 1); };
   if (target.device == Device::Cuda) gpu::release_cache();
 

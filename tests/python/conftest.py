@@ -10,7 +10,7 @@ import torch
 
 from downloads import download
 from processes import Workers
-from support import Trimtab, make_model, make_tokenizer, random_rows, write_rows
+from support import Trimtab, make_model, make_tokenizer, random_rows, settle_rates, write_rows
 from trimtab.host import child
 
 pytest.register_assert_rewrite("configs", "sample_rows")
@@ -40,6 +40,11 @@ def _temporary_cache(tmp_path_factory):
         patch.setenv("TRIMTAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TRIMTAB_CACHE_SIZE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _settled_rates(_temporary_cache):
+    settle_rates()
 
 
 @pytest.fixture

@@ -95,6 +95,12 @@ def write_rows(path, rows):
     return path
 
 
+def settle_rates():
+    """Keeps the cached rates though the tests make the machine busy, so that runs choose alike."""
+    for path in Path(os.environ["TRIMTAB_CACHE"]).glob("rates/*.json"):
+        path.write_text(json.dumps(read_json(path) | {"busy": False}))
+
+
 def read_json(path):
     return json.loads(Path(path).read_text())
 

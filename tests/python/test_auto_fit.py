@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoConfig
 
 from processes import PIPES, start_ranks, train_command
-from support import column, flags, read_json
+from support import column, flags, read_json, settle_rates
 from trimtab.settings.presets import preset_of
 
 MIB = 2**20
@@ -262,6 +262,7 @@ def test_plan_and_train_choose_alike_at_the_edge_of_a_budget(job, tmp_path, rank
         return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
 
     roomy = json.loads(run("plan", "--json", device_memory="8GiB"))
+    settle_rates()
     budget = roomy["budgets"][0]["needed"] - 1
     planned = json.loads(run("plan", "--json", device_memory=budget))
     assert planned["settings"] != roomy["settings"]
