@@ -22,7 +22,8 @@ namespace {
 enum Trial : std::uint8_t { Fill, Wide, Thin, Sum, Copy, Launches, kTrials };
 constexpr int kLaunches = 200;
 constexpr int kRounds = 4;
-constexpr double kSteadySeconds = 0.75;
+constexpr double kWarmingSeconds = 0.2;
+constexpr double kSteadySeconds = 0.7;
 
 /// A segment for each trial.
 Program trials(const Target& target, DType dtype) {
@@ -90,14 +91,20 @@ Timing time_trials(const Program& program) {
       rounds[trial].push_back(watch.seconds());
     }
   };
+  const bool on_cpu = program.target.device == Device::Cpu;
+  // New threads may share a core until the system has spread them out.
+  for (const Stopwatch warming; on_cpu && warming.seconds() < kWarmingSeconds;) run_round();
+  rounds = {};
+
   const Stopwatch watch;
   const double waited = seconds_waited();
   const auto is_busy = [&] {
     return seconds_waited() - waited > program.target.threads * watch.seconds() / 10;
   };
   for (int round = 0; round < kRounds; ++round) run_round();
-  const bool on_cpu = program.target.device == Device::Cpu;
-  while (on_cpu && watch.seconds() < kSteadySeconds && !is_busy()) run_round();
+  while (on_cpu && watch.seconds() < kSteadySeconds &&
+         (watch.seconds() < kWarmingSeconds || !is_busy()))
+    run_round();
 
   Timing timing{.busy = is_busy()};
   for (std::size_t trial = 0; trial < kTrials; ++trial) {
