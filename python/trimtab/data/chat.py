@@ -10,7 +10,7 @@ from trimtab.data import omissions
 from trimtab.data.drafts import Chat, Draft, Dropped, common_prefix
 from trimtab.data.fields import is_empty, way_out
 from trimtab.data.messages import USUAL_ROLES
-from trimtab.data.replies import find_replies
+from trimtab.data.replies import Parts, find_replies
 from trimtab.data.rows import Row, RowError, excerpt
 from trimtab.data.stops import Stops
 from trimtab.data.tokenizer import Span, Tokenizer
@@ -38,34 +38,36 @@ class Chats:
         unusual = any(turn["role"] not in USUAL_ROLES for turn in chat.turns)
         note = "with a role other than system, user, assistant or tool" if unusual else None
 
+        closing = self._closing(chat)
         if assistant_only and not restores and self._has_markers(chat):
-            marked = self._marked(chat, text, replies)
+            marked = self._tokenizer.generation_spans(chat.turns, chat.variables)
+            marked = self._with_ends(chat, text + closing, {0: marked})[0]
             if len(marked) == len(replies) or not chat.unlearned:
                 hidden = [s for i, s in zip(replies, marked, strict=False) if i in chat.unlearned]
-                return Draft(text, chat, marked, self._prompt(chat), note, hidden)
-        spans: dict[int, Span] = {}
+                return Draft(text + closing, chat, marked, self._prompt(chat), note, hidden)
+        spans: Parts = {}
         if assistant_only or restores or chat.unlearned.intersection(replies):
             text, spans = self._replies(chat, text, assistant_only or restores)
-        hidden = [span for index, span in spans.items() if index in chat.unlearned]
-        wanted = [span for index, span in spans.items() if index >= chat.prompt_turns]
+        hidden = [span for index in spans if index in chat.unlearned for span in spans[index]]
+        wanted = [span for index in spans if index >= chat.prompt_turns for span in spans[index]]
         if assistant_only:
-            return Draft(text, chat, wanted, None, note, hidden)
+            return Draft(text + closing, chat, wanted, None, note, hidden)
         hidden = sorted(hidden + self._unlearned_requests(chat, text, restores))
         prompt = self._prompt(chat)
         asked = [turn["content"] for turn in chat.turns[: chat.prompt_turns]]
         if prompt is not None and (restores or (self._checks and _rewrites(prompt, text, asked))):
             spans = spans or self._replies(chat, text, False)[1]
-            rest = [(spans[index][0], len(text)) for index in replies if index >= len(asked)]
-            return Draft(text, chat, rest[:1], None, note, hidden)
-        return Draft(text, chat, None, prompt, note, hidden)
+            rest = [(spans[i][0][0], len(text + closing)) for i in replies if i >= len(asked)]
+            return Draft(text + closing, chat, rest[:1], None, note, hidden)
+        return Draft(text + closing, chat, None, prompt, note, hidden)
 
     def response(self, chat: Chat, instruction: str, with_history: bool) -> Draft:
         """An instruction's row. Its last reply is supervised, and `with_history` each other."""
         chat, text, restores = self._written(chat)
-        last = len(chat.turns) - 1
+        last, closing = len(chat.turns) - 1, self._closing(chat)
         if restores or any(turn["role"] == "assistant" for turn in chat.turns[:last]):
             text, found = self._replies(chat, text, restores)
-            spans = list(found.values()) if with_history else [found[last]]
+            spans = list(itertools.chain(*found.values())) if with_history else found[last]
         else:
             asked = chat.turns[:last]
             prompt = self._tokenizer.render(asked, True, chat.variables)
@@ -73,22 +75,30 @@ class Chats:
             if _rewrites(prompt, text, [instruction]):
                 marked = [*asked, {"role": "assistant", "content": _MARK}]
                 start = common_prefix(self._text(chat._replace(turns=marked)), text)
-            spans = [(start, len(text))]
+            spans = [(start, len(text + closing))]
+        text += closing
         # Templates put a newline after the end token, which a model never gets to write.
         ended = text.rstrip().endswith(self._tokenizer.end_token)
         return Draft(text.rstrip() if ended else text, chat, spans)
 
     def _text(self, chat: Chat, restores: bool = False) -> str:
-        text = self._tokenizer.render(chat.turns, False, chat.variables)
-        return self._replies(chat, text, True)[0] if restores else text
+        render = partial(self._tokenizer.render, variables=chat.variables)
+        text = render(chat.turns, False)
+        return find_replies(render, chat.turns, text, True)[0] if restores else text
+
+    def _closing(self, chat: Chat) -> str:
+        """The last reply's end token, if the template writes that only to open the next turn."""
+        replied = self._checks and chat.turns[-1]["role"] == "assistant"
+        return self._stops.unwritten_end(chat) if replied else ""
 
     def _prompt(self, chat: Chat) -> str | None:
         turns = chat.turns[: chat.prompt_turns]
         return self._tokenizer.render(turns, True, chat.variables) if turns else None
 
-    def _replies(self, chat: Chat, text: str, restores: bool) -> tuple[str, dict[int, Span]]:
+    def _replies(self, chat: Chat, text: str, restores: bool) -> tuple[str, Parts]:
         render = partial(self._tokenizer.render, variables=chat.variables)
-        return find_replies(render, chat.turns, text, restores)
+        text, spans = find_replies(render, chat.turns, text, restores)
+        return text, self._with_ends(chat, text + self._closing(chat), spans)
 
     def _written(self, chat: Chat) -> tuple[Chat, str, bool]:
         """The chat as its template takes it, its text, and whether replies need their starts back.
@@ -148,16 +158,19 @@ class Chats:
     def _has_markers(self, chat: Chat) -> bool:
         return bool(_GENERATION_MARKER.search(self._tokenizer.chat_template(chat.variables)))
 
-    def _marked(self, chat: Chat, text: str, replies: list[int]) -> list[Span]:
-        """What the markers enclose, and the reply's end token if they stop short of it."""
-        spans = self._tokenizer.generation_spans(chat.turns, chat.variables)
+    def _with_ends(self, chat: Chat, text: str, spans: Parts) -> Parts:
+        """Each span that stops short of its reply's end token takes that in."""
+        replies = (i for i, turn in enumerate(chat.turns) if turn["role"] == "assistant")
         ends = {self._stops.end(chat, index) for index in replies if self._checks} - {None}
-        tokens = tuple(map(self._tokenizer.backend.convert_ids_to_tokens, ends))
-        for number, (start, end) in enumerate(spans):
-            if tokens and not text[start:end].rstrip().endswith(tokens):
-                following = re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})").match(text, end)
-                spans[number] = (start, following.end() if following else end)
-        return spans
+        if not (tokens := tuple(map(self._tokenizer.backend.convert_ids_to_tokens, ends))):
+            return spans
+        following = re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})")
+
+        def ended(start: int, end: int) -> Span:
+            found = not text[start:end].rstrip().endswith(tokens) and following.match(text, end)
+            return start, found.end() if found else end
+
+        return {key: [ended(*span) for span in parts] for key, parts in spans.items()}
 
     def _unlearned_requests(self, chat: Chat, text: str, restores: bool) -> list[Span]:
         """The contents of other roles than the assistant that have a weight of 0."""

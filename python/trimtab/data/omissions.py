@@ -17,7 +17,7 @@ from trimtab.data.rows import Row, RowError, excerpt
 Write = Callable[[Chat], str]
 
 # At these a template may split a content, and keep only a part.
-_MARKUP = re.compile(r"(</?(?:think|thinking|tool_response)>|\[/?THINK\]|<\|\w+\|?>|<\w+\|>)")
+MARKUP = re.compile(r"(</?(?:think|thinking|tool_response)>|\[/?THINK\]|<\|\w+\|?>|<\w+\|>)")
 _TAG = re.compile(r"zqx(\d+)xqz", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 _LINKS = ("role", "tool_call_id")  # a result's place after its call says the same
@@ -101,7 +101,7 @@ class _Tagged:
         tagged = dict(turn)
         for field, value in turn.items():
             if field == "content":
-                parts = _MARKUP.split(value)
+                parts = MARKUP.split(value)
                 parts[::2] = [self._tag(index, field, part) for part in parts[::2]]
                 tagged[field] = "".join(parts)
             elif field == "tool_calls":

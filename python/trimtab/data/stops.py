@@ -20,6 +20,7 @@ class Stops:
         self._tokenizer = tokenizer
         self._counts: Counter[int] = Counter()
         self._known: dict[object, int | None] = {}
+        self._openers: set[int] = set()  # the ends that are written as the next turn's start
         self._tails: Counter[tuple[int, int]] = Counter()  # by distance from the end, and token
         self._plain_rows = 0
         self._ended = False
@@ -59,11 +60,15 @@ class Stops:
         switches = ((name, value is True, not value) for name, value in chat.variables.items())
         if (kind := (calls, is_last, *switches)) not in self._known:
             try:
-                end = self._end_of_text(chat, index, is_last or calls)
-                self._known[kind] = self._end_of_call(chat, index, end) if calls else end
+                self._known[kind] = self._end(chat, index, calls, is_last)
             except RowError:  # the template takes this reply only with what follows it
                 return None
         return self._known[kind]
+
+    def unwritten_end(self, chat: Chat) -> str:
+        """The token that ends the last turn, a reply, unless the template writes it."""
+        end = self.end(chat, len(chat.turns) - 1)
+        return self._tokenizer.backend.convert_ids_to_tokens(end) if end in self._openers else ""
 
     @cached_property
     def _markup(self) -> dict[int, bool]:
@@ -84,6 +89,25 @@ class Stops:
 
     def _render(self, chat: Chat, turns: list[Row]) -> str:
         return self._tokenizer.render(turns, False, chat.variables)
+
+    def _end(self, chat: Chat, index: int, calls: bool, is_last: bool) -> int | None:
+        if (opener := self._opener(chat, index, "tool" if calls else "user")) is not None:
+            self._openers.add(opener)
+            return opener
+        end = self._end_of_text(chat, index, is_last or calls)
+        if calls and (own := self._end_of_call(chat, index, end)) != end:
+            return own
+        return self._end_of_text(chat, index, False) if calls and not is_last else end
+
+    def _opener(self, chat: Chat, index: int, role: str) -> int | None:
+        """GLM writes nothing after a reply: the model ends it by opening the turn of `role`."""
+        marked = [*chat.turns[:index], {"role": "assistant", "content": _MARK}]
+        if self._render(chat, marked).endswith(_MARK):
+            with contextlib.suppress(RowError):
+                followed = self._render(chat, [*marked, {"role": role, "content": _OTHER}])
+                ids = self._ids(followed.rpartition(_MARK)[2].partition(_OTHER)[0])
+                return ids[0] if ids and self._markup.get(ids[0]) else None
+        return None
 
     def _end_of_text(self, chat: Chat, index: int, is_last: bool) -> int | None:
         """A template may end the conversation's last reply differently, or add to its end."""
