@@ -25,7 +25,8 @@ _PROMPTING = (*messages.SYSTEMS, "history", *messages.FOR_TEMPLATES)
 _REPLIES = ("chosen", "answer", *RESPONSES)
 _THOUGHTS = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_of_thought")
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high", "none")
-_MEDIA = ("images", "videos", "audios", "image", "video", "audio")
+_MEDIA: tuple[str, ...] = ("images", "videos", "audios", "image", "video", "audio")
+_MEDIA += ("pixel_values", "pixel_values_videos", "input_features")  # as a processor gives them
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from trimtab import hub
 from trimtab.data.added_tokens import tokenizer_files
 from trimtab.data.cache import path_of
 from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
 from trimtab.errors import writing
+from trimtab.host.files import read_json_object
 from trimtab.settings.chat_template import read_template
 from trimtab.settings.config import SFTConfig
 
@@ -27,12 +29,17 @@ def add_tokenizer(
     folder: Path,
     dataset: Dataset | None,
     opened: contextlib.ExitStack,
+    model_folder: Path | None = None,
 ) -> None:
-    """For a run on the dataset, or without one for a merge. `opened` keeps the files in reach."""
+    """For a run on the dataset, or without one for a merge. `opened` keeps the files in reach.
+
+    The processor is that of `model_folder` if the tokenizer's `folder` has none.
+    """
     originals = tokenizer_files(config, folder)
     files: Files = {name: opened.enter_context(file) for name, file in originals.items()}
     if config.chat_template_path:
         files[_TEMPLATE] = read_template(config.chat_template_path).encode()
+    _add_processor(files, folder, model_folder or folder)
     if dataset:
         named = [dataset.eos_token_id] if config.eos_token is not None else []
         stops = (*named, *dataset.stop_token_ids)
@@ -44,6 +51,26 @@ def add_tokenizer(
         }
         save.of_rows = {name: value for name, value in of_rows.items() if value}
     save.tokenizer = {name: path_of(_as_file(name, files[name], opened)) for name in files}
+
+
+def _add_processor(files: Files, folder: Path, model_folder: Path) -> None:
+    """Leaves the template only where a processor and a tokenizer both take it from."""
+    source = folder if any((folder / n).is_file() for n in hub.PROCESSOR_FILES) else model_folder
+    paths = [source / name for name in hub.PROCESSOR_FILES if (source / name).is_file()]
+    if not (files.pop(hub.PROCESSOR_TEMPLATE, None) or paths):
+        return
+    for path in paths:
+        keys = {k: v for k, v in read_json_object(path).items() if k != "chat_template"}
+        files[path.name] = _as_json(keys)
+    if _TEMPLATE not in files:
+        config = folder / _NAMING_TOKENS[0]
+        own = config.is_file() and read_json_object(config).get("chat_template")
+        if isinstance(template := own or hub.processor_template(folder), str):
+            files[_TEMPLATE] = template.encode()
+
+
+def _as_json(keys: dict[str, Any]) -> bytes:
+    return (json.dumps(keys, indent=2) + "\n").encode()
 
 
 def _name_tokens(files: Files, config: SFTConfig, reply_end: str | None) -> str | None:
@@ -65,7 +92,7 @@ def _name_tokens(files: Files, config: SFTConfig, reply_end: str | None) -> str 
     tokens = {"eos_token": end, "pad_token": config.pad_token}
     if changes := {key: token for key, token in tokens.items() if token}:
         for name, keys in named.items():
-            files[name] = (json.dumps(keys | changes, indent=2) + "\n").encode()
+            files[name] = _as_json(keys | changes)
     return own_end if end and config.eos_token is None else None
 
 

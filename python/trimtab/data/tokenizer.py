@@ -58,7 +58,8 @@ class Tokenizer:
         if path := self._config.chat_template_path:
             return _CLOCK in read_template(path)
         paths = hub.tokenizer_files(self._folder)
-        texts = (p.read_bytes() for p in paths if p.name.endswith((".jinja", "_config.json")))
+        holders = (".jinja", "_config.json", hub.PROCESSOR_TEMPLATE)
+        texts = (path.read_bytes() for path in paths if path.name.endswith(holders))
         return any(_CLOCK.encode() in text for text in texts)
 
     @cached_property

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError, reason_of
+from trimtab.hub.repository import processor_template
 
 
 def exists(folder: Path) -> bool:
@@ -21,9 +22,14 @@ def load(folder: Path, model_name: str | None) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Mistral's own format, which a tekken.json would select, has no template and no offsets.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise InputError(
             f"the tokenizer in {folder} cannot be loaded ({reason_of(error)}); "
             "download or copy its files again"
         ) from None
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
+    return tokenizer

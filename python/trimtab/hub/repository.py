@@ -14,6 +14,10 @@ from trimtab.host.files import read_json_object
 from trimtab.host.terminal import notice
 from trimtab.hub import client, pickled
 
+# Of a multimodal model. They travel with its tokenizer, which is one part of its processor.
+PROCESSOR_CONFIG = "processor_config.json"
+PROCESSOR_FILES = (PROCESSOR_CONFIG, "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"  # read, but saved as chat_template.jinja
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -24,6 +28,8 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    PROCESSOR_TEMPLATE,
+    *PROCESSOR_FILES,
 )
 MODEL_WEIGHTS = "model.safetensors"
 MODEL_INDEX = "model.safetensors.index.json"
@@ -50,6 +56,17 @@ def is_checkpoint(folder: Path) -> bool:
 
 def tokenizer_files(folder: Path) -> list[Path]:
     return [path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
+
+
+def processor_template(folder: Path) -> str | None:
+    """The chat template in the files that only a processor reads."""
+    for path in (folder / PROCESSOR_CONFIG, folder / PROCESSOR_TEMPLATE):
+        template = read_json_object(path).get("chat_template") if path.is_file() else None
+        if not isinstance(template, str | None):
+            raise InputError(f'"chat_template" in {path} must be text; download or copy it again')
+        if template:
+            return template
+    return None
 
 
 @dataclass(frozen=True)
