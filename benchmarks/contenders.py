@@ -50,6 +50,29 @@ WIDE = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
+# Qwen3.5-0.8B and gemma-3-1b, with one period of their layers, and about that share of their words.
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+GEMMA_3 = {
+    "model_type": "gemma3_text",
+    "vocab_size": 49152,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+}
+SHAPES = {"wide": WIDE, "Qwen3.5": QWEN3_5, "Gemma 3": GEMMA_3}  # by their folders' names
 WIDE_TOKENS = 512  # in a row
 GROWTH_ROWS, GROWTH_STEPS = 2000, 4  # of the run that is then made ten times as large
 
@@ -95,12 +118,15 @@ class Job:
         config = json.loads((self.model / "config.json").read_text())
         timed, seconds = self.rows[self.rows_a_step :], sum(run.seconds[1:])
         lora = LORA if self.lora else None
-        return {
+        figures = {
             SPEED: sum(len(row["input_ids"]) for row in timed) / seconds,
-            RATE: sum(useful_flops(config, row["labels"], lora) for row in timed) / seconds / 1e9,
             PEAK: run.peak_mib,
             LOSS: statistics.mean(run.losses),
         }
+        if "linear_attention" not in config.get("layer_types", ()):
+            flops = sum(useful_flops(config, row["labels"], lora) for row in timed)
+            figures[RATE] = flops / seconds / 1e9
+        return figures
 
 
 def model_folder(name: str) -> Path:
@@ -178,6 +204,8 @@ class Bench:
             "bf16 matmul, before wide LoRA": partial(self._matmul, "bfloat16"),
             **self._in_bf16("wide LoRA", self._wide),
             **self._in_bf16("wide full", replace(self._wide, lora=False)),
+            **self._of_family("Qwen3.5"),
+            **self._of_family("Gemma 3"),
             "fp32 matmul, before long rows": partial(self._matmul, "float32"),
             "long rows, trimtab": self._long_rows,
             **self._on_two_ranks("LoRA", self._two_ranks),
@@ -188,6 +216,15 @@ class Bench:
             "ten times the steps": partial(self._growth, GROWTH_ROWS, 10 * GROWTH_STEPS),
             "start, token cache empty": partial(self._start, warm=False),
             "start, token cache warm": partial(self._start, warm=True),
+        }
+
+    def _of_family(self, name: str) -> dict[str, Contender]:
+        job = replace(self._one_rank, model=self._folder / name)
+        return {
+            f"{name} LoRA, TRL accumulating": partial(self._trl, job, ACCUMULATED),
+            f"{name} LoRA, trimtab": partial(self._trimtab, job),
+            f"{name} LoRA, TRL padding-free": partial(self._trl, job, PADDING_FREE),
+            **self._in_bf16(f"{name} LoRA", job),
         }
 
     def _in_bf16(self, name: str, job: Job) -> dict[str, Contender]:
@@ -253,9 +290,9 @@ class Bench:
         }
 
     def _model_of(self, job: Job) -> Path:
-        """The wide model is made when it is first needed, so that all get the same weights."""
+        """A model of SHAPES is made when it is first needed, so that all get the same weights."""
         if not job.model.exists():
-            arguments = (json.dumps(WIDE), self._one_rank.model, job.model)
+            arguments = (json.dumps(SHAPES[job.model.name]), self._one_rank.model, job.model)
             self._python().run(script("random_model.py", *arguments))
         return job.model
 

@@ -20,7 +20,29 @@ from pathlib import Path
 from typing import Any
 
 MIB = 2**20
-FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gpt_neox", "gpt2")
+_WINDOW = {"sliding_window": 48}
+_LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
+_PER_LAYER = {"hidden_size_per_layer_input": 16, "global_head_dim": 128}
+# What each needs beyond the usual sizes, for its own parts to take part.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_5_text": _LINEAR | {"full_attention_interval": 2},
+    "mistral": _WINDOW,
+    "ministral3": {},
+    "gemma2": _WINDOW,
+    "gemma3_text": _WINDOW | {"sliding_window_pattern": 2},
+    "gemma4_text": _WINDOW | _PER_LAYER | {"final_logit_softcapping": 30},
+    "phi3": {"num_key_value_heads": 4},
+    "olmo2": {"num_key_value_heads": 4},
+    "olmo3": _WINDOW | {"num_key_value_heads": 4},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    "granite": {"residual_multiplier": 0.22, "logits_scaling": 8},
+    "gpt_neox": {},
+    "gpt2": {},
+}
 OFFLOADS = ("none", "none", "cpu", "nvme")
 # Ranks and tensor size, and how often they are drawn.
 MESHES = {(1, 1): 4, (2, 1): 7, (3, 1): 2, (2, 2): 3, (4, 2): 3, (4, 4): 1}
@@ -66,7 +88,7 @@ class Rank:
 
 def draw_model(rng: random.Random) -> tuple[dict[str, Any], int]:
     """A config, and about how many weights it has."""
-    family, most = rng.choice(FAMILIES), rng.choice(MOST_WEIGHTS)
+    family, most = rng.choice(list(FAMILIES)), rng.choice(MOST_WEIGHTS)
     weights = 0
     while not most / 2 < weights <= most:
         heads, head_dim = rng.choice([4, 8]), rng.choice([32, 64, 128])
@@ -81,9 +103,12 @@ def draw_model(rng: random.Random) -> tuple[dict[str, Any], int]:
     config |= {"num_hidden_layers": layers, "num_attention_heads": heads}
     if family != "gpt_neox":
         config |= {"num_key_value_heads": rng.choice([1, 2, 4]), "head_dim": head_dim}
-    if family == "mistral":
-        config["sliding_window"] = 48
-    return config, weights
+    if family == "gemma4_text":
+        config |= {"vocab_size_per_layer_input": vocabulary, "num_kv_shared_layers": 0}
+        if layers >= 4:
+            kinds = ["sliding_attention", "full_attention"] * layers
+            config |= {"layer_types": kinds[:layers], "num_kv_shared_layers": 2}
+    return config | FAMILIES[family], weights
 
 
 def draw_job(seed: int) -> Job:

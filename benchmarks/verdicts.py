@@ -101,6 +101,13 @@ def _in_bf16(times: float, job: str) -> list[Goal]:
     return [faster, _estimated(own)]
 
 
+def _of_family(name: str) -> Target:
+    own = f"{name} LoRA, trimtab"
+    rivals = (f"{name} LoRA, TRL accumulating", f"{name} LoRA, TRL padding-free")
+    faster = Goal("2.5 times TRL in fp32", own, SPEED, rivals, least=2.5)
+    return Target(f"{name} LoRA", [faster, _estimated(own)])
+
+
 def _half(wording: str, own: str, rivals: tuple[str, ...], same_loss: float = SAME_LOSS) -> Goal:
     imports = ("imports, trimtab", "imports, TRL")
     return Goal(wording, own, PEAK, rivals, most=0.5, same_loss=same_loss, imports=imports)
@@ -155,6 +162,10 @@ TARGETS = {
             _estimated(_WIDE),
         ],
     ),
+    "qwen3.5": _of_family("Qwen3.5"),
+    "gemma3": _of_family("Gemma 3"),
+    "qwen3.5-bf16": Target("Qwen3.5 LoRA in bf16", _in_bf16(2.5, "Qwen3.5 LoRA")),
+    "gemma3-bf16": Target("Gemma 3 LoRA in bf16", _in_bf16(2.5, "Gemma 3 LoRA")),
     "lora-bf16": Target("LoRA in bf16", _in_bf16(4, "LoRA")),
     "wide-bf16": Target(
         "wide LoRA in bf16",

@@ -23,7 +23,7 @@ BaseWeights::BaseWeights(const std::string& config, const std::vector<std::strin
     : files_(paths) {
   const Model model = build_model({.config = config, .frozen = true});
   names_ = model.architecture.names;
-  embedding_ = names_.embedding + ".weight";
+  embedding_ = names_.in_files(names_.embedding) + ".weight";
   head_ = names_.head_in_files + ".weight";
   tied_ = model.architecture.tied_head;
   matrix_dtype_ = model.architecture.dtype;
@@ -31,9 +31,15 @@ BaseWeights::BaseWeights(const std::string& config, const std::vector<std::strin
 }
 
 std::string BaseWeights::spelling_of(const std::string& name) const {
-  std::string other = name == head_ ? names_.head + ".weight" : name;
-  if (name.starts_with(names_.base)) other = name.substr(names_.base.size());
-  return !files_.contains(name) && files_.contains(other) ? other : name;
+  if (files_.contains(name)) return name;
+  std::vector<std::string> others{names_.head + ".weight"};
+  if (name != head_) {
+    const std::string rest = name.substr(names_.in_files(names_.base).size());
+    others = {rest};
+    for (const std::string& base : names_.other_bases) others.push_back(base + rest);
+  }
+  const auto found = std::ranges::find_if(others, std::bind_front(&TensorFiles::contains, &files_));
+  return found == others.end() ? name : *found;
 }
 
 void BaseWeights::resolve(const Model& model) {
@@ -67,11 +73,18 @@ void BaseWeights::resolve(const Model& model) {
     if (parameter.packed)
       throw InputError(cat(name, " is not in NF4, as the config's quantization_config says"));
     if (!plain_.contains(name)) plain_.emplace(name, get(name, parameter.shape));
+    if (parameter.content == Content::Buffer)
+      unchanged_.push_back(files_.unchanged(spelling, name));
     if (parameter.is_matrix()) dtypes.insert(plain_.at(name).dtype);
   }
   matrix_dtype_ = dtypes.size() == 1 ? *dtypes.begin() : DType::F32;
   for (const std::string& name : files_.names()) {
-    if (!used.contains(name) && !is_derived(name)) unused_.push_back(name);
+    if (used.contains(name)) continue;
+    if (model.architecture.leaves_unchanged(name)) {
+      unchanged_.push_back(files_.unchanged(name, name));
+    } else if (!is_derived(name)) {
+      unused_.push_back(name);
+    }
   }
 }
 

@@ -26,6 +26,8 @@ class BaseWeights {
   [[nodiscard]] bool unties_head() const { return unties_head_; }
   /// Tensors in the files that the config has no place for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+  /// What a saved model has to hold besides its parameters.
+  [[nodiscard]] const std::vector<UnchangedTensor>& unchanged() const { return unchanged_; }
   /// The checksum of all values of every `shares`-th tensor from the `share`-th, by name. It does
   /// not depend on the files' dtype, nor on how they are cut.
   [[nodiscard]] Checksums checksums(int share, int shares, int threads) const;
@@ -64,6 +66,7 @@ class BaseWeights {
   DType matrix_dtype_ = DType::F32;
   bool unties_head_ = false;
   std::vector<std::string> unused_;
+  std::vector<UnchangedTensor> unchanged_;
 };
 
 }  // namespace trimtab

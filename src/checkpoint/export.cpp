@@ -32,13 +32,14 @@ struct Merged {
 std::vector<Merged> merged_tensors(const Model& model) {
   const Architecture& a = model.architecture;
   std::map<std::string, const Lora*> adapters;
-  for (const Lora& lora : model.layer_loras) adapters[lora.module + ".weight"] = &lora;
+  for (const Lora& lora : model.layer_loras)
+    adapters[a.names.in_files(lora.module) + ".weight"] = &lora;
   const auto of_words = [&](const WordTable& table, const std::string& module) {
-    return Merged{module + ".weight", &model.parameter(table.slices.front()),
+    return Merged{a.names.in_files(module) + ".weight", &model.parameter(table.slices.front()),
                   table.lora ? &*table.lora : nullptr};
   };
   const Merged embedding = of_words(model.embedding, a.names.embedding);
-  const Merged head = of_words(model.head, a.names.head_in_files);
+  const Merged head = of_words(model.head, a.names.head);
   std::vector<Merged> tensors{embedding};
   for (const Parameter& parameter : model.parameters) {
     if (parameter.content == Content::Base && &parameter != embedding.base &&

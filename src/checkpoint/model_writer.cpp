@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "checkpoint/rounding.h"
 #include "core/text.h"
@@ -18,6 +19,8 @@ bool has_infinite_half(const float* values, int64_t count) {
 }
 
 DType dtype_of(const std::string& tensor, const ModelFormat& format) {
+  // The logarithm of a delta rule's rate of decay, which is published in fp32 beside any dtype.
+  if (tensor.ends_with(".A_log")) return DType::F32;
   const bool is_factor = tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight");
   return is_factor ? format.dtype : format.base_dtype.value_or(format.dtype);
 }
@@ -45,7 +48,10 @@ ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, Mo
     total_parameters_ += tensor.bytes() / size_of(tensor.dtype);
     files.back().push_back(std::move(tensor));
   }
-  for (const std::vector<TensorSpec>& held : files) {
+  for (std::vector<TensorSpec>& held : files) {
+    // The widest come first, so that all are aligned.
+    std::ranges::stable_sort(held, std::greater{},
+                             [](const TensorSpec& one) { return size_of(one.dtype); });
     SafetensorsLayout layout = lay_out(held);
     for (std::size_t i = 0; i < held.size(); ++i)
       places_[held[i].name] = {headers_.size(), layout.offsets[i], held[i].width(), held[i].dtype};
@@ -53,10 +59,14 @@ ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, Mo
   }
 }
 
+std::size_t ModelWriter::files() const {
+  return headers_.size() + (format_.unchanged.empty() ? 0 : 1);
+}
+
 std::string ModelWriter::name_of_file(std::size_t file) const {
-  if (headers_.size() == 1) return format_.stem + ".safetensors";
+  if (files() == 1) return format_.stem + ".safetensors";
   return cat(std::setfill('0'), format_.stem, "-", std::setw(5), file + 1, "-of-", std::setw(5),
-             headers_.size(), ".safetensors");
+             files(), ".safetensors");
 }
 
 std::string ModelWriter::path_of(std::size_t file) const {
@@ -66,9 +76,17 @@ std::string ModelWriter::path_of(std::size_t file) const {
 void ModelWriter::create() const {
   for (std::size_t file = 0; file < headers_.size(); ++file)
     write_new(path_of(file), headers_[file]);
-  if (headers_.size() == 1) return;
-  nlohmann::json index = {
-      {"metadata", {{"total_size", total_bytes_}, {"total_parameters", total_parameters_}}}};
+  if (files() == 1) return;
+  if (!format_.unchanged.empty()) write_unchanged(path_of(headers_.size()), format_.unchanged);
+  nlohmann::json index;
+  int64_t parameters = total_parameters_;
+  for (const auto& [tensor, entry, file] : format_.unchanged) {
+    index["weight_map"][tensor] = name_of_file(headers_.size());
+    parameters +=
+        std::reduce(entry.shape.begin(), entry.shape.end(), int64_t{1}, std::multiplies{});
+  }
+  index["metadata"] = {{"total_size", total_bytes_ + bytes_of(format_.unchanged)},
+                       {"total_parameters", parameters}};
   for (const auto& [tensor, place] : places_)
     index["weight_map"][tensor] = name_of_file(place.file);
   write_new(cat(folder_, "/", format_.stem, ".safetensors.index.json"), index.dump(2) + "\n");

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "checkpoint/range.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/unchanged.h"
 
 namespace trimtab {
 
@@ -16,6 +16,7 @@ struct ModelFormat {
   std::uint64_t seed = 0;           ///< Of the rounding.
   /// For an adapter's tensors that replace its base's, which PEFT casts to the base's dtype.
   std::optional<DType> base_dtype;
+  std::vector<UnchangedTensor> unchanged = {};  ///< They get the last file to themselves.
 };
 
 /// Streams whole tensors into Transformers' files: one, or several with an index.
@@ -41,6 +42,7 @@ class ModelWriter {
     DType dtype;
   };
 
+  [[nodiscard]] std::size_t files() const;
   [[nodiscard]] std::string name_of_file(std::size_t file) const;
   [[nodiscard]] std::string path_of(std::size_t file) const;
 

@@ -111,14 +111,18 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : file_(open_regul
 
 int64_t TensorSpec::bytes() const { return bytes_of(shape, dtype); }
 
-SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors) {
+namespace {
+
+/// `describe` gives a tensor's name and its entry.
+SafetensorsLayout lay_out(const auto& tensors, const auto& describe) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
   SafetensorsLayout layout;
   int64_t begin = 0;
-  for (const TensorSpec& tensor : tensors) {
-    const int64_t end = begin + tensor.bytes();
-    header[tensor.name] = {
-        {"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+  for (const auto& one : tensors) {
+    const auto& [name, tensor] = describe(one);
+    const int64_t end = begin + tensor.bytes;
+    header[name] = {
+        {"dtype", tensor.dtype_name}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
     layout.offsets.push_back(begin);
     begin = end;
   }
@@ -128,6 +132,20 @@ SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors) {
   layout.header = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
   for (int64_t& offset : layout.offsets) offset += kLengthBytes + length;
   return layout;
+}
+
+}  // namespace
+
+SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors) {
+  return lay_out(tensors, [](const TensorSpec& tensor) {
+    return std::pair(tensor.name, TensorEntry{.dtype_name = std::string(name_of(tensor.dtype)),
+                                              .shape = tensor.shape,
+                                              .bytes = tensor.bytes()});
+  });
+}
+
+SafetensorsLayout lay_out(const std::vector<std::pair<std::string, TensorEntry>>& tensors) {
+  return lay_out(tensors, std::identity{});
 }
 
 }  // namespace trimtab

@@ -52,5 +52,7 @@ struct SafetensorsLayout {
 };
 
 SafetensorsLayout lay_out(const std::vector<TensorSpec>& tensors);
+/// The same for tensors of any dtype, by name. Their own offsets do not count.
+SafetensorsLayout lay_out(const std::vector<std::pair<std::string, TensorEntry>>& tensors);
 
 }  // namespace trimtab

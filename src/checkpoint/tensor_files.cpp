@@ -60,18 +60,32 @@ TensorFiles::TensorFiles(const std::vector<std::string>& paths) {
     checkpoint_->verify_documents();
     for (const auto& [name, shape] : checkpoint_->manifest().tensors)
       owners_.emplace(name, nullptr);
+    const std::vector<ListedFile>& documents = checkpoint_->manifest().documents;
+    if (std::ranges::count(documents, kUnchangedName, &ListedFile::name) > 0)
+      add_file(cat(checkpoint_->folder(), "/", kUnchangedName));
     return;
   }
-  for (const std::string& path : paths) {
-    const SafetensorsReader& reader = readers_.emplace_back(path);
-    for (const auto& [name, entry] : reader.tensors()) {
-      const auto [owner, added] = owners_.emplace(name, &reader);
-      if (!added) {
-        throw InputError(cat(name, " is in both ", owner->second->file().path(), " and ", path,
-                             "; these shards do not belong together"));
-      }
+  for (const std::string& path : paths) add_file(path);
+}
+
+void TensorFiles::add_file(const std::string& path) {
+  const SafetensorsReader& reader = readers_.emplace_back(path);
+  for (const auto& [name, entry] : reader.tensors()) {
+    const auto [owner, added] = owners_.emplace(name, &reader);
+    if (!added) {
+      throw InputError(cat(name, " is in both ",
+                           owner->second != nullptr ? owner->second->file().path() : "the state",
+                           " and ", path, "; these shards do not belong together"));
     }
   }
+}
+
+bool TensorFiles::in_a_file(const std::string& name) const {
+  return contains(name) && owners_.at(name) != nullptr;
+}
+
+UnchangedTensor TensorFiles::unchanged(const std::string& name, std::string as) const {
+  return {std::move(as), owner_of(name).tensors().at(name), &owner_of(name).file()};
 }
 
 std::vector<std::string> TensorFiles::names() const {
@@ -82,8 +96,7 @@ std::vector<std::string> TensorFiles::names() const {
 }
 
 const SafetensorsReader& TensorFiles::owner_of(const std::string& name) const {
-  const auto owner = owners_.find(name);
-  if (owner != owners_.end() && owner->second != nullptr) return *owner->second;
+  if (in_a_file(name)) return *owners_.at(name);
   throw InputError(cat(name, " is missing from ",
                        checkpoint_ ? checkpoint_->folder() : readers_.front().file().path(),
                        readers_.size() > 1 ? " and the other shards" : "",
@@ -103,14 +116,14 @@ RawTensor TensorFiles::raw(const std::string& name, std::optional<int64_t> bytes
 
 std::vector<int64_t> TensorFiles::shape_of(const std::string& name) const {
   if (!contains(name)) return {};
-  return checkpoint_ ? checkpoint_->manifest().tensors.at(name)
-                     : owner_of(name).tensors().at(name).shape;
+  return in_a_file(name) ? owner_of(name).tensors().at(name).shape
+                         : checkpoint_->manifest().tensors.at(name);
 }
 
 StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) const {
   int64_t size = 1;
   for (const int64_t extent : shape) size *= extent;
-  if (checkpoint_) {
+  if (checkpoint_ && !in_a_file(name)) {
     checkpoint_->require(name, shape);
     return {nullptr, DType::F32, 0, size, shape.back(), checkpoint_.get(), name};
   }

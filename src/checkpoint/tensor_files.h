@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/unchanged.h"
 
 namespace trimtab {
 
@@ -54,10 +55,14 @@ class TensorFiles {
   [[nodiscard]] StoredTensor get(const std::string& name, const std::vector<int64_t>& shape) const;
   /// The same, of one in a file, which has that many bytes if they are given.
   [[nodiscard]] RawTensor raw(const std::string& name, std::optional<int64_t> bytes = {}) const;
+  /// Of one in a file, to be copied under the name `as`.
+  [[nodiscard]] UnchangedTensor unchanged(const std::string& name, std::string as) const;
   /// Empty if it is not there.
   [[nodiscard]] std::vector<int64_t> shape_of(const std::string& name) const;
 
  private:
+  void add_file(const std::string& path);
+  [[nodiscard]] bool in_a_file(const std::string& name) const;
   [[nodiscard]] const SafetensorsReader& owner_of(const std::string& name) const;
 
   std::list<SafetensorsReader> readers_;

@@ -55,6 +55,29 @@ bool is_repeated(const std::string& name, const Model& model) {
          (a.tied_head && model.embedding.lora && has(a.names.head + ".token_adapter."));
 }
 
+/// An adapter of a multimodal model may have been made on its text model alone, or by Transformers
+/// 4, whose modules had the names of the files.
+std::string spelling_in(const TensorFiles& adapter, const std::string& name, const Model& model) {
+  const ModuleNames& names = model.architecture.names;
+  const std::size_t base = name.find(names.base);
+  if (!model.architecture.multimodal || base == std::string::npos || adapter.contains(name))
+    return name;
+  for (const std::string& other : {std::string("model."), names.in_files(names.base)}) {
+    std::string spelling = std::string(name).replace(base, names.base.size(), other);
+    if (adapter.contains(spelling)) return spelling;
+  }
+  return name;
+}
+
+/// Whether a tensor is a factor of LoRA whose B is still zero, as on a tower that only met text.
+bool is_idle(const TensorFiles& files, const std::string& name) {
+  const std::size_t factor = name.rfind(".lora_");
+  const std::string b = name.substr(0, factor) + ".lora_B.weight";
+  if (factor == std::string::npos || files.shape_of(b).empty()) return false;
+  const StoredTensor stored = files.get(b, files.shape_of(b));
+  return std::ranges::count(stored.floats(0, stored.size), 0.0F) == stored.size;
+}
+
 }  // namespace
 
 WeightSource::WeightSource(const ModelSettings& settings,
@@ -92,7 +115,8 @@ void WeightSource::require_bases_table(const Parameter& table) const {
 void WeightSource::resolve_adapter(const Model& model) {
   std::set<std::string> used;
   const auto take = [&](const Parameter& parameter, const std::string& name) {
-    const StoredTensor tensor = adapter_files_.get(*used.insert(name).first, parameter.shape);
+    const StoredTensor tensor = adapter_files_.get(
+        *used.insert(spelling_in(adapter_files_, name, model)).first, parameter.shape);
     in_adapter_.emplace(parameter.name, tensor);
   };
   for (const Parameter* parameter : model.tensors()) {
@@ -105,11 +129,13 @@ void WeightSource::resolve_adapter(const Model& model) {
        {std::pair{names.embedding, &model.embedding}, {names.head, &model.head}}) {
     for (const char* wrapper : {"", ".base_layer", ".token_adapter.base_layer"}) {
       const std::string name = cat("base_model.model.", module, wrapper, ".weight");
-      if (adapter_files_.contains(name)) take(model.parameter(table->slices.front()), name);
+      if (adapter_files_.contains(spelling_in(adapter_files_, name, model)))
+        take(model.parameter(table->slices.front()), name);
     }
   }
   for (const std::string& name : adapter_files_.names()) {
     if (used.contains(name) || is_repeated(name, model)) continue;
+    if (model.architecture.leaves_unchanged(name) && is_idle(adapter_files_, name)) continue;
     throw InputError(
         cat("the adapter holds ", name,
             ", which is not a LoRA factor, nor anything else that its config trains in "

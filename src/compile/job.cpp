@@ -12,6 +12,7 @@
 #include "memory/race_checker.h"
 #include "model/decoder.h"
 #include "model/embedding.h"
+#include "model/layer_inputs.h"
 #include "ops/kinds/host.h"
 #include "ops/kinds/zero.h"
 #include "program/verifier.h"
@@ -85,9 +86,8 @@ class Compiler {
             job_.settings.compute_dtype,
             job_.settings.longest_row,
             training,
-            feed_inputs(
-                builder_, job_.model.architecture,
-                round_up(job_.choices.micro_batch_tokens, job_.model.partition.token_multiple()))};
+            feed_inputs(builder_, round_up(job_.choices.micro_batch_tokens,
+                                           job_.model.partition.token_multiple()))};
   }
 
   void train() {
@@ -130,6 +130,7 @@ class Compiler {
     std::vector<View> inputs;
     std::vector<LayerActivations> saved;
     View x = embedding_forward(pass);
+    const auto through_layer_inputs = layer_inputs_forward(pass, x);
     for (std::size_t i = 0; i < layers.size(); ++i) {
       weights_.end_layer();
       // The top layer's input would have to come back before it had left.
@@ -150,7 +151,7 @@ class Compiler {
       dx = layer_backward(pass, layers[i], saved[i], dx);
     }
     weights_.end_layer();
-    embedding_backward(pass, dx);
+    embedding_backward(pass, through_layer_inputs(dx));
     weights_.end_layer();
   }
 
@@ -161,6 +162,7 @@ class Compiler {
     job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
     Pass pass = begin_pass(/*training=*/false);
     View x = embedding_forward(pass);
+    layer_inputs_forward(pass, x);
     for (const DecoderLayer& layer : job_.model.layers) {
       weights_.end_layer();
       x = layer_forward(pass, layer, x).y;

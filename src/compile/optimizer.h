@@ -21,8 +21,8 @@ struct UpdateOperands {
   View master;  ///< The weights in fp32.
   View gradient;
   std::vector<View> slots;
-  View narrow;            ///< If given, it is to be written with the new weights.
-  bool matrices = false;  ///< Otherwise they are norm weights and biases.
+  View narrow;          ///< If given, it is to be written with the new weights.
+  bool decays = false;  ///< Otherwise they are norm weights and biases.
 };
 
 /// An update that goes element by element. Sharding, offloading and saving its slots are not its

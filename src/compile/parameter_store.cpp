@@ -29,6 +29,7 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
                  const std::vector<Slot>& slots) {
   const Layout layout = group.matrices ? layout_of(settings.distribution) : Layout{};
   std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
+  if (!group.matrices && group.decays) prefix += "other.";
   if (group.copies > 1) prefix += cat(group.partial ? "partial" : "copied", group.copies, ".");
   const auto add = [&](const std::string& name, DType dtype, Purpose purpose, Home home) {
     const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
@@ -55,19 +56,20 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings,
                                const std::vector<Slot>& slots)
     : model_(model), mesh_(builder.program().mesh), places_(model.parameters.size()) {
-  std::map<std::tuple<int, bool, bool, bool, int, bool, bool>, std::vector<ParameterId>> members;
+  std::map<std::tuple<int, bool, bool, bool, int, bool, bool, bool>, std::vector<ParameterId>>
+      members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
     const bool matrix = parameter.is_matrix();
     members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix,
-             parameter.copies, parameter.partial, parameter.packed.has_value()}]
+             parameter.copies, parameter.partial, parameter.packed.has_value(), parameter.decays}]
         .push_back(id);
   }
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
     std::tie(group.block, group.trainable, group.adapters, group.matrices, group.copies,
-             group.partial, group.packed) = key;
+             group.partial, group.packed, group.decays) = key;
     group.members = ids;
     for (const ParameterId id : ids) {
       places_[index_of(id)] = {groups_.size() - 1, group.size};

@@ -30,8 +30,9 @@ struct ParameterGroup {
   bool trainable = false;
   bool adapters = false;
   bool matrices = false;  ///< Vectors are small, so they stay whole on the device, in fp32.
-  int copies = 1;         ///< This and the next are as in Parameter.
+  int copies = 1;         ///< This and the next two are as in Parameter.
   bool partial = false;
+  bool decays = false;
   bool packed = false;  ///< In NF4, and then its elements are words.
   std::vector<ParameterId> members;
   int64_t size = 0;  ///< Padded, so that every rank's part is as large.

@@ -190,7 +190,7 @@ void StateOps::step(const ParameterGroup& group, const View& weights) {
   for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const auto& piece) {
     const auto fetched = [&](const View& home) { return fetch(builder_, piece(home), site); };
     UpdateOperands at{
-        .master = fetched(master), .gradient = fetched(gradient), .matrices = group.matrices};
+        .master = fetched(master), .gradient = fetched(gradient), .decays = group.decays};
     for (const Stored& slot : group.slots) at.slots.push_back(fetched(slot.buffer));
     if (group.master) at.narrow = stand_in(builder_, piece(weights), site);
     optimizer_.emit_update(builder_, at);

@@ -20,6 +20,8 @@ struct Chunk {
   int64_t first_word;
   float scale;  ///< Of the gradient.
   void* stream;
+  float softcap;  ///< The set applies it to the logits, and its slope to their gradient.
+  Scratch slopes;
 };
 
 /// One of the head's products, in its scratch.
@@ -55,7 +57,7 @@ void for_chunks(const auto& call, const Matrix& per_token, const auto& body) {
                     {.transpose_b = true, .alpha = call.attrs.lora_scale});
     }
     body(Chunk{logits, dlogits, rows(call.labels), rows(per_token), call.attrs.first_word,
-               call.scalars.loss_scale, call.stream},
+               call.scalars.loss_scale, call.stream, call.attrs.softcap, call.scratch.slopes},
          rows);
   }
 }

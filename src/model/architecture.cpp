@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "core/text.h"
 #include "model/family.h"
@@ -34,9 +35,10 @@ void limit_weights(const ConfigReader& config, const Family& family, const Archi
                                        " weights, and the limit is ", limit::kLayerWeights));
 }
 
-DType stored_dtype(const ConfigReader& config) {
+DType stored_dtype(const ConfigReader& config, DType fallback) {
   const std::string key = config.has("dtype") ? "dtype" : "torch_dtype";
-  const std::string name = config.text(key, "float32");
+  if (!config.has(key)) return fallback;
+  const std::string name = config.text(key, "");
   if (name == "bfloat16") return DType::BF16;
   if (name == "float16") return DType::F16;
   if (name != "float32") config.reject(key, "weights must be float32, bfloat16 or float16");
@@ -56,11 +58,56 @@ void read_quantisation(const ConfigReader& config, Architecture& architecture) {
   architecture.unquantised = method.texts("llm_int8_skip_modules");
 }
 
+Architecture read_text_model(const ConfigReader& config, const Family& family) {
+  if (!config.flag("is_causal", true)) config.reject("is_causal", "attention is always causal");
+  if (!family.reads_per_layer_config && !config.object("per_layer_config").empty())
+    config.reject("per_layer_config", "all layers must have the same settings");
+  Architecture a = family.describe(config);
+  limit_weights(config, family, a);
+  a.dtype = stored_dtype(config, DType::F32);
+  a.initializer_range = static_cast<float>(config.number("initializer_range", 0.02));
+  return a;
+}
+
+Architecture read_multimodal(const ConfigReader& config, const Family& family,
+                             const Multimodal& around) {
+  if (!config.has("text_config")) config.reject("text_config", "it has to describe the text model");
+  Architecture a = read_text_model(config.object("text_config"), family);
+  ModuleNames& names = a.names;
+  const std::string base = "model.language_model.";
+  for (std::string* name : {&names.embedding, &names.layers, &names.final_norm})
+    name->replace(0, names.base.size(), base);
+  names.other_bases = {base, std::exchange(names.base, base)};
+  if (around.text_comes_first) {
+    names.base_in_files = "language_model.model.";
+    names.head_in_files = "language_model.lm_head";
+  }
+  a.multimodal = true;
+  a.unchanged.insert(a.unchanged.end(), {"visual.", "vision_tower.", "multi_modal_projector.",
+                                         "embed_vision.", "audio_tower.", "embed_audio."});
+  a.tied_head = config.flag("tie_word_embeddings", around.tied_head);
+  a.dtype = stored_dtype(config, a.dtype);
+  return a;
+}
+
 }  // namespace
 
+std::string ModuleNames::in_files(const std::string& module) const {
+  if (module == head) return head_in_files;
+  return base_in_files.empty() ? module : base_in_files + module.substr(base.size());
+}
+
+bool Architecture::leaves_unchanged(const std::string& tensor) const {
+  return std::ranges::any_of(
+      unchanged, [&](const std::string& part) { return tensor.find(part) != std::string::npos; });
+}
+
 bool Architecture::divides_among(int64_t ranks) const {
-  const auto divides = [&](const SublayerSpec& sublayer) {
-    return sublayer.mixer->divides_among(ranks);
+  // The mesh has one key-value axis.
+  const auto divides = [&,
+                        copies = kv_copies(static_cast<int>(ranks))](const SublayerSpec& sublayer) {
+    const int own = sublayer.mixer->kv_copies(static_cast<int>(ranks));
+    return sublayer.mixer->divides_among(ranks) && (own == 1 || own == copies);
   };
   return ranks <= vocabulary && (positions == 0 || ranks <= positions) &&
          std::ranges::all_of(std::views::join(layer_specs), divides);
@@ -94,20 +141,16 @@ Architecture read_architecture(const std::string& config_text) {
       config.reject("architectures", cat("only ", family.transformers_class, " can be fine-tuned"));
     }
   }
-  if (!config.flag("is_causal", true)) config.reject("is_causal", "attention is always causal");
-  if (!config.object("per_layer_config").empty())
-    config.reject("per_layer_config", "all layers must have the same settings");
   if (config.has("transformers_weights")) {
     config.reject(
         "transformers_weights",
         "weights are read under their usual names only; rename that file, and remove this key");
   }
-  Architecture architecture = family.describe(config);
-  limit_weights(config, family, architecture);
+  Architecture architecture = family.multimodal
+                                  ? read_multimodal(config, family, *family.multimodal)
+                                  : read_text_model(config, family);
   if (config.has("quantization_config")) read_quantisation(config, architecture);
   architecture.family = family.model_type;
-  architecture.dtype = stored_dtype(config);
-  architecture.initializer_range = static_cast<float>(config.number("initializer_range", 0.02));
   return architecture;
 }
 

@@ -19,18 +19,22 @@ struct ModuleNames {
   std::string final_norm;
   std::string head = "lm_head";
   std::string head_in_files = head;
+  std::string base_in_files = {};             ///< If it is not `base`.
+  std::vector<std::string> other_bases = {};  ///< That files are also found with.
+  /// Within each layer, of a stored number that multiplies its output and does not train.
+  std::string layer_scalar = {};
+
+  /// A module's name in the files.
+  [[nodiscard]] std::string in_files(const std::string& module) const;
 };
 
-struct Rope {
-  std::vector<float> frequencies;  ///< The angle per position of each pair of channels that turns.
-  float scale = 1;
-};
-
-/// Adds mixer(norm(x)) to the residual stream x.
+/// Adds scale post_norm(mixer(norm(x))) to the residual stream x.
 struct SublayerSpec {
-  std::string norm;  ///< Its module's name within the layer.
+  std::string norm;  ///< Its module's name within the layer; empty for none.
   std::shared_ptr<const MixerSpec> mixer;
   bool parallel = false;  ///< Its norm reads what that of the sublayer before it read.
+  std::string post_norm = {};
+  float scale = 1;
 };
 
 using LayerSpec = std::vector<SublayerSpec>;
@@ -52,9 +56,14 @@ struct Architecture {
 
   bool layer_norm = false;  ///< With a bias, in place of RMSNorm.
   float norm_epsilon = 0;
+  float norm_offset = 0;    ///< Is added to the norms' weights.
   bool transposed = false;  ///< A layer's matrices are stored as [inputs, outputs].
   bool tied_head = false;
-  Rope rope;
+  float embedding_scale = 1;
+  float logit_scale = 1;
+  float logit_softcap = 0;
+  /// If not 0, each layer has an embedding of its own, of so many channels. See layer_inputs.h.
+  int64_t layer_input_width = 0;
   /// Transformers gives this token's embedding no gradient from the input side; -1 for none.
   int64_t padding_id = -1;
 
@@ -66,6 +75,12 @@ struct Architecture {
   DType dtype = DType::F32;  ///< What the config says that its weights are stored as.
   Quantisation quantisation = Quantisation::None;  ///< Of the files.
   std::vector<std::string> unquantised;            ///< Names of modules that they leave out.
+  /// It is the text model inside a larger one, by whose names its modules go.
+  bool multimodal = false;
+  /// Stored tensors that have one of these in their name take no part, and are saved as they came.
+  std::vector<std::string> unchanged;
+
+  [[nodiscard]] bool leaves_unchanged(const std::string& tensor) const;
 
   /// Whether a tensor group of that many can cut every mixer and table.
   [[nodiscard]] bool divides_among(int64_t ranks) const;

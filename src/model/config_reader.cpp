@@ -82,6 +82,12 @@ double ConfigReader::number(const std::string& key, std::optional<double> fallba
   return values_->at(key).get<double>();
 }
 
+double ConfigReader::positive(const std::string& key, std::optional<double> fallback) const {
+  const double value = number(key, fallback);
+  if (value < 1e-6) reject(key, "expected a number of at least 1e-6");
+  return value;
+}
+
 bool ConfigReader::flag(const std::string& key, bool fallback) const {
   if (!has(key)) return fallback;
   if (!values_->at(key).is_boolean()) reject(key, "expected true or false");
@@ -102,6 +108,29 @@ std::vector<std::string> ConfigReader::texts(const std::string& key) const {
     reject(key, "expected a list of strings");
   }
   return list.get<std::vector<std::string>>();
+}
+
+std::vector<double> ConfigReader::numbers(const std::string& key) const {
+  if (!has(key)) return {};
+  const json& list = values_->at(key);
+  const auto in_range = [](const json& item) {
+    return item.is_number() && item >= 0 && item <= FLT_MAX;
+  };
+  if (!list.is_array() || !std::ranges::all_of(list, in_range))
+    reject(key, "expected a list of numbers of at least 0");
+  return list.get<std::vector<double>>();
+}
+
+std::vector<std::string> ConfigReader::keys() const {
+  std::vector<std::string> all;
+  for (const auto& item : values_->items()) all.push_back(item.key());
+  return all;
+}
+
+ConfigReader ConfigReader::over(const ConfigReader& defaults) const {
+  auto merged = std::make_shared<json>(*defaults.values_);
+  merged->update(*values_);
+  return {std::move(merged), prefix_};
 }
 
 ConfigReader ConfigReader::object(const std::string& key) const {

@@ -19,6 +19,8 @@ inline constexpr std::int64_t kHeads = 1024;
 inline constexpr std::int64_t kHeadDim = 4096;
 inline constexpr std::int64_t kHidden = 65536;
 inline constexpr std::int64_t kIntermediate = 1048576;
+/// Of a convolution.
+inline constexpr std::int64_t kTaps = 64;
 /// Of the vocabulary, and of learned positions.
 inline constexpr std::int64_t kTableRows = 4194304;
 inline constexpr std::int64_t kTableWeights = 1ULL << 34U;
@@ -45,9 +47,19 @@ class ConfigReader {
   [[nodiscard]] std::int64_t integer(const std::string& key, std::int64_t fallback) const;
   /// A number of at least 0 that fp32 can hold; required unless there is a fallback.
   [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
+  /// The same of at least 1e-6, which a factor or a base has to be.
+  [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
   [[nodiscard]] std::string text(const std::string& key, const std::string& fallback) const;
   [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
+  /// Each is at least 0.
+  [[nodiscard]] std::vector<double> numbers(const std::string& key) const;
+  [[nodiscard]] std::vector<std::string> keys() const;
+  /// With the values of `defaults` for the keys that it does not mention.
+  [[nodiscard]] ConfigReader over(const ConfigReader& defaults) const;
+  [[nodiscard]] ConfigReader over(const char* defaults) const {
+    return over(ConfigReader(defaults));
+  }
   /// A nested object; an empty one if absent.
   [[nodiscard]] ConfigReader object(const std::string& key) const;
 

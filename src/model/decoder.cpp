@@ -6,8 +6,58 @@
 #include "model/norm.h"
 #include "model/supervised.h"
 #include "model/tensor_group.h"
+#include "ops/kinds/residual.h"
+#include "ops/kinds/scale.h"
 
 namespace trimtab {
+namespace {
+
+Normed mixer_input(Pass& pass, const Sublayer& sublayer, const View& x) {
+  const Normed normed = sublayer.norm ? norm_forward(pass, *sublayer.norm, x) : Normed{x, {}};
+  return {gather_tokens(pass, normed.y), normed.rstd};
+}
+
+/// Adds to `stream`.
+LayerActivations::OfSublayer sublayer_forward(Pass& pass, const Sublayer& sublayer, const View& x,
+                                              View& stream) {
+  const Normed normed = mixer_input(pass, sublayer, x);
+  const bool as_it_is = !sublayer.post_norm && sublayer.scale == 1;
+  Mixed mixed = sublayer.mixer->forward(pass, normed.y, {stream, /*adds=*/as_it_is});
+  const Normed post =
+      sublayer.post_norm ? norm_forward(pass, *sublayer.post_norm, mixed.y) : Normed{mixed.y, {}};
+  if (sublayer.scale != 1) {
+    pass.builder.emit<ops::Scale>({.in = post.y, .addend = stream, .out = post.y},
+                                  {sublayer.scale});
+  } else if (!as_it_is) {
+    pass.builder.emit<ops::Residual>({.x = post.y, .addend = stream});
+  }
+  stream = post.y;
+  return {x, normed.rstd, std::move(mixed.backward), mixed.y, post.rstd};
+}
+
+/// Returns the gradient of what its norm read, plus `dresidual`.
+View sublayer_backward(Pass& pass, const Sublayer& sublayer,
+                       const LayerActivations::OfSublayer& own, const View& doutput,
+                       const View& dresidual) {
+  View dmixed = pass.scaled(doutput, sublayer.scale, /*in_place=*/false);
+  if (sublayer.post_norm)
+    dmixed = norm_backward(pass, *sublayer.post_norm, own.mixed, own.post_rstd, dmixed, {});
+  const View dnormed = own.backward(dmixed, [&] { return mixer_input(pass, sublayer, own.x).y; });
+  const View addend = with_rows_of(pass, dresidual, own.x);
+  if (sublayer.norm) return norm_backward(pass, *sublayer.norm, own.x, own.rstd, dnormed, addend);
+  pass.builder.emit<ops::Residual>({.x = dnormed, .addend = addend});
+  return dnormed;
+}
+
+/// Times the layer's scalar, if it has one. The backward is the same.
+View with_scalar(Pass& pass, const DecoderLayer& layer, const View& x) {
+  if (layer.scalar.empty()) return x;
+  const View out = pass.beside(x, ".scaled");
+  pass.builder.emit<ops::Scale>({.in = x, .factor = pass.weights.value(layer.scalar), .out = out});
+  return out;
+}
+
+}  // namespace
 
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x) {
   LayerActivations saved{.x = x, .y = x};
@@ -21,26 +71,19 @@ LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View
     if (narrows && looking_back == 0) input = supervised_rows(pass, input);
     looking_back -= sublayer.mixer->looks_back() ? 1 : 0;
     if (narrows && looking_back == 0) saved.y = supervised_rows(pass, saved.y);
-    const Normed normed = norm_forward(pass, sublayer.norm, input);
-    Mixed mixed = sublayer.mixer->forward(pass, gather_tokens(pass, normed.y), saved.y);
-    saved.sublayers.push_back({input, normed.rstd, std::move(mixed.backward)});
-    saved.y = mixed.y;
+    saved.sublayers.push_back(sublayer_forward(pass, sublayer, input, saved.y));
   }
+  saved.y = with_scalar(pass, layer, saved.y);
   return saved;
 }
 
 View layer_backward(Pass& pass, const DecoderLayer& layer, const LayerActivations& saved,
                     const View& dy) {
-  View dx = dy;
-  View doutput = dy;  // parallel sublayers share it, as neither reads the other's output
+  View dx = with_scalar(pass, layer, dy);
+  View doutput = dx;  // parallel sublayers share it, as neither reads the other's output
   for (std::size_t i = layer.sublayers.size(); i-- > 0;) {
-    const Sublayer& sublayer = layer.sublayers[i];
-    const LayerActivations::OfSublayer& own = saved.sublayers[i];
-    const View dnormed = own.backward(
-        doutput, [&] { return gather_tokens(pass, norm_forward(pass, sublayer.norm, own.x).y); });
-    dx =
-        norm_backward(pass, sublayer.norm, own.x, own.rstd, dnormed, with_rows_of(pass, dx, own.x));
-    if (!sublayer.parallel) doutput = dx;
+    dx = sublayer_backward(pass, layer.sublayers[i], saved.sublayers[i], doutput, dx);
+    if (!layer.sublayers[i].parallel) doutput = dx;
   }
   return with_rows_of(pass, dx, saved.x);
 }

@@ -15,6 +15,8 @@ struct LayerActivations {
     View x;  ///< What its norm read.
     View rstd;
     Mixed::Backward backward;
+    View mixed;  ///< What its post-norm read.
+    View post_rstd;
   };
 
   std::vector<OfSublayer> sublayers;

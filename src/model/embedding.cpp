@@ -35,12 +35,22 @@ View places_of(Pass& pass, const Lora& tokens) {
 
 }  // namespace
 
-View embedding_forward(Pass& pass) {
-  const WordTable& table = pass.model.embedding;
+View look_up_words(Pass& pass, const WordTable& table) {
   const View x = pass.builder.activation("embedded", pass.dtype, pass.inputs.ids.rows,
-                                         pass.model.architecture.hidden);
+                                         pass.model.parameter(table.slices.front()).cols.size);
   for (const ParameterId slice : table.slices)
     look_up(pass, slice, pass.inputs.ids, x, slice != table.slices.front());
+  return x;
+}
+
+void look_up_words_backward(Pass& pass, const WordTable& table, const View& dy) {
+  for (const ParameterId slice : table.slices)
+    look_up_backward(pass, slice, pass.inputs.ids, dy, pass.model.architecture.padding_id);
+}
+
+View embedding_forward(Pass& pass) {
+  const WordTable& table = pass.model.embedding;
+  const View x = look_up_words(pass, table);
   if (table.lora) {
     pass.builder.emit<ops::Matmul>({.a = places_of(pass, *table.lora),
                                     .b = pass.weights.value({table.lora->a}),
@@ -49,14 +59,15 @@ View embedding_forward(Pass& pass) {
   }
   if (pass.model.positions)
     look_up(pass, *pass.model.positions, pass.inputs.positions, x, /*adding=*/true);
-  return sum_tokens(pass, pass.dropped(pass.model.embedding_dropout, x));
+  const View scaled = pass.scaled(x, pass.model.architecture.embedding_scale, /*in_place=*/true);
+  return sum_tokens(pass, pass.dropped(pass.model.embedding_dropout, scaled));
 }
 
 void embedding_backward(Pass& pass, const View& dy) {
   const WordTable& table = pass.model.embedding;
-  const View dx = pass.dropped(pass.model.embedding_dropout, gather_tokens(pass, dy));
-  for (const ParameterId slice : table.slices)
-    look_up_backward(pass, slice, pass.inputs.ids, dx, pass.model.architecture.padding_id);
+  const View dx = pass.scaled(pass.dropped(pass.model.embedding_dropout, gather_tokens(pass, dy)),
+                              pass.model.architecture.embedding_scale, /*in_place=*/true);
+  look_up_words_backward(pass, table, dx);
   if (table.lora) {
     const View drows = pass.weights.gradient({table.lora->a});
     pass.builder.emit<ops::Matmul>(

@@ -8,4 +8,8 @@ namespace trimtab {
 View embedding_forward(Pass& pass);
 void embedding_backward(Pass& pass, const View& dy);
 
+/// The rank's term of the rows that the tokens have in a table, without its trained tokens.
+View look_up_words(Pass& pass, const WordTable& table);
+void look_up_words_backward(Pass& pass, const WordTable& table, const View& dy);
+
 }  // namespace trimtab

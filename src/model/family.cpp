@@ -23,9 +23,8 @@ const Family& family_of(const ConfigReader& config) {
   if (found != families().end()) return found->second;
   std::string known;
   for (const auto& [type, family] : families()) known += cat(known.empty() ? "" : ", ", type);
-  config.reject("model_type", cat("this architecture is not supported, as no mixture-of-experts or "
-                                  "vision model is; use a model of type ",
-                                  known));
+  config.reject("model_type",
+                cat("this architecture is not supported; use a model of type ", known));
 }
 
 }  // namespace trimtab

@@ -1,7 +1,6 @@
 #include "model/head.h"
 
 #include <ranges>
-#include <tuple>
 
 #include "model/linear.h"
 #include "model/norm.h"
@@ -68,9 +67,11 @@ class Logits {
         operands.db = words_of(pass_.weights.gradient(b));
       }
     }
-    pass_.builder.emit<Kind>(
-        operands, {.lora_scale = lora_ != nullptr ? lora_->scale : 0, .first_word = words.skipped},
-        {.cut = words.cut()});
+    pass_.builder.emit<Kind>(operands,
+                             {.lora_scale = lora_ != nullptr ? lora_->scale : 0,
+                              .first_word = words.skipped,
+                              .softcap = pass_.model.architecture.logit_softcap},
+                             {.cut = words.cut()});
   }
 
   Gradients one_pass() {
@@ -84,12 +85,9 @@ class Logits {
     Builder& builder = pass_.builder;
     const int64_t width = 2 * std::ssize(slices_);
     const View statistics = per_token("head.statistics", ranks_ * width);
-    View own = statistics.columns(0, width);
-    if (ranks_ > 1) {
-      // Each rank fills its own columns among zeros, so that their sum has those of all.
-      builder.emit<ops::Zero>({.out = statistics});
-      std::tie(own.parts, own.part_stride, own.axis) = std::tuple(ranks_, width, Axis::Tensor);
-    }
+    const View own = own_columns(pass_, statistics);
+    // Each rank fills its own columns among zeros, so that their sum has those of all.
+    if (ranks_ > 1) builder.emit<ops::Zero>({.out = statistics});
     for (std::size_t i = 0; i < slices_.size(); ++i) {
       const View pair = own.columns(2 * static_cast<int64_t>(i), 2);
       apply<ops::HeadStatistics>(slices_[i], {.statistics = pair});
@@ -130,8 +128,11 @@ HeadResult head_forward(Pass& pass, const View& stream) {
   const View x = gather_tokens(pass, stream);
   const View chosen = supervised_rows(pass, x);
   const Normed normed = norm_forward(pass, pass.model.final_norm, chosen);
-  const auto [losses, dnormed] = Logits(pass, normed.y).emit();
+  const float scale = pass.model.architecture.logit_scale;
+  const auto [losses, dscaled] =
+      Logits(pass, pass.scaled(normed.y, scale, /*in_place=*/true)).emit();
   return {losses, [=, &pass] {
+            const View dnormed = pass.scaled(dscaled, scale, /*in_place=*/true);
             // The norm's backward is linear, so each rank takes its own term through it.
             const View dchosen =
                 norm_backward(pass, pass.model.final_norm, chosen, normed.rstd, dnormed, {});

@@ -123,18 +123,18 @@ void lora_reduce_backward(Pass& pass, const Lora& lora, const View& x, const Vie
   }
 }
 
-LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
-                            const View& residual) {
-  const View x = with_rows_of(pass, input, residual);
+LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input, const Onto& onto) {
+  const View x = with_rows_of(pass, input, onto.stream);
+  const View residual = onto.addend();
   if (!pass.drops(linear.dropout)) {
     // The cuda set adds the residual in the pass of the norm that follows.
     const bool adds_later =
         linear.partial || (residual && pass.builder.program().target.kernels == Kernels::Cuda);
     LinearResult result = project(pass, linear, x, !adds_later, adds_later ? View{} : residual);
     if (linear.partial) result.y = sum_tokens(pass, result.y);
-    if (adds_later)
-      pass.builder.emit<ops::Residual>(
-          {.x = result.y, .bias = bias_of(pass, linear), .addend = residual});
+    if (const View bias = adds_later ? bias_of(pass, linear) : View{};
+        adds_later && (bias || residual))
+      pass.builder.emit<ops::Residual>({.x = result.y, .bias = bias, .addend = residual});
     return result;
   }
 
@@ -149,7 +149,7 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
                                      {.copies = pass.model.partition.tensor_ranks});
   }
   result.y = sum_tokens(pass, pass.dropped(linear.dropout, result.y));
-  pass.builder.emit<ops::Residual>({.x = result.y, .addend = residual});
+  if (residual) pass.builder.emit<ops::Residual>({.x = result.y, .addend = residual});
   return result;
 }
 

@@ -13,11 +13,10 @@ struct LinearResult {
   std::vector<View> reduced;  ///< dropout(x) A' of each adapter, kept for the backward.
 };
 
-/// `residual`, if given, is added to y after any dropout. x has all tokens, and so has y unless the
+/// Any residual is added to y after any dropout. x has all tokens, and so has y unless the
 /// layer is partial: then it is summed over the tensor group, and is part of the residual stream.
-/// If the residual has only the supervised tokens, so has y.
 LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
-                            const View& residual = {});
+                            const Onto& onto = {});
 
 /// Adds to the gradients of what trains, and returns that of x: unless the layer is partial, summed
 /// over the tensor group as a part of the residual stream's.

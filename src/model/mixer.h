@@ -1,6 +1,6 @@
 #pragma once
 
-// A mixer is what a sublayer applies to the normed residual stream: attention, or an MLP.
+// A mixer is what a sublayer applies to the normed residual stream: attention, an MLP and so on.
 
 #include <functional>
 #include <memory>
@@ -25,14 +25,22 @@ struct Mixed {
   Backward backward;
 };
 
+/// The residual stream that an output goes to. In the last layer it may have only the supervised
+/// tokens, and then so has the output.
+struct Onto {
+  View stream;
+  bool adds = true;  ///< Otherwise the sum is left to the caller.
+
+  [[nodiscard]] View addend() const { return adds ? stream : View{}; }
+};
+
 /// A mixer of one layer, with its parameters.
 class Mixer {
  public:
   virtual ~Mixer() = default;
-  /// Emits y = residual + f(x). x has all tokens; the other two are values of the residual stream.
-  /// In the last layer those may have only the supervised tokens, and then so has x unless the
-  /// mixer `looks_back`.
-  virtual Mixed forward(Pass& pass, const View& x, const View& residual) const = 0;
+  /// Emits y = f(x) + onto.addend(), as a value of the residual stream. x has all tokens, or unless
+  /// the mixer `looks_back` as few as that stream.
+  virtual Mixed forward(Pass& pass, const View& x, const Onto& onto) const = 0;
   /// Whether a token's output depends on earlier tokens.
   [[nodiscard]] virtual bool looks_back() const { return true; }
 };

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "model/layer_inputs.h"
 #include "model/module_builder.h"
 #include "trimtab/error.h"
 
@@ -17,6 +18,11 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
   Architecture& a = model.architecture;
   model.stored_vocabulary = a.vocabulary;
   if (settings.vocabulary > 0) a.vocabulary = settings.vocabulary;
+  if (a.layer_input_width > 0 && a.vocabulary != model.stored_vocabulary) {
+    throw InputError(
+        "the vocabulary of a model with per-layer embeddings cannot be resized; use tokens that "
+        "it has, such as its unused ones, in place of additional_special_tokens");
+  }
   // PEFT saves a copy of a module, which is no longer tied to the other.
   a.tied_head &= !settings.untie_head && !saves_whole(settings, a.names.embedding) &&
                  !saves_whole(settings, a.names.head);
@@ -36,10 +42,16 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
 void add_layer(Model& model, ModuleBuilder& modules, const LayerSpec& specs) {
   const std::string prefix = cat(model.architecture.names.layers, ".", model.layers.size(), ".");
   DecoderLayer& layer = model.layers.emplace_back();
+  const auto norm = [&](const std::string& name) -> std::optional<Norm> {
+    if (name.empty()) return {};
+    return modules.norm(prefix + name, /*partial=*/model.partition.sequence_parallel);
+  };
   for (const SublayerSpec& spec : specs) {
-    Norm norm = modules.norm(prefix + spec.norm, /*partial=*/model.partition.sequence_parallel);
-    layer.sublayers.push_back({std::move(norm), spec.mixer->build(modules, prefix), spec.parallel});
+    layer.sublayers.push_back({norm(spec.norm), spec.mixer->build(modules, prefix), spec.parallel,
+                               norm(spec.post_norm), spec.scale});
   }
+  if (const std::string& name = model.architecture.names.layer_scalar; !name.empty())
+    layer.scalar = {modules.scalar_buffer(prefix + name)};
   layer.block = model.parameters.back().block;
   modules.end_block();
 }
@@ -48,7 +60,7 @@ void add_head(Model& model, ModuleBuilder& modules) {
   const Architecture& a = model.architecture;
   const std::string& name = a.names.head;
   model.final_norm = modules.norm(a.names.final_norm, /*partial=*/true);
-  model.head = a.tied_head ? model.embedding : modules.word_table(name, a.names.head_in_files);
+  model.head = a.tied_head ? model.embedding : modules.word_table(name, a.hidden);
   auto lora = modules.adapter({name, {modules.cut(a.vocabulary)}}, {a.hidden}, 0);
   if (!lora) return;
   if (model.head.lora) {
@@ -64,7 +76,8 @@ std::vector<const Parameter*> Model::tensors() const {
   std::vector<const Parameter*> firsts;
   for (const Parameter& parameter : parameters) {
     const bool first = parameter.rows.of(0).first == 0 && parameter.cols.of(0).first == 0;
-    if (first && parameter.content != Content::TokenPlaces) firsts.push_back(&parameter);
+    if (first && parameter.content != Content::TokenPlaces && parameter.content != Content::Buffer)
+      firsts.push_back(&parameter);
   }
   return firsts;
 }
@@ -73,12 +86,18 @@ Model build_model(const ModelSettings& settings, const Partition& partition) {
   Model model = empty_model(settings, partition);
   const Architecture& a = model.architecture;
   ModuleBuilder modules(model, settings);
-  model.embedding = modules.word_table(a.names.embedding, a.names.embedding);
+  model.embedding = modules.word_table(a.names.embedding, a.hidden);
   if (!a.names.positions.empty()) model.positions = modules.position_table(a.names.positions);
   model.embedding_dropout = modules.dropout(a.embedding_dropout, a.hidden);
+  if (a.layer_input_width > 0) model.layer_inputs = build_layer_inputs(modules, a);
   for (const LayerSpec& layer : a.layer_specs) add_layer(model, modules, layer);
   add_head(model, modules);
   modules.check_lora_targets();
+  std::erase_if(model.architecture.default_lora_targets, [&](const std::string& target) {
+    return std::ranges::none_of(model.linear_modules, [&](const std::string& module) {
+      return module.ends_with("." + target);
+    });
+  });
   return model;
 }
 

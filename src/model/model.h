@@ -54,27 +54,48 @@ struct Linear {
   DropoutAttrs dropout;  ///< Of the outputs, before a residual is added.
 };
 
+/// Of the residual stream.
 struct Norm {
   ParameterId weight = 0;
   Fused bias;  ///< A LayerNorm has one.
 };
 
+/// An RMSNorm of each head by itself.
+struct HeadNorm {
+  int64_t width = 0;
+  float epsilon = 0;
+  float offset = 0;  ///< Is added to the weight, or stands for it where there is none.
+  Fused weight = {};
+  /// Its one head is all of a token's channels, of which each rank of a tensor group has a part.
+  bool across_ranks = false;
+};
+
 /// As in SublayerSpec.
 struct Sublayer {
-  Norm norm;
+  std::optional<Norm> norm;
   std::shared_ptr<const Mixer> mixer;
   bool parallel = false;
+  std::optional<Norm> post_norm = {};
+  float scale = 1;
 };
 
 struct DecoderLayer {
   int block = 0;
   std::vector<Sublayer> sublayers;
+  Fused scalar;  ///< Empty for none.
 };
 
 /// A matrix with a row for each word.
 struct WordTable {
   std::vector<ParameterId> slices;  ///< They are used one at a time.
   std::optional<Lora> lora;
+};
+
+/// See layer_inputs.h.
+struct LayerInputs {
+  WordTable table;
+  Linear projection;
+  HeadNorm norm;
 };
 
 /// A model's parameters and how its layers use them. It holds no values.
@@ -92,11 +113,12 @@ struct Model {
   WordTable embedding;
   std::optional<ParameterId> positions;
   DropoutAttrs embedding_dropout;
+  std::optional<LayerInputs> layer_inputs;
   std::vector<DecoderLayer> layers;
   Norm final_norm;
   WordTable head;
 
-  /// The first parameter of each tensor that a file can hold.
+  /// The first parameter of each tensor that a file can hold, buffers aside.
   [[nodiscard]] std::vector<const Parameter*> tensors() const;
 
   [[nodiscard]] const Parameter& parameter(ParameterId id) const {

@@ -13,8 +13,11 @@ namespace {
 using Kind = Initialiser::Kind;
 
 Parameter vector(Span span, int64_t length, float value, bool partial) {
-  return {
-      .shape = {length}, .initialiser = {Kind::Constant, value}, .cols = span, .partial = partial};
+  return {.shape = {length},
+          .decays = false,
+          .initialiser = {Kind::Constant, value},
+          .cols = span,
+          .partial = partial};
 }
 
 bool stored_alike(const Model& model, const Fused& first, const Fused& second) {
@@ -41,27 +44,29 @@ Parameter ModuleBuilder::matrix(Span rows, Span cols, Content content) const {
           .partial = true};
 }
 
-WordTable ModuleBuilder::word_table(const std::string& module, const std::string& files) {
+WordTable ModuleBuilder::word_table(const std::string& module, int64_t width) {
   const int ranks = tensor_ranks();
-  const int64_t slices = model_.partition.vocabulary_slices;
-  if (const int64_t most = a_.vocabulary / ranks; slices < 1 || slices > most) {
+  const int64_t most = a_.vocabulary / ranks;
+  int64_t slices = model_.partition.vocabulary_slices;
+  if (slices < 1 || slices > most) {
     throw InputError(cat("vocabulary_slices is ", slices, ", but the vocabulary has ", most,
                          ranks > 1 ? " words a rank" : " words", "; give a number from 1 to that"));
   }
+  // A wider table gets slices of the same size.
+  if (slices > 1) slices = std::min(most, slices * ceil_div(width, a_.hidden));
   const bool has_tokens = std::ranges::count(settings_.token_modules, module) > 0;
   WordTable table;
   for (int64_t i = 0; i < slices; ++i, end_block()) {
     const Cut slice = Cut::of(ceil_div(a_.vocabulary, ranks), slices, i);
     table.slices.push_back(
-        list_.weight(module, files,
-                     matrix({a_.vocabulary, ranks, 0, slice.first, slice.count}, {a_.hidden},
-                            has_tokens ? Content::OtherWords : Content::Base)));
+        list_.weight(module, matrix({a_.vocabulary, ranks, 0, slice.first, slice.count}, {width},
+                                    has_tokens ? Content::OtherWords : Content::Base)));
   }
   if (!has_tokens) return table;
 
   const Span tokens{std::ssize(model_.trained_tokens)};
   Parameter rows = matrix(tokens, {a_.hidden}, Content::TokenRows);
-  rows.base_name = files + ".weight";
+  rows.base_name = a_.names.in_files(module) + ".weight";
   Parameter places = matrix(cut(a_.vocabulary), tokens, Content::TokenPlaces);
   places.name = module + ".token_places";
   table.lora = {module,
@@ -72,19 +77,60 @@ WordTable ModuleBuilder::word_table(const std::string& module, const std::string
 }
 
 ParameterId ModuleBuilder::position_table(const std::string& module) {
-  const ParameterId table = list_.weight(module, module, matrix(cut(a_.positions), {a_.hidden}));
+  const ParameterId table = list_.weight(module, matrix(cut(a_.positions), {a_.hidden}));
   end_block();
   return table;
 }
 
 Norm ModuleBuilder::norm(const std::string& module, bool partial) {
-  Norm norm{list_.weight(module, module, vector({a_.hidden}, a_.hidden, 1, partial))};
+  Norm norm{list_.weight(module, vector({a_.hidden}, a_.hidden, 1 - a_.norm_offset, partial))};
   if (a_.layer_norm) norm.bias = {list_.bias(module, vector({a_.hidden}, a_.hidden, 0, partial))};
   return norm;
 }
 
-ParameterId ModuleBuilder::head_norm(const std::string& module, int64_t head_dim) {
-  return list_.weight(module, module, vector({head_dim}, head_dim, 1, /*partial=*/true));
+LinearModule ModuleBuilder::in_runs(std::string name, const std::vector<int64_t>& runs) const {
+  LinearModule module{std::move(name), {}};
+  int64_t first = 0;
+  for (const int64_t run : runs) {
+    module.outputs.push_back({run, tensor_ranks(), first});
+    first += run;
+  }
+  if (tensor_ranks() == 1) module.outputs = {{first}};
+  return module;
+}
+
+HeadNorm ModuleBuilder::head_norm(const std::string& module, int64_t head_dim, float offset) {
+  return {head_dim,
+          a_.norm_epsilon,
+          offset,
+          {list_.weight(module, vector({head_dim}, head_dim, 1 - offset, /*partial=*/true))}};
+}
+
+Fused ModuleBuilder::filters(const std::string& module, const std::vector<int64_t>& runs,
+                             int64_t taps) {
+  const LinearModule channels = in_runs(module, runs);
+  Fused all;
+  for (const Span& run : channels.outputs) {
+    all.push_back(list_.weight(module, {.shape = {channels.all_outputs(), 1, taps},
+                                        .initialiser = {Kind::Normal, a_.initializer_range},
+                                        .cols = {run.total * taps, run.parts, run.first * taps}}));
+  }
+  return all;
+}
+
+ParameterId ModuleBuilder::cut_vector(const std::string& module, const std::string& tensor,
+                                      int64_t length, Initialiser initialiser) {
+  const Parameter parameter{.shape = {length}, .initialiser = initialiser, .cols = cut(length)};
+  return tensor.ends_with("bias") ? list_.bias(module, parameter, tensor)
+                                  : list_.weight(module, parameter, tensor);
+}
+
+ParameterId ModuleBuilder::scalar_buffer(const std::string& name) {
+  return list_.constant({.name = name,
+                         .base_name = a_.names.in_files(name),
+                         .shape = {1},
+                         .content = Content::Buffer,
+                         .initialiser = {Kind::Constant, 1}});
 }
 
 DropoutAttrs ModuleBuilder::dropout(float probability, int64_t channels) {

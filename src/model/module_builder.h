@@ -23,6 +23,7 @@ class ModuleBuilder {
  public:
   ModuleBuilder(Model& model, const ModelSettings& settings);
 
+  [[nodiscard]] const Architecture& architecture() const { return a_; }
   [[nodiscard]] int tensor_ranks() const { return model_.partition.tensor_ranks; }
   /// Channels that the tensor group cuts.
   [[nodiscard]] Span cut(int64_t channels) const { return {channels, tensor_ranks()}; }
@@ -31,8 +32,19 @@ class ModuleBuilder {
   Linear from_stream(std::string name, const std::vector<LinearModule>& modules, bool bias);
   /// A module whose output is added to the residual stream, after the model's dropout.
   Linear to_stream(std::string name, const std::string& module, Span inputs, bool bias);
-  /// The weight of a norm that all heads share.
-  ParameterId head_norm(const std::string& module, int64_t head_dim);
+  /// A module whose outputs are these runs of channels, each of which the tensor group cuts.
+  [[nodiscard]] LinearModule in_runs(std::string name, const std::vector<int64_t>& runs) const;
+  /// A norm whose weight all heads share, and has `offset` added to it.
+  HeadNorm head_norm(const std::string& module, int64_t head_dim, float offset);
+  HeadNorm head_norm(const std::string& module, int64_t head_dim) {
+    return head_norm(module, head_dim, a_.norm_offset);
+  }
+  /// The filters of a convolution, whose channels are as for `in_runs`.
+  Fused filters(const std::string& module, const std::vector<int64_t>& runs, int64_t taps);
+  /// A module's vector, which the tensor group cuts. It counts as a bias if its name ends so.
+  ParameterId cut_vector(const std::string& module, const std::string& tensor, int64_t length,
+                         Initialiser initialiser);
+  ParameterId scalar_buffer(const std::string& name);
   /// Takes channels that no other dropout has.
   DropoutAttrs dropout(float probability, int64_t channels);
 
@@ -41,8 +53,8 @@ class ModuleBuilder {
   /// What is added from now on belongs to the next block.
   void end_block() { list_.end_block(); }
 
-  // Each of these is one or more blocks of its own. `files` is the module's name in the files.
-  WordTable word_table(const std::string& module, const std::string& files);
+  // Each of these is one or more blocks of its own.
+  WordTable word_table(const std::string& module, int64_t width);
   ParameterId position_table(const std::string& module);
 
   /// The LoRA adapter of a module, if the settings give it one.

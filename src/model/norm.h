@@ -15,4 +15,16 @@ Normed norm_forward(Pass& pass, const Norm& norm, const View& x);
 View norm_backward(Pass& pass, const Norm& norm, const View& x, const View& rstd, const View& dy,
                    const View& dresidual);
 
+/// What the backward of a norm of heads needs.
+struct NormedHeads {
+  View x;
+  View rstd;
+};
+
+NormedHeads norm_heads(Pass& pass, const HeadNorm& norm, const View& x, const View& y);
+
+/// Adds to the gradient of the weight, and writes that of x plus any `addend`.
+void norm_heads_backward(Pass& pass, const HeadNorm& norm, const NormedHeads& saved, const View& dy,
+                         const View& dx, const View& addend = {});
+
 }  // namespace trimtab

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -48,6 +49,7 @@ enum class Content : std::uint8_t {
   TokenRows,    ///< [tokens, hidden]
   TokenPlaces,  ///< [vocabulary, tokens]: 1 where a word is that token. It is in no file.
   LoraFactor,
+  Buffer,  ///< A tensor of the model that never trains.
 };
 
 /// A rank's box of one logical tensor, as Transformers or PEFT stores it.
@@ -60,14 +62,19 @@ struct Parameter {
   int block = 0;
   bool adapter = false;  ///< It is saved in the adapter.
   bool trainable = false;
+  bool decays = true;  ///< As in Transformers: all but the norms' weights and the biases.
   Initialiser initialiser;
-  Span rows;  ///< A vector has one.
+  Span rows;  ///< What is no matrix counts as a vector, and has one.
   Span cols;
   int copies = 1;        ///< The neighbours in a tensor group that hold the same box.
   bool partial = false;  ///< Whether each of those gets only a term of its gradient.
   std::optional<Nf4Layout> packed;
 
   [[nodiscard]] bool is_matrix() const { return shape.size() == 2; }
+  /// Of the whole tensor.
+  [[nodiscard]] int64_t elements() const {
+    return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
+  }
   [[nodiscard]] bool is_slice() const { return rows.size < ceil_div(rows.total, rows.parts); }
   /// What it takes up where it is stored: elements, or the words that they are packed into.
   [[nodiscard]] int64_t size() const { return packed ? packed->words() : rows.size * cols.size; }

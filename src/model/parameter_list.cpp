@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/text.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -12,6 +13,7 @@ constexpr const char* kPeftPrefix = "base_model.model.";
 /// The longest runs of a rank's elements, up to `block`, that each lie in one block of the tensor.
 int64_t run_within(int64_t block, const Span& rows, const Span& cols) {
   if (cols.parts > 1) return cols.total % cols.parts == 0 ? std::gcd(block, cols.size) : 1;
+  block = std::gcd(block, cols.total * rows.first);
   if (rows.parts == 1) return block;
   return std::gcd(block, cols.total * (rows.total % rows.parts == 0 ? rows.size : 1));
 }
@@ -28,19 +30,22 @@ bool ParameterList::adapts(const std::string& module) const {
 
 bool ParameterList::quantises(const std::string& module) const {
   const auto names = [&](const std::string& name) {
-    return module == name || module.starts_with(name + ".") || module.ends_with("." + name);
+    const auto matches = [&](const std::string& own) {
+      return own == name || own.starts_with(name + ".") || own.ends_with("." + name);
+    };
+    return matches(module) || matches(model_.architecture.names.in_files(module));
   };
   const bool trains = !settings_.frozen && settings_.lora.empty();
   return model_.quantisation != Quantisation::None && !trains && !saves_whole(settings_, module) &&
          std::ranges::none_of(model_.architecture.unquantised, names);
 }
 
-ParameterId ParameterList::weight(const std::string& module, const std::string& files,
-                                  Parameter parameter) {
+ParameterId ParameterList::weight(const std::string& module, Parameter parameter,
+                                  const std::string& tensor) {
   if (model_.modules.empty() || model_.modules.back() != module) model_.modules.push_back(module);
-  parameter.base_name = files + ".weight";
+  parameter.base_name = cat(model_.architecture.names.in_files(module), ".", tensor);
   parameter.adapter = saves_whole(settings_, module);
-  parameter.name = parameter.adapter ? kPeftPrefix + module + ".weight" : parameter.base_name;
+  parameter.name = parameter.adapter ? cat(kPeftPrefix, module, ".", tensor) : parameter.base_name;
   const bool trains = parameter.adapter || settings_.lora.empty();
   return add(std::move(parameter), trains);
 }
@@ -53,16 +58,18 @@ ParameterId ParameterList::linear_weight(const std::string& module, Parameter pa
     parameter.packed = {parameter.size(), run_within(64, parameter.rows, parameter.cols),
                         nested ? run_within(64 * 256, parameter.rows, parameter.cols) : 0};
   }
-  return weight(module, module, std::move(parameter));
+  return weight(module, std::move(parameter));
 }
 
-ParameterId ParameterList::bias(const std::string& module, Parameter parameter) {
+ParameterId ParameterList::bias(const std::string& module, Parameter parameter,
+                                const std::string& tensor) {
   const LoraBias which = settings_.lora_bias;
-  parameter.base_name = module + ".bias";
+  parameter.base_name = cat(model_.architecture.names.in_files(module), ".", tensor);
+  parameter.decays = false;
   parameter.adapter = saves_whole(settings_, module) || which == LoraBias::All ||
                       (which == LoraBias::OfAdapted && adapts(module));
   parameter.name = parameter.adapter
-                       ? kPeftPrefix + module + (adapts(module) ? ".base_layer.bias" : ".bias")
+                       ? cat(kPeftPrefix, module, adapts(module) ? ".base_layer." : ".", tensor)
                        : parameter.base_name;
   const bool trains = parameter.adapter || settings_.lora.empty();
   return add(std::move(parameter), trains);

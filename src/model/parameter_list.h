@@ -22,11 +22,13 @@ class ParameterList {
   // Each takes a parameter with its shape, spans and initialiser, and `partial` set if copies of it
   // would get terms of its gradient.
 
-  /// The weight of a module. `files` is that module's name in the files.
-  ParameterId weight(const std::string& module, const std::string& files, Parameter parameter);
+  /// The weight of a module, or another of its tensors.
+  ParameterId weight(const std::string& module, Parameter parameter,
+                     const std::string& tensor = "weight");
   /// The same for a linear module of a layer, which may be quantised.
   ParameterId linear_weight(const std::string& module, Parameter parameter);
-  ParameterId bias(const std::string& module, Parameter parameter);
+  ParameterId bias(const std::string& module, Parameter parameter,
+                   const std::string& tensor = "bias");
   /// What only an adapter has; `name` is without PEFT's prefix.
   ParameterId of_adapter(const std::string& name, Parameter parameter);
   ParameterId constant(Parameter parameter);

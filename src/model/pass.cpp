@@ -2,11 +2,11 @@
 
 #include "ops/kinds/copy.h"
 #include "ops/kinds/host.h"
-#include "ops/kinds/rope.h"
+#include "ops/kinds/scale.h"
 
 namespace trimtab {
 
-Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity) {
+Inputs feed_inputs(Builder& builder, int64_t capacity) {
   std::vector<Op> copies;
   const auto feed = [&](const char* name, Input input, Symbol symbol, int64_t cols = 1) {
     const View view = builder.activation(name, DType::I32, {capacity, symbol}, cols);
@@ -17,7 +17,7 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
     if (fed != view) copies.push_back(make_op<ops::Copy>({.in = fed, .out = view}));
     return view;
   };
-  Inputs inputs{
+  const Inputs inputs{
       .ids = feed("ids", Input::Ids, Symbol::Tokens),
       .positions = feed("positions", Input::Positions, Symbol::Tokens),
       .row_ends = feed("row_ends", Input::RowEnds, Symbol::Rows),
@@ -27,13 +27,23 @@ Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t c
       .labels = feed("labels", Input::Labels, Symbol::Supervised)};
   // After all feeds: the host would have to wait for the device before each one that came later.
   for (Op& copy : copies) builder.emit(std::move(copy));
-  if (const auto& [frequencies, scale] = architecture.rope; !frequencies.empty()) {
-    inputs.rope_table =
-        builder.activation("rope_table", DType::F32, inputs.ids.rows, 2 * std::ssize(frequencies));
-    builder.emit<ops::RopeTable>({.positions = inputs.positions, .table = inputs.rope_table},
-                                 {frequencies, scale});
-  }
   return inputs;
+}
+
+View Pass::rope_table(const Rope& rope) {
+  const auto found = std::ranges::find(rope_tables, rope, &std::pair<Rope, View>::first);
+  if (found != rope_tables.end()) return found->second;
+  const View table = builder.activation("rope_table", DType::F32, inputs.ids.rows,
+                                        2 * std::ssize(rope.frequencies));
+  builder.emit<ops::RopeTable>({.positions = inputs.positions, .table = table}, rope);
+  return rope_tables.emplace_back(rope, table).second;
+}
+
+View Pass::scaled(const View& x, float scale, bool in_place) const {
+  if (scale == 1) return x;
+  const View out = in_place ? x : beside(x, ".scaled");
+  builder.emit<ops::Scale>({.in = x, .out = out}, {scale});
+  return out;
 }
 
 }  // namespace trimtab

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <map>
+
 #include "model/model.h"
+#include "model/rope.h"
 #include "ops/kinds/dropout.h"
 #include "program/builder.h"
 
@@ -33,7 +36,6 @@ struct Inputs {
   View positions;
   View row_ends;
   View keys;
-  View rope_table;  ///< None without RoPE.
   View supervised_index;
   View supervised_keys;
   View labels;
@@ -42,7 +44,13 @@ struct Inputs {
 inline bool is_supervised(const View& x) { return x.rows.symbol == Symbol::Supervised; }
 
 /// Emits the feeds of a micro-batch of up to `capacity` tokens.
-Inputs feed_inputs(Builder& builder, const Architecture& architecture, int64_t capacity);
+Inputs feed_inputs(Builder& builder, int64_t capacity);
+
+/// A value that later layers read, and the sum of the gradients that they have given it so far.
+struct SharedValue {
+  View value;
+  View gradient;
+};
 
 /// What a layer needs to emit its ops for one micro-batch.
 struct Pass {
@@ -53,6 +61,18 @@ struct Pass {
   int64_t longest_row;
   bool training;
   Inputs inputs;
+  SharedValue layer_inputs = {};
+  std::map<int, SharedValue> keys_and_values = {};  ///< By AttentionSpec::shared_as.
+  std::vector<std::pair<Rope, View>> rope_tables = {};
+
+  /// Emits it, unless an earlier layer has.
+  View rope_table(const Rope& rope);
+  /// scale x, in the same place or else in a new buffer. With a scale of 1 it is x itself.
+  [[nodiscard]] View scaled(const View& x, float scale, bool in_place) const;
+  /// A buffer like x, which is named after it.
+  [[nodiscard]] View beside(const View& x, const char* suffix) const {
+    return builder.activation_like(builder.program().buffer(x.buffer).name + suffix, x);
+  }
 
   [[nodiscard]] bool drops(const DropoutAttrs& dropout) const {
     return training && dropout.probability > 0;
@@ -68,8 +88,7 @@ struct Pass {
   [[nodiscard]] View dropped(const DropoutAttrs& dropout, const View& x,
                              const View& addend = {}) const {
     if (!drops(dropout)) return x;
-    const View out =
-        builder.activation_like(builder.program().buffer(x.buffer).name + ".dropped", x);
+    const View out = beside(x, ".dropped");
     builder.emit<ops::Dropout>({.in = x, .keys = keys_of(x), .addend = addend, .out = out},
                                dropout);
     return out;

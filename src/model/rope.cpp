@@ -9,14 +9,6 @@
 namespace trimtab {
 namespace {
 
-double positive(const ConfigReader& place, const std::string& key,
-                std::optional<double> fallback = {}) {
-  const double value = place.number(key, fallback);
-  // A smaller base or factor could make an angle overflow.
-  if (value < 1e-6) place.reject(key, "expected a number of at least 1e-6");
-  return value;
-}
-
 /// Slows each frequency by `factor`, but for the share of it that `kept` gives for its index.
 template <class Kept>
 void slow_down(Rope& rope, double factor, const Kept& kept) {
@@ -34,9 +26,16 @@ double original_context(const ConfigReader& config, const ConfigReader& scaling)
                                  : config.size("max_position_embeddings", limit::kTokens));
 }
 
+/// How many times the original context the model is meant for.
+double extension(const ConfigReader& config, const ConfigReader& scaling) {
+  if (scaling.has("factor")) return scaling.positive("factor");
+  return static_cast<double>(config.size("max_position_embeddings", limit::kTokens)) /
+         original_context(config, scaling);
+}
+
 /// Slows the frequencies whose wavelength exceeds the original context, with a smooth transition.
 void scale_llama3(const ConfigReader& config, const ConfigReader& scaling, Rope& rope) {
-  const double factor = positive(scaling, "factor");
+  const double factor = scaling.positive("factor");
   const double low = scaling.number("low_freq_factor");
   const double high = scaling.number("high_freq_factor");
   const double context = original_context(config, scaling);
@@ -49,10 +48,7 @@ void scale_llama3(const ConfigReader& config, const ConfigReader& scaling, Rope&
 /// The same with a transition that is linear in the channel, and with sharper attention.
 void scale_yarn(const ConfigReader& config, const ConfigReader& scaling, double theta, Rope& rope) {
   const double context = original_context(config, scaling);
-  const double factor =
-      scaling.has("factor")
-          ? positive(scaling, "factor")
-          : static_cast<double>(config.size("max_position_embeddings", limit::kTokens)) / context;
+  const double factor = extension(config, scaling);
   const auto pairs = static_cast<double>(rope.frequencies.size());
   const auto pair_that_turns = [&](const char* key, double fallback) {
     const double turns = scaling.number(key, 0) > 0 ? scaling.number(key) : fallback;
@@ -78,47 +74,105 @@ void scale_yarn(const ConfigReader& config, const ConfigReader& scaling, double 
                      own > 0 && of_all > 0 ? sharpening(own) / sharpening(of_all) : sharpening(1)));
 }
 
-}  // namespace
+/// In fp32, as Transformers does: far positions magnify the last bit of a frequency.
+float wavelength(double theta, std::size_t pair, int64_t channels) {
+  return std::pow(static_cast<float>(theta),
+                  static_cast<float>(2 * pair) / static_cast<float>(channels));
+}
 
-Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults& defaults) {
-  // Transformers 4 has rope_scaling and top-level keys; 5 merges them into rope_parameters.
-  const ConfigReader scaling =
-      config.object(config.object("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
-  for (const char* key : {"full_attention", "sliding_attention"}) {
-    if (scaling.has(key)) scaling.reject(key, "all layers must have the same RoPE");
-  }
-  const auto place_of = [&](const char* key) { return scaling.has(key) ? scaling : config; };
-  const double theta = positive(place_of("rope_theta"), "rope_theta", defaults.theta);
+/// Slows each frequency by a factor of its own, which is another in a row beyond the context.
+void scale_longrope(const ConfigReader& config, const ConfigReader& scaling, double theta,
+                    Rope& rope) {
+  const std::size_t pairs = rope.frequencies.size();
+  const auto slowed = [&](const char* key) {
+    const std::vector<double> factors = scaling.numbers(key);
+    if (factors.size() != pairs || std::ranges::min(factors) < 1e-6)
+      scaling.reject(key, cat("LongRoPE needs ", pairs, " numbers of at least 1e-6"));
+    std::vector<float> frequencies(pairs);
+    for (std::size_t i = 0; i < pairs; ++i) {
+      frequencies[i] = 1 / (static_cast<float>(factors[i]) *
+                            wavelength(theta, i, 2 * static_cast<int64_t>(pairs)));
+    }
+    return frequencies;
+  };
+  rope.frequencies = slowed("short_factor");
+  rope.long_frequencies = slowed("long_factor");
+  const double context = original_context(config, scaling);
+  const double factor = std::max(extension(config, scaling), 1.0);
+  rope.context = static_cast<int64_t>(context);
+  rope.scale = static_cast<float>(scaling.number(
+      "attention_factor", std::sqrt(1 + std::log(factor) / std::log(std::max(context, 2.0)))));
+}
+
+Rope rope_of(const ConfigReader& config, const ConfigReader& scaling, int64_t head_dim,
+             const RopeDefaults& defaults) {
+  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
+  std::string type = scaling.text(key, "default");
+  if (defaults.calls_longrope_yarn && (type == "su" || type == "yarn")) type = "longrope";
+  const bool has_theta = scaling.has("rope_theta");
+  const ConfigReader& theta_place = has_theta ? scaling : config;
+  const char* theta_key = has_theta ? "rope_theta" : defaults.theta_key;
+  const double theta = theta_place.positive(theta_key, defaults.theta);
+
   const char* share_key = "partial_rotary_factor";
-  const double share = place_of(share_key).number(share_key, defaults.share.value_or(1));
-  if (share != 1 && !defaults.share)
-    place_of(share_key).reject(share_key, "this family has no partial rotation");
+  const ConfigReader& share_place = scaling.has(share_key) ? scaling : config;
+  const double share = share_place.number(share_key, defaults.share.value_or(1));
+  // The proportional kind pairs all of a head's channels, and leaves the slowest pairs still.
+  const bool proportional = type == "proportional";
+  if (share != 1 && !defaults.share && !proportional)
+    share_place.reject(share_key, "this family has no partial rotation");
   const auto turning = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
-  if (turning % 2 != 0 || turning == 0 || turning > head_dim) {
-    place_of(share_key).reject(
+  const int64_t paired = proportional ? head_dim : turning;
+  if (paired % 2 != 0 || turning == 0 || turning > head_dim) {
+    share_place.reject(
         share == 1 ? "head_dim" : share_key,
         cat("RoPE needs an even number of a head's ", head_dim, " channels, not ", turning));
   }
+  Rope rope{std::vector<float>(index_of(paired / 2))};
+  for (std::size_t i = 0; i < index_of(turning / 2); ++i)
+    rope.frequencies[i] = 1 / wavelength(theta, i, paired);
 
-  // In fp32, as Transformers does: far positions magnify the last bit of a frequency.
-  Rope rope;
-  for (int64_t i = 0; i < turning; i += 2) {
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta),
-                                            static_cast<float>(i) / static_cast<float>(turning)));
-  }
-  const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.text(key, "default");
-  if (type == "linear") {
-    slow_down(rope, positive(scaling, "factor"), [](std::size_t) { return 0.0; });
+  if (type == "linear" || (proportional && scaling.has("factor"))) {
+    slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 0.0; });
   } else if (type == "llama3") {
     scale_llama3(config, scaling, rope);
   } else if (type == "yarn") {
-    if (theta <= 1) place_of("rope_theta").reject("rope_theta", "YaRN needs a number above 1");
+    if (theta <= 1) theta_place.reject(theta_key, "YaRN needs a number above 1");
     scale_yarn(config, scaling, theta, rope);
-  } else if (type != "default") {
-    scaling.reject(key, "only default, linear, llama3 and yarn RoPE are supported");
+  } else if (type == "longrope") {
+    scale_longrope(config, scaling, theta, rope);
+  } else if (type != "default" && !proportional) {
+    scaling.reject(
+        key, "only default, linear, llama3, yarn, longrope and proportional RoPE are supported");
   }
   return rope;
+}
+
+}  // namespace
+
+ConfigReader rope_parameters(const ConfigReader& config) {
+  // Transformers 4 has rope_scaling and top-level keys; 5 merges them into rope_parameters.
+  return config.object(config.object("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
+}
+
+Rope read_rope(const ConfigReader& config, int64_t head_dim, const RopeDefaults& defaults) {
+  const ConfigReader scaling = rope_parameters(config);
+  for (const char* key : {"full_attention", "sliding_attention"}) {
+    if (scaling.has(key)) scaling.reject(key, "all layers must have the same RoPE");
+  }
+  return rope_of(config, scaling, head_dim, defaults);
+}
+
+Rope read_rope_by_type(const ConfigReader& config, bool sliding, int64_t head_dim,
+                       const RopeDefaults& defaults) {
+  const ConfigReader by_type = config.object("rope_parameters");
+  for (const std::string& key : by_type.keys()) {
+    if (key != "full_attention" && key != "sliding_attention")
+      by_type.reject(key, "this family has it under full_attention and sliding_attention");
+  }
+  const ConfigReader own = by_type.object(sliding ? "sliding_attention" : "full_attention");
+  const ConfigReader older = config.object("rope_scaling");
+  return rope_of(config, sliding || older.empty() ? own : older.over(own), head_dim, defaults);
 }
 
 }  // namespace trimtab

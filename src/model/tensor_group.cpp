@@ -1,6 +1,8 @@
 #include "model/tensor_group.h"
 
 #include "ops/kinds/collectives.h"
+#include "ops/kinds/convert.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -29,6 +31,24 @@ View sum_tokens(Pass& pass, const View& term) {
                                {term.rows.capacity / partition.tensor_ranks, Symbol::TokenShare});
   pass.builder.communicate<ops::ScatterTokens>({.whole = term, .share = share});
   return share;
+}
+
+View own_columns(const Pass& pass, View whole) {
+  const int ranks = pass.model.partition.tensor_ranks;
+  if (ranks == 1) return whole;
+  whole.part_stride = whole.cols /= ranks;
+  whole.parts = ranks;
+  whole.axis = Axis::Tensor;
+  return whole;
+}
+
+View among_zeros(Pass& pass, const View& own) {
+  const int ranks = pass.model.partition.tensor_ranks;
+  if (ranks == 1) return own;
+  const View whole = pass.beside(own.columns(0, own.cols * ranks), ".whole");
+  pass.builder.emit<ops::Zero>({.out = whole});
+  pass.builder.emit<ops::Convert>({.in = own, .out = own_columns(pass, whole)});
+  return whole;
 }
 
 }  // namespace trimtab

@@ -38,9 +38,18 @@ inline constexpr std::array kSaved{kConfig,
                                    "vocab.json",
                                    "merges.txt",
                                    "chat_template.jinja",
-                                   "additional_chat_templates/*.jinja"};
+                                   "additional_chat_templates/*.jinja",
+                                   "chat_template.json",
+                                   "preprocessor_config.json",
+                                   "video_preprocessor_config.json",
+                                   "processor_config.json"};
 
 }  // namespace file_name
+
+/// The part of a config.json that describes the text model.
+inline Json text_config(const Json& config) {
+  return field(config, "text_config").is_object() ? config["text_config"] : config;
+}
 
 struct ModelFiles {
   std::string name;  ///< By which Transformers loads it from anywhere: a hub name or absolute path.

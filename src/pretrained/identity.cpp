@@ -12,11 +12,24 @@ constexpr std::string_view kOfConfig = "config.json's ";
 Facts with_checksums(const Pretrained& model, const BaseWeights::Checksums& sums) {
   const Names incidental{"transformers_version", "_name_or_path", "use_cache"};
   Facts facts = Json::object();
-  for (const auto& [key, value] : model.files().config.items()) {
+  // A text model is the same model inside a multimodal one as it is by itself.
+  Json config = model.files().config;
+  const Architecture& a = model.stored().architecture;
+  if (a.multimodal) {
+    config = merged(merged(config, text_config(config)), {{"tie_word_embeddings", a.tied_head}});
+    config.erase("text_config");
+  }
+  for (const auto& [key, value] : config.items()) {
     if (!contains(incidental, key)) append(facts, cat(kOfConfig, key), value);
   }
   append(facts, "random_weights", sums.empty());
-  for (const auto& [name, sum] : sums) append(facts, "the checksum of " + name, sum);
+  const std::string base = a.names.in_files(a.names.base);
+  for (const auto& [name, sum] : sums) {
+    std::string alone = name;
+    if (a.multimodal)
+      alone = name.starts_with(base) ? "model." + name.substr(base.size()) : "lm_head.weight";
+    append(facts, "the checksum of " + alone, sum);
+  }
   return facts;
 }
 
@@ -77,8 +90,8 @@ bool has_config(const Facts& facts) { return without_config(facts).size() != fac
 std::optional<Difference> difference_from_base(const Facts& model, const Facts& base) {
   if (is_set(field(base, "random_weights"))) return {};
   // These change no number that the checksums do not cover.
-  Names free{"dtype",   "_token_id", "architectures", "quantization_config",
-             "dropout", "pdrop",     "head_dim",      "pretraining_tp"};
+  Names free{"dtype", "_token_id", "architectures",  "quantization_config", "dropout",
+             "pdrop", "head_dim",  "pretraining_tp", "vision_config",       "audio_config"};
   const std::string uses_window = cat(kOfConfig, "use_sliding_window");
   if (field(model, uses_window) == false || field(base, uses_window) == false)
     free.push_back(cat(kOfConfig, "sliding_window"));  // which Transformers then saves as null

@@ -148,8 +148,7 @@ bool Pretrained::tied() const { return stored_.architecture.tied_head && !settin
 int64_t Pretrained::parameters(bool only_trainable) const {
   int64_t count = 0;
   for (const Parameter* tensor : model_.tensors()) {
-    if (tensor->trainable || !only_trainable)
-      count += tensor->shape.front() * (tensor->is_matrix() ? tensor->shape.back() : 1);
+    if (tensor->trainable || !only_trainable) count += tensor->elements();
   }
   return count;
 }
@@ -194,6 +193,18 @@ const WeightSource& Pretrained::weights(bool fetch) {
   return *weights_;
 }
 
+std::vector<UnchangedTensor> Pretrained::unchanged() const {
+  if (!weights_) throw Error("the weights' files are not open yet");
+  const std::vector<UnchangedTensor>& tensors = weights_->base().unchanged();
+  for (const UnchangedTensor& tensor : tensors) {
+    if (tensor.name.find(".quant_state.") == std::string::npos) continue;
+    throw InputError(cat(files_.name, " has ", tensor.name,
+                         ", so a part of it that does not train ",
+                         "is quantised, and cannot be saved in full; use the original weights"));
+  }
+  return tensors;
+}
+
 std::optional<Pretrained> Pretrained::changed_original() const {
   if (!origin_ || !origin_->name) return {};
   try {
@@ -201,7 +212,7 @@ std::optional<Pretrained> Pretrained::changed_original() const {
     original.weights();
     const bool narrowed = dtype() != original.dtype() && dtype() != DType::F32;
     const bool other_size =
-        field(files_.config, "vocab_size") != field(original.files_.config, "vocab_size");
+        stored_.architecture.vocabulary != original.stored_.architecture.vocabulary;
     if (narrowed || other_size || stored_.quantisation != Quantisation::None) return original;
   } catch (const InputError&) {
     return {};
@@ -213,7 +224,7 @@ void Pretrained::require_fits_origin() const {
   if (!adapter_ || !origin_ || !origin_->name) return;
   Json size;
   try {
-    size = field(origin_->open().config, "vocab_size");
+    size = field(text_config(origin_->open().config), "vocab_size");
   } catch (const InputError&) {
     return;
   }

@@ -57,6 +57,8 @@ class Pretrained {
   [[nodiscard]] Json base_settings() const;
 
   [[nodiscard]] bool has_weights() const { return weights_ != nullptr; }
+  /// The tensors that a saved model takes over as they are. Those files have to be open.
+  [[nodiscard]] std::vector<UnchangedTensor> unchanged() const;
   /// Opens the weights' files, and checks their headers against the config.
   const WeightSource& weights(bool fetch = true);
 

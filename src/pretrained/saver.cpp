@@ -40,19 +40,34 @@ Json generation_of(const Pretrained& model) {
 
 Json adapter_config(const Pretrained& model, const Adapter& adapter) {
   const std::optional<Origin>& origin = model.origin();
-  return merged(
-      adapter.config,
-      {{"base_model_name_or_path", origin ? or_null(origin->name) : Json(model.files().name)},
-       {"revision", or_null(origin ? origin->commit : model.files().commit)},
-       {"inference_mode", true}});
+  Json config = adapter.config;
+  if (model.model().architecture.multimodal) {
+    // Shorter names would also mean the towers' modules. And PEFT refuses these in the class that
+    // has the text model alone, where it would pass over the adapter's weights.
+    config["target_modules"] = Json::array();
+    for (const LoraTarget& target : adapter.targets)
+      config["target_modules"].push_back(target.module);
+  }
+  return merged(config, {{"base_model_name_or_path",
+                          origin ? or_null(origin->name) : Json(model.files().name)},
+                         {"revision", or_null(origin ? origin->commit : model.files().commit)},
+                         {"inference_mode", true}});
+}
+
+void untie(Json& config) {
+  config["tie_word_embeddings"] = false;
+  if (config.contains("tie_embedding")) config["tie_embedding"] = false;
+  if (field(config, "text_config").is_object())
+    config["text_config"]["tie_word_embeddings"] = false;
 }
 
 Json model_config(const Pretrained& model, DType dtype, std::optional<bool> use_cache) {
   Json config = with_dtype(model.files().config, dtype);
   config.erase("quantization_config");  // a merge writes what was quantised in full
-  if (model.resized()) config["vocab_size"] = model.vocabulary();
-  if (model.settings().untie_head) config["tie_word_embeddings"] = false;
-  if (use_cache) config["use_cache"] = *use_cache;
+  Json& text = model.model().architecture.multimodal ? config["text_config"] : config;
+  if (model.resized()) text["vocab_size"] = model.vocabulary();
+  if (use_cache) text["use_cache"] = *use_cache;
+  if (model.settings().untie_head) untie(config);
   return config;
 }
 
@@ -65,6 +80,9 @@ ModelFormat model_format(bool adapter, DType dtype, int64_t shard_bytes, std::ui
 }
 
 Json with_dtype(Json config, DType dtype) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (field(config, "text_config").contains(key)) config["text_config"][key] = torch_name(dtype);
+  }
   if (config.contains("dtype")) config["dtype"] = torch_name(dtype);
   if (config.contains("torch_dtype") || !config.contains("dtype"))
     config["torch_dtype"] = torch_name(dtype);
@@ -78,6 +96,7 @@ Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging
   if (adapter_ && !settings.dtype && model.frozen_dtype() != dtype)
     base_dtype = model.frozen_dtype();
   format_ = model_format(adapter_, dtype, settings.shard_bytes, settings.seed, base_dtype);
+  if (!adapter_) format_.unchanged = model.unchanged();
   for (const auto& [name, path] : settings.tokenizer) tokenizer_.emplace(name, File::open(path));
 
   Json stop_ids = settings.stop_ids;
@@ -97,10 +116,12 @@ Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging
 }
 
 int64_t Saver::bytes_for(int64_t parameters) const {
-  int64_t bytes = parameters * size_of(format_.dtype);
+  int64_t bytes = parameters * size_of(format_.dtype) + bytes_of(format_.unchanged);
   for (const auto& [name, file] : tokenizer_) bytes += file.size();
   return bytes;
 }
+
+void Saver::untie_head() { untie(config_); }
 
 void Saver::write_documents(const Path& folder, std::optional<int64_t> step) const {
   for (const auto& [name, file] : tokenizer_) write_copy(folder / name, file);

@@ -38,7 +38,7 @@ class Saver {
 
   /// Names a model that the adapter belongs to.
   void add_base(const Facts& identity) { provenance_.bases.push_back(identity); }
-  void untie_head() { config_["tie_word_embeddings"] = false; }
+  void untie_head();
 
   /// Returns once they are on disk.
   void write_documents(const Path& folder, std::optional<int64_t> step) const;

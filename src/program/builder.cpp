@@ -1,7 +1,6 @@
 #include "program/builder.h"
 
 #include <algorithm>
-#include <functional>
 #include <map>
 #include <ranges>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "ops/kinds/control.h"
 #include "ops/kinds/norm.h"
 #include "ops/kinds/residual.h"
+#include "ops/kinds/scale.h"
 #include "ops/op.h"
 #include "ops/workspace.h"
 #include "program/uses.h"
@@ -52,11 +52,14 @@ void drop_unused_ops(const Program& program, std::vector<Draft>& drafts) {
   drafts = std::move(kept);
 }
 
-/// Only prefetches may lie between the two, and those touch neither's operands.
+/// Only prefetches and the making of the norm's weight may lie between the two, and those touch
+/// none of the residual's operands.
 void fuse_residuals(std::vector<Draft>& drafts) {
   for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
     if (!draft->op.is<ops::Residual>()) continue;
-    const auto next = std::find_if_not(draft + 1, drafts.end(), std::mem_fn(&Draft::early));
+    const auto next = std::find_if_not(draft + 1, drafts.end(), [](const Draft& other) {
+      return other.early || (other.op.is<ops::Scale>() && other.op.operands.front().rows.fixed());
+    });
     if (next == drafts.end() || !next->op.is<ops::RmsNorm>()) continue;
     const auto sum = draft->op.as<ops::Residual>();
     const auto norm = next->op.as<ops::RmsNorm>();

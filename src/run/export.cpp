@@ -36,16 +36,21 @@ void export_saved_run(const Path& checkpoint, const Path& folder, const SaveSett
   const bool adapter = field(saved.part("adapter"), "use_peft") == true;
   const DType dtype =
       settings.dtype.value_or(dtype_in(field(of_run, "save_dtype")).value_or(DType::F32));
-  const ModelFormat format =
+  ModelFormat format =
       model_format(adapter, dtype, settings.shard_bytes, field(of_run, "seed"),
                    settings.dtype ? std::nullopt : dtype_in(saved.part("base_dtype")));
-  int64_t bytes = 0;
+  std::optional<SafetensorsReader> unchanged;
+  if (std::ranges::count(manifest.documents, kUnchangedName, &ListedFile::name) > 0) {
+    for (const auto& [name, entry] : unchanged.emplace(checkpoint / kUnchangedName).tensors())
+      format.unchanged.push_back({name, entry, &unchanged->file()});
+  }
+  int64_t bytes = bytes_of(format.unchanged);
   for (const auto& [name, shape] : manifest.tensors)
     bytes += std::accumulate(shape.begin(), shape.end(), size_of(dtype), std::multiplies{});
 
   save_result(folder, bytes, [&](const Path& to) {
     for (const ListedFile& document : manifest.documents) {
-      if (document.name != file_name::kAdapterWeights)
+      if (document.name != file_name::kAdapterWeights && document.name != kUnchangedName)
         write_copy(to / document.name, File::open(checkpoint / document.name));
     }
     const char* name = adapter ? file_name::kAdapterConfig : file_name::kConfig;

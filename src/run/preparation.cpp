@@ -147,6 +147,7 @@ void Run::identify_job() {
   if (!resumed_) unanimously([&] { require_its_base(model, identity_, threads); });
   if (!sampler_) return;
 
+  model.weights();
   saver_ = std::make_unique<Saver>(model, inputs_.save);
   if (saver_->saves_adapter()) {
     saver_->add_base(identity_);

@@ -91,6 +91,9 @@ std::optional<std::string> Run::save_checkpoint() {
       write_together([&](const auto& write) { folder_->add_checkpoint(step(), write); },
                      [&](const Path& folder) {
                        write_model(folder, saver_->saves_adapter());
+                       if (const auto& unchanged = saver_->format().unchanged;
+                           team_.leads() && !unchanged.empty())
+                         write_unchanged(folder / kUnchangedName, unchanged);
                        session_->save_checkpoint(folder, to_line(job_));
                      });
     });

@@ -37,7 +37,7 @@ target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
 add_test_program(kernel_tests
   attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp fusion_test.cpp kernels_test.cpp
-  matmul_test.cpp emulation/cuda_only_ops.cpp)
+  matmul_test.cpp recurrence_test.cpp emulation/cuda_only_ops.cpp)
 target_link_libraries(kernel_tests PRIVATE cuda_on_host)
 target_compile_options(kernel_tests_objects PRIVATE -O0)  # quicker to build, and its time goes to the kernels
 

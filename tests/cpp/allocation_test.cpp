@@ -132,16 +132,22 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
   }
 }
 
-TEST_CASE("nor do NF4 weights, LayerNorm, GELU, normed heads, windows and dropout") {
+TEST_CASE(
+    "nor do NF4 weights, LayerNorm, GELU, normed heads, windows, dropout, soft caps and the delta "
+    "rule") {
   const RowFile file = random_rows({200, 31, 90});
   const RowList rows = {0, 1, 2};
   for (const Kernels kernels : {Kernels::Cpu, Kernels::Aten}) {
-    for (const auto& [family, module] :
-         {std::pair{R"("gpt_neox")", "gpt_neox.layers.0.attention.query_key_value"},
-          {R"("gpt_neox", "attention_dropout": 0.1, "hidden_dropout": 0.1)",
-           "gpt_neox.layers.0.mlp.dense_4h_to_h"},
-          {R"("qwen3", "head_dim": 16)", "model.layers.0.self_attn.k_proj"},
-          {R"("mistral", "sliding_window": 70)", "model.layers.0.self_attn.k_proj"}}) {
+    for (
+        const auto& [family, module] :
+        {std::pair{R"("gpt_neox")", "gpt_neox.layers.0.attention.query_key_value"},
+         {R"("gpt_neox", "attention_dropout": 0.1, "hidden_dropout": 0.1)",
+          "gpt_neox.layers.0.mlp.dense_4h_to_h"},
+         {R"("qwen3", "head_dim": 16)", "model.layers.0.self_attn.k_proj"},
+         {R"("qwen3_5_text", "head_dim": 16, "linear_num_key_heads": 1, "linear_num_value_heads": 2)",
+          "model.layers.0.linear_attn.in_proj_qkv"},
+         {R"("gemma2", "head_dim": 16)", "model.layers.0.self_attn.k_proj"},
+         {R"("mistral", "sliding_window": 70)", "model.layers.0.self_attn.k_proj"}}) {
       INFO("kernels ", index_of(kernels), ", ", std::string(family));
       JobSettings settings = small_job({module});
       settings.model.config =

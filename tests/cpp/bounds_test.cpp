@@ -3,12 +3,11 @@
 #include <ATen/ops/tensor.h>
 
 #include "kernel_harness.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/convert.h"
-#include "ops/kinds/gelu.h"
 #include "ops/kinds/head.h"
 #include "ops/kinds/matmul.h"
 #include "ops/kinds/norm.h"
-#include "ops/kinds/swiglu.h"
 
 namespace trimtab::test {
 namespace {
@@ -40,8 +39,8 @@ std::vector<Case> cases(DType dtype) {
           {example_of<ops::LayerNormBackward>(
                {.dy = x(), .x = x(), .weight = fixed(1, 64), .rstd = tokens(kRows, 1), .dx = x()}),
            "dx"},
-          {example_of<ops::SwiGlu>({.gate_up = tokens(kRows, 128, dtype), .out = x()}), "out"},
-          {example_of<ops::Gelu>({.in = x(), .out = x()}), "out"},
+          {example_of<ops::Activate>({.in = x(), .up = x(), .out = x()}), "out"},
+          {example_of<ops::Activate>({.in = x(), .out = x()}, {Activation::Gelu}), "out"},
           {example_of<ops::Attention>(forward, four_heads), "out"},
           {backward, "dq"},
           {backward, "dk"},

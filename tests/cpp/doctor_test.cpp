@@ -1,11 +1,11 @@
 // The check of a kernel set that `trimtab doctor` runs, and the choice of a set for a device.
 
 #include "kernel_harness.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/adamw.h"
 #include "ops/kinds/norm.h"
 #include "ops/kinds/residual.h"
 #include "ops/kinds/rope.h"
-#include "ops/kinds/swiglu.h"
 #include "trimtab/error.h"
 
 namespace trimtab::test {
@@ -54,7 +54,7 @@ TEST_CASE("the doctor's check finds sabotaged kernels, and their fallbacks take 
     sound.get<ops::Rope>()(call);
     call.x.row<float>(0)[call.x.cols] = 0;
   });
-  bench.set.fuse<ops::SwiGlu>([](const CallOf<ops::SwiGlu>&) {});
+  bench.set.fuse<ops::Activate>([](const CallOf<ops::Activate>&) {});
   bench.set.add<ops::AdamW>([](const CallOf<ops::AdamW>& call) {
     sound.get<ops::AdamW>()(call);
     at::randn({4});
@@ -67,12 +67,12 @@ TEST_CASE("the doctor's check finds sabotaged kernels, and their fallbacks take 
   CHECK(of("residual").problem == "it fails: no launch");
   CHECK(of("rms_norm").error > of("rms_norm").tolerance);
   CHECK(of("rope").problem == "it writes outside its operands");
-  CHECK(std::isinf(of("swiglu").error));
+  CHECK(std::isinf(of("activation").error));
   CHECK(of("adamw").problem == "it allocates 16 bytes, but declares 0");
   CHECK(failed(checks).size() == 5);
 
   CHECK((replace_failed_kernels(bench.set, checks) ==
-         Names{"residual", "rms_norm", "rope", "swiglu"}));
+         Names{"residual", "rms_norm", "rope", "activation"}));
   CHECK((failed(check_kernels(bench, F32, /*thorough=*/false)) == Names{"adamw"}));
 }
 

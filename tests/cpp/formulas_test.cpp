@@ -7,8 +7,8 @@
 #include <ATen/ops/tensor.h>
 
 #include "kernel_harness.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/dequantize.h"
-#include "ops/kinds/gelu.h"
 #include "ops/kinds/norm.h"
 #include "ops/kinds/rope.h"
 #include "ops/kinds/transpose_heads.h"
@@ -105,17 +105,37 @@ TEST_CASE("the aten set declares its numbers for each of many heads") {
                                 {.dy = x, .x = x, .weight = fixed(1, 2), .rstd = rstd, .dx = x});
 }
 
-TEST_CASE("GELU in both forms, and its gradient") {
+at::Tensor by_aten(Activation function, const at::Tensor& x) {
+  if (function == Activation::Identity) return x;
+  if (function == Activation::Sigmoid) return x.sigmoid();
+  if (function == Activation::Silu) return x * x.sigmoid();
+  return at::gelu(x, function == Activation::GeluByTanh ? "tanh" : "none");
+}
+
+TEST_CASE("each activation as a gate, and its gradients") {
+  using enum Activation;
   for_sizes([](DType dtype, int64_t rows, int64_t cols) {
-    for (const auto& [by_tanh, scale] : {std::pair{false, 1}, {true, 1}, {false, 60}, {true, 60}}) {
+    for (const auto& [function, scale] : {std::pair{Silu, 1},
+                                          {Silu, 60},
+                                          {Gelu, 1},
+                                          {Gelu, 60},
+                                          {GeluByTanh, 1},
+                                          {GeluByTanh, 60},
+                                          {Sigmoid, 1},
+                                          {Identity, 1}}) {
       const Operand x = tokens(rows, cols, dtype);
       x.values.mul_(scale);
+      const Operand up = tokens(rows, cols, dtype);
       const Operand dy = tokens(rows, cols, dtype);
       const at::Tensor in = leaf(x);
-      const at::Tensor y = at::gelu(in, by_tanh ? "tanh" : "none");
+      const at::Tensor factor = leaf(up);
+      const at::Tensor y = by_aten(function, in) * factor;
       y.mul(wide(dy)).sum().backward();
-      check_close(check_sets<ops::Gelu>({.in = x, .out = x}, {by_tanh}).out, y);
-      check_close(check_sets<ops::GeluBackward>({.in = x, .dout = dy}, {by_tanh}).in, in.grad());
+      check_close(check_sets<ops::Activate>({.in = x, .up = up, .out = x}, {function}).out, y);
+      const auto back = check_sets<ops::ActivateBackward>(
+          {.in = x, .up = up, .dout = dy, .din = x, .dup = x}, {function});
+      check_close(back.din, in.grad());
+      check_close(back.dup, factor.grad());
     }
   });
 }

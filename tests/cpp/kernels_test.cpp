@@ -5,18 +5,18 @@
 #include <numeric>
 
 #include "kernel_harness.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/adamw.h"
 #include "ops/kinds/add.h"
 #include "ops/kinds/column_sum.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/dropout.h"
-#include "ops/kinds/gelu.h"
 #include "ops/kinds/norm.h"
 #include "ops/kinds/residual.h"
 #include "ops/kinds/rope.h"
 #include "ops/kinds/rows.h"
+#include "ops/kinds/scale.h"
 #include "ops/kinds/sum.h"
-#include "ops/kinds/swiglu.h"
 #include "ops/kinds/zero.h"
 
 namespace trimtab::test {
@@ -80,12 +80,8 @@ TEST_CASE("ops on single tokens") {
         check_sets<ops::Rope>({.x = tokens(rows, 3 * cols, dtype), .table = tokens(rows, cols)},
                               {inverse});
       }
-      Operand gate_up = tokens(rows, 2 * cols, dtype);
-      for (const int scale : {1, 60}) {
-        gate_up.values *= scale;
-        check_sets<ops::SwiGlu>({.gate_up = gate_up, .out = x()});
-        check_sets<ops::SwiGluBackward>({.gate_up = gate_up, .dout = x()});
-      }
+      check_sets<ops::Scale>({.in = x(), .factor = fixed(1, 1), .addend = x(), .out = x()},
+                             {0.3F, 1});
     }
   }
 }
@@ -93,7 +89,6 @@ TEST_CASE("ops on single tokens") {
 TEST_CASE("any one operand may start or stride off a vector's alignment") {
   seed_inputs();
   const Operand x = tokens(5, 32, BF16);
-  const Operand gate_up = tokens(5, 64, BF16);
   const Operand flat{fixed(1, 32).values.abs()};
   const Operand rstd = tokens(5, 1);
   const Operand of_head = fixed(1, 16);
@@ -140,11 +135,10 @@ TEST_CASE("any one operand may start or stride off a vector's alignment") {
                                           .addend = x,
                                           .dx = x,
                                           .dweight = flat}),
-      example_of<ops::Gelu>({.in = x, .out = x}),
-      example_of<ops::GeluBackward>({.in = x, .dout = x}),
+      example_of<ops::Scale>({.in = x, .addend = x, .out = x}, {0.3F}),
       example_of<ops::Rope>({.x = x, .table = tokens(5, 16)}),
-      example_of<ops::SwiGlu>({.gate_up = gate_up, .out = x}),
-      example_of<ops::SwiGluBackward>({.gate_up = gate_up, .dout = x}),
+      example_of<ops::Activate>({.in = x, .up = x, .out = x}),
+      example_of<ops::ActivateBackward>({.in = x, .up = x, .dout = x, .din = x, .dup = x}),
       example_of<ops::Attention>(forward, two_heads),
       example_of<ops::AttentionBackward>(backward, two_heads),
       example_of<ops::Sum>({.in = flat, .total = fixed(1, 1, F64)}),
@@ -169,7 +163,7 @@ TEST_CASE("any one operand may start or stride off a vector's alignment") {
 
 TEST_CASE("more rows than a grid is high, and more frequencies than a launch carries") {
   seed_inputs();
-  check_sets<ops::SwiGlu>({.gate_up = tokens(65536 + 9, 2), .out = tokens(65536 + 9, 1)});
+  check_sets<ops::Activate>({.in = tokens(65536 + 9, 1), .out = tokens(65536 + 9, 1)});
   const Operand x = tokens(8192 + 9, 2);
   check_sets<ops::ColumnSum>(
       {.in = {x.values.round(), F32, Symbol::Tokens}, .total = {x.values.new_zeros({1, 2})}});

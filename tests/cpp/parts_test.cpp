@@ -6,8 +6,8 @@
 
 #include "model/families/transformer.h"
 #include "model/family.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/attention.h"
-#include "ops/kinds/swiglu.h"
 #include "support.h"
 
 namespace trimtab::test {
@@ -44,7 +44,7 @@ TEST_CASE("layers that differ compile on any layout") {
     const Job job = compile_job(settings, {256, 2});
     const std::vector<Op>& ops = job.program.segments[job.segments.micro_batch].ops;
     CHECK(std::ranges::count_if(ops, is<ops::AttentionBackward>) == 2);
-    CHECK(std::ranges::count_if(ops, is<ops::SwiGluBackward>) == 3);
+    CHECK(std::ranges::count_if(ops, is<ops::ActivateBackward>) == 3);
   }
 }
 

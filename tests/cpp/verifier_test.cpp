@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops/kinds/activation.h"
 #include "ops/kinds/attention.h"
 #include "ops/kinds/control.h"
 #include "ops/kinds/copy.h"
@@ -12,7 +13,6 @@
 #include "ops/kinds/matmul.h"
 #include "ops/kinds/norm.h"
 #include "ops/kinds/rope.h"
-#include "ops/kinds/swiglu.h"
 #include "ops/kinds/zero.h"
 #include "ops/op.h"
 #include "program/builder.h"
@@ -44,8 +44,8 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
   std::string expected;
 
   SUBCASE("a producer is missing") {
-    ops.erase(first_of<ops::SwiGlu>(ops));
-    expected = "swiglu is read before it is written";
+    ops.erase(first_of<ops::Activate>(ops));
+    expected = "activated is read before it is written";
   }
   SUBCASE("a weight is never loaded") {
     std::vector<Op>& load = job.program.segments[job.segments.load].ops;

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, get_scheduler
+from transformers import AutoConfig, get_scheduler
 
-from support import column
+from support import auto_class, column
 
 SETTINGS = {
     "per_device_train_batch_size": 2,
@@ -24,8 +24,9 @@ SETTINGS = {
 }
 
 
-def load(model, adapter=None):
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def load(model, adapter=None, **options):
+    kind = auto_class(AutoConfig.from_pretrained(model))
+    loaded = kind.from_pretrained(model, dtype=torch.float32, **options)
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=True) if adapter else loaded
 
 
@@ -132,6 +133,9 @@ def train(
 
 
 def count_parameters(folder):
-    """Of the model that the folder's config describes."""
+    """Of the text model that the folder's config describes."""
+    config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()
+        model = auto_class(config).from_config(config)
+    parts = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+    return sum(parameter.numel() for parameter in parts.parameters())

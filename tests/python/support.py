@@ -1,6 +1,7 @@
 """Small models and data, and ways to run trimtab on them."""
 
 import contextlib
+import copy
 import fcntl
 import json
 import os
@@ -12,7 +13,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from trimtab import cli
 
@@ -31,8 +37,15 @@ LLAMA3_ROPE = {
 }
 
 
-def make_model(family, **changes):
-    """Sizes leave vector tails, and no weight is left at a value that would hide a mistake."""
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
+def make_model(family, around=None, **changes):
+    """Sizes leave vector tails, and no weight is left at a value that would hide a mistake.
+
+    `around` is the config of a multimodal model, without its text_config.
+    """
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 72,
@@ -49,10 +62,19 @@ def make_model(family, **changes):
     if family == "gpt2":
         shape |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    shape |= {"model_type": family} | changes
+    config = AutoConfig.for_model(
+        **copy.deepcopy(around | {"text_config": shape} if around else shape)
+    )
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.02 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.6, 1.3)
+            if name.endswith("A_log"):  # so that some heads remember the whole row
+                tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     return model
 
 
@@ -175,6 +197,9 @@ class Trimtab:
         outcome = self.run("plan", "--json", **settings)
         assert outcome.status in ((0,) if must_fit else (0, 3)), outcome.err
         return json.loads(outcome.out)
+
+    def loss(self, **settings):
+        return json.loads(self.ok("eval", "--json", **settings).out)["eval_loss"]
 
     def rows(self, **settings):
         return [json.loads(line) for line in self.ok("data", "--json", **settings).out.splitlines()]

@@ -71,13 +71,13 @@ def test_damaged_weights(refused, model, header, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"model_type": "mixtral"}, "use a model of type gpt2, gpt_neox, llama, mistral"),
+        ({"model_type": "falcon"}, "gpt2, gpt_neox, granite"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only LlamaForCausalLM"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.rope_type" is'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.short_factor" is'),
         ({"rope_parameters": {"rope_type": "linear"}}, '"rope_parameters.factor" is missing'),
         ({"rope_scaling": {"type": "dynamic"}}, '"rope_scaling.type" is "dynamic"'),
         ({"partial_rotary_factor": 0.5}, "partial rotation"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
         ({"attention_dropout": 1.0}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 3}, "layer_types"),

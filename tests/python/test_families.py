@@ -2,51 +2,30 @@
 
 import functools
 import json
+import random
 
+import bitsandbytes as bnb
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, Trainer
 
 from downloads import download
+from families import MODELS, MULTIMODAL, save_model, text_layers
 from gradients import ONE_STEP, Gradients
 from layouts import spread
 from reference import load, make_adapter, mean_loss
-from support import column, make_model, read_json, write_rows
+from support import VOCABULARY, column, read_json, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-# Rows have up to 150 tokens, so windows and scalings take part.
-MODELS = {
-    "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True} | WINDOWS),
-    "mistral": ("mistral", {"sliding_window": 17}),
-    "gpt_neox": ("gpt_neox", {}),
-    "gpt_neox in sequence": (
-        "gpt_neox",
-        {"use_parallel_residual": False, "hidden_act": "gelu_fast", "attention_bias": False},
-    ),
-    "gpt2": ("gpt2", {"n_inner": 150, "n_positions": 151, "bos_token_id": 0, "eos_token_id": 1}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-    "yarn": ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 256} | WINDOWS),
-}
 every_model = pytest.mark.parametrize("name", MODELS)
 both_methods = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    @functools.cache
-    def save(name):
-        family, changes = MODELS[name]
-        folder = tmp_path_factory.mktemp(family)
-        make_model(family, num_attention_heads=4, num_hidden_layers=2, **changes).save_pretrained(
-            folder
-        )
-        return folder
-
-    return save
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +35,8 @@ def case(folder_of, rows, rows_file, tmp_path_factory):
     @functools.cache
     def prepare(name, lora):
         base = folder_of(name)
-        adapter = make_adapter(base, tmp_path_factory.mktemp("adapter")) if lora else None
+        folder = tmp_path_factory.mktemp("adapter")
+        adapter = make_adapter(base, folder, target_modules=text_layers(base)) if lora else None
         expected = Gradients(load(base, adapter), rows)
         settings = {"model_name_or_path": base, "adapter_name_or_path": adapter}
         return (
@@ -85,30 +65,97 @@ def test_two_ranks_at_stage_3(workers, case, tmp_path, name, lora):
 
 @every_model
 @both_methods
+def test_offloaded(trimtab, case, tmp_path, name, lora):
+    settings, check = case(name, lora)
+    settings |= {"gradient_checkpointing": True, "activation_offloading": True}
+    check(trimtab.train(spread(settings, tmp_path, 1, 0, "cpu", "nvme", vocabulary_slices=2)))
+
+
+def through_nf4(adapted, base):
+    """Puts in the weights that bitsandbytes quantises, as it dequantises them."""
+    method = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    for name, module in load(base, quantization_config=method, device_map="cpu").named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            state, own = module.weight.quant_state, adapted.base_model.model.get_submodule(name)
+            state.shape = (1, own.weight.numel())  # its AVX-512 kernel takes rows for whole blocks
+            values = bnb.functional.dequantize_4bit(module.weight.data, state)
+            own.weight.data = values.view_as(own.weight)
+    return adapted
+
+
+@every_model
+def test_qlora_against_bitsandbytes(trimtab, case, rows, tmp_path, name):
+    if name == "gpt2":
+        pytest.skip("its layers cannot be quantised")
+    settings = case(name, True)[0] | {"load_in_4bit": True, "output_dir": tmp_path / "out"}
+    base, adapter = settings["model_name_or_path"], settings["adapter_name_or_path"]
+    expected = Gradients(through_nf4(load(base, adapter), base), rows)
+    expected.check(trimtab.train(settings), load(base, tmp_path / "out"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gemma2", "gemma4", "phi3"])
+@pytest.mark.parametrize("kernels", ["auto", "aten"])
+def test_no_bit_of_a_loss_follows_from_a_neighbour(trimtab, folder_of, tmp_path, name, kernels):
+    """The rows around the changed one hold the supervised tokens, but for one at its start."""
+    settings = {"model_name_or_path": folder_of(name), "kernels": kernels}
+    settings |= {"per_device_eval_batch_size": 3, "micro_batch_tokens": 400}
+    rng = random.Random(0)
+    around = [rng.choices(range(VOCABULARY), k=length) for length in (101, 67)]
+
+    def loss(rest, supervised=1):
+        ids = [5, 6, *rest]
+        changed = {"input_ids": ids, "labels": ids[: supervised + 1] + [-100] * (89 - supervised)}
+        rows = [{"input_ids": row, "labels": row} for row in around]
+        rows.insert(1, changed)
+        path = write_rows(tmp_path / "rows.jsonl", rows)
+        return trimtab.loss(**settings, dataset_name=path)
+
+    first, second = (rng.choices(range(VOCABULARY), k=88) for _ in range(2))
+    assert loss(first) == loss(second)
+    assert loss(first, supervised=2) != loss(second, supervised=2)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
+def test_weight_decay_takes_what_the_trainer_does(trimtab, case, tmp_path, name):
+    settings = case(name, False)[0] | {
+        "learning_rate": 0.5,
+        "weight_decay": 1,
+        "adam_epsilon": 1e9,
+    }
+    start = load(settings["model_name_or_path"])
+    end = dict(load(trimtab.train(settings, output_dir=tmp_path / "out")).named_parameters())
+    decayed = Trainer.get_decay_parameter_names(None, start)
+    for key, tensor in start.get_decoder().named_parameters():
+        (whole,) = (k for k, p in start.named_parameters() if p is tensor)
+        torch.testing.assert_close(end[whole], tensor * (0.5 if whole in decayed else 1), msg=key)
+
+
+@every_model
+@both_methods
 def test_tensor_size_2(workers, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     changes = {"tensor_parallel_size": 2, "sequence_parallel": (len(name) + lora) % 2 == 0}
     check(workers.train(spread(settings, tmp_path, 1, 0, **changes), 2))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt_neox", "gpt2", "phi3", "lfm2", *MULTIMODAL])
 def test_a_new_adapter_loads_in_peft_and_merges(trimtab, job, folder_of, rows, tmp_path, name):
     base = folder_of(name)
     job |= {"model_name_or_path": base, "use_peft": True, "learning_rate": 0.02}
     out = trimtab.train(
         job, lora_target_modules="all-linear", use_rslora=True, test_size=4, shuffle=False
     )
-    theirs = make_adapter(base, tmp_path / "theirs")
+    theirs = make_adapter(base, tmp_path / "theirs", target_modules=text_layers(base))
     ours, expected = (load_file(f / "adapter_model.safetensors") for f in (out, theirs))
     assert ours.keys() == expected.keys()
     assert read_json(out / "adapter_config.json")["fan_in_fan_out"] == (name == "gpt2")
     trimtab.ok("export", out, "--merge", output_dir=tmp_path / "merged")
     ids = torch.tensor([rows[0]["input_ids"]])
     merged, adapted = (
-        model.eval()(ids).logits for model in (load(tmp_path / "merged"), load(base, out))
+        model.eval().double()(ids).logits for model in (load(tmp_path / "merged"), load(base, out))
     )
     torch.testing.assert_close(merged, adapted, rtol=1e-4, atol=1e-5)
-    assert not merged.allclose(load(base)(ids).logits, atol=0.01)
+    assert not merged.allclose(load(base).double()(ids).logits, atol=0.01)
 
 
 def test_pythias_config_and_old_buffers(trimtab, job, folder_of, rows, tmp_path):
@@ -135,10 +182,10 @@ def test_gpt2s_limits_are_told(trimtab, folder_of):
     trimtab.refuses("plan", settings | {"max_length": 152}, "has learned 151 positions")
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "llava", "qwen2_5_vl"])
-def test_experts_and_vision_are_refused(trimtab, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["falcon", "llava", "qwen2_5_vl"])
+def test_other_types_are_refused_with_the_known_ones(trimtab, tmp_path, kind):
     AutoConfig.for_model(kind).save_pretrained(tmp_path)
-    trimtab.refuses("plan", {"model_name_or_path": tmp_path}, kind, "mixture-of-experts or vision")
+    trimtab.refuses("plan", {"model_name_or_path": tmp_path}, kind, "gemma4, gemma4_text")
 
 
 @pytest.mark.usefixtures("children")

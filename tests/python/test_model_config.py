@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from random_jobs import FAMILIES
 from reference import count_parameters
 
 LLAMA = {
@@ -16,6 +17,9 @@ LLAMA = {
 }
 GPT2 = {"model_type": "gpt2", "vocab_size": 100, "n_embd": 16, "n_layer": 1, "n_head": 2}
 NEOX = LLAMA | {"model_type": "gpt_neox", "num_attention_heads": 2}
+QWEN3_5 = LLAMA | {"model_type": "qwen3_5_text"}
+GEMMA3 = LLAMA | {"model_type": "gemma3_text"}
+GEMMA4 = LLAMA | {"model_type": "gemma4_text", "vocab_size_per_layer_input": 100}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 WIDE = {"hidden_size": 2**16, "head_dim": 128}
 
@@ -83,6 +87,24 @@ def test_a_size_past_its_limit(trimtab, folder, config, key, limit):
         (LLAMA | {"per_layer_config": {"0": {"rms_norm_eps": 0.1}}}, '"per_layer_config" is'),
         (LLAMA | {"rope_parameters": {"full_attention": YARN}}, '"rope_parameters.full_attention"'),
         (LLAMA | {"transformers_weights": "other.safetensors"}, '"transformers_weights" is'),
+        (QWEN3_5 | {"attn_output_gate": False}, '"attn_output_gate" is false'),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, '"output_gate_type" is'),
+        (QWEN3_5 | {"linear_num_value_heads": 24}, "the 16 key heads must divide it"),
+        (QWEN3_5 | {"layer_types": ["conv"]}, "expected full_attention or linear_attention"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, '"use_bidirectional_attention" is'),
+        (GEMMA3 | {"attn_logit_softcapping": 50}, '"attn_logit_softcapping" is 50'),
+        (GEMMA3 | {"rope_parameters": YARN}, '"rope_parameters.factor" is'),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, '"use_bidirectional_attention" is'),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, '"num_kv_shared_layers" is 1'),
+        (GEMMA4 | {"vocab_size_per_layer_input": 99}, '"vocab_size_per_layer_input" is 99'),
+        (GEMMA4 | {"per_layer_config": {"0": {"hidden_size": 8}}}, '"per_layer_config.0.hidden'),
+        (LLAMA | {"model_type": "granite", "logits_scaling": 0}, '"logits_scaling" is 0'),
+        ({"model_type": "gemma3"}, '"text_config" is missing'),
+        ({"model_type": "mistral3", "text_config": LLAMA}, '"text_config.model_type" is "llama"'),
+        (
+            {"model_type": "gemma3", "text_config": GEMMA3 | {"final_logit_softcapping": 30}},
+            '"text_config.final_logit_softcapping" is 30',
+        ),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
 )
@@ -90,8 +112,13 @@ def test_refused_by_its_key(trimtab, folder, config, expected):
     trimtab.refuses("plan", {"model_name_or_path": folder(config)}, "config.json", expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_key_heads_that_are_left_out_are_the_familys_default(trimtab, folder, family):
-    model = folder(LLAMA | {"model_type": family})
-    plan = trimtab.ok("plan", model_name_or_path=model, max_length=16).out
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt2", "gpt_neox"}))
+def test_what_is_left_out_is_the_familys_default(trimtab, folder, family):
+    model = folder(LLAMA | {"model_type": family, "vocab_size": 262144, "num_hidden_layers": 7})
+    plan = trimtab.ok("plan", model_name_or_path=model, max_length=16, use_peft=False).out
     assert f"{count_parameters(model):,}" in plan
+
+
+def test_per_layer_embeddings_take_no_new_words(trimtab, folder):
+    settings = {"model_name_or_path": folder(GEMMA4), "additional_special_tokens": "<new>"}
+    trimtab.refuses("plan", settings, "per-layer embeddings cannot be resized")

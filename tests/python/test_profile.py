@@ -50,7 +50,7 @@ def test_counts_follow_from_the_model_and_the_rows(trimtab, job, rows, steps, co
     assert total("head_loss", "flops") == 6 * VOCABULARY * HIDDEN * supervised
     assert total("attention", "flops") == 2 * LAYERS * HEADS * sum(n * (n + 1) for n in lengths)
     assert total("attention", "count") == LAYERS * len(counted)
-    assert total("swiglu_backward", "bytes") == 4 * 5 * WIDE * (LAYERS * sum(lengths) - skipped)
+    assert total("activation_backward", "bytes") == 4 * 5 * WIDE * (LAYERS * sum(lengths) - skipped)
     assert 0 < sum(entry["seconds"] for entry in rank["ops"]) <= rank["seconds"]
     assert f"matmul F32[tokens,{HIDDEN}] F32[{2 * WIDE},{HIDDEN}]'" in printed
 

@@ -13,9 +13,12 @@ _PIECE = 2**22  # elements that are rounded at once
 
 
 def load(name: str, revision: str | None = None, dtype: str = "auto", **options: Any) -> Any:
-    from transformers import AutoModelForCausalLM
+    """A multimodal model comes with its towers, and so with the names that its adapters have."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype, **options)
+    multimodal = hasattr(AutoConfig.from_pretrained(name, revision=revision), "text_config")
+    kind: Any = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(name, revision=revision, dtype=dtype, **options)
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -59,9 +62,10 @@ def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
     if (output / hub.ADAPTER_CONFIG).is_file():
         model = _with_adapter(model, output, added_tokens)
     else:
-        _grow(model, read_json_object(output / "config.json")["vocab_size"])
         # Transformers knows which stored names are which parameters.
-        trained = type(model).from_pretrained(output, dtype="auto").state_dict()
+        saved = type(model).from_pretrained(output, dtype="auto")
+        _grow(model, saved.config.get_text_config().vocab_size)
+        trained = saved.state_dict()
         dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
         model.load_state_dict(_rounded(trained, dtypes))
     _take_special_tokens(model, output)
@@ -113,7 +117,7 @@ def _take_special_tokens(model: Any, output: Path) -> None:
     config, generation = (read_json_object(path) if path.is_file() else {} for path in paths)
     base = base_of(model)
     for saved, targets in (
-        ((generation, config), [base.config]),
+        ((generation, config), [base.config, base.config.get_text_config()]),
         ((config, generation), [base.generation_config, model.generation_config]),
     ):
         for key in ("eos_token_id", "pad_token_id"):
@@ -123,5 +127,5 @@ def _take_special_tokens(model: Any, output: Path) -> None:
 
 
 def _grow(model: Any, rows: int) -> None:
-    if rows > base_of(model).config.vocab_size:
+    if rows > base_of(model).config.get_text_config().vocab_size:
         base_of(model).resize_token_embeddings(rows)

@@ -316,10 +316,10 @@ class SFTTrainer:
     def _write_tokenizer(self) -> str | None:
         if self._tokenizer is None:
             return None
-        if not hasattr(self._tokenizer, "get_vocab"):
+        if not hasattr(getattr(self._tokenizer, "tokenizer", self._tokenizer), "get_vocab"):
             raise InputError(
                 f"processing_class is a {type(self._tokenizer).__name__}; give a Transformers "
-                "tokenizer"
+                "tokenizer or processor"
             )
         folder = self._folder / ("model" if self._origin else "tokenizer")
         for earlier in hub.tokenizer_files(folder):

@@ -49,5 +49,5 @@ def _merge(config: SFTConfig, folder: Path) -> None:
     save, recorded = for_engine.saving(config), model.provenance.settings
     save.of_rows = {name: recorded[name] for name in OF_ROWS if name in recorded}
     with contextlib.ExitStack() as opened:
-        add_tokenizer(save, config, model.tokenizer_folder, None, opened)
+        add_tokenizer(save, config, model.tokenizer_folder, None, opened, model.folder)
         engine.export_merge(model.pretrained, folder, save, DEFAULT_THREADS, for_engine.console)

@@ -38,6 +38,7 @@ class SourceModel:
         self.provenance = Provenance.of(adapter.folder) if adapter else Provenance()
         # The tokenizer that the model, with its adapter, was trained with.
         has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
+        self.folder = model.folder
         self.tokenizer_folder = (
             tokenizer_folder or (adapter if adapter and has_own else model).folder
         )

@@ -86,7 +86,7 @@ def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> 
             inputs.train.open(dataset.path("train"), model.vocabulary)
             if evaluates(config):
                 inputs.eval.open(dataset.path("eval"), model.vocabulary)
-        add_tokenizer(inputs.save, config, model.tokenizer_folder, dataset, opened)
+        add_tokenizer(inputs.save, config, model.tokenizer_folder, dataset, opened, model.folder)
         job.prepare(inputs)
         job.load()
 

@@ -22,7 +22,7 @@ def read_template(name: str) -> str:
     path = Path(name)
     if path.name != _CONFIG:
         return read_template_file(path)
-    template = read_json_object(path).get("chat_template")
+    template = read_json_object(path).get("chat_template") or hub.processor_template(path.parent)
     if isinstance(template, list):
         template = {named["name"]: named["template"] for named in template}.get("default")
     if not isinstance(template, str):

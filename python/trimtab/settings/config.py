@@ -88,7 +88,7 @@ class SFTConfig:
     model_name_or_path: str | None = _setting(
         None,
         v.location,
-        "A folder or hub name of a Llama, Qwen2, Qwen3, Mistral, GPT-NeoX or GPT-2 model.",
+        "A folder or hub name of a model of a known family.",
         Trait.EXPORT,
         section="Model",
     )

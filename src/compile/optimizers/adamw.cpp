@@ -16,7 +16,7 @@ class AdamW final : public Optimizer {
 
   void emit_update(Builder& builder, const UpdateOperands& operands) const override {
     AdamSettings settings = settings_;
-    if (!operands.matrices && !settings.decay_vectors) settings.weight_decay = 0;
+    if (!operands.decays && !settings.decay_vectors) settings.weight_decay = 0;
     builder.emit<ops::AdamW>({.weight = operands.master,
                               .gradient = operands.gradient,
                               .mean = operands.slots.front(),

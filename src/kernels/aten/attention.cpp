@@ -1,8 +1,8 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 
-#include "kernels/aten/dropout.h"
 #include "kernels/aten/tensors.h"
+#include "kernels/aten/tiled_attention.h"
 
 namespace trimtab::aten {
 namespace {
@@ -83,7 +83,7 @@ void attention(const AttentionCall& call) {
     row.for_each_span([&](const Span& span) {
       const auto [attended, statistics] = at::_scaled_dot_product_flash_attention_for_cpu(
           span.queries(queries), span.keys(keys), span.keys(values), /*dropout_p=*/0,
-          /*is_causal=*/!span.mask, span.mask);
+          /*is_causal=*/!span.mask, span.mask, call.attrs.score_scale());
       span.queries(row.own(call.out)).copy_(attended);
       span.queries(row.statistics(call.logsumexp)).copy_(statistics);
     });
@@ -106,7 +106,7 @@ void attention_backward(const AttentionBackwardCall& call) {
           at::_scaled_dot_product_flash_attention_for_cpu_backward(
               span.queries(dattended), span.queries(queries), span.keys(keys), span.keys(values),
               span.queries(attended), span.queries(row.statistics(call.logsumexp)), /*dropout_p=*/0,
-              /*is_causal=*/!span.mask, span.mask);
+              /*is_causal=*/!span.mask, span.mask, call.attrs.score_scale());
       span.queries(row.own(call.dq)).copy_(dqueries);
       if (summing) {
         span.keys(all_dkeys).add_(dkeys);
@@ -123,7 +123,7 @@ void attention_backward(const AttentionBackwardCall& call) {
 
 template <class Kind, KernelOf<Kind> kByLibrary>
 void attend(const CallOf<Kind>& call) {
-  call.head_keys ? attend_with_dropout(call) : kByLibrary(call);
+  call.attrs.beyond_libraries() ? attend_in_tiles(call) : kByLibrary(call);
 }
 
 }  // namespace

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/aten/tensors.h"
 #include "ops/kinds/dropout.h"
 
 namespace trimtab::aten {
 
 void apply_dropout(const CallOf<ops::Dropout>& call);
 
-/// Attention with dropout, on any device.
-void attend_with_dropout(const AttentionCall& call);
-void attend_with_dropout(const AttentionBackwardCall& call);
+/// Replaces channels by the fp32 factors that dropout puts on them.
+at::Tensor mask_of(const at::Tensor& x, const at::Tensor& keys, float probability,
+                   const at::Tensor& room);
 
 }  // namespace trimtab::aten

@@ -18,8 +18,8 @@
 
 #include <cmath>
 
-#include "kernels/aten/dropout.h"
 #include "kernels/aten/tensors.h"
+#include "kernels/aten/tiled_attention.h"
 
 namespace trimtab::aten {
 namespace {
@@ -39,7 +39,7 @@ struct Piece {
   [[nodiscard]] int64_t heads() const { return kv_heads * sizes.group; }
   [[nodiscard]] int64_t rows() const { return starts.size(0) - 1; }
   [[nodiscard]] int64_t head_dim() const { return call.attrs.head_dim; }
-  [[nodiscard]] double scale() const { return 1 / std::sqrt(static_cast<double>(head_dim())); }
+  [[nodiscard]] double scale() const { return call.attrs.score_scale(); }
   [[nodiscard]] int64_t longest() const { return std::min(call.attrs.longest_row, tokens()); }
   /// The keys that a query sees, its own included, if they are limited.
   [[nodiscard]] std::optional<int64_t> window() const {
@@ -223,8 +223,8 @@ bool by_flash(const Context& context) {
 
 template <bool kHasFlash>
 void attention(const AttentionCall& call) {
-  if (call.head_keys) {
-    attend_with_dropout(call);
+  if (call.attrs.beyond_libraries()) {
+    attend_in_tiles(call);
     return;
   }
   const bool flash = by_flash<kHasFlash>(call);
@@ -233,8 +233,8 @@ void attention(const AttentionCall& call) {
 
 template <bool kHasFlash>
 void attention_backward(const AttentionBackwardCall& call) {
-  if (call.head_keys) {
-    attend_with_dropout(call);
+  if (call.attrs.beyond_libraries()) {
+    attend_in_tiles(call);
     return;
   }
   const bool flash = by_flash<kHasFlash>(call);

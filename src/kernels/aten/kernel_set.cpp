@@ -110,6 +110,8 @@ KernelSet aten_kernels() {
   set.add<ops::ColumnSum>(aten::column_sum);
   set.add<ops::Sum>(aten::sum);
   set.add<ops::AdamW>(aten::adamw);
+  aten::add_convolution_kernels(set);
+  aten::add_delta_rule_kernels(set);
   aten::add_dequantize_kernel(set);
   aten::add_dropout_kernels(set);
   aten::add_matmul_kernels(set);

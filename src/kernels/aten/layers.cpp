@@ -1,13 +1,13 @@
 // The ops that work on each token by itself.
 
-#include <ATen/ops/mul.h>
+#include <ATen/ops/arange.h>
 
 #include "kernels/aten/tensors.h"
 #include "kernels/gelu.h"
 #include "kernels/norm.h"
-#include "ops/kinds/gelu.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/rope.h"
-#include "ops/kinds/swiglu.h"
+#include "ops/kinds/scale.h"
 #include "ops/kinds/transpose_heads.h"
 
 namespace trimtab::aten {
@@ -86,14 +86,38 @@ void transpose_heads(const CallOf<ops::TransposeHeads>& call) {
       .copy_(tensor(call.in).unflatten(1, {outer, -1, head_dim}).transpose(1, 2));
 }
 
+/// A row is long if it has a token whose position is the context.
+at::Tensor in_long_row(const at::Tensor& positions, int64_t context) {
+  const int64_t tokens = positions.size(0);
+  const at::Tensor index = at::arange(tokens, positions.options()).sub_(positions).add_(context);
+  return positions.index_select(0, index.clamp_(0, tokens - 1))
+      .eq(context)
+      .logical_and_(
+          index.sub_(at::arange(tokens, positions.options())).add_(positions).eq(context));
+}
+
 void rope_table(const CallOf<ops::RopeTable>& call) {
-  const auto& [frequencies, scale] = call.attrs;
-  const at::Tensor angles = tensor(call.table).copy_(tensor(call.positions)).unflatten(1, {2, -1});
+  if (call.table.rows == 0) return;
+  const auto& [frequencies, scale, context, long_frequencies, growth] = call.attrs;
+  const at::Tensor positions = tensor(call.positions);
+  const at::Tensor angles = tensor(call.table).copy_(positions).unflatten(1, {2, -1});
+  at::Tensor of_long;  // the positions of long rows, among zeros
+  if (!long_frequencies.empty()) {
+    const at::Tensor is_long = in_long_row(positions.squeeze(1), context).unsqueeze(1);
+    of_long = positions.to(at::kFloat).masked_fill_(is_long.logical_not(), 0);
+    tensor(call.table).masked_fill_(is_long, 0);
+  }
   // As scalars, the frequencies reach a GPU without a copy that the host would wait for.
-  for (int64_t j = 0; const float frequency : frequencies) angles.select(2, j++).mul_(frequency);
+  for (std::size_t j = 0; j < frequencies.size(); ++j) {
+    const at::Tensor pair = angles.select(2, static_cast<int64_t>(j)).mul_(frequencies[j]);
+    if (of_long.defined()) pair.add_(of_long, long_frequencies[j]);
+  }
   angles.select(1, 0).cos_();
   angles.select(1, 1).sin_();
   if (scale != 1) angles.mul_(scale);
+  if (growth == 0) return;
+  tensor(call.table)
+      .mul_(positions.div(context, "floor").to(at::kFloat).log1p_().mul_(growth).add_(1));
 }
 
 void rope(const CallOf<ops::Rope>& call) {
@@ -113,60 +137,63 @@ void rope(const CallOf<ops::Rope>& call) {
   });
 }
 
-Matrix half_of(const Matrix& gate_up, int64_t which) {
-  return gate_up.block(0, gate_up.rows, which * gate_up.cols / 2, gate_up.cols / 2);
-}
-
-void swiglu(const CallOf<ops::SwiGlu>& call) {
-  for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
-    const Matrix gate = half_of(block(call.gate_up), 0);
-    const at::Tensor silu =
-        widened(gate, call.scratch.first).sigmoid_().mul_(widened(gate, call.scratch.second));
-    tensor(block(call.out))
-        .copy_(silu.mul_(widened(half_of(block(call.gate_up), 1), call.scratch.second)));
+void scale(const CallOf<ops::Scale>& call) {
+  for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
+    const at::Tensor y = widened(block(call.in), call.scratch.first).mul_(call.attrs.scale);
+    if (call.factor) y.mul_(tensor(call.factor));
+    if (call.attrs.shift != 0) y.add_(call.attrs.shift);
+    if (call.addend) y.add_(widened(block(call.addend), call.scratch.second));
+    tensor(block(call.out)).copy_(y);
   });
 }
 
-void swiglu_backward(const CallOf<ops::SwiGluBackward>& call) {
-  for_row_blocks(call.scratch.first, call.dout, [&](const auto& block) {
-    const Matrix gate = half_of(block(call.gate_up), 0);
-    const Matrix up = half_of(block(call.gate_up), 1);
-    const at::Tensor sigmoid = widened(gate, call.scratch.first).sigmoid_();
-    const at::Tensor silu = widened(gate, call.scratch.second).mul_(sigmoid);
-    const at::Tensor d = widened(block(call.dout), call.scratch.third);
-    const at::Tensor dgate = widened(up, call.scratch.fourth).mul_(d);
-    tensor(up).copy_(d.mul_(silu));
-    // silu' = sigmoid + silu (1 - sigmoid)
-    tensor(gate).copy_(dgate.mul_(silu.addcmul_(silu, sigmoid, -1).add_(sigmoid)));
-  });
+/// The sigmoid, or the factor that another function puts on x. It takes the place of `copy`.
+at::Tensor gate_of(Activation function, const at::Tensor& copy, const at::Tensor& x) {
+  if (function == Activation::Identity) return copy.fill_(1);
+  if (function == Activation::Gelu) return copy.mul_(gelu::kErfScale).erf_().add_(1).mul_(0.5);
+  if (function == Activation::GeluByTanh)
+    copy.square_().mul_(gelu::kCubic).add_(gelu::kLinear).mul_(x);
+  return copy.sigmoid_();
 }
 
-/// The factor that GELU puts on `x`, in the first scratch part.
-at::Tensor gelu_gate(const auto& call, const Matrix& in, const at::Tensor& x) {
-  const at::Tensor gate = widened(in, call.scratch.first);
-  if (!call.attrs.by_tanh) return gate.mul_(gelu::kErfScale).erf_().add_(1).mul_(0.5);
-  return gate.square_().mul_(gelu::kCubic).add_(gelu::kLinear).mul_(x).sigmoid_();
+/// The same for the gate's derivative.
+at::Tensor slope_of(Activation function, const at::Tensor& copy, const at::Tensor& gate) {
+  if (function == Activation::Identity) return copy.zero_();
+  if (function == Activation::Gelu)
+    return copy.square_().mul_(-0.5).exp_().mul_(gelu::kPeakDensity);
+  if (function == Activation::GeluByTanh) {
+    copy.square_().mul_(3 * gelu::kCubic).add_(gelu::kLinear).mul_(gate);
+  } else {
+    copy.copy_(gate);
+  }
+  return copy.addcmul_(copy, gate, -1);
 }
 
-void apply_gelu(const CallOf<ops::Gelu>& call) {
+void activate(const CallOf<ops::Activate>& call) {
+  const Activation function = call.attrs.function;
   for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
     const at::Tensor x = widened(block(call.in), call.scratch.second);
-    tensor(block(call.out)).copy_(gelu_gate(call, block(call.in), x).mul_(x));
+    const at::Tensor y = gate_of(function, widened(block(call.in), call.scratch.first), x);
+    if (function != Activation::Sigmoid) y.mul_(x);
+    if (call.up) y.mul_(widened(block(call.up), call.scratch.second));
+    tensor(block(call.out)).copy_(y);
   });
 }
 
-void gelu_backward(const CallOf<ops::GeluBackward>& call) {
+void activate_backward(const CallOf<ops::ActivateBackward>& call) {
+  const Activation function = call.attrs.function;
   for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
     const at::Tensor x = widened(block(call.in), call.scratch.second);
-    const at::Tensor gate = gelu_gate(call, block(call.in), x);
-    const at::Tensor slope = widened(block(call.in), call.scratch.third).square_();  // of the gate
-    if (call.attrs.by_tanh) {
-      slope.mul_(3 * gelu::kCubic).add_(gelu::kLinear).mul_(gate).addcmul_(slope, gate, -1);
-    } else {
-      slope.mul_(-0.5).exp_().mul_(gelu::kPeakDensity);
+    const at::Tensor y = gate_of(function, widened(block(call.in), call.scratch.first), x);
+    const at::Tensor slope = slope_of(function, widened(block(call.in), call.scratch.third), y);
+    if (function != Activation::Sigmoid) {
+      slope.mul_(x).add_(y);
+      y.mul_(x);
     }
-    gate.addcmul_(x, slope);
-    tensor(block(call.in)).copy_(gate.mul_(widened(block(call.dout), call.scratch.second)));
+    if (call.up) slope.mul_(widened(block(call.up), call.scratch.second));
+    const at::Tensor d = widened(block(call.dout), call.scratch.second);
+    tensor(block(call.din)).copy_(slope.mul_(d));
+    if (call.dup) tensor(block(call.dup)).copy_(y.mul_(d));
   });
 }
 
@@ -184,10 +211,9 @@ void add_layer_kernels(KernelSet& set) {
   set.add<ops::TransposeHeads>(transpose_heads);
   set.add<ops::RopeTable>(rope_table);
   set.add<ops::Rope>(rope);
-  set.add<ops::SwiGlu>(swiglu);
-  set.add<ops::SwiGluBackward>(swiglu_backward);
-  set.add<ops::Gelu>(apply_gelu);
-  set.add<ops::GeluBackward>(gelu_backward);
+  set.add<ops::Scale>(scale);
+  set.add<ops::Activate>(activate);
+  set.add<ops::ActivateBackward>(activate_backward);
 }
 
 }  // namespace trimtab::aten

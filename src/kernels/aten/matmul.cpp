@@ -16,7 +16,25 @@ at::Tensor consume_logsumexp(const at::Tensor& z) {
   return z.sub_(top).exp_().sum(1, /*keepdim=*/true).log_().add_(top);
 }
 
-void keep_gradient(const head::Chunk& chunk) {
+/// Caps the logits, has `body` turn them into their gradient, and takes that back through the cap.
+void with_gradient(const head::Chunk& chunk, void (*body)(const head::Chunk&)) {
+  if (chunk.softcap > 0 && chunk.dlogits) {
+    for_row_blocks(chunk.slopes, chunk.logits, [&](const auto& block) {
+      const at::Tensor z = tensor(block(chunk.logits)).div_(chunk.softcap).tanh_();
+      const at::Tensor slopes = widened(block(chunk.logits), chunk.slopes).square_().neg_().add_(1);
+      z.mul_(chunk.softcap);
+      body({block(chunk.logits),
+            {},
+            block(chunk.labels),
+            block(chunk.per_token),
+            chunk.first_word,
+            chunk.scale});
+      z.mul_(slopes);
+    });
+  } else {
+    cap(tensor(chunk.logits), chunk.softcap);
+    body(chunk);
+  }
   if (chunk.dlogits && chunk.dlogits.data != chunk.logits.data)
     tensor(chunk.dlogits).copy_(tensor(chunk.logits));
 }
@@ -49,32 +67,34 @@ struct Primitives {
     }
   }
 
-  static void cross_entropy(const head::Chunk& chunk) {
-    const auto& [logits, dlogits, labels, losses, first_word, scale, stream] = chunk;
-    const at::Tensor z = tensor(logits);
-    const at::Tensor index = tensor(labels).to(at::kLong);
-    const at::Tensor target = z.sub_(z.amax(1, /*keepdim=*/true)).gather(1, index);
-    const at::Tensor total = z.exp_().sum(1, /*keepdim=*/true);
-    tensor(losses).copy_(total.log().sub_(target));
-    z.div_(total).scatter_(1, index, z.gather(1, index).sub_(1)).mul_(scale);
-    keep_gradient(chunk);
+  static void cross_entropy(const head::Chunk& whole) {
+    with_gradient(whole, [](const head::Chunk& chunk) {
+      const at::Tensor z = tensor(chunk.logits);
+      const at::Tensor index = tensor(chunk.labels).to(at::kLong);
+      const at::Tensor target = z.sub_(z.amax(1, /*keepdim=*/true)).gather(1, index);
+      const at::Tensor total = z.exp_().sum(1, /*keepdim=*/true);
+      tensor(chunk.per_token).copy_(total.log().sub_(target));
+      z.div_(total).scatter_(1, index, z.gather(1, index).sub_(1)).mul_(chunk.scale);
+    });
   }
 
   static void statistics(const head::Chunk& chunk) {
-    const auto& [logits, dlogits, labels, out, first_word, scale, stream] = chunk;
-    const at::Tensor z = tensor(logits);
-    const auto [index, outside] = within(labels, first_word, logits.cols);
-    tensor(out).narrow(1, 1, 1).copy_(z.gather(1, index.to(at::kLong))).masked_fill_(outside, 0);
-    tensor(out).narrow(1, 0, 1).copy_(consume_logsumexp(z));
+    const at::Tensor z = cap(tensor(chunk.logits), chunk.softcap);
+    const at::Tensor out = tensor(chunk.per_token);
+    const auto [index, outside] = within(chunk.labels, chunk.first_word, chunk.logits.cols);
+    out.narrow(1, 1, 1).copy_(z.gather(1, index.to(at::kLong))).masked_fill_(outside, 0);
+    out.narrow(1, 0, 1).copy_(consume_logsumexp(z));
   }
 
-  static void loss_gradient(const head::Chunk& chunk) {
-    const auto& [logits, dlogits, labels, logsumexp, first_word, scale, stream] = chunk;
-    const at::Tensor z = tensor(logits).sub_(tensor(logsumexp)).exp_();
-    const auto [narrow_index, outside] = within(labels, first_word, logits.cols);
-    const at::Tensor index = narrow_index.to(at::kLong);
-    z.scatter_(1, index, z.gather(1, index).sub_(outside.logical_not().to(at::kFloat))).mul_(scale);
-    keep_gradient(chunk);
+  static void loss_gradient(const head::Chunk& whole) {
+    with_gradient(whole, [](const head::Chunk& chunk) {
+      const at::Tensor z = tensor(chunk.logits).sub_(tensor(chunk.per_token)).exp_();
+      const auto [narrow_index, outside] =
+          within(chunk.labels, chunk.first_word, chunk.logits.cols);
+      const at::Tensor index = narrow_index.to(at::kLong);
+      z.scatter_(1, index, z.gather(1, index).sub_(outside.logical_not().to(at::kFloat)))
+          .mul_(chunk.scale);
+    });
   }
 };
 

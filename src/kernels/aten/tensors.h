@@ -49,6 +49,11 @@ inline Within within(const Matrix& indices, int64_t first, int64_t count) {
   return {index, index.ne(shifted)};
 }
 
+/// Applies a soft cap in place, unless it is 0.
+inline at::Tensor cap(const at::Tensor& x, float softcap) {
+  return softcap > 0 ? x.div_(softcap).tanh_().mul_(softcap) : x;
+}
+
 /// The sum of the rows, which it overwrites. On a GPU, ATen's own takes a large buffer.
 inline at::Tensor consume_column_sums(const at::Tensor& terms) {
   for (int64_t rows = terms.size(0); rows > 1; rows -= rows / 2)
@@ -67,6 +72,8 @@ void for_row_blocks(const Scratch& room, const Matrix& like, const Body& body) {
   }
 }
 
+void add_convolution_kernels(KernelSet& set);
+void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernel(KernelSet& set);
 void add_dropout_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);

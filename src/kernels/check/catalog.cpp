@@ -3,14 +3,16 @@
 #include "kernels/check/catalog.h"
 
 #include "core/text.h"
+#include "kernels/check/ops/activation.h"
 #include "kernels/check/ops/adamw.h"
 #include "kernels/check/ops/add.h"
 #include "kernels/check/ops/attention.h"
 #include "kernels/check/ops/column_sum.h"
 #include "kernels/check/ops/convert.h"
+#include "kernels/check/ops/convolution.h"
+#include "kernels/check/ops/delta_rule.h"
 #include "kernels/check/ops/dequantize.h"
 #include "kernels/check/ops/dropout.h"
-#include "kernels/check/ops/gelu.h"
 #include "kernels/check/ops/head.h"
 #include "kernels/check/ops/lora.h"
 #include "kernels/check/ops/matmul.h"
@@ -19,8 +21,8 @@
 #include "kernels/check/ops/residual.h"
 #include "kernels/check/ops/rope.h"
 #include "kernels/check/ops/rows.h"
+#include "kernels/check/ops/scale.h"
 #include "kernels/check/ops/sum.h"
-#include "kernels/check/ops/swiglu.h"
 #include "kernels/check/ops/transpose_heads.h"
 #include "kernels/check/ops/zero.h"
 #include "trimtab/error.h"
@@ -44,8 +46,10 @@ const std::vector<OpChecks>& catalog() {
                                          transpose_heads_checks(),
                                          rope_checks(),
                                          attention_checks(),
-                                         swiglu_checks(),
-                                         gelu_checks(),
+                                         activation_checks(),
+                                         scale_checks(),
+                                         convolution_checks(),
+                                         delta_rule_checks(),
                                          head_checks(),
                                          sum_checks(),
                                          adamw_checks()};

@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 
 #include "core/text.h"
 #include "kernels/aten/tensors.h"
@@ -21,6 +22,17 @@ constexpr CaseSizes kLargeOnCpu{530, 2048, 128, 2056};
 constexpr CaseSizes kLargeOnGpu{1100, 4096, 128, 4104};
 
 }  // namespace
+
+PackedRows PackedRows::of(const std::vector<int64_t>& lengths) {
+  std::vector<int> positions;
+  std::vector<int> ends;
+  for (const int64_t length : lengths) {
+    for (int position = 0; position < length; ++position) positions.push_back(position);
+    ends.push_back(static_cast<int>(positions.size()));
+  }
+  return {{at::tensor(positions).unsqueeze(1), DType::I32, Symbol::Tokens},
+          {at::tensor(ends).unsqueeze(1), DType::I32, Symbol::Rows}};
+}
 
 Checker::Checker(const Bench& bench, DType activations)
     : dtype(activations), random(at::detail::createCPUGenerator(/*seed_val=*/1)), bench_(bench) {}

@@ -15,6 +15,13 @@ struct CaseSizes {
   int64_t words;
 };
 
+struct PackedRows {
+  Operand positions;
+  Operand ends;
+
+  static PackedRows of(const std::vector<int64_t>& lengths);
+};
+
 /// Gives an op's cases their random operands, runs them on a set, and keeps each op's worst result.
 class Checker {
  public:
@@ -25,6 +32,10 @@ class Checker {
   Operand tokens(int64_t cols) { return tokens(cols, dtype); }
   Operand per_token(int64_t cols = 1) { return tokens(cols, DType::F32); }
   Operand indices(int64_t below, int64_t cols = 1);
+  /// Rows of 1, 3 and 4 tokens, and one of the rest.
+  [[nodiscard]] PackedRows packed_rows() const {
+    return PackedRows::of({1, 3, 4, sizes.tokens - 8});
+  }
   /// One row, with an element for each channel of each token.
   Operand flat(DType type = DType::F32) { return fixed(1, sizes.tokens * sizes.width, type); }
 

@@ -116,6 +116,23 @@ Exact erf(const Exact& x) {
   return {x.value.erf(), x.variance * slope.square() + kErf};
 }
 
+Exact softplus(const Exact& x) {
+  const at::Tensor y = x.value.exp().log1p();
+  return rounded(y, x.variance * x.value.sigmoid().square() + kFlushed, kExp + kFunction);
+}
+
+Exact capped(const Exact& x, double softcap) {
+  if (softcap == 0) return x;
+  const Exact share = x * (1 / softcap);
+  const at::Tensor y = share.value.tanh();
+  return rounded(y, share.variance * (1 - y.square()).square(), kFunction) * softcap;
+}
+
+Exact slope_of_cap(const Exact& result, double softcap) {
+  const Exact share = result * (1 / softcap);
+  return 1 - share * Exact{share.value, 3 * share.variance};  // both factors have the same error
+}
+
 Exact power(const Exact& x, double exponent) {
   const at::Tensor y = x.value.pow(exponent);
   return rounded(y, x.variance * (exponent * y / x.value).square(), kFunction);

@@ -43,6 +43,11 @@ Exact operator-(double a, const Exact& b);
 Exact exp(const Exact& x);
 Exact sigmoid(const Exact& x);
 Exact erf(const Exact& x);
+Exact softplus(const Exact& x);
+/// softcap tanh(x / softcap), or x for a cap of 0.
+Exact capped(const Exact& x, double softcap);
+/// Its derivative, from its result.
+Exact slope_of_cap(const Exact& result, double softcap);
 Exact power(const Exact& x, double exponent);
 /// Exact values that a kernel gets from a function of its maths library, such as a sine.
 Exact function_of(const at::Tensor& values);

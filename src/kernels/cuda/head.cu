@@ -16,13 +16,20 @@ struct Softmax {
   float total;
 };
 
+template <int N>
+__device__ Floats<N> logits_at(const head::Chunk& chunk, int64_t j) {
+  const Floats<N> z = load<float, N>(chunk.logits, blockIdx.x, j);
+  if (chunk.softcap == 0) return z;
+  return Floats<N>::of([&](int n) { return chunk.softcap * tanhf(z[n] / chunk.softcap); });
+}
+
 /// In one pass: a thread rescales its sum when its maximum grows. A NaN reaches the total.
 template <int N>
-__device__ Softmax softmax_of_row(const Matrix& logits) {
+__device__ Softmax softmax_of_row(const head::Chunk& chunk) {
   float top = -FLT_MAX;
   float total = 0;
-  for_row_packs<N>(logits.cols, [&](int64_t j) {
-    const Floats<N> z = load<float, N>(logits, blockIdx.x, j);
+  for_row_packs<N>(chunk.logits.cols, [&](int64_t j) {
+    const Floats<N> z = logits_at<N>(chunk, j);
     const float before = top;
     for (int n = 0; n < N; ++n) top = fmaxf(top, z[n]);
     total =
@@ -40,7 +47,7 @@ __device__ int64_t label_of_row(const head::Chunk& chunk) {
 __device__ float logit_of_label(const head::Chunk& chunk) {
   const int64_t label = label_of_row(chunk);
   const bool inside = label >= 0 && label < chunk.logits.cols;
-  return inside ? element<float>(chunk.logits, blockIdx.x, label) : 0;
+  return inside ? logits_at<1>(chunk, label)[0] : 0;
 }
 
 template <class T, int N>
@@ -48,10 +55,13 @@ __device__ void write_gradient(const head::Chunk& chunk, const Softmax& softmax)
   if (!given(chunk.dlogits)) return;
   const int64_t label = label_of_row(chunk);
   const float share = chunk.scale / softmax.total;
+  const float per_cap = chunk.softcap > 0 ? 1 / chunk.softcap : 0;
   for_row_packs<N>(chunk.logits.cols, [&](int64_t j) {
-    const Floats<N> z = load<float, N>(chunk.logits, blockIdx.x, j);
+    const Floats<N> z = logits_at<N>(chunk, j);
     store<T>(chunk.dlogits, blockIdx.x, j, Floats<N>::of([&](int n) {
-               return expf(z[n] - softmax.top) * share - (j + n == label ? chunk.scale : 0);
+               const float of_cap = z[n] * per_cap;
+               return (expf(z[n] - softmax.top) * share - (j + n == label ? chunk.scale : 0)) *
+                      (1 - of_cap * of_cap);
              }));
   });
 }
@@ -60,7 +70,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(kRowThreads) cross_entropy_kernel(head::Chunk chunk) {
   // Read before the softmax's barriers, after which the gradient may overwrite it.
   const float target = logit_of_label(chunk);
-  const Softmax softmax = softmax_of_row<N>(chunk.logits);
+  const Softmax softmax = softmax_of_row<N>(chunk);
   if (threadIdx.x == 0)
     element<float>(chunk.per_token, blockIdx.x) = logf(softmax.total) + (softmax.top - target);
   write_gradient<T, N>(chunk, softmax);
@@ -68,7 +78,7 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy_kernel(head::Chunk 
 
 template <int N>
 __global__ void __launch_bounds__(kRowThreads) statistics_kernel(head::Chunk chunk) {
-  const Softmax softmax = softmax_of_row<N>(chunk.logits);
+  const Softmax softmax = softmax_of_row<N>(chunk);
   if (threadIdx.x != 0) return;
   element<float>(chunk.per_token, blockIdx.x, 0) = softmax.top + logf(softmax.total);
   element<float>(chunk.per_token, blockIdx.x, 1) = logit_of_label(chunk);

@@ -1,14 +1,17 @@
-// The ops that work on each token by itself, each fused into one pass over the GPU's memory.
+// The ops that work on each token by itself or with its neighbours, each fused into one pass over
+// the GPU's memory.
 
 #include <numeric>
 
 #include "core/random.h"
 #include "kernels/cuda/device.h"
 #include "kernels/gelu.h"
+#include "kernels/rope.h"
+#include "ops/kinds/activation.h"
+#include "ops/kinds/convolution.h"
 #include "ops/kinds/dropout.h"
-#include "ops/kinds/gelu.h"
 #include "ops/kinds/rope.h"
-#include "ops/kinds/swiglu.h"
+#include "ops/kinds/scale.h"
 
 namespace trimtab::cuda::TRIMTAB_PLATFORM {
 namespace {
@@ -32,27 +35,37 @@ __global__ void dropout_kernel(Matrix in, Matrix keys, Matrix addend, Matrix out
 /// They travel as a kernel's argument, and so need no copy that the host would wait for.
 struct Frequencies {
   static constexpr int64_t kMost = 128;
-  float at[kMost];
+  float at[2][kMost];  ///< Of a short row, and of a long one.
+  int64_t context;
+  float scale;
+  float growth;
 };
 
 __global__ void rope_table_kernel(Matrix positions, Matrix cosines, Matrix sines,
-                                  const __grid_constant__ Frequencies frequencies, float scale) {
+                                  const __grid_constant__ Frequencies by) {
   for_own_packs<1>(sines.rows, sines.cols, [&](int64_t i, int64_t j) {
-    const float angle = static_cast<float>(element<std::int32_t>(positions, i)) * frequencies.at[j];
+    const std::int32_t position = element<std::int32_t>(positions, i);
+    const bool is_long = is_in_long_row(&element<std::int32_t>(positions, 0), positions.stride,
+                                        positions.rows, i, by.context);
+    const float angle = static_cast<float>(position) * by.at[is_long ? 1 : 0][j];
+    const int64_t contexts = position / by.context;
+    const float scale = by.scale * (1 + by.growth * log1pf(static_cast<float>(contexts)));
     element<float>(cosines, i, j) = scale * cosf(angle);
     element<float>(sines, i, j) = scale * sinf(angle);
   });
 }
 
 void rope_table(const CallOf<ops::RopeTable>& call) {
+  const auto& [frequencies, scale, context, of_long, growth] = call.attrs;
   const int64_t half = call.table.cols / 2;
   for (int64_t first = 0; first < half; first += Frequencies::kMost) {
     const int64_t count = std::min(Frequencies::kMost, half - first);
-    Frequencies some{};
-    std::copy_n(call.attrs.frequencies.begin() + first, count, some.at);
+    Frequencies some{{}, context > 0 ? context : INT32_MAX, scale, growth};
+    std::copy_n(frequencies.begin() + first, count, some.at[0]);
+    std::copy_n((of_long.empty() ? frequencies : of_long).begin() + first, count, some.at[1]);
     launch(rope_table_kernel, thread_per_pack(call.table.rows, count), call.stream, call.positions,
            call.table.block(0, call.table.rows, first, count),
-           call.table.block(0, call.table.rows, half + first, count), some, call.attrs.scale);
+           call.table.block(0, call.table.rows, half + first, count), some);
   }
 }
 
@@ -80,87 +93,104 @@ void rope(const CallOf<ops::Rope>& call) {
   });
 }
 
-template <int N>
-__device__ Floats<N> sigmoid(const Floats<N>& x) {
-  return Floats<N>::of([&](int n) { return 1 / (1 + expf(-x[n])); });
-}
-
 template <class T, int N>
-__global__ void swiglu_kernel(Matrix gate_up, Matrix out) {
-  for_own_packs<N>(out.rows, out.cols, [&](int64_t i, int64_t j) {
-    const Floats<N> gate = load<T, N>(gate_up, i, j);
-    const Floats<N> up = load<T, N>(gate_up, i, out.cols + j);
-    store<T>(out, i, j, gate * sigmoid(gate) * up);
+__global__ void scale_kernel(Matrix in, Matrix factor, Matrix addend, Matrix out,
+                             ScaleAttrs attrs) {
+  const float scale = attrs.scale * (given(factor) ? element<float>(factor, 0) : 1);
+  for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
+    const Floats<N> y = load<T, N>(in, i, j) * scale - -attrs.shift;
+    store<T>(out, i, j, given(addend) ? y + load<T, N>(addend, i, j) : y);
   });
 }
 
-void swiglu(const CallOf<ops::SwiGlu>& call) {
-  with_pack(call.out.cols, {call.gate_up, call.out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(swiglu_kernel<T, N>, thread_per_pack(call.out.rows, call.out.cols / N), call.stream,
-           call.gate_up, call.out);
+void scale(const CallOf<ops::Scale>& call) {
+  with_pack(call.in.cols, {call.in, call.addend, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(scale_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.factor, call.addend, call.out, call.attrs);
+  });
+}
+
+struct Activated {
+  float value;
+  float slope;
+};
+
+__device__ Activated activated(float x, Activation function) {
+  if (function == Activation::Identity) return {x, 1};
+  if (function == Activation::Gelu) {
+    const float gate = 0.5F * (1 + erff(x * gelu::kErfScale));
+    return {x * gate, gate + x * gelu::kPeakDensity * expf(-0.5F * x * x)};
+  }
+  const bool by_tanh = function == Activation::GeluByTanh;
+  const float gate = 1 / (1 + expf(by_tanh ? -x * (gelu::kLinear + gelu::kCubic * x * x) : -x));
+  const float slope = gate * (1 - gate) * (by_tanh ? gelu::kLinear + 3 * gelu::kCubic * x * x : 1);
+  if (function == Activation::Sigmoid) return {gate, slope};
+  return {x * gate, gate + x * slope};
+}
+
+template <class T, int N>
+__global__ void activate_kernel(Matrix in, Matrix up, Matrix out, Activation function) {
+  for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
+    const Floats<N> x = load<T, N>(in, i, j);
+    const auto y = Floats<N>::of([&](int n) { return activated(x[n], function).value; });
+    store<T>(out, i, j, given(up) ? y * load<T, N>(up, i, j) : y);
+  });
+}
+
+void activate(const CallOf<ops::Activate>& call) {
+  with_pack(call.in.cols, {call.in, call.up, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(activate_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.up, call.out, call.attrs.function);
   });
 }
 
 template <class T, int N>
-__global__ void swiglu_backward_kernel(Matrix gate_up, Matrix dout) {
-  for_own_packs<N>(dout.rows, dout.cols, [&](int64_t i, int64_t j) {
-    const Floats<N> gate = load<T, N>(gate_up, i, j);
-    const Floats<N> up = load<T, N>(gate_up, i, dout.cols + j);
+__global__ void activate_backward_kernel(Matrix in, Matrix up, Matrix dout, Matrix din, Matrix dup,
+                                         Activation function) {
+  for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
+    Floats<N> y = load<T, N>(in, i, j);
     const Floats<N> d = load<T, N>(dout, i, j);
-    const Floats<N> s = sigmoid(gate);
-    const auto slope = Floats<N>::of([&](int n) { return s[n] * (1 + gate[n] * (1 - s[n])); });
-    store<T>(gate_up, i, j, d * up * slope);
-    store<T>(gate_up, i, dout.cols + j, d * s * gate);
+    Floats<N> dx = given(up) ? d * load<T, N>(up, i, j) : d;
+    for (int n = 0; n < N; ++n) {
+      const Activated result = activated(y[n], function);
+      y.at[n] = result.value;
+      dx.at[n] *= result.slope;
+    }
+    store<T>(din, i, j, dx);
+    if (given(dup)) store<T>(dup, i, j, d * y);
   });
 }
 
-void swiglu_backward(const CallOf<ops::SwiGluBackward>& call) {
-  with_pack(call.dout.cols, {call.gate_up, call.dout}, [&]<class T, int N>(Pack<T, N>) {
-    launch(swiglu_backward_kernel<T, N>, thread_per_pack(call.dout.rows, call.dout.cols / N),
-           call.stream, call.gate_up, call.dout);
-  });
-}
-
-/// The factor that GELU puts on x.
-__device__ float gelu_gate(float x, GeluAttrs attrs) {
-  return attrs.by_tanh ? 1 / (1 + expf(-x * (gelu::kLinear + gelu::kCubic * x * x)))
-                       : 0.5F * (1 + erff(x * gelu::kErfScale));
+void activate_backward(const CallOf<ops::ActivateBackward>& call) {
+  with_pack(call.in.cols, {call.in, call.up, call.dout, call.din, call.dup},
+            [&]<class T, int N>(Pack<T, N>) {
+              launch(activate_backward_kernel<T, N>,
+                     thread_per_pack(call.in.rows, call.in.cols / N), call.stream, call.in, call.up,
+                     call.dout, call.din, call.dup, call.attrs.function);
+            });
 }
 
 template <class T, int N>
-__global__ void gelu_kernel(Matrix in, Matrix out, GeluAttrs attrs) {
+__global__ void convolution_kernel(Matrix in, Matrix positions, Matrix weight, Matrix bias,
+                                   Matrix out, bool transposed) {
+  const int64_t taps = weight.cols / in.cols;
   for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
-    const Floats<N> x = load<T, N>(in, i, j);
-    store<T>(out, i, j, x * Floats<N>::of([&](int n) { return gelu_gate(x[n], attrs); }));
+    Floats<N> sum = given(bias) ? load<float, N>(bias, 0, j) : Floats<N>{};
+    for (int64_t back = 0; back < taps; ++back) {
+      const int64_t later = transposed ? i + back : i;
+      if (later >= in.rows || element<std::int32_t>(positions, later) < back) break;
+      sum = sum + load<T, N>(in, transposed ? later : i - back, j) * Floats<N>::of([&](int n) {
+                    return element<float>(weight, 0, (j + n + 1) * taps - 1 - back);
+                  });
+    }
+    store<T>(out, i, j, sum);
   });
 }
 
-void apply_gelu(const CallOf<ops::Gelu>& call) {
-  with_pack(call.in.cols, {call.in, call.out}, [&]<class T, int N>(Pack<T, N>) {
-    launch(gelu_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream, call.in,
-           call.out, call.attrs);
-  });
-}
-
-__device__ float gelu_slope(float x, GeluAttrs attrs) {
-  const float gate = gelu_gate(x, attrs);
-  return gate + x * (attrs.by_tanh ? gate * (1 - gate) * (gelu::kLinear + 3 * gelu::kCubic * x * x)
-                                   : gelu::kPeakDensity * expf(-0.5F * x * x));
-}
-
-template <class T, int N>
-__global__ void gelu_backward_kernel(Matrix in, Matrix dout, GeluAttrs attrs) {
-  for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
-    const Floats<N> x = load<T, N>(in, i, j);
-    const auto slope = Floats<N>::of([&](int n) { return gelu_slope(x[n], attrs); });
-    store<T>(in, i, j, load<T, N>(dout, i, j) * slope);
-  });
-}
-
-void gelu_backward(const CallOf<ops::GeluBackward>& call) {
-  with_pack(call.in.cols, {call.in, call.dout}, [&]<class T, int N>(Pack<T, N>) {
-    launch(gelu_backward_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
-           call.in, call.dout, call.attrs);
+void convolution(const CallOf<ops::Convolution>& call) {
+  with_pack(call.in.cols, {call.in, call.bias, call.out}, [&]<class T, int N>(Pack<T, N>) {
+    launch(convolution_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
+           call.in, call.positions, call.weight, call.bias, call.out, call.attrs.transposed);
   });
 }
 
@@ -177,10 +207,10 @@ void fuse_layer_kernels(KernelSet& set) {
   set.fuse<ops::Dropout>(apply_dropout);
   set.fuse<ops::RopeTable>(rope_table);
   set.fuse<ops::Rope>(rope);
-  set.fuse<ops::SwiGlu>(swiglu);
-  set.fuse<ops::SwiGluBackward>(swiglu_backward);
-  set.fuse<ops::Gelu>(apply_gelu);
-  set.fuse<ops::GeluBackward>(gelu_backward);
+  set.fuse<ops::Scale>(scale);
+  set.fuse<ops::Activate>(activate);
+  set.fuse<ops::ActivateBackward>(activate_backward);
+  set.fuse<ops::Convolution>(convolution);
 }
 
 }  // namespace trimtab::cuda::TRIMTAB_PLATFORM

@@ -9,7 +9,7 @@ namespace trimtab {
 namespace {
 
 Architecture describe(const ConfigReader& config) {
-  Transformer t{.attention_norm = "ln_1", .mlp_norm = "ln_2"};
+  Transformer t{.first = {"ln_1"}, .second = {"ln_2"}};
   Architecture& a = t.model;
   a.names = {.base = "transformer.",
              .embedding = "transformer.wte",
@@ -38,7 +38,7 @@ Architecture describe(const ConfigReader& config) {
 
   a.layer_norm = a.transposed = t.attention.qkv_bias = t.attention.out_bias = t.mlp.bias = true;
   a.norm_epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
-  t.mlp.activation = read_gelu(config, "activation_function", "gelu_new");
+  t.mlp.activation = read_activation(config, "activation_function", "gelu_new");
   t.attention.qkv_form = QkvForm::InTurn;
   a.tied_head = config.flag("tie_word_embeddings", true);
   a.embedding_dropout = read_dropout(config, "embd_pdrop", 0.1);

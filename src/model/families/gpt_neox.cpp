@@ -1,7 +1,6 @@
 #include "model/families/common.h"
 #include "model/families/transformer.h"
 #include "model/family.h"
-#include "model/rope.h"
 
 namespace trimtab {
 namespace {
@@ -30,8 +29,8 @@ Architecture describe(const ConfigReader& config) {
 
   a.layer_norm = t.mlp.bias = true;
   a.norm_epsilon = static_cast<float>(config.number("layer_norm_eps", 1e-5));
-  t.mlp.activation = read_gelu(config, "hidden_act", "gelu");
-  t.parallel_residual = config.flag("use_parallel_residual", true);
+  t.mlp.activation = read_activation(config, "hidden_act", "gelu");
+  t.second.parallel = config.flag("use_parallel_residual", true);
   t.attention.qkv_form = QkvForm::ByHead;
   t.attention.qkv_bias = t.attention.out_bias = config.flag("attention_bias", true);
   a.tied_head = config.flag("tie_word_embeddings", false);
@@ -42,7 +41,7 @@ Architecture describe(const ConfigReader& config) {
     if (config.number(key, value) != value)
       config.reject(key, "it disagrees with rotary_emb_base or rotary_pct, which count here");
   }
-  a.rope = read_rope(config, head_dim, {theta, share});
+  t.attention.rope = read_rope(config, head_dim, {theta, share});
   t.attention.dropout = read_dropout(config, "attention_dropout", 0);
   a.embedding_dropout = a.residual_dropout = read_dropout(config, "hidden_dropout", 0);
   return t.assemble();

@@ -1,11 +1,10 @@
 #include "model/families/common.h"
 #include "model/families/transformer.h"
 #include "model/family.h"
-#include "model/rope.h"
 
 namespace trimtab {
 
-Transformer read_llama(const ConfigReader& config) {
+Transformer read_llama_shape(const ConfigReader& config, const char* activation_key) {
   Transformer t;
   Architecture& a = t.model;
   a.names = {.base = "model.",
@@ -31,17 +30,18 @@ Transformer read_llama(const ConfigReader& config) {
   a.tied_head = config.flag("tie_word_embeddings", false);
   a.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
   t.attention.dropout = read_dropout(config, "attention_dropout", 0);
-
-  if (const std::string activation = config.text("hidden_act", "silu");
-      activation != "silu" && activation != "swish") {
-    config.reject("hidden_act", "only \"silu\" is supported");
-  }
+  t.mlp.activation = read_activation(config, activation_key, "silu");
   if (config.has("pad_token_id")) {
     // As in torch.nn.Embedding, a negative id counts from the end.
     const int64_t id = config.integer("pad_token_id", 0);
     a.padding_id = id < 0 ? id + a.vocabulary : id;
   }
-  a.rope = read_rope(config, t.attention.head_dim);
+  return t;
+}
+
+Transformer read_llama(const ConfigReader& config, const RopeDefaults& rope) {
+  Transformer t = read_llama_shape(config);
+  t.attention.rope = read_rope(config, t.attention.head_dim, rope);
   return t;
 }
 

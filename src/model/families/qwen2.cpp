@@ -11,16 +11,9 @@ Transformer read_qwen2(const ConfigReader& config) {
   t.attention.out_bias = t.mlp.bias = false;
 
   const int64_t window = config.flag("use_sliding_window", false) ? read_window(config) : 0;
-  const std::vector<std::string> types = config.texts("layer_types");
-  if (config.has("layer_types") && std::ssize(types) != t.model.layers)
-    config.reject("layer_types", "expected an entry for each layer");
-  for (const std::string& type : types) {
-    if (type != "full_attention" && (type != "sliding_attention" || window == 0))
-      config.reject("layer_types", "expected full_attention, or with a window sliding_attention");
-    t.windows.push_back(type == "full_attention" ? 0 : window);
-  }
-  for (int64_t i = std::ssize(types); i < t.model.layers; ++i)
-    t.windows.push_back(i < config.integer("max_window_layers", 28) ? 0 : window);
+  t.set_windows(config, window, [&](int64_t i) {
+    return window > 0 && i >= config.integer("max_window_layers", 28);
+  });
   return t;
 }
 

@@ -7,21 +7,35 @@
 
 namespace trimtab {
 
-/// The parts of a decoder whose every layer is attention and then an MLP.
+/// The parts of a decoder whose layers are attention and then an MLP.
 struct Transformer {
+  /// What a family may change in each layer by itself.
+  struct Layer {
+    int64_t index;
+    AttentionSpec attention;
+    MlpSpec mlp;
+    LayerSpec sublayers;  ///< Those two go into the first two, unless they have been given others.
+  };
+
   Architecture model;  ///< Without its layers' specs and its heads.
-  std::string attention_norm = "input_layernorm";
+  SublayerSpec first = {"input_layernorm"};
   AttentionSpec attention;
   std::vector<int64_t> windows;  ///< By layer, in place of attention's own; empty for none.
-  std::string mlp_norm = "post_attention_layernorm";
+  SublayerSpec second = {"post_attention_layernorm"};
   MlpSpec mlp;
-  bool parallel_residual = false;  ///< The MLP reads the layer's input, as attention does.
 
-  [[nodiscard]] Architecture assemble() const;
+  /// Gives the window to the layers of the type sliding_attention; see `read_layer_types`.
+  void set_windows(const ConfigReader& config, int64_t window,
+                   const std::function<bool(int64_t)>& slides_by_default);
+
+  [[nodiscard]] Architecture assemble(const std::function<void(Layer&)>& change = {}) const;
 };
 
-// The families that others start from.
-Transformer read_llama(const ConfigReader& config);
+// The families that others start from. The first has no RoPE yet.
+Transformer read_llama_shape(const ConfigReader& config, const char* activation_key = "hidden_act");
+Transformer read_llama(const ConfigReader& config, const RopeDefaults& rope = {});
 Transformer read_qwen2(const ConfigReader& config);
+/// `config` has the family's defaults.
+Transformer read_gemma(const ConfigReader& config);
 
 }  // namespace trimtab

@@ -3,8 +3,6 @@
 #include "core/text.h"
 #include "model/linear.h"
 #include "model/module_builder.h"
-#include "ops/kinds/gelu.h"
-#include "ops/kinds/swiglu.h"
 
 namespace trimtab {
 namespace {
@@ -12,20 +10,20 @@ namespace {
 class Mlp final : public Mixer {
  public:
   Mlp(const MlpSpec& spec, ModuleBuilder& modules, const std::string& prefix)
-      : prefix_(prefix),
-        gated_(spec.activation == Activation::SwiGlu),
-        gelu_{spec.activation == Activation::GeluByTanh} {
+      : prefix_(prefix), gated_(!spec.names.gate.empty()), activation_{spec.activation} {
     const Span wide = modules.cut(spec.intermediate);
     std::vector<LinearModule> widening;
     if (gated_) widening.push_back({prefix + spec.names.gate, {wide}});
     widening.push_back({prefix + spec.names.up, {wide}});
+    if (spec.names.gate == spec.names.up)
+      widening = {modules.in_runs(prefix + spec.names.up, {spec.intermediate, spec.intermediate})};
     in_ = modules.from_stream(prefix + "mlp_in", widening, spec.bias);
     down_ = modules.to_stream(prefix + "down", prefix + spec.names.down, wide, spec.bias);
   }
 
-  Mixed forward(Pass& pass, const View& x, const View& residual) const override {
+  Mixed forward(Pass& pass, const View& x, const Onto& onto) const override {
     const LinearResult wide = linear_forward(pass, in_, x);
-    const LinearResult out = linear_forward(pass, down_, activate(pass, wide.y), residual);
+    const LinearResult out = linear_forward(pass, down_, activate(pass, wide.y), onto);
     return {out.y, [this, &pass, wide, out](const View& dy, const Mixed::Input& input) {
               // The activation is cheap, so its output was not kept.
               const View dactivated =
@@ -38,29 +36,29 @@ class Mlp final : public Mixer {
   [[nodiscard]] bool looks_back() const override { return false; }
 
  private:
-  View activate(Pass& pass, const View& in) const {
-    const View out = pass.builder.activation(prefix_ + (gated_ ? "swiglu" : "gelu"), pass.dtype,
-                                             in.rows, in.cols / (gated_ ? 2 : 1));
-    if (gated_) {
-      pass.builder.emit<ops::SwiGlu>({.gate_up = in, .out = out});
-    } else {
-      pass.builder.emit<ops::Gelu>({.in = in, .out = out}, gelu_);
-    }
+  /// What the activation is of, and what it is multiplied by.
+  [[nodiscard]] std::pair<View, View> halves(const View& wide) const {
+    if (!gated_) return {wide, {}};
+    return {wide.columns(0, wide.cols / 2), wide.columns(wide.cols / 2, wide.cols / 2)};
+  }
+
+  View activate(Pass& pass, const View& wide) const {
+    const auto [in, up] = halves(wide);
+    const View out = pass.builder.activation_like(prefix_ + "activated", in);
+    pass.builder.emit<ops::Activate>({.in = in, .up = up, .out = out}, activation_);
     return out;
   }
 
-  /// Replaces `in` by its gradient.
-  void activate_backward(Pass& pass, const View& in, const View& dout) const {
-    if (gated_) {
-      pass.builder.emit<ops::SwiGluBackward>({.gate_up = in, .dout = dout});
-    } else {
-      pass.builder.emit<ops::GeluBackward>({.in = in, .dout = dout}, gelu_);
-    }
+  /// Replaces `wide` by its gradient.
+  void activate_backward(Pass& pass, const View& wide, const View& dout) const {
+    const auto [in, up] = halves(wide);
+    pass.builder.emit<ops::ActivateBackward>(
+        {.in = in, .up = up, .dout = dout, .din = in, .dup = up}, activation_);
   }
 
   std::string prefix_;
   bool gated_;
-  GeluAttrs gelu_;
+  ActivationAttrs activation_;
   Linear in_;  ///< The gate, if there is one, and up.
   Linear down_;
 };
@@ -74,7 +72,7 @@ std::unique_ptr<Mixer> MlpSpec::build(ModuleBuilder& modules, const std::string&
 bool MlpSpec::divides_among(int64_t tensor_ranks) const { return tensor_ranks <= intermediate; }
 
 MixerCost MlpSpec::cost(int64_t hidden) const {
-  const int64_t weights = (activation == Activation::SwiGlu ? 3 : 2) * intermediate * hidden;
+  const int64_t weights = (names.gate.empty() ? 2 : 3) * intermediate * hidden;
   return {.weights = weights, .per_token = weights};
 }
 

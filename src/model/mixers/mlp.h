@@ -1,22 +1,22 @@
 #pragma once
 
 #include "model/mixer.h"
+#include "ops/kinds/activation.h"
 
 namespace trimtab {
 
-enum class Activation : std::uint8_t { SwiGlu, Gelu, GeluByTanh };
-
-/// down(activation(up(x))). A tensor group cuts it by its intermediate channels.
+/// down(activation(gate(x)) up(x)), or with no gate down(activation(up(x))). A tensor group cuts it
+/// by its intermediate channels.
 struct MlpSpec final : MixerSpec {
   struct Names {
-    std::string gate;  ///< Only SwiGLU has one.
+    std::string gate;  ///< Empty for none. If it is the name of `up`, that module has both in turn.
     std::string up;
     std::string down;
   };
 
   Names names;
   int64_t intermediate = 0;
-  Activation activation = Activation::SwiGlu;
+  Activation activation = Activation::Silu;
   bool bias = false;
 
   std::unique_ptr<Mixer> build(ModuleBuilder& modules, const std::string& prefix) const override;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "ops/cpu_tiles.h"
 #include "ops/definition.h"
 
@@ -10,6 +12,14 @@ struct AttentionAttrs {
   int64_t longest_row;
   int64_t window = 0;  ///< If positive, a query sees only this many keys, its own included.
   float dropout = 0;   ///< The probability that a weight is dropped, after the softmax.
+  float scale = 0;     ///< Of the scores; 0 for one over the root of head_dim.
+  float softcap = 0;   ///< If positive, a score s becomes softcap tanh(s / softcap).
+
+  [[nodiscard]] double score_scale() const {
+    return scale > 0 ? scale : 1 / std::sqrt(static_cast<double>(head_dim));
+  }
+  /// No library's attention takes a given dropout mask, or a soft cap.
+  [[nodiscard]] bool beyond_libraries() const { return dropout > 0 || softcap > 0; }
 };
 
 namespace ops {
@@ -41,13 +51,14 @@ struct AtenAttentionParts {
 };
 
 template <class T>
-struct DropoutAttentionParts {
+struct TiledAttentionParts {
   T queries = part<T>("queries");
   T keys = part<T>("keys");
   T values = part<T>("values");
   T mask = part<T>("mask");
   T scores = part<T>("scores");
   T positions = part<T>("positions");
+  T slopes = part<T>("slopes");
   T dout = part<T>("dout");
   T dscores = part<T>("dscores");
   T dkeys = part<T>("dkeys");
@@ -70,7 +81,7 @@ template <class T>
 struct AttentionParts {
   CpuAttentionParts<T> cpu = {};
   AtenAttentionParts<T> aten = {};
-  DropoutAttentionParts<T> dropout = {};
+  TiledAttentionParts<T> tiled = {};
   GpuAttentionParts<T> gpu = {};
 };
 
@@ -97,7 +108,7 @@ struct AttentionShape {
 
   [[nodiscard]] AttentionWorkspace workspace(const Target& target) const {
     if (!is_aten(target)) return {{.cpu = by_cpu_set(target.threads)}};
-    if (attrs.dropout > 0) return with_dropout(target.device);
+    if (attrs.beyond_libraries()) return in_tiles(target.device);
     return target.device == Device::Cpu ? by_aten(target.threads) : on_gpu();
   }
 
@@ -155,9 +166,8 @@ struct AttentionShape {
     return {{.aten = parts}, 4 * (of_q + statistics + blocks + if_backward(2 * of_k + blocks))};
   }
 
-  /// No library's attention takes a given dropout mask, so the aten set works out the weights of
-  /// all heads for a tile of queries at a time.
-  [[nodiscard]] AttentionWorkspace with_dropout(Device device) const {
+  /// The aten set works out the weights of all heads for a tile of queries at a time.
+  [[nodiscard]] AttentionWorkspace in_tiles(Device device) const {
     const int64_t tokens = q.rows.capacity;
     const int64_t heads = q.cols / attrs.head_dim;
     const int64_t reach = keys_seen(1);
@@ -167,22 +177,24 @@ struct AttentionShape {
     const int64_t pairs = queries * std::min(tokens, reach + queries - 1);
     const int64_t block = queries * q.cols;
     const int64_t all = tokens * k.cols;
-    const DropoutAttentionParts<int64_t> parts{.queries = block,
-                                               .keys = all,
-                                               .values = all,
-                                               .mask = heads * pairs,
-                                               .scores = heads * pairs,
-                                               .positions = pairs,
-                                               .dout = if_backward(block),
-                                               .dscores = if_backward(heads * pairs),
-                                               .dkeys = if_backward(all),
-                                               .dvalues = if_backward(all)};
+    const TiledAttentionParts<int64_t> parts{
+        .queries = block,
+        .keys = all,
+        .values = all,
+        .mask = attrs.dropout > 0 ? heads * pairs : 0,
+        .scores = heads * pairs,
+        .positions = pairs,
+        .slopes = attrs.softcap > 0 ? if_backward(heads * pairs) : 0,
+        .dout = if_backward(block),
+        .dscores = if_backward(heads * pairs),
+        .dkeys = if_backward(all),
+        .dvalues = if_backward(all)};
     // What a query does not see, integers that place each token in its row, and sums for each head.
     int64_t library_bytes = 0;
     for (const int64_t bytes : {pairs, pairs, 4 * tokens, 4 * tokens, 4 * tokens, 4 * tokens + 4,
                                 4 * heads * queries, 4 * heads * queries})
       library_bytes += tensor_bytes(bytes, device);
-    return {{.dropout = parts}, library_bytes};
+    return {{.tiled = parts}, library_bytes};
   }
 
   /// In gpu_attention.cpp, beside the pieces that a GPU's libraries are called on.
@@ -208,7 +220,7 @@ struct Attention : Definition {
   using Parts = AttentionParts<T>;
 
   static void check(const auto& op) {
-    const auto [head_dim, longest_row, window, dropout] = op.attrs;
+    const auto [head_dim, longest_row, window, dropout, scale, softcap] = op.attrs;
     const Extent tokens = op.q.rows;
     require(
         head_dim > 0 && op.k.cols > 0 && op.k.cols % head_dim == 0 && op.q.cols % op.k.cols == 0,

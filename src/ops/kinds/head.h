@@ -8,6 +8,7 @@ namespace trimtab {
 struct HeadAttrs {
   float lora_scale = 0;
   int64_t first_word = 0;  ///< Of the slice of the vocabulary that the weight covers.
+  float softcap = 0;       ///< If positive, a logit z becomes softcap tanh(z / softcap).
 };
 
 namespace ops {
@@ -20,6 +21,7 @@ struct OnLogits : Definition {
     GemmTiles<T> tiles = {};
     T logits = part<T>("logits");
     T dlogits = part<T>("logits");  ///< A GPU rounds them to x's dtype, for its tensor cores.
+    T slopes = part<T>("slopes");   ///< The aten set's, of the soft cap, for a few rows.
   };
 
   template <class T>
@@ -81,6 +83,9 @@ struct OnLogits : Definition {
     Parts<int64_t> parts{.logits = rows * tile::logit_stride(vocabulary)};
     if (target.device == Device::Cuda && dlogits != DType::F32 && wanted.any())
       parts.dlogits = parts.logits / 2;
+    if (is_aten(target) && op.attrs.softcap > 0 && wanted.any())
+      parts.slopes =
+          std::clamp<int64_t>(block_elements(target.device) / vocabulary, 1, rows) * vocabulary;
     // A rank whose cut is a word shorter may get more rows into the same space.
     if (op.cut != 0) rows = min(tokens, parts.logits / tile::logit_stride(vocabulary - 1));
     const auto room = [&](const Product& product) { make_room(parts.tiles, product, target); };

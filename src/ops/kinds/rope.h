@@ -5,8 +5,15 @@
 namespace trimtab {
 
 struct RopeTableAttrs {
-  std::vector<float> frequencies;
+  std::vector<float> frequencies;  ///< The angle per position of each pair of channels that turns.
   float scale = 1;
+  int64_t context = 0;  ///< The tokens that the next two count in.
+  /// If there are any, they are those of a row that is longer than the context.
+  std::vector<float> long_frequencies = {};
+  /// Multiplies the scale by 1 + growth ln(1 + the whole contexts before the position).
+  float growth = 0;
+
+  bool operator==(const RopeTableAttrs&) const = default;
 };
 
 struct RopeAttrs {
@@ -29,6 +36,16 @@ struct RopeTable : Definition {
   static void check(const auto& op) {
     expect("positions", op.positions, DType::I32, op.table.rows, 1);
     expect("table", op.table, DType::F32, op.table.rows, 2 * std::ssize(op.attrs.frequencies));
+    const std::size_t of_long = op.attrs.long_frequencies.size();
+    require(of_long == 0 || of_long == op.attrs.frequencies.size(),
+            "a long row needs as many frequencies", {{"long_frequencies", of_long}});
+    require(op.attrs.context > 0 || (of_long == 0 && op.attrs.growth == 0),
+            "long frequencies and growth need a context", {{"context", op.attrs.context}});
+  }
+  /// A few numbers for each token.
+  static int64_t library_bytes(const auto& op, const Target& target) {
+    const bool needs = is_aten(target) && op.attrs.context > 0;
+    return needs ? 6 * tensor_bytes(4 * op.table.rows.capacity, target.device) : 0;
   }
 };
 

@@ -22,7 +22,7 @@ inline Exact by_head(const Formula& f, std::string_view name, int64_t width) {
 template <class Body>
 void for_scores(const Formula& f, const Body& body) {
   constexpr int64_t kQueries = 64;
-  const auto [dim, longest_row, window, probability] = f.attrs<AttentionAttrs>();
+  const auto [dim, longest_row, window, probability, scale, softcap] = f.attrs<AttentionAttrs>();
   const Exact q = by_head(f, "q", dim);
   const Exact k = by_head(f, "k", dim);
   const int64_t reach = window > 0 ? window : longest_row;
@@ -32,8 +32,9 @@ void for_scores(const Formula& f, const Body& body) {
       const int64_t end = std::min(begin + kQueries, row_end);
       const int64_t first = std::max(start, begin - reach + 1);
       const Exact scores =
-          Terms::of(q.slice(1, begin, end), k.slice(1, first, end).transposed()).total() *
-          (1 / std::sqrt(dim));
+          capped(Terms::of(q.slice(1, begin, end), k.slice(1, first, end).transposed()).total() *
+                     f.attrs<AttentionAttrs>().score_scale(),
+                 softcap);
       const at::Tensor back = index_range(begin, end).unsqueeze(1) - index_range(first, end);
       scores.value.masked_fill_((back < 0) | (back >= reach), -300);
       std::optional<Exact> mask;
@@ -67,7 +68,8 @@ inline void attention(Formula& f) {
 
 inline void attention_backward(Formula& f) {
   const int64_t dim = f.attrs<AttentionAttrs>().head_dim;
-  const double scale = 1 / std::sqrt(dim);
+  const double scale = f.attrs<AttentionAttrs>().score_scale();
+  const double softcap = f.attrs<AttentionAttrs>().softcap;
   const int64_t group = f.values("q").size(1) / f.values("k").size(1);
   const Exact q = by_head(f, "q", dim);
   const Exact k = by_head(f, "k", dim);
@@ -81,27 +83,29 @@ inline void attention_backward(Formula& f) {
   Terms dk{zeros(), zeros(), zeros(), group * f.attrs<AttentionAttrs>().longest_row};
   Terms dv{zeros(), zeros(), zeros(), dk.count};
   std::vector<Exact> dq;
-  for_scores(f, [&](int64_t begin, int64_t end, int64_t first, const Exact& scores,
-                    const auto& dropped) {
-    const auto mine = [&](const Exact& x) { return x.slice(1, begin, end); };
-    const auto seen = [&](const Exact& x) { return x.slice(1, first, end); };
-    const auto add = [&](const Terms& total, const Exact& weights, const Exact& x) {
-      const Terms terms = Terms::of(weights.kept_as(f.narrow()).transposed(), mine(x));
-      total.sum.slice(1, first, end).add_(terms.sum);
-      total.squares.slice(1, first, end).add_(terms.squares);
-      total.variance.slice(1, first, end).add_(terms.variance);
-    };
-    const Exact p = exp(scores - mine(totals));
-    const Exact dp = dropped(Terms::of(mine(dout), seen(v).transposed()).total());
-    const Exact mean = row_sum(p * dp);
-    mean.variance.add_(from_out.slice(1, begin, end));
-    const Exact ds = p * (dp - mean) * scale;
-    add(dv, dropped(p), dout);
-    add(dk, ds, q);
-    // The mean's error is the same in all of a query's terms, and so does not even out.
-    dq.emplace_back(Terms::of(ds.kept_as(f.narrow()), seen(k)).total())
-        .variance.addcmul_(mean.variance, p.value.matmul(seen(k).value).square(), scale * scale);
-  });
+  for_scores(
+      f, [&](int64_t begin, int64_t end, int64_t first, const Exact& scores, const auto& dropped) {
+        const auto mine = [&](const Exact& x) { return x.slice(1, begin, end); };
+        const auto seen = [&](const Exact& x) { return x.slice(1, first, end); };
+        const auto add = [&](const Terms& total, const Exact& weights, const Exact& x) {
+          const Terms terms = Terms::of(weights.kept_as(f.narrow()).transposed(), mine(x));
+          total.sum.slice(1, first, end).add_(terms.sum);
+          total.squares.slice(1, first, end).add_(terms.squares);
+          total.variance.slice(1, first, end).add_(terms.variance);
+        };
+        const Exact p = exp(scores - mine(totals));
+        const Exact dp = dropped(Terms::of(mine(dout), seen(v).transposed()).total());
+        const Exact mean = row_sum(p * dp);
+        mean.variance.add_(from_out.slice(1, begin, end));
+        const Exact sloped = softcap > 0 ? p * slope_of_cap(scores, softcap) : p;
+        const Exact ds = sloped * (dp - mean) * scale;
+        add(dv, dropped(p), dout);
+        add(dk, ds, q);
+        // The mean's error is the same in all of a query's terms, and so does not even out.
+        dq.emplace_back(Terms::of(ds.kept_as(f.narrow()), seen(k)).total())
+            .variance.addcmul_(mean.variance, sloped.value.matmul(seen(k).value).square(),
+                               scale * scale);
+      });
   write_by_head(f, "dq", joined(dq, 1));
   for (const auto& [name, terms] : {std::pair{"dk", dk}, {"dv", dv}}) {
     write_by_head(f, name,
@@ -116,12 +120,13 @@ inline DType attention_narrow(const Example& example) {
 }
 
 /// Nine short rows and a long one: more than one call of a GPU's library takes.
-inline void attention_case(Checker& c, int64_t window, float dropout) {
+inline void attention_case(Checker& c, int64_t window, float dropout, float softcap = 0) {
   constexpr int64_t kHeads = 6;
   const auto last = static_cast<int>(c.sizes.tokens);
   const Operand ends{at::tensor({1, 2, 3, 4, 5, 6, 7, 9, 12, last}).unsqueeze(1), DType::I32,
                      Symbol::Rows};
-  const AttentionAttrs attrs{c.sizes.head_dim, c.sizes.tokens - 12, window, dropout};
+  const AttentionAttrs attrs{c.sizes.head_dim, c.sizes.tokens - 12,   window,
+                             dropout,          window > 0 ? 0.2F : 0, softcap};
   const Operand keys = dropout > 0 ? c.indices(INT32_MAX, 2 * kHeads) : Operand{};
   const Operand q = c.tokens(kHeads * c.sizes.head_dim);
   const Operand k = c.tokens(2 * c.sizes.head_dim);
@@ -156,6 +161,7 @@ inline void attention_cases(Checker& c) {
   attention_case(c, /*window=*/0, /*dropout=*/0);
   attention_case(c, c.sizes.tokens / 4, /*dropout=*/0);
   attention_case(c, c.sizes.tokens / 4, /*dropout=*/0.2F);
+  attention_case(c, /*window=*/0, /*dropout=*/0, /*softcap=*/2);
 }
 
 inline OpChecks attention_checks() {

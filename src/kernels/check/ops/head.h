@@ -13,10 +13,10 @@ inline Exact only(const Exact& x, const at::Tensor& where) {
 }
 
 inline void on_logits(Formula& f) {
-  const auto [lora_scale, first_word] = f.attrs<HeadAttrs>();
+  const auto [lora_scale, first_word, softcap] = f.attrs<HeadAttrs>();
   Terms terms = Terms::of(f.in("x"), f.in("weight").transposed());
   if (f.has("u")) terms = terms + Terms::of(f.in("u") * lora_scale, f.in("b").transposed());
-  const Exact logits = terms.total();
+  const Exact logits = capped(terms.total(), softcap);
   const at::Tensor is_label =
       f.values("labels") == index_range(first_word, first_word + f.values("weight").size(0));
   const Exact target =
@@ -25,8 +25,8 @@ inline void on_logits(Formula& f) {
   f.write("statistics", joined({total, target}, 1));
   f.write("losses", total - target);
 
-  const Exact dlogits = ((exp(logits - total) - Exact::given(is_label)) * kTrialScalars.loss_scale)
-                            .kept_as(f.narrow());
+  Exact dlogits = (exp(logits - total) - Exact::given(is_label)) * kTrialScalars.loss_scale;
+  dlogits = (softcap > 0 ? dlogits * slope_of_cap(logits, softcap) : dlogits).kept_as(f.narrow());
   if (f.has("dx")) f.add_to("dx", Terms::of(dlogits, f.in("weight")));
   if (f.has("dweight")) f.add_to("dweight", Terms::of(dlogits.transposed(), f.in("x")));
   if (f.has("du")) f.add_to("du", Terms::of(dlogits, f.in("b") * lora_scale));
@@ -42,7 +42,7 @@ inline void head_combine(Formula& f) {
 
 inline DType head_narrow(const Example& example) { return example["x"].dtype; }
 
-inline void head_cases(Checker& c) {
+inline void head_case(Checker& c, float softcap) {
   constexpr int64_t kHidden = 16;
   constexpr int64_t kRank = 4;
   const Operand x = c.tokens(kHidden);
@@ -61,9 +61,9 @@ inline void head_cases(Checker& c) {
                         .dweight = dweight,
                         .du = u,
                         .db = db},
-                       {0.25F});
+                       {0.25F, 0, softcap});
 
-  const HeadAttrs slice{0.25F, c.sizes.words / 2};
+  const HeadAttrs slice{0.25F, c.sizes.words / 2, softcap};
   const Operand labels = c.indices(2 * c.sizes.words);
   Operand logsumexp = c.per_token();
   logsumexp.values = c.run<ops::HeadStatistics>({.x = x,
@@ -87,6 +87,10 @@ inline void head_cases(Checker& c) {
                             .du = c.per_token(kRank),
                             .db = db},
                            slice);
+}
+
+inline void head_cases(Checker& c) {
+  for (const float softcap : {0.0F, 5.0F}) head_case(c, softcap);
 }
 
 inline OpChecks head_checks() {

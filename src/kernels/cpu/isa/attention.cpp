@@ -61,7 +61,7 @@ class Task {
     head_ = index % (call.q.cols / dim_);
     first_ = row == 0 ? 0 : *call.row_ends.row<std::int32_t>(row - 1);
     length_ = *call.row_ends.row<std::int32_t>(row) - first_;
-    scale_ = 1 / std::sqrt(static_cast<float>(dim_));
+    scale_ = static_cast<float>(call.attrs.score_scale());
     const int64_t shared_head = head_ / (call.q.cols / call.k.cols);
     keys_ = call.k.block(first_, length_, shared_head * dim_, dim_);
     values_ = call.v.block(first_, length_, shared_head * dim_, dim_);
@@ -212,6 +212,7 @@ class Task {
 
   /// Turns a query's scores into weights relative to its largest so far, as its `sums` then are.
   void weigh(float* row, int64_t query, Range seen, Softmax& softmax, float* sums) const {
+    cap(row, round_up(seen.size(), kLanes), call_.attrs.softcap);
     hide(row, query, seen, kMasked);
     Vec tops(softmax.top);
     for (int64_t j = 0; j < seen.size(); j += kLanes)
@@ -236,13 +237,17 @@ class Task {
   /// Turns a query's scores into weights, and their gradient into that of its dot products. `mean`
   /// is the weighted one of that gradient.
   void weigh_backward(float* p, float* ds, int64_t query, Range seen, float mean) const {
+    const float softcap = call_.attrs.softcap;
+    cap(p, round_up(seen.size(), kLanes), softcap);
     hide(p, query, seen, kMasked);
     const Vec logsumexp(call_.logsumexp.row<float>(first_ + query)[head_]);
     const Vec scale(scale_);
     with_dropout(query, seen, [&](const auto& dropped) {
       for (int64_t j = 0; j < seen.size(); j += kLanes) {
-        const Vec weights = exp_flushed(Vec::loadu(p + j) - logsumexp);
-        const Vec gradient = weights * (dropped(Vec::loadu(ds + j), j) - Vec(mean)) * scale;
+        const Vec scores = Vec::loadu(p + j);
+        const Vec weights = exp_flushed(scores - logsumexp);
+        Vec gradient = weights * (dropped(Vec::loadu(ds + j), j) - Vec(mean)) * scale;
+        if (softcap > 0) gradient = gradient * slope_of_cap(scores, softcap);
         store(reinterpret_cast<Weight*>(p) + j, dropped(weights, j), kLanes);
         store(reinterpret_cast<Weight*>(ds) + j, gradient, kLanes);
       }

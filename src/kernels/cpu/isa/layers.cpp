@@ -4,9 +4,10 @@
 
 #include "kernels/cpu/isa/vector.h"
 #include "kernels/gelu.h"
-#include "ops/kinds/gelu.h"
+#include "kernels/rope.h"
+#include "ops/kinds/activation.h"
 #include "ops/kinds/rope.h"
-#include "ops/kinds/swiglu.h"
+#include "ops/kinds/scale.h"
 #include "ops/kinds/transpose_heads.h"
 
 namespace trimtab::cpu::TRIMTAB_ISA {
@@ -26,11 +27,18 @@ void transpose_heads(const CallOf<ops::TransposeHeads>& call) {
 }
 
 void rope_table(const CallOf<ops::RopeTable>& call) {
-  const float* frequencies = call.attrs.frequencies.data();
-  const float scale = call.attrs.scale;
+  const RopeTableAttrs& attrs = call.attrs;
+  const Matrix& positions = call.positions;
   const int64_t half = call.table.cols / 2;
   for_rows(call.table, [&](auto /*type*/, int64_t i) {
-    const auto position = static_cast<float>(*call.positions.row<std::int32_t>(i));
+    const bool is_long = !attrs.long_frequencies.empty() &&
+                         is_in_long_row(positions.row<std::int32_t>(0), positions.stride,
+                                        positions.rows, i, attrs.context);
+    const float* frequencies = (is_long ? attrs.long_frequencies : attrs.frequencies).data();
+    const int64_t contexts =
+        attrs.growth == 0 ? 0 : *positions.row<std::int32_t>(i) / attrs.context;
+    const float scale = attrs.scale * (1 + attrs.growth * std::log1p(static_cast<float>(contexts)));
+    const auto position = static_cast<float>(*positions.row<std::int32_t>(i));
     float* out = call.table.row<float>(i);
     for (int64_t j = 0; j < half; ++j) {
       out[j] = scale * std::cos(position * frequencies[j]);
@@ -59,39 +67,34 @@ void rope(const CallOf<ops::Rope>& call) {
   });
 }
 
-/// The exponent is capped, so that a very negative gate gives a tiny number and not a denormal.
-C10_ALWAYS_INLINE Vec sigmoid(const Vec& x) {
-  return Vec(1) / (Vec(1) + at::vec::clamp_max(x.neg(), Vec(64)).exp_u20());
-}
-
-void swiglu(const CallOf<ops::SwiGlu>& call) {
-  for_rows(call.out, [&]<class T>(T, int64_t i) {
-    const T* gate = call.gate_up.row<T>(i);
-    const T* up = gate + call.out.cols;
-    T* y = call.out.row<T>(i);
-    for_vectors(call.out.cols, [=](int64_t j, auto lanes) {
-      const Vec g = load(gate + j, lanes);
-      store(y + j, g * sigmoid(g) * load(up + j, lanes), lanes);
+void scale(const CallOf<ops::Scale>& call) {
+  const Vec factor(call.attrs.scale * (call.factor ? *call.factor.row<float>(0) : 1));
+  const Vec shift(call.attrs.shift);
+  for_rows(call.in, [&]<class T>(T, int64_t i) {
+    const T* in = call.in.row<T>(i);
+    const T* extra = call.addend ? call.addend.row<T>(i) : nullptr;
+    T* out = call.out.row<T>(i);
+    for_vectors(call.in.cols, [=](int64_t j, auto lanes) {
+      const Vec y = load(in + j, lanes) * factor + shift;
+      store(out + j, extra != nullptr ? y + load(extra + j, lanes) : y, lanes);
     });
   });
 }
 
-void swiglu_backward(const CallOf<ops::SwiGluBackward>& call) {
-  for_rows(call.dout, [&]<class T>(T, int64_t i) {
-    T* gate = call.gate_up.row<T>(i);
-    T* up = gate + call.dout.cols;
-    const T* dy = call.dout.row<T>(i);
-    for_vectors(call.dout.cols, [=](int64_t j, auto lanes) {
-      const Vec g = load(gate + j, lanes);
-      const Vec s = sigmoid(g);
-      const Vec d = load(dy + j, lanes) * s;
-      store(gate + j, d * load(up + j, lanes) * (Vec(1) + g * (Vec(1) - s)), lanes);
-      store(up + j, d * g, lanes);
-    });
-  });
-}
+// Most activations are x times a gate. These are the gates, with their derivatives.
 
-/// The factor that GELU puts on x, and its derivative.
+struct SigmoidGate {
+  static C10_ALWAYS_INLINE Vec value(const Vec& x) { return sigmoid(x); }
+  static C10_ALWAYS_INLINE Vec slope(const Vec& /*x*/, const Vec& gate) {
+    return gate * (Vec(1) - gate);
+  }
+};
+
+struct OpenGate {
+  static C10_ALWAYS_INLINE Vec value(const Vec& /*x*/) { return {1}; }
+  static C10_ALWAYS_INLINE Vec slope(const Vec& /*x*/, const Vec& /*gate*/) { return {0}; }
+};
+
 struct TanhGate {
   static C10_ALWAYS_INLINE Vec value(const Vec& x) {
     return sigmoid(x * (Vec(gelu::kLinear) + Vec(gelu::kCubic) * x * x));
@@ -112,36 +115,50 @@ struct ErfGate {
 };
 
 template <class Body>
-void with_gate(const GeluAttrs& attrs, const Body& body) {
-  if (attrs.by_tanh) {
+void with_gate(Activation function, const Body& body) {
+  if (function == Activation::GeluByTanh) {
     body(TanhGate{});
-  } else {
+  } else if (function == Activation::Gelu) {
     body(ErfGate{});
+  } else if (function == Activation::Identity) {
+    body(OpenGate{});
+  } else {
+    body(SigmoidGate{});
   }
 }
 
-void apply_gelu(const CallOf<ops::Gelu>& call) {
-  with_gate(call.attrs, [&]<class Gate>(Gate) {
+void activate(const CallOf<ops::Activate>& call) {
+  const bool gate_alone = call.attrs.function == Activation::Sigmoid;
+  with_gate(call.attrs.function, [&]<class Gate>(Gate) {
     for_rows(call.in, [&]<class T>(T, int64_t i) {
-      const T* from = call.in.row<T>(i);
-      T* to = call.out.row<T>(i);
+      const T* in = call.in.row<T>(i);
+      const T* up = call.up ? call.up.row<T>(i) : nullptr;
+      T* out = call.out.row<T>(i);
       for_vectors(call.in.cols, [=](int64_t j, auto lanes) {
-        const Vec x = load(from + j, lanes);
-        store(to + j, x * Gate::value(x), lanes);
+        const Vec x = load(in + j, lanes);
+        const Vec y = gate_alone ? Gate::value(x) : x * Gate::value(x);
+        store(out + j, up != nullptr ? y * load(up + j, lanes) : y, lanes);
       });
     });
   });
 }
 
-void gelu_backward(const CallOf<ops::GeluBackward>& call) {
-  with_gate(call.attrs, [&]<class Gate>(Gate) {
+void activate_backward(const CallOf<ops::ActivateBackward>& call) {
+  const bool gate_alone = call.attrs.function == Activation::Sigmoid;
+  with_gate(call.attrs.function, [&]<class Gate>(Gate) {
     for_rows(call.in, [&]<class T>(T, int64_t i) {
-      T* row = call.in.row<T>(i);
-      const T* dy = call.dout.row<T>(i);
+      const T* in = call.in.row<T>(i);
+      const T* up = call.up ? call.up.row<T>(i) : nullptr;
+      const T* dout = call.dout.row<T>(i);
+      T* din = call.din.row<T>(i);
+      T* dup = call.dup ? call.dup.row<T>(i) : nullptr;
       for_vectors(call.in.cols, [=](int64_t j, auto lanes) {
-        const Vec x = load(row + j, lanes);
+        const Vec x = load(in + j, lanes);
+        const Vec d = load(dout + j, lanes);
         const Vec gate = Gate::value(x);
-        store(row + j, load(dy + j, lanes) * (gate + x * Gate::slope(x, gate)), lanes);
+        const Vec slope = gate_alone ? Gate::slope(x, gate) : gate + x * Gate::slope(x, gate);
+        store(din + j, (up != nullptr ? d * load(up + j, lanes) : d) * slope, lanes);
+        if (dup != nullptr) store(dup + j, d * (gate_alone ? gate : x * gate), lanes);
       });
     });
   });
@@ -153,10 +170,9 @@ void add_layer_kernels(KernelSet& set) {
   set.add<ops::TransposeHeads>(transpose_heads);
   set.add<ops::RopeTable>(rope_table);
   set.add<ops::Rope>(rope);
-  set.add<ops::SwiGlu>(swiglu);
-  set.add<ops::SwiGluBackward>(swiglu_backward);
-  set.add<ops::Gelu>(apply_gelu);
-  set.add<ops::GeluBackward>(gelu_backward);
+  set.add<ops::Scale>(scale);
+  set.add<ops::Activate>(activate);
+  set.add<ops::ActivateBackward>(activate_backward);
 }
 
 }  // namespace trimtab::cpu::TRIMTAB_ISA

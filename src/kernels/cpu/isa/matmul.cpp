@@ -11,8 +11,8 @@ struct Exponentials {
   float logsumexp;
 };
 
-/// Replaces `x` by the exponentials of its distances from the largest.
-Exponentials exponentiate(float* x, int64_t count) {
+/// Of the distances of `x` from its largest. With `replacing`, they take its place.
+Exponentials exponentiate(float* x, int64_t count, bool replacing) {
   Vec tops(x[0]);
   for_vectors(count, [&](int64_t j, auto lanes) {
     tops = at::vec::maximum(tops, Vec::set(tops, load(x + j, lanes), lanes));
@@ -26,7 +26,7 @@ Exponentials exponentiate(float* x, int64_t count) {
     Vec run(0);
     for_vectors(std::min(kRun, count - first), [&](int64_t j, auto lanes) {
       const Vec e = Vec::set(Vec(0), exp_flushed(load(x + first + j, lanes) - Vec(top)), lanes);
-      store(x + first + j, e, lanes);
+      if (replacing) store(x + first + j, e, lanes);
       run = run + e;
     });
     total += sum_lanes(run);
@@ -36,44 +36,62 @@ Exponentials exponentiate(float* x, int64_t count) {
 
 /// Writes a token's row of dlogits, which lies over its logits, from what `scaled` makes of those.
 template <class T>
-void write_gradient(const head::Chunk& chunk, int64_t i, int64_t label, const auto& scaled) {
+void write_gradient(const head::Chunk& chunk, int64_t i, const auto& scaled) {
   const float* z = chunk.logits.row<float>(i);
   T* out = chunk.dlogits.row<T>(i);
+  const int64_t label = *chunk.labels.row<std::int32_t>(i) - chunk.first_word;
   const bool has_label = label >= 0 && label < chunk.logits.cols;
-  const Vec of_label = scaled(Vec(has_label ? z[label] : 0)) - Vec(chunk.scale);
-  for_vectors(chunk.logits.cols,
-              [=](int64_t j, auto lanes) { store(out + j, scaled(load(z + j, lanes)), lanes); });
+  const auto gradient = [&, softcap = chunk.softcap](const Vec& logits, float less) {
+    const Vec of_capped = scaled(logits) - Vec(less);
+    return softcap > 0 ? of_capped * slope_of_cap(logits, softcap) : of_capped;
+  };
+  const Vec of_label = gradient(Vec(has_label ? z[label] : 0), chunk.scale);
+  for_vectors(chunk.logits.cols, [=](int64_t j, auto lanes) {
+    store(out + j, gradient(load(z + j, lanes), 0), lanes);
+  });
   if (has_label) store(out + label, of_label, 1);
+}
+
+template <class T>
+void write_gradient(const head::Chunk& chunk, int64_t i, float logsumexp) {
+  write_gradient<T>(chunk, i, [total = Vec(logsumexp), scale = Vec(chunk.scale)](const Vec& z) {
+    return exp_flushed(z - total) * scale;
+  });
+}
+
+float* capped_logits(const head::Chunk& chunk, int64_t i) {
+  cap(chunk.logits.row<float>(i), chunk.logits.cols, chunk.softcap);
+  return chunk.logits.row<float>(i);
 }
 
 void cross_entropy(const head::Chunk& chunk) {
   for_rows(chunk.dlogits ? chunk.dlogits : chunk.logits, [&]<class T>(T, int64_t i) {
-    float* z = chunk.logits.row<float>(i);
-    const int64_t label = *chunk.labels.row<std::int32_t>(i);
-    const float target = z[label];
-    const auto [total, logsumexp] = exponentiate(z, chunk.logits.cols);
+    float* z = capped_logits(chunk, i);
+    const float target = z[*chunk.labels.row<std::int32_t>(i)];
+    // A cap's slope follows from the logits, which then have to stay.
+    const auto [total, logsumexp] = exponentiate(z, chunk.logits.cols, chunk.softcap == 0);
     *chunk.per_token.row<float>(i) = logsumexp - target;
+    if (!chunk.dlogits) return;
     const Vec factor(chunk.scale / total);
-    if (chunk.dlogits) write_gradient<T>(chunk, i, label, [=](const Vec& e) { return e * factor; });
+    chunk.softcap > 0 ? write_gradient<T>(chunk, i, logsumexp)
+                      : write_gradient<T>(chunk, i, [=](const Vec& e) { return e * factor; });
   });
 }
 
 void statistics(const head::Chunk& chunk) {
   for_rows(chunk.logits, [&](auto /*type*/, int64_t i) {
-    float* z = chunk.logits.row<float>(i);
+    float* z = capped_logits(chunk, i);
     float* out = chunk.per_token.row<float>(i);
     const int64_t label = *chunk.labels.row<std::int32_t>(i) - chunk.first_word;
     out[1] = label >= 0 && label < chunk.logits.cols ? z[label] : 0;
-    out[0] = exponentiate(z, chunk.logits.cols).logsumexp;
+    out[0] = exponentiate(z, chunk.logits.cols, /*replacing=*/false).logsumexp;
   });
 }
 
 void loss_gradient(const head::Chunk& chunk) {
   for_rows(chunk.dlogits, [&]<class T>(T, int64_t i) {
-    const Vec total(*chunk.per_token.row<float>(i));
-    const Vec scale(chunk.scale);
-    write_gradient<T>(chunk, i, *chunk.labels.row<std::int32_t>(i) - chunk.first_word,
-                      [=](const Vec& z) { return exp_flushed(z - total) * scale; });
+    capped_logits(chunk, i);
+    write_gradient<T>(chunk, i, *chunk.per_token.row<float>(i));
   });
 }
 

@@ -97,6 +97,25 @@ C10_ALWAYS_INLINE Vec exp_flushed(const Vec& x) {
   return Vec::blendv(x.exp_u20(), Vec(0), x < Vec(-64));
 }
 
+/// The exponent is capped, so that a very negative gate gives a tiny number and not a denormal.
+C10_ALWAYS_INLINE Vec sigmoid(const Vec& x) {
+  return Vec(1) / (Vec(1) + at::vec::clamp_max(x.neg(), Vec(64)).exp_u20());
+}
+
+/// Applies a soft cap in place, unless it is 0.
+inline void cap(float* x, int64_t count, float softcap) {
+  if (softcap == 0) return;
+  for_vectors(count, [=](int64_t j, auto lanes) {
+    store(x + j, (load(x + j, lanes) * Vec(1 / softcap)).tanh() * Vec(softcap), lanes);
+  });
+}
+
+/// The cap's derivative, from what it has given. Minus infinity has none.
+C10_ALWAYS_INLINE Vec slope_of_cap(const Vec& capped, float softcap) {
+  const Vec share = at::vec::clamp_min(capped * Vec(1 / softcap), Vec(-1));
+  return Vec(1) - share * share;
+}
+
 /// Calls `body` with a value of the C++ type of a weight or activation dtype.
 template <class Body>
 void with_type(DType dtype, const Body& body) {
@@ -147,6 +166,8 @@ void with_method(Bf16Method method, const Body& body) {
   }.template operator()<Widen, Emulate, Dot, Tiles>();
 }
 
+void add_convolution_kernels(KernelSet& set);
+void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernels(KernelSet& set);
 void add_dropout_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);

@@ -1,0 +1,102 @@
+#include "model/mixers/convolution.h"
+
+#include "model/linear.h"
+#include "model/module_builder.h"
+#include "ops/kinds/activation.h"
+#include "ops/kinds/column_sum.h"
+#include "ops/kinds/convolution.h"
+
+namespace trimtab {
+namespace {
+
+constexpr ActivationAttrs kProduct{Activation::Identity};
+
+class GatedConvolution final : public Mixer {
+ public:
+  GatedConvolution(const GatedConvolutionSpec& spec, ModuleBuilder& modules,
+                   const std::string& prefix)
+      : convolution_{modules.filters(prefix + "conv", {spec.channels}, spec.taps)} {
+    const int64_t channels = spec.channels;
+    if (spec.bias) convolution_.bias = {modules.cut_vector(prefix + "conv", "bias", channels, {})};
+    in_ = modules.from_stream(prefix + "in",
+                              {modules.in_runs(prefix + "in_proj", {channels, channels, channels})},
+                              spec.bias);
+    out_ = modules.to_stream(prefix + "out", prefix + "out_proj", modules.cut(channels), spec.bias);
+  }
+
+  Mixed forward(Pass& pass, const View& x, const Onto& onto) const override {
+    const LinearResult wide = linear_forward(pass, in_, x);
+    const LinearResult out = linear_forward(pass, out_, convolve(pass, wide.y).gated, onto);
+    return {out.y, [this, &pass, wide, out](const View& dy, const Mixed::Input& input) {
+              // All of this is cheap, and so was not kept.
+              const Steps steps = convolve(pass, wide.y);
+              const View d = linear_backward(pass, out_, steps.gated, out.reduced, dy);
+              const auto [b, c, own] = thirds(wide.y);
+              pass.builder.emit<ops::ActivateBackward>(
+                  {.in = c, .up = steps.convolved, .dout = d, .din = c, .dup = d}, kProduct);
+              const View dproduct = pass.beside(d, ".product");
+              convolution_.backward(pass, steps.product, d, dproduct);
+              pass.builder.emit<ops::ActivateBackward>(
+                  {.in = b, .up = own, .dout = dproduct, .din = b, .dup = own}, kProduct);
+              return linear_backward(pass, in_, input(), wide.reduced, wide.y);
+            }};
+  }
+
+ private:
+  struct Steps {
+    View product;
+    View convolved;
+    View gated;
+  };
+
+  static std::array<View, 3> thirds(const View& wide) {
+    const int64_t width = wide.cols / 3;
+    return {wide.columns(0, width), wide.columns(width, width), wide.columns(2 * width, width)};
+  }
+
+  Steps convolve(Pass& pass, const View& wide) const {
+    const auto [b, c, x] = thirds(wide);
+    Steps steps{.product = pass.beside(x, ".product"), .gated = pass.beside(x, ".gated")};
+    pass.builder.emit<ops::Activate>({.in = b, .up = x, .out = steps.product}, kProduct);
+    steps.convolved = convolution_.forward(pass, steps.product);
+    pass.builder.emit<ops::Activate>({.in = c, .up = steps.convolved, .out = steps.gated},
+                                     kProduct);
+    return steps;
+  }
+
+  Convolution convolution_;
+  Linear in_;
+  Linear out_;
+};
+
+}  // namespace
+
+View Convolution::forward(Pass& pass, const View& x) const {
+  const View y = pass.beside(x, ".convolved");
+  pass.builder.emit<ops::Convolution>({.in = x,
+                                       .positions = pass.inputs.positions,
+                                       .weight = pass.weights.value(filters),
+                                       .bias = pass.weights.value(bias),
+                                       .out = y});
+  return y;
+}
+
+void Convolution::backward(Pass& pass, const View& x, const View& dy, const View& dx) const {
+  const View positions = pass.inputs.positions;
+  if (const View dfilters = pass.weights.gradient(filters)) {
+    pass.builder.emit<ops::ConvolutionGradient>(
+        {.in = x, .positions = positions, .dout = dy, .dweight = dfilters});
+  }
+  if (const View dbias = pass.weights.gradient(bias))
+    pass.builder.emit<ops::ColumnSum>({.in = dy, .total = dbias});
+  pass.builder.emit<ops::Convolution>(
+      {.in = dy, .positions = positions, .weight = pass.weights.value(filters), .out = dx},
+      {.transposed = true});
+}
+
+std::unique_ptr<Mixer> GatedConvolutionSpec::build(ModuleBuilder& modules,
+                                                   const std::string& prefix) const {
+  return std::make_unique<GatedConvolution>(*this, modules, prefix + name + ".");
+}
+
+}  // namespace trimtab
