@@ -1,5 +1,5 @@
 """trimtab against Transformers with PEFT on one GPU, with random weights: LoRA and QLoRA on
-Qwen2.5-7B's shape, and full fine-tuning on Qwen2.5-1.5B's.
+Qwen2.5-7B's shape, full fine-tuning on Qwen2.5-1.5B's, and LoRA on attention on Qwen3-30B-A3B's.
 
 It needs no network, no data and no TRL. With --device cpu it rehearses itself on a toy shape.
 """
@@ -36,13 +36,31 @@ QWEN2_1_5B = QWEN2_7B | {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
-SHAPES = {"lora": QWEN2_7B, "qlora": QWEN2_7B, "full": QWEN2_1_5B}
+QWEN3_30B_A3B = QWEN2_1_5B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+SHAPES = {"lora": QWEN2_7B, "qlora": QWEN2_7B, "full": QWEN2_1_5B, "experts": QWEN3_30B_A3B}
 TOY = {"vocab_size": 1000, "hidden_size": 384, "intermediate_size": 256, "num_hidden_layers": 2}
-TOY |= {"num_attention_heads": 6, "num_key_value_heads": 2}
+TOY |= {"num_attention_heads": 6, "num_key_value_heads": 2, "moe_intermediate_size": 32}
 ROWS_A_STEP = 8
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear"}
 TIMES_THE_PEER, TOKENS_PER_SECOND = 1.5, 16_000  # the targets for LoRA, on an H100
 PYTHON = Python(timeout=600)
+
+
+def lora_of(method: str) -> dict[str, Any]:
+    on_attention = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    return LORA | on_attention if method == "experts" else LORA
 
 
 def write_job(folder: Path, method: str, device: str, steps: int) -> int:
@@ -61,7 +79,7 @@ def figures(tokens: int, seconds: list[float], peak_mib: float, losses: list[flo
 
 
 def trimtab(folder: Path, method: str, device: str, kernels: str, tokens: int) -> Figures:
-    settings = ({} if method == "full" else lora_settings(LORA)) | {
+    settings = ({} if method == "full" else lora_settings(lora_of(method))) | {
         "load_in_4bit": method == "qlora",
         "model_name_or_path": folder,
         "dataset_name": folder / "rows.jsonl",
@@ -78,7 +96,7 @@ def trimtab(folder: Path, method: str, device: str, kernels: str, tokens: int) -
 
 def peer(folder: Path, method: str, device: str, batch: int, tokens: int) -> Figures:
     """No figures if it does not fit."""
-    job = {"device": device, "lora": LORA, "rows_a_step": ROWS_A_STEP, "batch": batch}
+    job = {"device": device, "lora": lora_of(method), "rows_a_step": ROWS_A_STEP, "batch": batch}
     job["method"] = method
     report, resident = PYTHON.report(script("peft_run.py", folder, json.dumps(job)))
     if report is None:

@@ -5,7 +5,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,30 @@ GEMMA_3 = {
     "num_key_value_heads": 1,
     "sliding_window": 512,
 }
-SHAPES = {"wide": WIDE, "Qwen3.5": QWEN3_5, "Gemma 3": GEMMA_3}  # by their folders' names
+# Qwen3-30B-A3B at half its width, with half its experts and four layers; then a dense model with as
+# many active parameters.
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 16000,
+    "hidden_size": 1024,
+    "moe_intermediate_size": 384,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+}
+AS_ACTIVE = {
+    key: value for key, value in EXPERTS.items() if "moe" not in key and "expert" not in key
+}
+AS_ACTIVE |= {"model_type": "qwen3", "intermediate_size": 8 * 384}
+ON_ATTENTION = LORA | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+EXPERTS_IMPLEMENTATIONS = ("grouped_mm", "eager")  # batched_mm copies the weights for each token
+# By their folders' names.
+SHAPES = {"wide": WIDE, "Qwen3.5": QWEN3_5, "Gemma 3": GEMMA_3}
+SHAPES |= {"experts": EXPERTS, "as active": AS_ACTIVE}
 WIDE_TOKENS = 512  # in a row
 GROWTH_ROWS, GROWTH_STEPS = 2000, 4  # of the run that is then made ten times as large
 
@@ -109,7 +132,7 @@ class Job:
     model: Path
     rows: list[Row]
     rows_a_step: int
-    lora: bool = True
+    lora: dict[str, Any] | None = field(default_factory=LORA.copy)
     ranks: int = 1
 
     def figures(self, run: Run) -> Figures:
@@ -117,14 +140,14 @@ class Job:
             raise RunError(f"it took {len(run.seconds)} steps over {len(self.rows)} rows")
         config = json.loads((self.model / "config.json").read_text())
         timed, seconds = self.rows[self.rows_a_step :], sum(run.seconds[1:])
-        lora = LORA if self.lora else None
         figures = {
             SPEED: sum(len(row["input_ids"]) for row in timed) / seconds,
             PEAK: run.peak_mib,
             LOSS: statistics.mean(run.losses),
         }
-        if "linear_attention" not in config.get("layer_types", ()):
-            flops = sum(useful_flops(config, row["labels"], lora) for row in timed)
+        is_plain = "linear_attention" not in config.get("layer_types", ())
+        if is_plain and self.lora != ON_ATTENTION:
+            flops = sum(useful_flops(config, row["labels"], self.lora) for row in timed)
             figures[RATE] = flops / seconds / 1e9
         return figures
 
@@ -177,7 +200,7 @@ class Bench:
 
     def contenders(self) -> dict[str, Contender]:
         """In the order of a round, where those that are compared lie close together."""
-        lora, full = self._one_rank, replace(self._one_rank, lora=False)
+        lora, full = self._one_rank, replace(self._one_rank, lora=None)
         disk = {"offload_param": "nvme", "offload_optimizer": "nvme", "nvme_path": self._folder}
         host = {"offload_param": "cpu", "offload_optimizer": "cpu"}
         defaults = {"per_device_train_batch_size": BATCH}
@@ -203,13 +226,15 @@ class Bench:
             "wide LoRA, trimtab": partial(trimtab, self._wide),
             "bf16 matmul, before wide LoRA": partial(self._matmul, "bfloat16"),
             **self._in_bf16("wide LoRA", self._wide),
-            **self._in_bf16("wide full", replace(self._wide, lora=False)),
+            **self._in_bf16("wide full", replace(self._wide, lora=None)),
             **self._of_family("Qwen3.5"),
             **self._of_family("Gemma 3"),
+            **self._of_experts("experts LoRA", "float32"),
+            **self._of_experts("experts LoRA in bf16", "bfloat16"),
             "fp32 matmul, before long rows": partial(self._matmul, "float32"),
             "long rows, trimtab": self._long_rows,
             **self._on_two_ranks("LoRA", self._two_ranks),
-            **self._on_two_ranks("full", replace(self._two_ranks, lora=False)),
+            **self._on_two_ranks("full", replace(self._two_ranks, lora=None)),
             **self._smallest(disk),
             "ten times the rows": partial(self._growth, 10 * GROWTH_ROWS, GROWTH_STEPS),
             "one row, repeated": partial(self._growth, GROWTH_ROWS, GROWTH_STEPS),
@@ -225,6 +250,22 @@ class Bench:
             f"{name} LoRA, trimtab": partial(self._trimtab, job),
             f"{name} LoRA, TRL padding-free": partial(self._trl, job, PADDING_FREE),
             **self._in_bf16(f"{name} LoRA", job),
+        }
+
+    def _of_experts(self, name: str, dtype: str) -> dict[str, Contender]:
+        job = replace(self._wide, model=self._folder / "experts", lora=ON_ATTENTION)
+        dense = replace(job, model=self._folder / "as active")
+        own = {"bf16": dtype == "bfloat16", "micro_batch_tokens": BATCH * WIDE_TOKENS}
+        peers = {
+            f"{name}, TRL {way} with {kind}": partial(
+                self._trl, job, settings, dtype=dtype, experts_implementation=kind
+            )
+            for way, settings in {"accumulating": ACCUMULATED, "padding-free": PADDING_FREE}.items()
+            for kind in EXPERTS_IMPLEMENTATIONS
+        }
+        return peers | {
+            f"{name}, trimtab": partial(self._trimtab, job, **own),
+            f"{name}, trimtab on the dense model": partial(self._trimtab, dense, **own),
         }
 
     def _in_bf16(self, name: str, job: Job) -> dict[str, Contender]:
@@ -280,7 +321,7 @@ class Bench:
 
     def _settings(self, job: Job) -> dict[str, Any]:
         """trimtab's."""
-        return (lora_settings(LORA) if job.lora else {}) | {
+        return (lora_settings(job.lora) if job.lora else {}) | {
             "model_name_or_path": self._model_of(job),
             "dataset_name": self._rows_file(job),
             "device": "cpu",
@@ -309,7 +350,7 @@ class Bench:
             {
                 "model": str(self._model_of(job)),
                 "rows": str(self._rows_file(job)),
-                "lora": LORA if job.lora else None,
+                "lora": job.lora,
                 "settings": settings | {"model_init_kwargs": {"dtype": "float32"} | loading},
             }
         )

@@ -1,6 +1,7 @@
 """The peer of against_peft.py: peft_run.py FOLDER JOB_JSON REPORT
 
 A plain loop, without the Trainer's overhead: bf16, SDPA, fused AdamW, no checkpointing, no padding.
+Experts, whose weights fill most of a GPU, have checkpointing and Transformers' grouped_mm.
 """
 
 import json
@@ -43,6 +44,9 @@ def train(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if job["method"] == "qlora":
         quantise(model, device)
+    if job["method"] == "experts":
+        model.set_experts_implementation("grouped_mm")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if job["method"] != "full":
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **job["lora"]))
     model.train()

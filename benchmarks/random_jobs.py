@@ -23,6 +23,10 @@ MIB = 2**20
 _WINDOW = {"sliding_window": 48}
 _LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
 _PER_LAYER = {"hidden_size_per_layer_input": 16, "global_head_dim": 128}
+_LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 48}
+_LATENT |= {"n_group": 2, "topk_group": 1}
+# Their width is the model's intermediate size over their number.
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 # What each needs beyond the usual sizes, for its own parts to take part.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -40,6 +44,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "smollm3": {"no_rope_layer_interval": 2},
     "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
     "granite": {"residual_multiplier": 0.22, "logits_scaling": 8},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_moe_text": _EXPERTS | _LINEAR | {"full_attention_interval": 2},
+    "gpt_oss": _EXPERTS | _WINDOW,
+    "mixtral": _EXPERTS,
+    "granitemoe": _EXPERTS,
+    "deepseek_v3": _EXPERTS | _LATENT | {"first_k_dense_replace": 0},
+    "glm4_moe_lite": _EXPERTS | _LATENT,
     "gpt_neox": {},
     "gpt2": {},
 }
@@ -103,6 +114,10 @@ def draw_model(rng: random.Random) -> tuple[dict[str, Any], int]:
     config |= {"num_hidden_layers": layers, "num_attention_heads": heads}
     if family != "gpt_neox":
         config |= {"num_key_value_heads": rng.choice([1, 2, 4]), "head_dim": head_dim}
+    if "kv_lora_rank" in FAMILIES[family]:
+        config["num_key_value_heads"] = heads
+    if "num_local_experts" in FAMILIES[family]:
+        config |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), inner // 8)
     if family == "gemma4_text":
         config |= {"vocab_size_per_layer_input": vocabulary, "num_kv_shared_layers": 0}
         if layers >= 4:
@@ -126,6 +141,8 @@ def draw_job(seed: int) -> Job:
         "kernels": rng.choice(["auto", "auto", "auto", "aten"]),
         "per_device_train_batch_size": rng.randint(1, 4),
     }
+    if "num_local_experts" in model and ranks // tensor == 2:
+        settings["expert_parallel_size"] = rng.choice([1, 2, 2])
     if settings["gradient_checkpointing"] is True:
         settings["activation_offloading"] = rng.random() < 0.5
     settings |= rng.choice([{}, {}, {"bf16": True}, {"bf16": True}, {"fp16": True}])

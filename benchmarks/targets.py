@@ -31,9 +31,10 @@ SLOWER = {
     "QLoRA, PEFT padding-free",
     "full, TRL accumulating",
     "wide LoRA, TRL padding-free",
+    "Qwen3.5 LoRA, TRL padding-free",  # fails: its convolution cannot keep packed rows apart
     *(
         f"{job} in bf16, TRL {way}"
-        for job in ("LoRA", "wide LoRA", "wide full")
+        for job in ("LoRA", "wide LoRA", "wide full", "Qwen3.5 LoRA", "Gemma 3 LoRA")
         for way in ("padding-free", "with autocast")
     ),
     *(f"{way}, stage {n}, DeepSpeed accumulating" for way in ("LoRA", "full") for n in (2, 3)),

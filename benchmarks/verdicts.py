@@ -1,5 +1,6 @@
 """The targets, and how each is judged from the contenders' figures."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -108,6 +109,18 @@ def _of_family(name: str) -> Target:
     return Target(f"{name} LoRA", [faster, _estimated(own)])
 
 
+def _of_experts(job: str, same_loss: float) -> Target:
+    own = f"{job}, trimtab"
+    ways = itertools.product(("accumulating", "padding-free"), ("grouped_mm", "eager"))
+    rivals = tuple(f"{job}, TRL {way} with {kind}" for way, kind in ways)
+    dense = (f"{own} on the dense model",)
+    goals = [
+        Goal("2.5 times TRL at its fastest", own, SPEED, rivals, least=2.5, same_loss=same_loss),
+        Goal("70% of a dense model", own, SPEED, dense, least=0.7, form="{:.0%}", same_loss=None),
+    ]
+    return Target(job, [*goals, _estimated(own)])
+
+
 def _half(wording: str, own: str, rivals: tuple[str, ...], same_loss: float = SAME_LOSS) -> Goal:
     imports = ("imports, trimtab", "imports, TRL")
     return Goal(wording, own, PEAK, rivals, most=0.5, same_loss=same_loss, imports=imports)
@@ -166,6 +179,8 @@ TARGETS = {
     "gemma3": _of_family("Gemma 3"),
     "qwen3.5-bf16": Target("Qwen3.5 LoRA in bf16", _in_bf16(2.5, "Qwen3.5 LoRA")),
     "gemma3-bf16": Target("Gemma 3 LoRA in bf16", _in_bf16(2.5, "Gemma 3 LoRA")),
+    "experts": _of_experts("experts LoRA", SAME_LOSS),
+    "experts-bf16": _of_experts("experts LoRA in bf16", SAME_LOSS_IN_BF16),
     "lora-bf16": Target("LoRA in bf16", _in_bf16(4, "LoRA")),
     "wide-bf16": Target(
         "wide LoRA in bf16",

@@ -35,6 +35,8 @@ struct Mesh {
   int ranks = 1;
   int ranks_per_node = 1;  ///< Divides `ranks`.
   int tensor_ranks = 1;    ///< Divides `ranks_per_node`.
+  /// So many neighbours among the data-parallel ranks divide each layer's experts between them.
+  int expert_ranks = 1;
 };
 
 enum class Offload : std::uint8_t { None, Host, Disk };

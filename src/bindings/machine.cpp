@@ -17,12 +17,13 @@ void bind_machine(nb::module_& module) {
   nb::class_<Team>(module, "Team")
       .def(nb::init<int, int, int, int>())
       .def_rw("gather", &Team::gather)
-      .def_rw(
-          "subgroup", &Team::subgroup,
-          nb::for_getter(nb::sig("def subgroup(self, /) -> collections.abc.Callable[[int, int], "
-                                 "Communicator | None]")),
-          nb::for_setter(nb::sig("def subgroup(self, arg: collections.abc.Callable[[int, int], "
-                                 "Communicator | None], /) -> None")))
+      .def_rw("subgroup", &Team::subgroup,
+              nb::for_getter(
+                  nb::sig("def subgroup(self, /) -> collections.abc.Callable[[int, int, bool], "
+                          "Communicator | None]")),
+              nb::for_setter(
+                  nb::sig("def subgroup(self, arg: collections.abc.Callable[[int, int, bool], "
+                          "Communicator | None], /) -> None")))
       .def("require_same", &Team::require_same, kUnlocked);
 
   module.def("warm_up", warm_up, kUnlocked);

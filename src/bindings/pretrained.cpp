@@ -59,6 +59,7 @@ void bind_method(nb::module_& module) {
       .def_rw("load_in_4bit", &Method::load_in_4bit)
       .def_rw("nested_quant", &Method::nested_quant)
       .def_rw("dtype", &Method::dtype)
+      .def_rw("balance", &Method::balance)
       .def_rw("tokens", &Method::tokens);
 }
 

@@ -54,6 +54,7 @@ void bind_progress(nb::module_& module) {
       .def_ro("total_steps", &StepReport::total_steps)
       .def_ro("loss", &StepReport::loss)
       .def_ro("grad_norm", &StepReport::grad_norm)
+      .def_ro("aux_loss", &StepReport::aux_loss)
       .def_ro("loss_scale", &StepReport::loss_scale)
       .def_ro("seconds", &StepReport::seconds)
       .def_ro("tokens", &StepReport::tokens)

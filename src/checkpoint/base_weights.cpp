@@ -1,7 +1,11 @@
 #include "checkpoint/base_weights.h"
 
+#include <numeric>
 #include <set>
 
+#include "checkpoint/fp8_tensor.h"
+#include "checkpoint/mxfp4_tensor.h"
+#include "checkpoint/nf4_tensor.h"
 #include "core/checksum.h"
 #include "core/text.h"
 #include "kernels/cpu/parallel.h"
@@ -25,6 +29,7 @@ BaseWeights::BaseWeights(const std::string& config, const std::vector<std::strin
   names_ = model.architecture.names;
   embedding_ = names_.in_files(names_.embedding) + ".weight";
   head_ = names_.head_in_files + ".weight";
+  scale_block_ = model.architecture.scale_block;
   tied_ = model.architecture.tied_head;
   matrix_dtype_ = model.architecture.dtype;
   if (!files_.empty()) resolve(model);
@@ -42,7 +47,61 @@ std::string BaseWeights::spelling_of(const std::string& name) const {
   return found == others.end() ? name : *found;
 }
 
+std::vector<std::string> BaseWeights::parts_of(const Parameter& parameter) const {
+  std::vector<std::string> parts = expert_files_.parts_of(parameter.base_name, parameter.shape);
+  for (std::string& part : parts) part = spelling_of(part);
+  return parts;
+}
+
+/// Transformers saves them as they are published, or on request as its modules have them.
+void BaseWeights::find_expert_files(const Model& model) {
+  const auto stack = std::ranges::find_if(model.parameters, &Parameter::of_experts);
+  if (stack == model.parameters.end()) return;
+  const ExpertFiles& published = model.architecture.experts.published;
+  for (const ExpertFiles& files : {ExpertFiles{}, ExpertFiles{published.renamed}, published}) {
+    expert_files_ = files;
+    if (files_.contains(parts_of(*stack).front())) return;
+  }
+}
+
+std::vector<std::string> BaseWeights::resolve_quantised(const Parameter& parameter,
+                                                        const Model& model,
+                                                        const std::vector<std::string>& parts) {
+  using Companions = std::vector<std::string> (*)(const TensorFiles&, const std::string&);
+  static constexpr std::array<std::pair<PackedFormat, Companions>, 3> kFormats{
+      {{PackedFormat::Nf4, Nf4Tensor::companions},
+       {PackedFormat::Fp8, Fp8Tensor::companions},
+       {PackedFormat::Mxfp4, Mxfp4Tensor::companions}}};
+  const std::string& name = parameter.base_name;
+  for (const auto& [format, companions] : kFormats) {
+    if (companions(files_, parts.front()).empty()) continue;
+    const bool is_nf4 = format == PackedFormat::Nf4;
+    if (is_nf4 && parameter.of_experts) {
+      throw InputError(
+          cat(parts.front(), " is an expert that bitsandbytes has quantised, which ",
+              "Transformers no longer reads; use the original weights with load_in_4bit"));
+    }
+    quantised_[name] = {parts, parameter.shape, format};
+    const bool expected = is_nf4 ? model.quantisation != Quantisation::None
+                                 : model.architecture.stored_format == format &&
+                                       (format == PackedFormat::Fp8 || parameter.shape.size() == 3);
+    if (!expected ||
+        (quantised(name)->nested() != (model.quantisation == Quantisation::NestedNf4) && is_nf4))
+      throw InputError(cat(name, " is not quantised as the config's quantization_config says"));
+    std::vector<std::string> stored = parts;
+    for (const std::string& part : parts)
+      std::ranges::copy(companions(files_, part), std::back_inserter(stored));
+    return stored;
+  }
+  // bitsandbytes passes over experts, so those are quantised as they are loaded.
+  if (!parameter.packed || (parameter.of_experts && !model.architecture.stored_format)) return {};
+  constexpr std::array kNames{"NF4", "MXFP4", "FP8"};
+  throw InputError(cat(name, " is not in ", kNames.at(index_of(parameter.packed->format)),
+                       ", as the config's quantization_config says"));
+}
+
 void BaseWeights::resolve(const Model& model) {
+  find_expert_files(model);
   std::set<std::string> used;
   const auto get = [&](const std::string& name, const std::vector<int64_t>& shape) {
     return files_.get(*used.insert(spelling_of(name)).first, shape);
@@ -60,21 +119,15 @@ void BaseWeights::resolve(const Model& model) {
   if (unties_head_) dtypes.insert(plain_.at(head_).dtype);
   for (const Parameter& parameter : model.parameters) {
     const std::string& name = parameter.base_name;
-    const std::string spelling = spelling_of(name);
-    if (const auto companions = Nf4Tensor::companions(files_, spelling); !companions.empty()) {
-      quantised_[name] = {spelling, parameter.shape};
-      used.insert(companions.begin(), companions.end());
-      used.insert(spelling);
-      if (quantised(name)->nested() != (model.quantisation == Quantisation::NestedNf4) ||
-          model.quantisation == Quantisation::None)
-        throw InputError(cat(name, " is not quantised as the config's quantization_config says"));
+    const std::vector<std::string> parts = parts_of(parameter);
+    if (const auto stored = resolve_quantised(parameter, model, parts); !stored.empty()) {
+      used.insert(stored.begin(), stored.end());
       continue;
     }
-    if (parameter.packed)
-      throw InputError(cat(name, " is not in NF4, as the config's quantization_config says"));
-    if (!plain_.contains(name)) plain_.emplace(name, get(name, parameter.shape));
+    used.insert(parts.begin(), parts.end());
+    if (!plain_.contains(name)) plain_.emplace(name, files_.joined(parts, parameter.shape));
     if (parameter.content == Content::Buffer)
-      unchanged_.push_back(files_.unchanged(spelling, name));
+      unchanged_.push_back(files_.unchanged(parts.front(), name));
     if (parameter.is_matrix()) dtypes.insert(plain_.at(name).dtype);
   }
   matrix_dtype_ = dtypes.size() == 1 ? *dtypes.begin() : DType::F32;
@@ -106,7 +159,7 @@ std::pair<BaseWeights::Values, int64_t> BaseWeights::values_of(const std::string
     tensor->dequantise(first, count, values.data());
     return values;
   };
-  return {dequantised, shape.front() * shape.back()};
+  return {dequantised, std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{})};
 }
 
 BaseWeights::Checksums BaseWeights::checksums(int share, int shares, int threads) const {
@@ -155,10 +208,15 @@ const StoredTensor* BaseWeights::plain(const std::string& name) const {
   return found == plain_.end() ? nullptr : &found->second;
 }
 
-std::unique_ptr<Nf4Tensor> BaseWeights::quantised(const std::string& name) const {
+std::unique_ptr<PackedTensor> BaseWeights::quantised(const std::string& name) const {
   const auto found = quantised_.find(name);
   if (found == quantised_.end()) return {};
-  return std::make_unique<Nf4Tensor>(files_, found->second.spelling, found->second.shape);
+  const auto& [parts, shape, format] = found->second;
+  if (format == PackedFormat::Fp8)
+    return std::make_unique<Fp8Tensor>(files_, parts, shape, scale_block_);
+  if (format == PackedFormat::Mxfp4)
+    return std::make_unique<Mxfp4Tensor>(files_, parts.front(), shape);
+  return std::make_unique<Nf4Tensor>(files_, parts.front(), shape);
 }
 
 }  // namespace trimtab

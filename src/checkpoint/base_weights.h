@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/nf4_tensor.h"
+#include "checkpoint/packed_tensor.h"
 #include "checkpoint/tensor_files.h"
 #include "model/model.h"
 
@@ -26,6 +26,7 @@ class BaseWeights {
   [[nodiscard]] bool unties_head() const { return unties_head_; }
   /// Tensors in the files that the config has no place for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+  [[nodiscard]] const ExpertFiles& expert_files() const { return expert_files_; }
   /// What a saved model has to hold besides its parameters.
   [[nodiscard]] const std::vector<UnchangedTensor>& unchanged() const { return unchanged_; }
   /// The checksum of all values of every `shares`-th tensor from the `share`-th, by name. It does
@@ -39,12 +40,13 @@ class BaseWeights {
   /// None if the tensor is quantised, or there are no files.
   [[nodiscard]] const StoredTensor* plain(const std::string& name) const;
   /// None unless it is quantised.
-  [[nodiscard]] std::unique_ptr<Nf4Tensor> quantised(const std::string& name) const;
+  [[nodiscard]] std::unique_ptr<PackedTensor> quantised(const std::string& name) const;
 
  private:
   struct Quantised {
-    std::string spelling;
+    std::vector<std::string> parts;
     std::vector<int64_t> shape;
+    PackedFormat format;
   };
 
   /// Gives `count` of a tensor's values, from the `first`.
@@ -54,10 +56,17 @@ class BaseWeights {
   [[nodiscard]] std::pair<Values, int64_t> values_of(const std::string& name) const;
   [[nodiscard]] std::vector<std::string> stored_names() const;
   void resolve(const Model& model);
+  void find_expert_files(const Model& model);
+  /// Returns the stored tensors that it consists of, or none if it is not quantised.
+  std::vector<std::string> resolve_quantised(const Parameter& parameter, const Model& model,
+                                             const std::vector<std::string>& parts);
   [[nodiscard]] std::string spelling_of(const std::string& name) const;
+  [[nodiscard]] std::vector<std::string> parts_of(const Parameter& parameter) const;
 
   TensorFiles files_;
   ModuleNames names_;
+  ExpertFiles expert_files_;
+  std::array<int64_t, 2> scale_block_{};
   std::string embedding_;
   std::string head_;
   bool tied_ = false;

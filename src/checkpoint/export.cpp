@@ -33,7 +33,8 @@ std::vector<Merged> merged_tensors(const Model& model) {
   const Architecture& a = model.architecture;
   std::map<std::string, const Lora*> adapters;
   for (const Lora& lora : model.layer_loras)
-    adapters[a.names.in_files(lora.module) + ".weight"] = &lora;
+    adapters[a.names.in_files(lora.module) +
+             (model.parameter(lora.a).of_experts ? "" : ".weight")] = &lora;
   const auto of_words = [&](const WordTable& table, const std::string& module) {
     return Merged{a.names.in_files(module) + ".weight", &model.parameter(table.slices.front()),
                   table.lora ? &*table.lora : nullptr};
@@ -44,13 +45,104 @@ std::vector<Merged> merged_tensors(const Model& model) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.content == Content::Base && &parameter != embedding.base &&
         &parameter != head.base)
-      tensors.push_back(
-          {parameter.base_name, &parameter, adapters[parameter.base_name], a.transposed});
+      tensors.push_back({parameter.base_name, &parameter, adapters[parameter.base_name],
+                         parameter.of_experts ? a.experts.transposed : a.transposed});
   }
   const bool has_own_term = head.lora != nullptr && head.lora->module == a.names.head;
   if (!a.tied_head || has_own_term) tensors.push_back(head);
   return tensors;
 }
+
+/// Adds adapters' terms to their weights, some rows at a time.
+class Merger {
+ public:
+  Merger(const Model& model, const WeightSource& weights, DType source_dtype, int threads)
+      : model_(model),
+        weights_(weights),
+        source_dtype_(source_dtype),
+        threads_(threads),
+        kernels_(kernels_for({.threads = threads})) {}
+
+  void write(const Merged& tensor, ModelWriter& writer) {
+    const Parameter& base = *tensor.base;
+    const bool stacked = base.of_experts && base.shape.size() == 3;
+    const int64_t matrices = stacked ? base.shape.front() : 1;
+    const int64_t rows = base.rows.size / matrices;
+    const int64_t step = std::max<int64_t>(1, tile::kStaging / base.cols.size);
+    const Lora* lora = tensor.lora;
+    // That of a table has a row for each word, and is read by rows too.
+    Matrix all_b;
+    if (lora != nullptr && (stacked || tensor.transposed)) {
+      const Parameter& b = model_.parameter(lora->b.front());
+      all_b = rows_of(b, 0, b.rows.size, of_all_b_);
+    }
+    for (int64_t i = 0; i < matrices; ++i) {
+      Parameter one = base;
+      if (stacked) one.rows = {base.rows.total, 1, 0, i * rows, rows};
+      Matrix a;
+      Matrix b = all_b;
+      if (lora != nullptr) {
+        const int64_t rank = model_.parameter(lora->a).rows.size / matrices;
+        a = rows_of(model_.parameter(lora->a), i * rank, rank, of_a_);
+        if (stacked) b = of_expert(all_b, i, rank);
+      }
+      for (int64_t first = 0; first < rows; first += step) {
+        const Matrix sum = rows_of(one, i * rows + first, std::min(step, rows - first), of_base_);
+        if (lora != nullptr && tensor.transposed) {
+          add(a.block(0, a.rows, first, sum.rows), b, sum, {true, true, lora->scale});
+        } else if (lora != nullptr) {
+          add(stacked ? b.block(first, sum.rows, 0, b.cols)
+                      : rows_of(model_.parameter(lora->b.front()), first, sum.rows, of_b_),
+              a, sum, {.alpha = lora->scale});
+        }
+        writer.write(tensor.name, {(i * rows + first) * sum.cols, sum.rows * sum.cols},
+                     sum.row<float>(0));
+      }
+    }
+  }
+
+ private:
+  Matrix rows_of(const Parameter& parameter, int64_t first, int64_t rows, Floats& memory) {
+    const int64_t count = rows * parameter.cols.size;
+    const Scratch wide = memory(count);
+    const Range range{first * parameter.cols.size, count};
+    if (parameter.packed) {
+      weights_.read_dequantised(parameter, range, source_dtype_, wide.data);
+    } else {
+      kernels_.convert(weights_.read(parameter, range, staging_(count), 0), wide.matrix(1, count));
+    }
+    return wide.matrix(rows, parameter.cols.size);
+  }
+
+  /// From the B of all, which has a column for each.
+  Matrix of_expert(const Matrix& all, int64_t expert, int64_t rank) {
+    const Scratch own = of_b_(all.rows);
+    for (int64_t i = 0; i < all.rows; ++i) own.data[i] = all.row<float>(i)[expert];
+    return own.matrix(all.rows / rank, rank);
+  }
+
+  void add(const Matrix& left, const Matrix& right, const Matrix& sum, MatmulAttrs attrs) {
+    kernels_.get<ops::Matmul>()({{.a = left, .b = right, .addend = sum, .out = sum},
+                                 {.threads = threads_},
+                                 attrs,
+                                 {.tiles = {.a = strips_(threads_ * cpu_tile::kRows *
+                                                         cpu_tile::padded_stride(cpu_tile::kDepth)),
+                                            .b = panels_(threads_ * cpu_tile::kBlock)}}});
+  }
+
+  const Model& model_;
+  const WeightSource& weights_;
+  DType source_dtype_;
+  int threads_;
+  KernelSet kernels_;
+  Floats staging_;
+  Floats of_a_;
+  Floats of_b_;
+  Floats of_all_b_;
+  Floats of_base_;
+  Floats strips_;
+  Floats panels_;
+};
 
 }  // namespace
 
@@ -75,7 +167,6 @@ void export_checkpoint(const Checkpoint& checkpoint, const std::string& folder,
 
 bool export_merged(const ModelSettings& settings, const WeightSource& weights, DType source_dtype,
                    const std::string& folder, const ModelFormat& format, int threads) {
-  const KernelSet kernels = kernels_for({.threads = threads});
   const Model model = build_model(settings);
   const std::vector<Merged> tensors = merged_tensors(model);
   std::vector<TensorSpec> specs;
@@ -84,52 +175,8 @@ bool export_merged(const ModelSettings& settings, const WeightSource& weights, D
   ModelWriter writer(folder, specs, format);
   writer.create();
 
-  Floats staging;
-  const auto rows_of = [&](const Parameter& parameter, int64_t first, int64_t rows,
-                           Floats& memory) {
-    const int64_t count = rows * parameter.cols.size;
-    const Scratch wide = memory(count);
-    const Range range{first * parameter.cols.size, count};
-    if (parameter.packed) {
-      weights.read_dequantised(parameter, range, source_dtype, wide.data);
-    } else {
-      kernels.convert(weights.read(parameter, range, staging(count), 0), wide.matrix(1, count));
-    }
-    return wide.matrix(rows, parameter.cols.size);
-  };
-  Floats of_a;
-  Floats of_b;
-  Floats of_base;
-  Floats strips;
-  Floats panels;
-  for (const auto& [name, base, lora, transposed] : tensors) {
-    Matrix a;
-    Matrix b;
-    if (lora != nullptr) {
-      const Parameter& first = model.parameter(lora->a);
-      const Parameter& second = model.parameter(lora->b.front());
-      a = rows_of(first, 0, first.rows.size, of_a);
-      if (transposed) b = rows_of(second, 0, second.rows.size, of_b);
-    }
-    const int64_t step = std::max<int64_t>(1, tile::kStaging / base->cols.size);
-    for (int64_t first = 0; first < base->rows.size; first += step) {
-      const Matrix sum = rows_of(*base, first, std::min(step, base->rows.size - first), of_base);
-      if (lora != nullptr) {
-        // These rows of B A, or of its transpose.
-        const Matrix left = transposed
-                                ? a.block(0, a.rows, first, sum.rows)
-                                : rows_of(model.parameter(lora->b.front()), first, sum.rows, of_b);
-        kernels.get<ops::Matmul>()(
-            {{.a = left, .b = transposed ? b : a, .addend = sum, .out = sum},
-             {.threads = threads},
-             MatmulAttrs{transposed, transposed, lora->scale},
-             {.tiles = {.a = strips(threads * cpu_tile::kRows *
-                                    cpu_tile::padded_stride(cpu_tile::kDepth)),
-                        .b = panels(threads * cpu_tile::kBlock)}}});
-      }
-      writer.write(name, {first * sum.cols, sum.rows * sum.cols}, sum.row<float>(0));
-    }
-  }
+  Merger merger(model, weights, source_dtype, threads);
+  for (const Merged& tensor : tensors) merger.write(tensor, writer);
   writer.finish();
   return tensors.back().name == model.architecture.names.head_in_files + ".weight";
 }

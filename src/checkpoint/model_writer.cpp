@@ -35,10 +35,18 @@ void write_new(const std::string& path, const std::string& text) {
 
 ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, ModelFormat format)
     : folder_(std::move(folder)), format_(std::move(format)) {
+  std::vector<TensorSpec> stored;
+  for (TensorSpec& whole : tensors) {
+    whole.dtype = dtype_of(whole.name, format_);
+    const std::vector<std::string> parts = format_.experts.parts_of(whole.name, whole.shape);
+    const std::vector<int64_t> shape = ExpertFiles::stored_shape(whole.name, whole.shape);
+    for (const std::string& part : parts)
+      stored.push_back({part, ExpertFiles::shape_of_part(shape, parts.size()), whole.dtype});
+    wholes_[whole.name] = {whole, parts};
+  }
   std::vector<std::vector<TensorSpec>> files;
   int64_t room = -1;
-  for (TensorSpec& tensor : tensors) {
-    tensor.dtype = dtype_of(tensor.name, format_);
+  for (TensorSpec& tensor : stored) {
     if (tensor.bytes() > room) {
       files.emplace_back();
       room = format_.shard_bytes;
@@ -54,7 +62,7 @@ ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, Mo
                              [](const TensorSpec& one) { return size_of(one.dtype); });
     SafetensorsLayout layout = lay_out(held);
     for (std::size_t i = 0; i < held.size(); ++i)
-      places_[held[i].name] = {headers_.size(), layout.offsets[i], held[i].width(), held[i].dtype};
+      places_[held[i].name] = {headers_.size(), layout.offsets[i]};
     headers_.push_back(std::move(layout.header));
   }
 }
@@ -93,20 +101,26 @@ void ModelWriter::create() const {
 }
 
 void ModelWriter::write(const std::string& tensor, const Range& range, float* values) {
-  const Place& place = places_.at(tensor);
-  if (place.dtype == DType::F16 && has_infinite_half(values, range.count)) {
+  const Whole& whole = wholes_.at(tensor);
+  const TensorSpec& spec = whole.spec;
+  if (spec.dtype == DType::F16 && has_infinite_half(values, range.count)) {
     throw Error(cat(tensor,
                     " has grown beyond the range of float16, so it cannot be saved as that; "
                     "lower learning_rate, or set save_dtype to float32"));
   }
-  round_stochastically(values, range, place.width, place.dtype,
+  round_stochastically(values, range, spec.width(), spec.dtype,
                        RandomKey(format_.seed, RandomUse::Rounding).with(tensor));
   const auto* bytes = reinterpret_cast<const std::byte*>(values);
-  if (const std::string path = path_of(place.file); !open_ || open_->path() != path)
-    open_ = std::make_unique<File>(File::update(path));
-  const int64_t size = size_of(place.dtype);
-  range.for_stretches(place.width, [&](int64_t first, int64_t done, int64_t count) {
-    open_->write_through(place.offset + first * size, bytes + done * size, count * size);
+  const int64_t size = size_of(spec.dtype);
+  range.for_stretches(spec.width(), [&](int64_t first, int64_t done, int64_t count) {
+    Range{first * size, count * size}.for_rows(
+        spec.bytes() / std::ssize(whole.parts),
+        [&](int64_t part, int64_t from, int64_t before, int64_t taken) {
+          const Place& place = places_.at(whole.parts[index_of(part)]);
+          if (!open_ || open_file_ != place.file)
+            open_ = std::make_unique<File>(File::update(path_of(open_file_ = place.file)));
+          open_->write_through(place.offset + from, bytes + done * size + before, taken);
+        });
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "checkpoint/range.h"
 #include "checkpoint/unchanged.h"
+#include "model/expert_files.h"
 
 namespace trimtab {
 
@@ -17,6 +18,7 @@ struct ModelFormat {
   /// For an adapter's tensors that replace its base's, which PEFT casts to the base's dtype.
   std::optional<DType> base_dtype;
   std::vector<UnchangedTensor> unchanged = {};  ///< They get the last file to themselves.
+  ExpertFiles experts = {};
 };
 
 /// Streams whole tensors into Transformers' files: one, or several with an index.
@@ -38,8 +40,12 @@ class ModelWriter {
   struct Place {
     std::size_t file;
     int64_t offset;
-    int64_t width;
-    DType dtype;
+  };
+
+  /// A tensor as it is written to, and the stored ones that are its equal parts.
+  struct Whole {
+    TensorSpec spec;
+    std::vector<std::string> parts;
   };
 
   [[nodiscard]] std::size_t files() const;
@@ -49,10 +55,12 @@ class ModelWriter {
   std::string folder_;
   ModelFormat format_;
   std::vector<std::string> headers_;
-  std::map<std::string, Place> places_;
+  std::map<std::string, Whole> wholes_;
+  std::map<std::string, Place> places_;  ///< Of the stored ones.
   int64_t total_bytes_ = 0;
   int64_t total_parameters_ = 0;
   std::unique_ptr<File> open_;
+  std::size_t open_file_ = 0;
 };
 
 }  // namespace trimtab

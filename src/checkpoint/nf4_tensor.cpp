@@ -1,7 +1,6 @@
 #include "checkpoint/nf4_tensor.h"
 
 #include <cmath>
-#include <cstring>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -74,15 +73,20 @@ const T& at(const std::vector<T>& values, int64_t index) {
 
 }  // namespace
 
-Nf4Tensor::Nf4Tensor(Values values, int64_t size, bool nested)
-    : size_(size),
-      values_(std::move(values)),
-      levels_(kLevels),
-      maxima_(static_cast<std::size_t>(ceil_div(size, kBlock))) {
+Nf4Tensor::Nf4Tensor(Values values, int64_t size, bool nested, std::optional<Cut> part)
+    : values_(std::move(values)) {
+  levels_ = kLevels;
+  zero_code_ = kZero;
+  run_ = kBlock;
+  if (part) {
+    first_ = part->first - part->first % (kBlock * kNestedBlock);
+    size = std::min(size, round_up(part->first + part->count, kBlock * kNestedBlock)) - first_;
+  }
+  maxima_.resize(index_of(ceil_div(size, kBlock)));
   std::vector<float> piece(static_cast<std::size_t>(std::min(kPiece, size)));
   for (int64_t first = 0; first < size; first += kPiece) {
     const int64_t count = std::min(kPiece, size - first);
-    values_(first, count, piece.data());
+    values_(first_ + first, count, piece.data());
     cpu::parallel_ranges(ceil_div(count, kBlock), kBlock, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin * kBlock; i < end * kBlock; i += kBlock) {
         maxima_[static_cast<std::size_t>((first + i) / kBlock)] =
@@ -90,14 +94,15 @@ Nf4Tensor::Nf4Tensor(Values values, int64_t size, bool nested)
       }
     });
   }
-  if (nested) nest();
+  if (nested) nest(/*with_offset=*/!part);
 }
 
-void Nf4Tensor::nest() {
+void Nf4Tensor::nest(bool with_offset) {
   const int64_t blocks = std::ssize(maxima_);
-  nested_levels_ = dynamic_levels();
-  offset_ = static_cast<float>(std::reduce(maxima_.begin(), maxima_.end(), 0.0) /
-                               static_cast<double>(blocks));
+  byte_levels_ = dynamic_levels();
+  if (with_offset)
+    offset_ = static_cast<float>(std::reduce(maxima_.begin(), maxima_.end(), 0.0) /
+                                 static_cast<double>(blocks));
   for (int64_t first = 0; first < blocks; first += kNestedBlock) {
     std::array<float, kNestedBlock> centred{};
     const int64_t count = std::min(kNestedBlock, blocks - first);
@@ -105,8 +110,7 @@ void Nf4Tensor::nest() {
                    [&](float largest) { return largest - offset_; });
     const float factor = inverse(nested_scales_.emplace_back(largest_size(centred.data(), count)));
     for (int64_t i = 0; i < count; ++i)
-      nested_codes_.push_back(
-          nearest(nested_levels_, centred[static_cast<std::size_t>(i)] * factor));
+      nested_codes_.push_back(nearest(byte_levels_, centred[static_cast<std::size_t>(i)] * factor));
   }
 }
 
@@ -118,7 +122,9 @@ std::vector<std::string> Nf4Tensor::companions(const TensorFiles& files, const s
 
 Nf4Tensor::Nf4Tensor(const TensorFiles& files, const std::string& name,
                      const std::vector<int64_t>& shape)
-    : size_(shape.front() * shape.back()), stored_codes_(files.raw(name, ceil_div(size_, 2))) {
+    : stored_codes_(files.raw(name, ceil_div(shape.front() * shape.back(), 2))) {
+  zero_code_ = kZero;
+  run_ = kBlock;
   constexpr int64_t kLongestState = 4096;
   const std::vector<char> text =
       read_all<char>(files, name + kState, std::min(files.raw(name + kState).bytes, kLongestState));
@@ -134,14 +140,13 @@ Nf4Tensor::Nf4Tensor(const TensorFiles& files, const std::string& name,
                          " is not quantised in blocks of 64 ",
                          "with the shape that the config implies; use the original weights"));
   }
-  const int64_t blocks = ceil_div(size_, kBlock);
+  const int64_t blocks = ceil_div(shape.front() * shape.back(), kBlock);
   std::ranges::copy(read_all<float>(files, name + ".quant_map", 16), levels_.begin());
   if (!is_nested) {
     maxima_ = read_all<float>(files, name + ".absmax", blocks);
     return;
   }
-  std::ranges::copy(read_all<float>(files, name + ".nested_quant_map", 256),
-                    nested_levels_.begin());
+  std::ranges::copy(read_all<float>(files, name + ".nested_quant_map", 256), byte_levels_.begin());
   nested_codes_ = read_all<std::uint8_t>(files, name + ".absmax", blocks);
   nested_scales_ = read_all<float>(files, name + ".nested_absmax", ceil_div(blocks, kNestedBlock));
   offset_ = state.at("nested_offset").get<float>();
@@ -161,85 +166,19 @@ void Nf4Tensor::codes(int64_t first, int64_t count, std::uint8_t* out) const {
     while (begin < end) {
       const int64_t block = (first + begin) / kBlock;
       const int64_t stop = std::min(end, (block + 1) * kBlock - first);
-      const float factor = inverse(at(maxima_, block));
+      const float factor = inverse(at(maxima_, block - first_ / kBlock));
       for (; begin < stop; ++begin) out[begin] = nearest(kLevels, at(values, begin) * factor);
     }
   });
 }
 
-float Nf4Tensor::scale(int64_t element) const {
-  const int64_t block = element / kBlock;
-  if (!nested()) return at(maxima_, block);
-  return nested_levels_[at(nested_codes_, block)] * at(nested_scales_, block / kNestedBlock) +
-         offset_;
+float Nf4Tensor::outer_scale(int64_t element) const {
+  const int64_t block = (element - first_) / kBlock;
+  return nested() ? at(nested_scales_, block / kNestedBlock) : at(maxima_, block);
 }
 
-void Nf4Tensor::dequantise(int64_t first, int64_t count, float* out) const {
-  std::vector<std::uint8_t> found(static_cast<std::size_t>(count));
-  codes(first, count, found.data());
-  for (int64_t i = 0; i < count; ++i) out[i] = levels_[at(found, i)] * scale(first + i);
-}
-
-void Nf4Tensor::pack(const Parameter& parameter, int tensor_index, int64_t first_word,
-                     int64_t words, void* out) const {
-  const Nf4Layout layout = parameter.packed.value_or(Nf4Layout{});
-  const Cut rows = parameter.rows.of(tensor_index);
-  const Cut cols = parameter.cols.of(tensor_index);
-  const int64_t room = parameter.cols.size;
-  const int64_t width = parameter.shape.back();
-  // Padding takes the scales of what lies before it.
-  const auto in_tensor = [&](int64_t i) {
-    return (rows.first + std::min(i / room, rows.count - 1)) * width + cols.first +
-           std::min(i % room, cols.count - 1);
-  };
-  // Calls body(from, to, address) for the wanted ones of `count` items that start at a word.
-  const auto section = [&]<class T>(T, int64_t start, int64_t count, const auto& body) {
-    constexpr int64_t kPerWord = 4 / sizeof(T);
-    const int64_t from = std::max<int64_t>(0, first_word - start) * kPerWord;
-    const int64_t to = std::min(count, (first_word + words - start) * kPerWord);
-    if (from < to) body(from, to, static_cast<T*>(out) + (start - first_word) * kPerWord + from);
-  };
-  const auto fill = [&]<class T>(T type, int64_t start, int64_t count, const auto& item) {
-    section(type, start, count, [&](int64_t from, int64_t to, T* address) {
-      for (int64_t i = from; i < to; ++i) *address++ = item(i);
-    });
-  };
-
-  std::memset(out, 0, static_cast<std::size_t>(words) * 4);
-  fill(float{}, Nf4Layout::kLevels, 16, [&](int64_t i) { return levels_.begin()[i]; });
-  fill(float{}, Nf4Layout::kNestedLevels, 256,
-       [&](int64_t i) { return nested_levels_.begin()[i]; });
-  fill(float{}, Nf4Layout::kOffset, 1, [&](int64_t) { return offset_; });
-  section(std::uint8_t{}, Nf4Layout::kCodes, ceil_div(layout.elements, 2),
-          [&](int64_t from, int64_t to, std::uint8_t* address) {
-            std::vector<std::uint8_t> found;
-            for (; from < to; from += kPiece / 2) {
-              const int64_t count = 2 * std::min(kPiece / 2, to - from);
-              found.assign(static_cast<std::size_t>(count), kZero);
-              for (int64_t done = 0; done < count;) {
-                const int64_t i = 2 * from + done;
-                const int64_t in_reach =
-                    room == width ? rows.count * room - i : cols.count - i % room;
-                const int64_t held = i / room < rows.count ? std::min(in_reach, count - done) : 0;
-                if (held > 0) codes(in_tensor(i), held, found.data() + done);
-                done += std::max<int64_t>(held, 1);
-              }
-              for (int64_t i = 0; i < count; i += 2)
-                *address++ = static_cast<std::uint8_t>(at(found, i) * 16 + at(found, i + 1));
-            }
-          });
-  const int64_t blocks = ceil_div(layout.elements, layout.block);
-  const auto block_of = [&](int64_t i) { return in_tensor(i * layout.block) / kBlock; };
-  if (!nested()) {
-    fill(float{}, layout.scales(), blocks, [&](int64_t i) { return at(maxima_, block_of(i)); });
-    return;
-  }
-  fill(std::uint8_t{}, layout.scales(), blocks,
-       [&](int64_t i) { return at(nested_codes_, block_of(i)); });
-  fill(float{}, layout.nested_scales(), ceil_div(layout.elements, layout.nested_block),
-       [&](int64_t i) {
-         return at(nested_scales_, in_tensor(i * layout.nested_block) / (kBlock * kNestedBlock));
-       });
+std::uint8_t Nf4Tensor::scale_code(int64_t element) const {
+  return at(nested_codes_, (element - first_) / kBlock);
 }
 
 }  // namespace trimtab

@@ -9,14 +9,14 @@ namespace trimtab {
 namespace {
 
 /// What the operand's `size` elements hold of the rank's box of a parameter.
-Slab slab_of(const Parameter& parameter, int tensor_index, int64_t box_offset, int64_t size) {
+Slab slab_of(const Parameter& parameter, int box, int64_t box_offset, int64_t size) {
   if (parameter.packed) {
     const int64_t first = std::clamp<int64_t>(-box_offset, 0, parameter.size());
     const Range words{first, std::clamp<int64_t>(size - box_offset, 0, parameter.size()) - first};
     return {&parameter, words, words, box_offset};
   }
-  const Cut rows = parameter.rows.of(tensor_index / parameter.copies);
-  const Cut cols = parameter.cols.of(tensor_index / parameter.copies);
+  const Cut rows = parameter.rows.of(box);
+  const Cut cols = parameter.cols.of(box);
   const int64_t room = parameter.cols.size;
   const auto held_before = [&](int64_t offset) {
     const int64_t i = std::clamp<int64_t>(offset - box_offset, 0, rows.count * room);
@@ -34,12 +34,17 @@ Slab slab_of(const Parameter& parameter, int tensor_index, int64_t box_offset, i
 
 }  // namespace
 
+int box_of(const Parameter& parameter, const DeviceMesh& mesh, int rank) {
+  return parameter.of_experts ? rank % mesh.expert_parts()
+                              : mesh.index(Axis::Tensor, rank) / parameter.copies;
+}
+
 std::vector<Slab> slabs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank) {
   const auto& attrs = op.attrs_as<TransferAttrs>();
-  const int data_index = mesh.index(Axis::Data, rank);
-  const int tensor_index = mesh.index(Axis::Tensor, rank);
-  const int copies = model.parameter(attrs.parameters.front()).copies;
-  const bool first_holder = data_index < attrs.parts && tensor_index % copies == 0;
+  const Parameter& any = model.parameter(attrs.parameters.front());
+  const int data_index = mesh.index(mesh.data_axis(any.of_experts), rank);
+  const bool first_holder =
+      data_index < attrs.parts && mesh.index(Axis::Tensor, rank) % any.copies == 0;
   if (op.is<ops::Store>() && !first_holder) return {};
 
   const int64_t size = op.operands.front().cols;
@@ -47,7 +52,7 @@ std::vector<Slab> slabs_of(const Op& op, const Model& model, const DeviceMesh& m
   std::vector<Slab> slabs;
   int64_t start = 0;  // of the parameter in its group
   for (const ParameterId id : attrs.parameters) {
-    const Slab slab = slab_of(model.parameter(id), tensor_index, start - begin, size);
+    const Slab slab = slab_of(model.parameter(id), box_of(any, mesh, rank), start - begin, size);
     if (slab.range.count > 0) slabs.push_back(slab);
     start += model.parameter(id).size();
   }

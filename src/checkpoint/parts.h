@@ -31,6 +31,9 @@ struct Slab {
   }
 };
 
+/// Which of the parts that its tensor is cut into the rank holds.
+int box_of(const Parameter& parameter, const DeviceMesh& mesh, int rank);
+
 /// In order, and without any padding. Of ranks that hold the same part, only the first has any to
 /// store.
 std::vector<Slab> slabs_of(const Op& op, const Model& model, const DeviceMesh& mesh, int rank);

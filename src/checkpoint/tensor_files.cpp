@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <numeric>
 
 #include "core/text.h"
+#include "model/expert_files.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -34,7 +36,13 @@ void StoredTensor::read(const Range& range, void* data) const {
   }
   const int64_t bytes = size_of(dtype);
   range.for_stretches(width, [&](int64_t first, int64_t done, int64_t count) {
-    file->read(offset + first * bytes, static_cast<std::byte*>(data) + done * bytes, count * bytes);
+    std::byte* to = static_cast<std::byte*>(data) + done * bytes;
+    if (parts.empty()) return file->read(offset + first * bytes, to, count * bytes);
+    Range{first, count}.for_rows(
+        size / std::ssize(parts), [&](int64_t part, int64_t from, int64_t before, int64_t taken) {
+          const auto [its_file, start] = parts[index_of(part)];
+          its_file->read(start + from * bytes, to + before * bytes, taken * bytes);
+        });
   });
 }
 
@@ -120,6 +128,40 @@ std::vector<int64_t> TensorFiles::shape_of(const std::string& name) const {
                          : checkpoint_->manifest().tensors.at(name);
 }
 
+const TensorEntry& TensorFiles::entry_of(const std::string& name,
+                                         const std::vector<int64_t>& shape) const {
+  const TensorEntry& entry = owner_of(name).tensors().at(name);
+  if (entry.shape == shape) return entry;
+  throw InputError(cat(owner_of(name).file().path(), ": ", name, " has the shape ",
+                       shape_list(entry.shape), ", but the config implies ", shape_list(shape),
+                       "; the two belong to different models"));
+}
+
+RawTensor TensorFiles::raw(const std::string& name, std::string_view dtype,
+                           const std::vector<int64_t>& shape) const {
+  const TensorEntry& entry = entry_of(name, shape);
+  if (entry.dtype_name != dtype) {
+    throw InputError(cat(owner_of(name).file().path(), ": ", name, " is stored as ",
+                         entry.dtype_name, ", but its quantisation needs ", dtype));
+  }
+  return raw(name, std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}));
+}
+
+StoredTensor TensorFiles::joined(const std::vector<std::string>& parts,
+                                 const std::vector<int64_t>& shape) const {
+  const std::vector<int64_t> of_part = ExpertFiles::shape_of_part(shape, parts.size());
+  StoredTensor whole = get(parts.front(), of_part);
+  if (parts.size() == 1) return whole;
+  whole.size *= std::ssize(parts);
+  for (const std::string& name : parts) {
+    const StoredTensor part = get(name, of_part);
+    if (part.dtype != whole.dtype)
+      throw InputError(cat(name, " has another dtype than ", parts.front(), "; save them alike"));
+    whole.parts.emplace_back(part.file, part.offset);
+  }
+  return whole;
+}
+
 StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) const {
   int64_t size = 1;
   for (const int64_t extent : shape) size *= extent;
@@ -128,17 +170,12 @@ StoredTensor TensorFiles::get(const std::string& name, const std::vector<int64_t
     return {nullptr, DType::F32, 0, size, shape.back(), checkpoint_.get(), name};
   }
   const File& file = owner_of(name).file();
-  const TensorEntry& entry = owner_of(name).tensors().at(name);
-  if (entry.shape != shape) {
-    throw InputError(cat(file.path(), ": ", name, " has the shape ", shape_list(entry.shape),
-                         ", but the config implies ", shape_list(shape),
-                         "; the two belong to different models"));
-  }
+  const TensorEntry& entry = entry_of(name, ExpertFiles::stored_shape(name, shape));
   if (!entry.dtype) {
     throw InputError(cat(file.path(), ": ", name, " is stored as ", entry.dtype_name,
                          "; weights must be F32, BF16 or F16"));
   }
-  return {&file, *entry.dtype, entry.offset, size, shape.back()};
+  return {&file, *entry.dtype, entry.offset, size, shape.empty() ? 1 : shape.back()};
 }
 
 }  // namespace trimtab

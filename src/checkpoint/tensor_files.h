@@ -19,6 +19,8 @@ struct StoredTensor {
   int64_t width;
   const Checkpoint* checkpoint = nullptr;
   std::string name;
+  /// If it is stored as several tensors: each one's file and offset. They are equal parts of it.
+  std::vector<std::pair<const File*, int64_t>> parts = {};
 
   /// Reads the elements as they are stored.
   void read(const Range& range, void* data) const;
@@ -53,6 +55,12 @@ class TensorFiles {
   [[nodiscard]] std::vector<std::string> names() const;
   /// Throws an InputError unless the tensor is there, with this shape and a weight's dtype.
   [[nodiscard]] StoredTensor get(const std::string& name, const std::vector<int64_t>& shape) const;
+  /// The same, of one that is stored as these equal parts.
+  [[nodiscard]] StoredTensor joined(const std::vector<std::string>& parts,
+                                    const std::vector<int64_t>& shape) const;
+  /// The same, of one in a file, with the dtype of that name.
+  [[nodiscard]] RawTensor raw(const std::string& name, std::string_view dtype,
+                              const std::vector<int64_t>& shape) const;
   /// The same, of one in a file, which has that many bytes if they are given.
   [[nodiscard]] RawTensor raw(const std::string& name, std::optional<int64_t> bytes = {}) const;
   /// Of one in a file, to be copied under the name `as`.
@@ -62,6 +70,8 @@ class TensorFiles {
 
  private:
   void add_file(const std::string& path);
+  [[nodiscard]] const TensorEntry& entry_of(const std::string& name,
+                                            const std::vector<int64_t>& shape) const;
   [[nodiscard]] bool in_a_file(const std::string& name) const;
   [[nodiscard]] const SafetensorsReader& owner_of(const std::string& name) const;
 

@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/fp8_tensor.h"
+#include "checkpoint/mxfp4_tensor.h"
+#include "checkpoint/nf4_tensor.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "kernels/cpu/parallel.h"
@@ -234,38 +237,51 @@ Matrix WeightSource::read(const Parameter& parameter, const Range& range, const 
   return piece;
 }
 
-const Nf4Tensor& WeightSource::packed(const Parameter& parameter, std::uint64_t seed,
-                                      DType dtype) const {
-  const std::string& name = parameter.base_name;
-  if (packed_.first != name) {
-    packed_ = {name, base_.quantised(name)};
-    const auto values = [this, parameter, seed, dtype](int64_t first, int64_t count, float* out) {
-      read_base(parameter, first, count, out, seed);
-      if (dtype == DType::F16)
-        std::transform(out, out + count, out, [](float x) { return float{c10::Half(x)}; });
-      if (dtype == DType::BF16)
-        std::transform(out, out + count, out, [](float x) { return float{c10::BFloat16(x)}; });
-    };
-    if (!packed_.second) {
-      packed_.second =
-          std::make_unique<Nf4Tensor>(values, parameter.shape.front() * parameter.shape.back(),
-                                      parameter.packed.value_or(Nf4Layout{}).nested_block > 0);
-    }
+const PackedTensor& WeightSource::packed(const Parameter& parameter, int box, std::uint64_t seed,
+                                         DType dtype) const {
+  std::optional<Cut> part;
+  std::string key = parameter.base_name;
+  if (parameter.of_experts) {
+    const Cut rows = parameter.rows.of(box);
+    part = {rows.first * parameter.cols.size, rows.count * parameter.cols.size};
+    key += cat(" ", rows.first, " ", rows.count);
   }
+  if (packed_.first == key) return *packed_.second;
+
+  const PackedLayout layout = parameter.packed.value_or(PackedLayout{});
+  packed_ = {};
+  std::unique_ptr<PackedTensor> tensor = base_.quantised(parameter.base_name);
+  const auto values = [this, parameter, seed, dtype](int64_t first, int64_t count, float* out) {
+    read_base(parameter, first, count, out, seed);
+    if (dtype == DType::F16)
+      std::transform(out, out + count, out, [](float x) { return float{c10::Half(x)}; });
+    if (dtype == DType::BF16)
+      std::transform(out, out + count, out, [](float x) { return float{c10::BFloat16(x)}; });
+  };
+  // Of the formats, only NF4 is made from a model's files. The others are for random weights.
+  const float usual = std::max(parameter.initialiser.scale, 1e-6F);
+  if (layout.format == PackedFormat::Nf4 && (!tensor || tensor->format() != layout.format)) {
+    tensor =
+        std::make_unique<Nf4Tensor>(values, parameter.elements(), layout.nested_block > 0, part);
+  } else if (!tensor && layout.format == PackedFormat::Fp8) {
+    tensor = std::make_unique<Fp8Tensor>(values, usual);
+  } else if (!tensor) {
+    tensor = std::make_unique<Mxfp4Tensor>(values, usual, parameter.shape);
+  }
+  packed_ = {key, std::move(tensor)};
   return *packed_.second;
 }
 
-Matrix WeightSource::read_packed(const Parameter& parameter, int tensor_index, const Range& words,
+Matrix WeightSource::read_packed(const Parameter& parameter, int box, const Range& words,
                                  const Scratch& staging, std::uint64_t seed, DType dtype) const {
   const Matrix piece = staging.matrix(1, words.count, DType::I32);
-  packed(parameter, seed, dtype)
-      .pack(parameter, tensor_index / parameter.copies, words.first, words.count, piece.data);
+  packed(parameter, box, seed, dtype).pack(parameter, box, words.first, words.count, piece.data);
   return piece;
 }
 
 void WeightSource::read_dequantised(const Parameter& parameter, const Range& range, DType dtype,
                                     float* out) const {
-  packed(parameter, 0, dtype).dequantise(range.first, range.count, out);
+  packed(parameter, 0, 0, dtype).dequantise(range.first, range.count, out);
 }
 
 }  // namespace trimtab

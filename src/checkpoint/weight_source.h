@@ -26,15 +26,15 @@ class WeightSource {
 
   /// The same for words of a rank's box of a packed parameter. Values are rounded to
   /// `dtype` before they are quantised.
-  [[nodiscard]] Matrix read_packed(const Parameter& parameter, int tensor_index, const Range& words,
+  [[nodiscard]] Matrix read_packed(const Parameter& parameter, int box, const Range& words,
                                    const Scratch& staging, std::uint64_t seed, DType dtype) const;
   /// Whole rows of a packed parameter's tensor, with the values that a run computes with.
   void read_dequantised(const Parameter& parameter, const Range& range, DType dtype,
                         float* out) const;
 
  private:
-  [[nodiscard]] const Nf4Tensor& packed(const Parameter& parameter, std::uint64_t seed,
-                                        DType dtype) const;
+  [[nodiscard]] const PackedTensor& packed(const Parameter& parameter, int box, std::uint64_t seed,
+                                           DType dtype) const;
   void resolve_adapter(const Model& model);
   /// An adapter's copy of a frozen embedding or head may not differ from the model's own.
   void require_bases_table(const Parameter& table) const;
@@ -56,9 +56,9 @@ class WeightSource {
   int64_t stored_words_ = 0;
   std::vector<int64_t> trained_tokens_;
   mutable std::map<std::string, std::vector<float>> mean_words_;
-  /// The last that was dequantised and the last that was packed, by base name.
-  mutable std::pair<std::string, std::unique_ptr<Nf4Tensor>> quantised_;
-  mutable std::pair<std::string, std::unique_ptr<Nf4Tensor>> packed_;
+  /// The last that was dequantised and the last that was packed, by base name and which experts.
+  mutable std::pair<std::string, std::unique_ptr<PackedTensor>> quantised_;
+  mutable std::pair<std::string, std::unique_ptr<PackedTensor>> packed_;
 };
 
 }  // namespace trimtab

@@ -13,6 +13,7 @@
 #include "model/decoder.h"
 #include "model/embedding.h"
 #include "model/layer_inputs.h"
+#include "model/router.h"
 #include "ops/kinds/host.h"
 #include "ops/kinds/zero.h"
 #include "program/verifier.h"
@@ -61,9 +62,9 @@ class Compiler {
 
  private:
   /// Numbers that are summed over a step and the ranks, cleared here.
-  View accumulators(const char* name, int64_t count) {
+  View accumulators(const char* name, int64_t count, DType dtype = DType::F64) {
     const View view = builder_.add_buffer({.name = name,
-                                           .dtype = DType::F64,
+                                           .dtype = dtype,
                                            .width = count,
                                            .purpose = Purpose::Scratch,
                                            .scope = Scope::Step});
@@ -71,12 +72,23 @@ class Compiler {
     return view;
   }
 
-  void fetch_results(const View& sums, std::initializer_list<Result> results) {
+  /// Summed over all ranks, where the host can read them.
+  View summed(const View& sums) {
+    builder_.all_reduce(sums, Axis::World);
     const View near = stand_in(builder_, sums, builder_.program().io_arena());
     copy(builder_, sums, near, Stream::Compute);
-    for (const Result result : results)
-      builder_.emit<ops::Fetch>({.value = near.piece(static_cast<int64_t>(result), 1, 1)},
-                                {result});
+    return near;
+  }
+
+  /// The sums are the first results, in their order.
+  void fetch_results(const View& sums) {
+    const View near = summed(sums);
+    for (int64_t i = 0; i < near.cols; ++i)
+      builder_.emit<ops::Fetch>({.value = near.piece(i, 1, 1)}, {static_cast<Result>(i)});
+  }
+
+  static View result_in(const View& sums, Result result) {
+    return sums.piece(static_cast<int64_t>(result), 1, 1);
   }
 
   Pass begin_pass(bool training) {
@@ -92,35 +104,36 @@ class Compiler {
 
   void train() {
     job_.segments.begin = builder_.begin_segment(Phase::Train, "begin");
-    const View sums = accumulators("loss_and_squares", 2);
-    const View loss_sum = sums.piece(0, 1, 1);
-    const View squares = sums.piece(1, 1, 1);
+    const int64_t experts = job_.model.routed_layers * job_.model.architecture.experts.count;
+    const View sums = accumulators("loss_and_squares", experts > 0 ? 3 : 2);
+    const View loads = experts > 0 ? accumulators("expert_loads", experts, DType::F32) : View{};
     state_.clear_gradients();
 
     job_.segments.micro_batch = builder_.begin_segment(Phase::Train, "micro_batch");
-    forward_and_backward(loss_sum, /*reducing=*/false);
+    forward_and_backward(sums, loads, /*reducing=*/false);
 
     job_.segments.last_micro_batch = job_.segments.micro_batch;
     if (builder_.program().mesh.size(Axis::Data) > 1 &&
         layout_of(job_.settings.distribution).gradients.resident()) {
       job_.segments.last_micro_batch = builder_.begin_segment(Phase::Train, "last_micro_batch");
-      forward_and_backward(loss_sum, /*reducing=*/true);
+      forward_and_backward(sums, loads, /*reducing=*/true);
     }
 
     job_.segments.reduce = builder_.begin_segment(Phase::Train, "reduce");
     state_.reduce_resident_gradients(0);
     state_.reduce_partial_gradients();
-    state_.sum_squares(squares);
-    builder_.all_reduce(sums, Axis::World);
-    fetch_results(sums, {Result::LossSum, Result::GradientSquares});
+    state_.sum_squares(result_in(sums, Result::GradientSquares));
+    fetch_results(sums);
+    if (loads) builder_.emit<ops::Fetch>({.value = summed(loads)}, {Result::ExpertLoads});
 
     job_.segments.update = builder_.begin_segment(Phase::Train, "update");
     state_.update();
   }
 
   /// With `reducing`, each layer's gradient is summed over the ranks while the next one computes.
-  void forward_and_backward(const View& loss_sum, bool reducing) {
+  void forward_and_backward(const View& sums, const View& loads, bool reducing) {
     Pass pass = begin_pass(/*training=*/true);
+    begin_routing(pass, loads);
     const std::vector<DecoderLayer>& layers = job_.model.layers;
     // The lowest layers are the ones recomputed: by their turn, those above have freed their
     // activations. Nothing then reads the first forward's, so they are released at once.
@@ -142,7 +155,8 @@ class Compiler {
     }
     weights_.end_layer();
 
-    View dx = job_.objective->emit_loss(pass, x, loss_sum);
+    end_routing(pass, result_in(sums, Result::BalanceSum));
+    View dx = job_.objective->emit_loss(pass, x, result_in(sums, Result::LossSum));
     for (std::size_t i = layers.size(); i-- > 0;) {
       if (reducing) state_.reduce_resident_gradients(layers[i].block + 1);
       weights_.end_layer();
@@ -172,8 +186,7 @@ class Compiler {
     weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
-    builder_.all_reduce(loss_sum, Axis::World);
-    fetch_results(loss_sum, {Result::LossSum});
+    fetch_results(loss_sum);
   }
 
   Job& job_;
@@ -183,25 +196,43 @@ class Compiler {
   WeightSchedule weights_;
 };
 
+/// The most elements in a slice of experts, unless a layer would then have very many.
+constexpr int64_t kExpertSlice = 128 * 1024 * 1024;
+
+/// Experts that are not resident come in slices, each while the one before it is used. Those that
+/// are quantised on loading are sliced too, as that holds a slice's scales on the host.
+int64_t expert_slices(const JobSettings& settings, const Architecture& a) {
+  const Distribution& distribution = settings.distribution;
+  const Layout layout = layout_of(distribution, /*of_experts=*/true);
+  const bool quantised = settings.model.quantisation != Quantisation::None;
+  if (layout.weights.resident() && layout.gradients.resident() && !quantised) return 1;
+  const int64_t own = a.layer_weights() / DeviceMesh{distribution.mesh}.expert_parts();
+  return std::max(distribution.vocabulary_slices.value_or(1),
+                  std::min<int64_t>(ceil_div(2 * own / 3, kExpertSlice), quantised ? 32 : 8));
+}
+
 /// Slices cost a second pass over the head, so they are used only where it is not resident, and
 /// are no smaller than a layer, nor than a size that any device has room for.
-int64_t vocabulary_slices(const JobSettings& settings) {
+int64_t vocabulary_slices(const JobSettings& settings, const Architecture& a) {
   constexpr int64_t kSmallSlice = 32 * 1024 * 1024;
   if (settings.distribution.vocabulary_slices) return *settings.distribution.vocabulary_slices;
   const Layout layout = layout_of(settings.distribution);
   const bool head_trains = (settings.model.lora.empty() || !settings.model.saved_modules.empty()) &&
                            !settings.model.frozen;
   if (layout.weights.resident() && (layout.gradients.resident() || !head_trains)) return 1;
-  const Architecture a = read_architecture(settings.model.config);
   const int64_t ranks = settings.distribution.mesh.tensor_ranks;
-  return ceil_div(a.vocabulary * a.hidden, std::max(a.layer_weights(), kSmallSlice * ranks));
+  const int64_t layer =
+      a.experts.count > 0 ? std::min(a.layer_weights(), kExpertSlice * ranks) : a.layer_weights();
+  return ceil_div(a.vocabulary * a.hidden, std::max(layer, kSmallSlice * ranks));
 }
 
 Job without_program(const JobSettings& settings, const Choices& choices) {
   const Distribution& distribution = settings.distribution;
   layout_of(distribution);  // refuses a mesh that cannot be
+  const Architecture a = read_architecture(settings.model.config);
   const Partition partition{distribution.mesh.tensor_ranks, distribution.sequence_parallel,
-                            vocabulary_slices(settings)};
+                            vocabulary_slices(settings, a), distribution.mesh.expert_ranks,
+                            expert_slices(settings, a)};
   Job job{.settings = settings,
           .choices = choices,
           .model = build_model(settings.model, partition),

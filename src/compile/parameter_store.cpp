@@ -27,16 +27,18 @@ DType weights_dtype(const ParameterGroup& group, const JobSettings& settings) {
 
 void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& settings,
                  const std::vector<Slot>& slots) {
-  const Layout layout = group.matrices ? layout_of(settings.distribution) : Layout{};
+  const Layout layout =
+      group.matrices ? layout_of(settings.distribution, group.of_experts) : Layout{};
   std::string prefix = group.matrices ? cat("block", group.block, ".") : "vectors.";
   if (!group.matrices && group.decays) prefix += "other.";
+  if (group.of_experts) prefix += "experts.";
   if (group.copies > 1) prefix += cat(group.partial ? "partial" : "copied", group.copies, ".");
   const auto add = [&](const std::string& name, DType dtype, Purpose purpose, Home home) {
     const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
     return Stored{
         builder.add_buffer(
             {prefix + name, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
-        home};
+        home, builder.program().mesh.data_axis(group.of_experts)};
   };
   const char* frozen = group.packed ? "packed" : "frozen";
   const DType dtype = weights_dtype(group, settings);
@@ -56,27 +58,28 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
 ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSettings& settings,
                                const std::vector<Slot>& slots)
     : model_(model), mesh_(builder.program().mesh), places_(model.parameters.size()) {
-  std::map<std::tuple<int, bool, bool, bool, int, bool, bool, bool>, std::vector<ParameterId>>
+  std::map<std::tuple<int, bool, bool, bool, int, bool, bool, bool, bool>, std::vector<ParameterId>>
       members;
   for (ParameterId id = 0; index_of(id) < model.parameters.size(); ++id) {
     const Parameter& parameter = model.parameter(id);
     const bool matrix = parameter.is_matrix();
     members[{matrix ? parameter.block : 0, parameter.trainable, parameter.adapter, matrix,
-             parameter.copies, parameter.partial, parameter.packed.has_value(), parameter.decays}]
+             parameter.copies, parameter.partial, parameter.packed.has_value(), parameter.decays,
+             parameter.of_experts}]
         .push_back(id);
   }
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
     std::tie(group.block, group.trainable, group.adapters, group.matrices, group.copies,
-             group.partial, group.packed, group.decays) = key;
+             group.partial, group.packed, group.decays, group.of_experts) = key;
     group.members = ids;
     for (const ParameterId id : ids) {
       places_[index_of(id)] = {groups_.size() - 1, group.size};
       group.size += model.parameter(id).size();
     }
     if (mesh_.size(Axis::World) > 1)
-      group.size = round_up(group.size, kUnit * mesh_.size(Axis::Data));
+      group.size = round_up(group.size, kUnit * mesh_.size(mesh_.data_axis(group.of_experts)));
     add_buffers(builder, group, settings, slots);
     if (group.trainable) updated += group.size / group.optimizer.parts;
   }

@@ -14,12 +14,13 @@ namespace trimtab {
 struct Stored {
   View buffer;
   Home home;
+  Axis axis = Axis::Data;  ///< Of the ranks that hold the same parameters.
 
   explicit operator bool() const { return static_cast<bool>(buffer); }
 
   /// The rank's own among `parts`. What is held in parts has only those.
   [[nodiscard]] View share(int parts) const {
-    return parts == home.parts ? buffer : buffer.share(parts);
+    return parts == home.parts ? buffer : buffer.share(parts, axis);
   }
 };
 
@@ -33,7 +34,8 @@ struct ParameterGroup {
   int copies = 1;         ///< This and the next two are as in Parameter.
   bool partial = false;
   bool decays = false;
-  bool packed = false;  ///< In NF4, and then its elements are words.
+  bool packed = false;  ///< Then its elements are words.
+  bool of_experts = false;
   std::vector<ParameterId> members;
   int64_t size = 0;  ///< Padded, so that every rank's part is as large.
   Stored weights;    ///< What layers compute with.

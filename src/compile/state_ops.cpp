@@ -19,16 +19,16 @@ Arena site_of(const Home& home) {
 }  // namespace
 
 StateOps::StateOps(Builder& builder, const ParameterStore& store, const Optimizer& optimizer)
-    : builder_(builder),
-      store_(store),
-      optimizer_(optimizer),
-      slots_(optimizer.slots()),
-      ranks_(builder.program().mesh.size(Axis::Data)) {
+    : builder_(builder), store_(store), optimizer_(optimizer), slots_(optimizer.slots()) {
   for (const ParameterGroup& group : store.groups()) {
     if (!group.trainable) continue;
     trainable_.push_back(&group);
     if (group.gradient.home.resident()) unreduced_.push_back(&group);
   }
+}
+
+int StateOps::ranks_of(const ParameterGroup& group) const {
+  return builder_.program().mesh.size(group.weights.axis);
 }
 
 void StateOps::barrier_if_shared(bool only_trainable) {
@@ -73,8 +73,8 @@ void StateOps::load() {
 }
 
 void StateOps::save(const ParameterGroup& group, const Stored& stored, std::string_view slot) {
-  transfer(/*loading=*/false, group, stored, stored.home.parts == 1 ? ranks_ : stored.home.parts,
-           slot);
+  transfer(/*loading=*/false, group, stored,
+           stored.home.parts == 1 ? ranks_of(group) : stored.home.parts, slot);
 }
 
 void StateOps::save_weights() {
@@ -109,10 +109,10 @@ void StateOps::clear_gradients() {
 void StateOps::reduce_resident_gradients(int first_block) {
   for (; !unreduced_.empty() && unreduced_.back()->block >= first_block; unreduced_.pop_back()) {
     const ParameterGroup& group = *unreduced_.back();
-    if (group.optimizer.parts == ranks_) {
-      reduce_scatter(builder_, group.gradient.buffer);
+    if (group.optimizer.parts == ranks_of(group)) {
+      reduce_scatter(builder_, group.gradient.buffer, group.gradient.axis);
     } else {
-      builder_.all_reduce(group.gradient.buffer, Axis::Data);
+      builder_.all_reduce(group.gradient.buffer, group.gradient.axis);
     }
   }
 }
@@ -122,8 +122,8 @@ void StateOps::reduce_partial_gradients() {
     if (!group->partial) continue;
     const Stored& gradient = group->gradient;
     const bool on_all = group->copies == builder_.program().mesh.size(Axis::Tensor);
-    const View current =
-        group->optimizer.parts == ranks_ ? gradient.share(ranks_) : gradient.buffer;
+    const int ranks = ranks_of(*group);
+    const View current = group->optimizer.parts == ranks ? gradient.share(ranks) : gradient.buffer;
     const bool staged = gradient.home.arena != Arena::Device;
     for_pieces(current.cols, staged ? store_.piece() : current.cols, [&](const auto& piece) {
       const View sum = fetch(builder_, piece(current), Arena::Device);
@@ -143,7 +143,7 @@ void StateOps::sum_squares(const View& total) {
     const View sum = fetch(builder_, total, site);
     for (const ParameterGroup* group : trainable_) {
       if (!there(group)) continue;
-      const View own = group->gradient.share(ranks_);
+      const View own = group->gradient.share(ranks_of(*group));
       const bool staged = group->gradient.home.arena != site;
       for_pieces(own.cols, staged ? store_.piece() : own.cols, [&](const auto& piece) {
         builder_.emit<ops::Sum>({.in = fetch(builder_, piece(own), site), .total = sum},
@@ -167,16 +167,17 @@ void StateOps::update(const ParameterGroup& group) {
   const int writers = store_.writers(weights);
   if (parts == writers || weights.home.resident()) {
     step(group, weights.share(parts));
-    if (parts != writers) all_gather(builder_, weights.buffer);
+    if (parts != writers) all_gather(builder_, weights.buffer, weights.axis);
     return;
   }
   // Offloaded weights that other nodes hold too: the new parts meet on the device.
   const View whole = buffer_like(builder_, weights.buffer, Arena::Device);
-  if (!group.master) copy(builder_, weights.share(parts), whole.share(parts), Stream::Copy);
-  step(group, whole.share(parts));
-  all_gather(builder_, whole);
+  const View own = whole.share(parts, weights.axis);
+  if (!group.master) copy(builder_, weights.share(parts), own, Stream::Copy);
+  step(group, own);
+  all_gather(builder_, whole, weights.axis);
   if (!group.master && is_shared(weights.home.arena)) builder_.emit<ops::Barrier>({});
-  copy(builder_, whole.share(writers), weights.share(writers), Stream::Communication);
+  copy(builder_, whole.share(writers, weights.axis), weights.share(writers), Stream::Communication);
 }
 
 void StateOps::step(const ParameterGroup& group, const View& weights) {

@@ -28,6 +28,8 @@ class StateOps {
 
  private:
   void save(const ParameterGroup& group, const Stored& stored, std::string_view slot);
+  /// Those that hold the same parameters.
+  [[nodiscard]] int ranks_of(const ParameterGroup& group) const;
   void clear(const Stored& stored);
   void update(const ParameterGroup& group);
   void step(const ParameterGroup& group, const View& weights);
@@ -41,7 +43,6 @@ class StateOps {
   const ParameterStore& store_;
   const Optimizer& optimizer_;
   std::vector<Slot> slots_;
-  int ranks_;  ///< Along the data axis.
   std::vector<const ParameterGroup*> trainable_;
   std::vector<const ParameterGroup*> unreduced_;  ///< By block.
 };

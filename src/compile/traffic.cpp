@@ -16,7 +16,7 @@ void add_segment(const Program& program, std::size_t segment, int64_t runs, int6
     if (op.spec->runner != Runner::Ranks) continue;
     const Axis axis = axis_of(op);
     const bool along_data =
-        axis == Axis::Data || (axis == Axis::World && program.mesh.size(Axis::Data) > 1);
+        axis == Axis::World ? program.mesh.size(Axis::Data) > 1 : crosses_rows(axis);
     (along_data ? traffic.data : traffic.tensor) +=
         runs * std::llround(sent_bytes(program, op, tokens));
   }

@@ -50,14 +50,14 @@ void prefetch(Builder& builder, const View& from, const View& to, Stream stream)
   for (Op& op : copies(builder, from, to, stream)) builder.prefetch(std::move(op));
 }
 
-void all_gather(Builder& builder, const View& whole) {
-  builder.communicate<ops::AllGather>(
-      {.part = whole.share(builder.program().mesh.size(Axis::Data)), .whole = whole});
+void all_gather(Builder& builder, const View& whole, Axis axis) {
+  if (const int ranks = builder.program().mesh.size(axis); ranks > 1)
+    builder.communicate<ops::AllGather>({.part = whole.share(ranks, axis), .whole = whole});
 }
 
-void reduce_scatter(Builder& builder, const View& whole) {
-  builder.communicate<ops::ReduceScatter>(
-      {.whole = whole, .part = whole.share(builder.program().mesh.size(Axis::Data))});
+void reduce_scatter(Builder& builder, const View& whole, Axis axis) {
+  if (const int ranks = builder.program().mesh.size(axis); ranks > 1)
+    builder.communicate<ops::ReduceScatter>({.whole = whole, .part = whole.share(ranks, axis)});
 }
 
 }  // namespace trimtab

@@ -19,9 +19,9 @@ View fetch(Builder& builder, const View& home, Arena medium);
 void copy(Builder& builder, const View& from, const View& to, Stream stream);
 void prefetch(Builder& builder, const View& from, const View& to, Stream stream);
 
-/// Along the data axis, and in place. Where it has one rank they emit nothing.
-void all_gather(Builder& builder, const View& whole);
-void reduce_scatter(Builder& builder, const View& whole);
+/// In place. Where the axis has one rank they emit nothing.
+void all_gather(Builder& builder, const View& whole, Axis axis);
+void reduce_scatter(Builder& builder, const View& whole, Axis axis);
 
 /// Calls `body` for each piece of at most `limit` among `size` elements, with a function that cuts
 /// that piece from a flat view.

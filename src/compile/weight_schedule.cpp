@@ -51,10 +51,14 @@ std::vector<PackedMatrix> WeightSchedule::packed(const Fused& parameters) {
   std::vector<PackedMatrix> matrices;
   for (const ParameterId id : parameters) {
     const Parameter& parameter = model_.parameter(id);
-    matrices.push_back(
-        {store_.within({id}, whole), parameter.packed.value_or(Nf4Layout{}), parameter.rows.size});
+    matrices.push_back({store_.within({id}, whole), parameter.packed.value_or(PackedLayout{}),
+                        parameter.rows.size});
   }
   return matrices;
+}
+
+View WeightSchedule::stored(ParameterId parameter) {
+  return store_.within({parameter}, weights_of({parameter}));
 }
 
 View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
@@ -71,7 +75,7 @@ View WeightSchedule::dequantize(const Fused& parameters, const View& words) {
     const Parameter& parameter = model_.parameter(id);
     const View out = all.piece(done, parameter.rows.size, cols);
     Op op = make_op<ops::Dequantize>({.packed = store_.within({id}, words), .out = out},
-                                     parameter.packed.value_or(Nf4Layout{}));
+                                     parameter.packed.value_or(PackedLayout{}));
     if (decoded_) {
       op.stream = Stream::Copy;
       builder_.emit_before_reader(decoded_.buffer, std::move(op));
@@ -113,7 +117,7 @@ View WeightSchedule::whole_buffer(const Stored& stored) {
 
 View WeightSchedule::gather(const Stored& weights) {
   const View whole = whole_buffer(weights);
-  const View own = whole.share(weights.home.parts);
+  const View own = whole.share(weights.home.parts, weights.axis);
   const Stream stream = stream_for(weights);
   prefetch(builder_, weights.buffer, own, stream);
   if (own != whole)
@@ -129,8 +133,8 @@ void WeightSchedule::let_go(std::size_t group) {
 
 void WeightSchedule::send_home(const View& whole, const ParameterGroup& group) {
   const Stored& gradient = group.gradient;
-  reduce_scatter(builder_, whole);
-  const View own = whole.share(gradient.home.parts);
+  reduce_scatter(builder_, whole, gradient.axis);
+  const View own = whole.share(gradient.home.parts, gradient.axis);
   // Beside a GPU, the host's sums keep off the stream that brings the weights.
   const bool on_gpu = !builder_.program().host_reaches_device();
   const Stream stream = on_gpu ? Stream::Communication : stream_for(gradient);

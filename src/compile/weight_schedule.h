@@ -27,6 +27,7 @@ class WeightSchedule : public Weights {
 
   View value(const Fused& parameters) override;
   std::vector<PackedMatrix> packed(const Fused& parameters) override;
+  View stored(ParameterId parameter) override;
   View gradient(const Fused& parameters) override;
 
   /// Lets go of all that the layer made present. A decoder layer's gradient may reach its home

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <tuple>
 
 #include "ops/kinds/control.h"
 #include "ops/workspace.h"
@@ -14,10 +15,11 @@ using ArenaBytes = std::array<int64_t, kArenas>;
 
 /// Axes with the same ranks share one.
 int communicator_count(const DeviceMesh& mesh) {
-  std::set<std::pair<int, int>> groups;
+  std::set<std::tuple<int, int, bool>> groups;
   for (std::size_t i = 0; i < kAxes; ++i) {
     const auto axis = static_cast<Axis>(i);
-    if (mesh.size(axis) > 1) groups.emplace(mesh.size(axis), mesh.stride(axis));
+    if (mesh.size(axis) > 1)
+      groups.emplace(mesh.size(axis), mesh.stride(axis), connects_apart(axis));
   }
   return static_cast<int>(groups.size());
 }

@@ -19,7 +19,7 @@ std::string either(const std::vector<int>& counts) {
 Distribution plain_distribution(const JobRequest& request) {
   const LayoutSettings& given = request.layout;
   const int tensor = given.tensor_ranks.value_or(1);
-  return {{request.ranks(), request.ranks_per_node, tensor},
+  return {{request.ranks(), request.ranks_per_node, tensor, given.expert_ranks.value_or(1)},
           given.zero_stage.value_or(request.ranks() > tensor ? 1 : 0),
           given.optimizer.value_or(Offload::None),
           given.parameters.value_or(Offload::None),
@@ -30,12 +30,27 @@ Distribution plain_distribution(const JobRequest& request) {
 
 int differences(const Distribution& a, const Distribution& b) {
   const std::array differ{a.mesh.tensor_ranks != b.mesh.tensor_ranks,
+                          a.mesh.expert_ranks != b.mesh.expert_ranks,
                           a.sequence_parallel != b.sequence_parallel,
                           a.zero_stage != b.zero_stage,
                           a.optimizer != b.optimizer,
                           a.parameters != b.parameters,
                           a.offload_activations != b.offload_activations};
   return static_cast<int>(std::ranges::count(differ, true));
+}
+
+bool divides_experts(const Mesh& mesh, const Architecture& a) {
+  const int parts = DeviceMesh{mesh}.expert_parts();
+  return mesh.expert_ranks == 1 ||
+         (mesh.ranks % parts == 0 && a.experts.count > 0 && a.experts.count % parts == 0);
+}
+
+/// The largest expert size that stays within a node, where tokens travel cheaply.
+int expert_size_in_node(Mesh mesh, const Architecture& a) {
+  const int most = mesh.ranks_per_node / mesh.tensor_ranks;
+  mesh.expert_ranks = most;
+  while (most % mesh.expert_ranks != 0 || !divides_experts(mesh, a)) --mesh.expert_ranks;
+  return mesh.expert_ranks;
 }
 
 /// Leaves out those that are another under a second name, or would void a given setting.
@@ -87,6 +102,13 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
   const bool shares = on_gpu || (local > 1 && !limits_device);
 
   vary(given.tensor_ranks, sizes, [](Distribution& d, int size) { d.mesh.tensor_ranks = size; });
+  const Architecture& architecture = model.model().architecture;
+  if (!given.expert_ranks) {
+    for (Distribution one : std::vector(all)) {
+      one.mesh.expert_ranks = expert_size_in_node(one.mesh, architecture);
+      if (one.mesh.expert_ranks > 1) all.push_back(one);
+    }
+  }
   vary(given.sequence_parallel, {false, true},
        [](Distribution& d, bool on) { d.sequence_parallel = on; });
   vary(given.zero_stage, frozen ? std::vector{0, 3} : std::vector{0, 1, 2, 3},
@@ -101,7 +123,8 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
   }
   const auto distance = [&](const Distribution& other) { return differences(other, plain); };
   std::erase_if(all, [&](const Distribution& other) {
-    return distance(other) == 0 || !is_worth_trying(given, other);
+    return distance(other) == 0 || !divides_experts(other.mesh, architecture) ||
+           !is_worth_trying(given, other);
   });
   std::ranges::stable_sort(all, {}, distance);
   return all;
@@ -129,6 +152,8 @@ void require_divisible(const Architecture& architecture, int tensor_ranks, int r
   }
   const std::string given = cat("tensor_parallel_size is ", tensor_ranks, ", but ");
   const std::string advice = cat("; here it can be ", either(here));
+  if (const int64_t experts = architecture.experts.count; experts % tensor_ranks != 0)
+    throw InputError(cat(given, "the model's ", experts, " experts cannot be divided so", advice));
   if (divides) {
     throw InputError(cat(given, "a tensor group stays within a node, which has ", ranks_per_node,
                          ranks_per_node > 1 ? " ranks" : " rank", advice,
@@ -139,6 +164,21 @@ void require_divisible(const Architecture& architecture, int tensor_ranks, int r
       given, "the model's ", architecture.heads, " heads and ", architecture.kv_heads,
       " key-value heads cannot be divided among that many ranks", advice,
       possible.size() < here.size() ? "" : "; with another nproc_per_node, " + either(possible)));
+}
+
+void require_expert_size(const Architecture& architecture, const Mesh& mesh) {
+  if (divides_experts(mesh, architecture)) return;
+  const std::string given = cat("expert_parallel_size is ", mesh.expert_ranks, ", but ");
+  if (architecture.experts.count == 0)
+    throw InputError(given + "the model has no experts; leave it out");
+  std::vector<int> sizes;
+  for (int size = 1; size <= architecture.experts.count; ++size) {
+    if (divides_experts({mesh.ranks, mesh.ranks_per_node, mesh.tensor_ranks, size}, architecture))
+      sizes.push_back(size);
+  }
+  throw InputError(cat(given, mesh.tensor_ranks > 1 ? "times the tensor size, " : "",
+                       "it has to divide both the number of ranks, ", mesh.ranks, ", and the ",
+                       architecture.experts.count, " experts; here it can be ", either(sizes)));
 }
 
 Problem problem_of(const JobRequest& request, const Pretrained& model, const Lengths& lengths,
@@ -176,6 +216,7 @@ LayoutSettings settings_of(const Candidate& candidate, int64_t layers) {
   const Distribution& layout = candidate.distribution;
   const int64_t recomputed = candidate.choices.recomputed_layers;
   return {layout.mesh.tensor_ranks,
+          layout.mesh.expert_ranks,
           layout.sequence_parallel,
           layout.zero_stage,
           layout.optimizer,

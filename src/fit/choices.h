@@ -10,6 +10,8 @@ namespace trimtab {
 
 /// Throws an InputError, with the sizes that would do, unless the model divides among such a group.
 void require_divisible(const Architecture& architecture, int tensor_ranks, int ranks_per_node);
+/// The same for the expert size of a mesh whose tensor size is sound.
+void require_expert_size(const Architecture& architecture, const Mesh& mesh);
 
 Problem problem_of(const JobRequest& request, const Pretrained& model, const Lengths& lengths,
                    const Budget& budget, const Hardware& hardware);

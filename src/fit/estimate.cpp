@@ -83,13 +83,16 @@ class Clock {
     return hardware_.launch_seconds + bytes_of(op.as<ops::Copy>().in, contents_, 1) / rate;
   }
 
-  /// A ring leaves each node once, and the node has a ring for each rank of a tensor group.
+  /// A ring leaves each node once, and the node has a ring for each of its groups along the axis.
   [[nodiscard]] double collective(const Op& op) const {
     const DeviceMesh& mesh = program_.mesh;
     const Axis axis = axis_of(op);
     const double rate =
         mesh.leaves_node(axis)
-            ? std::min(hardware_.peer_bytes, hardware_.network_bytes / mesh.stride(Axis::Data))
+            ? std::min(hardware_.peer_bytes,
+                       hardware_.network_bytes /
+                           std::min(mesh.ranks_per_node,
+                                    mesh.stride(axis == Axis::World ? Axis::Data : axis)))
             : hardware_.peer_bytes;
     return hardware_.hop_seconds * mesh.size(axis) +
            sent_bytes(program_, op, contents_.tokens) / rate;

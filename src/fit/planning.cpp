@@ -22,9 +22,8 @@ void reconcile(JobRequest& request, const Team& team, const Console& console) {
 }
 
 /// Connections take memory, so they are made before that is measured.
-void connect(const Team& team, int tensor_ranks, const Pretrained& model) {
-  const int kv_copies = model.model().architecture.kv_copies(tensor_ranks);
-  communicators_of(team, {{team.ranks, team.local_ranks, tensor_ranks}, kv_copies});
+void connect(const Team& team, const Mesh& mesh, const Pretrained& model) {
+  communicators_of(team, {mesh, model.model().architecture.kv_copies(mesh.tensor_ranks)});
 }
 
 /// It chooses for the assumed overhead, so that a plan on paper and a launch choose alike, and
@@ -41,8 +40,9 @@ Plan fit_to(Site site, const JobRequest& request, const Pretrained& model, const
     const bool fitted = on_leader(plan.fits());
     if (!fitted && (measured || !launch)) return plan;
     if (fitted && launch) {
-      const Json tensor_ranks = team.gather(plan.choice().distribution.mesh.tensor_ranks).front();
-      connect(team, tensor_ranks, model);
+      const Mesh& own = plan.choice().distribution.mesh;
+      const Json sizes = team.gather(Json::array({own.tensor_ranks, own.expert_ranks})).front();
+      connect(team, {team.ranks, team.local_ranks, sizes.at(0), sizes.at(1)}, model);
     }
     site.budget.overhead = measure_overhead(request, launch, site.budget.overhead);
     plan.site = site;
@@ -74,7 +74,7 @@ std::array<const Communicator*, kAxes> communicators_of(const Team& team, const 
   std::array<const Communicator*, kAxes> communicators{};
   for (std::size_t i = 0; i < kAxes; ++i) {
     const auto axis = static_cast<Axis>(i);
-    communicators[i] = team.subgroup(mesh.size(axis), mesh.stride(axis));
+    communicators[i] = team.subgroup(mesh.size(axis), mesh.stride(axis), connects_apart(axis));
   }
   return communicators;
 }
@@ -85,7 +85,10 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
   if (launch || !is_for_another_machine(request)) reconcile(request, team, console);
   const int tensor_ranks = request.layout.tensor_ranks.value_or(1);
   require_divisible(model.stored().architecture, tensor_ranks, request.ranks_per_node);
-  if (launch) connect(team, tensor_ranks, model);
+  const int expert_ranks = request.layout.expert_ranks.value_or(1);
+  require_expert_size(model.stored().architecture,
+                      {request.ranks(), request.ranks_per_node, tensor_ranks, expert_ranks});
+  if (launch) connect(team, {team.ranks, team.local_ranks, tensor_ranks, expert_ranks}, model);
   const Site site = survey(request, model, launch, console);
   std::optional<Plan> plan = fit_to(site, request, model, lengths, launch);
   if (launch && !team.all(model.has_weights()) && team.any(plan->fits())) {

@@ -158,10 +158,12 @@ Json record_of(const Plan& plan, const Pretrained& model) {
     if (const int64_t needed = budget.needed(limit, needs); needed > 0)
       budgets.push_back({{"name", limit.name}, {"limit", limit.bytes}, {"needed", needed}});
   }
+  Names chosen = plan.request.layout.open();
+  if (model.model().routed_layers == 0) std::erase(chosen, "expert_parallel_size");
   const char* lora = model.model().quantisation == Quantisation::None ? "LoRA" : "QLoRA";
   return {{"fits", plan.fits()},
           {"settings", settings_record(plan)},
-          {"chosen", plan.request.layout.open()},
+          {"chosen", chosen},
           {"estimate", estimate_record(plan)},
           {"candidates", candidates},
           {"remedies", remedies},

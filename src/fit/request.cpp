@@ -14,6 +14,7 @@ constexpr const char* kSlices = "vocabulary_slices";
 
 void for_each_setting(auto& layout, const auto& visit) {
   visit("tensor_parallel_size", layout.tensor_ranks);
+  visit("expert_parallel_size", layout.expert_ranks);
   visit("sequence_parallel", layout.sequence_parallel);
   visit("zero_stage", layout.zero_stage);
   visit("offload_optimizer", layout.optimizer);

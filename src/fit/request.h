@@ -12,6 +12,7 @@ struct LayoutSettings {
   static constexpr int64_t kAllLayers = -1;
 
   std::optional<int> tensor_ranks;
+  std::optional<int> expert_ranks;
   std::optional<bool> sequence_parallel;
   std::optional<int> zero_stage;
   std::optional<Offload> optimizer;

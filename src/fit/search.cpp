@@ -34,8 +34,9 @@ bool at_least_as_fast(const Distribution& a, const Distribution& b) {
       (a.zero_stage == 1 && b.zero_stage > 1 && b.parameters == Offload::None &&
        a.optimizer == Offload::None);
   return shards_less && a.mesh.tensor_ranks == b.mesh.tensor_ranks &&
-         a.sequence_parallel == b.sequence_parallel && a.optimizer <= b.optimizer &&
-         a.parameters <= b.parameters && (!a.offload_activations || b.offload_activations);
+         a.mesh.expert_ranks == b.mesh.expert_ranks && a.sequence_parallel == b.sequence_parallel &&
+         a.optimizer <= b.optimizer && a.parameters <= b.parameters &&
+         (!a.offload_activations || b.offload_activations);
 }
 
 double handicap_of(const Distribution& other, const Distribution& plain) {
@@ -46,6 +47,7 @@ double handicap_of(const Distribution& other, const Distribution& plain) {
        {other.zero_stage != plain_stage && other.zero_stage != plain.zero_stage,
         other.optimizer != plain.optimizer, other.parameters != plain.parameters,
         other.offload_activations != plain.offload_activations,
+        other.mesh.expert_ranks != plain.mesh.expert_ranks,
         same_mesh && other.sequence_parallel != plain.sequence_parallel})
     departures += departs ? 1 : 0;
   return std::pow(kDeparture, departures) * (same_mesh ? 1 : kTensorDeparture);

@@ -60,7 +60,8 @@ struct StepScalars {
   float loss_scale = 1;      ///< fp16's scale, over the supervised tokens of the whole step.
   float gradient_scale = 1;  ///< Clips the gradients, and takes fp16's scale out.
   double learning_rate = 0;
-  int64_t step = 1;  ///< Of the update being made, from 1.
+  int64_t step = 1;     ///< Of the update being made, from 1.
+  float row_scale = 1;  ///< fp16's scale, over the rows of the whole step.
 };
 
 /// What every kernel is given besides its op's own.

@@ -1,6 +1,7 @@
 #include "model/architecture.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -45,13 +46,37 @@ DType stored_dtype(const ConfigReader& config, DType fallback) {
   return DType::F32;
 }
 
+void read_fp8(const ConfigReader& method, Architecture& architecture) {
+  if (method.text("fmt", "e4m3") != "e4m3") method.reject("fmt", "only e4m3 is supported");
+  architecture.stored_format = PackedFormat::Fp8;
+  architecture.unquantised = method.texts("modules_to_not_convert");
+  const char* key = "weight_block_size";
+  if (!method.has(key)) {
+    if (!method.mentions(key)) architecture.scale_block = {128, 128};
+    return;
+  }
+  const std::vector<double> block = method.numbers(key);
+  const auto is_size = [](double size) {
+    return size >= 1 && size <= limit::kHidden && size == std::floor(size);
+  };
+  if (block.size() != 2 || !std::ranges::all_of(block, is_size))
+    method.reject(key, "expected a number of rows and one of columns");
+  architecture.scale_block = {std::llround(block[0]), std::llround(block[1])};
+}
+
 void read_quantisation(const ConfigReader& config, Architecture& architecture) {
   const ConfigReader method = config.object("quantization_config");
-  if (method.text("quant_method", "") != "bitsandbytes" ||
-      !method.flag("load_in_4bit", method.flag("_load_in_4bit", false)) ||
+  const std::string name = method.text("quant_method", "");
+  if (name == "fp8") return read_fp8(method, architecture);
+  if (name == "mxfp4" && architecture.experts.transposed) {
+    architecture.stored_format = PackedFormat::Mxfp4;
+    return;
+  }
+  if (name != "bitsandbytes" || !method.flag("load_in_4bit", method.flag("_load_in_4bit", false)) ||
       method.text("bnb_4bit_quant_type", "fp4") != "nf4") {
     config.reject("quantization_config",
-                  "of quantised models only bitsandbytes' NF4 is read; use the original weights");
+                  "of quantised models only bitsandbytes' NF4, fp8 and gpt-oss's mxfp4 are read; "
+                  "use the original weights");
   }
   architecture.quantisation =
       method.flag("bnb_4bit_use_double_quant", false) ? Quantisation::NestedNf4 : Quantisation::Nf4;

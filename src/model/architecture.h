@@ -1,12 +1,16 @@
 #pragma once
 
+#include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/dtype.h"
+#include "model/expert_files.h"
 #include "model/mixer.h"
 #include "model/settings.h"
+#include "ops/packed.h"
 
 namespace trimtab {
 
@@ -39,6 +43,17 @@ struct SublayerSpec {
 
 using LayerSpec = std::vector<SublayerSpec>;
 
+/// What all of a model's mixtures of experts have in common.
+struct ExpertTraits {
+  int64_t count = 0;        ///< In a layer; 0 for a dense model.
+  bool transposed = false;  ///< Their matrices are stored as [inputs, outputs].
+  /// The coefficient of the balancing loss; none if the scores are no probabilities.
+  std::optional<float> balance = {};
+  ExpertFiles published = {};
+  /// PEFT takes the router's name and those of the published projections for the fused tensors.
+  bool named_as_modules = false;
+};
+
 /// A decoder, described. Families differ in this and share all code that uses it.
 struct Architecture {
   std::string family;
@@ -50,6 +65,7 @@ struct Architecture {
   int64_t hidden = 0;
   int64_t layers = 0;
   std::vector<LayerSpec> layer_specs;  ///< One for each.
+  ExpertTraits experts;
   // For messages only: the mixers have their own.
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -74,7 +90,10 @@ struct Architecture {
   float initializer_range = 0;
   DType dtype = DType::F32;  ///< What the config says that its weights are stored as.
   Quantisation quantisation = Quantisation::None;  ///< Of the files.
-  std::vector<std::string> unquantised;            ///< Names of modules that they leave out.
+  /// Of the layers' matrices in files that are not bitsandbytes'. MXFP4 is of the experts alone.
+  std::optional<PackedFormat> stored_format;
+  std::array<int64_t, 2> scale_block{};  ///< FP8's rows and columns with one scale; 0 for all.
+  std::vector<std::string> unquantised;  ///< Names of modules that they leave out.
   /// It is the text model inside a larger one, by whose names its modules go.
   bool multimodal = false;
   /// Stored tensors that have one of these in their name take no part, and are saved as they came.

@@ -14,39 +14,8 @@ namespace {
 
 Normed mixer_input(Pass& pass, const Sublayer& sublayer, const View& x) {
   const Normed normed = sublayer.norm ? norm_forward(pass, *sublayer.norm, x) : Normed{x, {}};
-  return {gather_tokens(pass, normed.y), normed.rstd};
-}
-
-/// Adds to `stream`.
-LayerActivations::OfSublayer sublayer_forward(Pass& pass, const Sublayer& sublayer, const View& x,
-                                              View& stream) {
-  const Normed normed = mixer_input(pass, sublayer, x);
-  const bool as_it_is = !sublayer.post_norm && sublayer.scale == 1;
-  Mixed mixed = sublayer.mixer->forward(pass, normed.y, {stream, /*adds=*/as_it_is});
-  const Normed post =
-      sublayer.post_norm ? norm_forward(pass, *sublayer.post_norm, mixed.y) : Normed{mixed.y, {}};
-  if (sublayer.scale != 1) {
-    pass.builder.emit<ops::Scale>({.in = post.y, .addend = stream, .out = post.y},
-                                  {sublayer.scale});
-  } else if (!as_it_is) {
-    pass.builder.emit<ops::Residual>({.x = post.y, .addend = stream});
-  }
-  stream = post.y;
-  return {x, normed.rstd, std::move(mixed.backward), mixed.y, post.rstd};
-}
-
-/// Returns the gradient of what its norm read, plus `dresidual`.
-View sublayer_backward(Pass& pass, const Sublayer& sublayer,
-                       const LayerActivations::OfSublayer& own, const View& doutput,
-                       const View& dresidual) {
-  View dmixed = pass.scaled(doutput, sublayer.scale, /*in_place=*/false);
-  if (sublayer.post_norm)
-    dmixed = norm_backward(pass, *sublayer.post_norm, own.mixed, own.post_rstd, dmixed, {});
-  const View dnormed = own.backward(dmixed, [&] { return mixer_input(pass, sublayer, own.x).y; });
-  const View addend = with_rows_of(pass, dresidual, own.x);
-  if (sublayer.norm) return norm_backward(pass, *sublayer.norm, own.x, own.rstd, dnormed, addend);
-  pass.builder.emit<ops::Residual>({.x = dnormed, .addend = addend});
-  return dnormed;
+  return sublayer.mixer->takes_stream() ? normed
+                                        : Normed{gather_tokens(pass, normed.y), normed.rstd};
 }
 
 /// Times the layer's scalar, if it has one. The backward is the same.
@@ -58,6 +27,36 @@ View with_scalar(Pass& pass, const DecoderLayer& layer, const View& x) {
 }
 
 }  // namespace
+
+LayerActivations::OfSublayer sublayer_forward(Pass& pass, const Sublayer& sublayer, const View& x,
+                                              View& stream) {
+  const Normed normed = mixer_input(pass, sublayer, x);
+  const bool as_it_is = !sublayer.post_norm && sublayer.scale == 1;
+  Mixed mixed = sublayer.mixer->forward(pass, normed.y, {stream, /*adds=*/as_it_is});
+  const Normed post =
+      sublayer.post_norm ? norm_forward(pass, *sublayer.post_norm, mixed.y) : Normed{mixed.y, {}};
+  if (sublayer.scale != 1) {
+    pass.builder.emit<ops::Scale>({.in = post.y, .addend = stream, .out = post.y},
+                                  {sublayer.scale});
+  } else if (!as_it_is && stream) {
+    pass.builder.emit<ops::Residual>({.x = post.y, .addend = stream});
+  }
+  stream = post.y;
+  return {x, normed.rstd, std::move(mixed.backward), mixed.y, post.rstd};
+}
+
+View sublayer_backward(Pass& pass, const Sublayer& sublayer,
+                       const LayerActivations::OfSublayer& own, const View& doutput,
+                       const View& dresidual) {
+  View dmixed = pass.scaled(doutput, sublayer.scale, /*in_place=*/false);
+  if (sublayer.post_norm)
+    dmixed = norm_backward(pass, *sublayer.post_norm, own.mixed, own.post_rstd, dmixed, {});
+  const View dnormed = own.backward(dmixed, [&] { return mixer_input(pass, sublayer, own.x).y; });
+  const View addend = with_rows_of(pass, dresidual, own.x);
+  if (sublayer.norm) return norm_backward(pass, *sublayer.norm, own.x, own.rstd, dnormed, addend);
+  if (addend) pass.builder.emit<ops::Residual>({.x = dnormed, .addend = addend});
+  return dnormed;
+}
 
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x) {
   LayerActivations saved{.x = x, .y = x};

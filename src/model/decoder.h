@@ -24,6 +24,14 @@ struct LayerActivations {
   View y;
 };
 
+/// Adds to `stream`, or starts it if there is none.
+LayerActivations::OfSublayer sublayer_forward(Pass& pass, const Sublayer& sublayer, const View& x,
+                                              View& stream);
+/// Returns the gradient of what its norm read, plus any `dresidual`.
+View sublayer_backward(Pass& pass, const Sublayer& sublayer,
+                       const LayerActivations::OfSublayer& own, const View& doutput,
+                       const View& dresidual);
+
 /// The model's last layer gives only the supervised tokens, unless ranks have a share of the
 /// tokens.
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x);

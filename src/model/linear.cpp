@@ -4,7 +4,7 @@
 #include "model/tensor_group.h"
 #include "ops/kinds/column_sum.h"
 #include "ops/kinds/lora.h"
-#include "ops/kinds/nf4_matmul.h"
+#include "ops/kinds/packed_matmul.h"
 #include "ops/kinds/residual.h"
 
 namespace trimtab {
@@ -35,8 +35,8 @@ void multiply_weights(Pass& pass, const Fused& weights, OperandsOf<ops::Matmul> 
   int64_t first = 0;
   for (const PackedMatrix& part : parts) {
     const auto columns = [&](const View& all) { return all ? all.columns(first, part.rows) : all; };
-    OperandsOf<ops::Nf4Matmul> own{operands.a, part.words, operands.bias, operands.addend,
-                                   operands.out};
+    OperandsOf<ops::PackedMatmul> own{operands.a, part.words, operands.bias, operands.addend,
+                                      operands.out};
     if (transpose_b) {
       if (own.bias) own.bias = own.bias.piece(first, 1, part.rows);
       own.addend = columns(own.addend);
@@ -46,7 +46,7 @@ void multiply_weights(Pass& pass, const Fused& weights, OperandsOf<ops::Matmul> 
       operands.bias = {};
       operands.addend = operands.out;
     }
-    pass.builder.emit<ops::Nf4Matmul>(own, {part.layout, transpose_b});
+    pass.builder.emit<ops::PackedMatmul>(own, {part.layout, transpose_b});
     first += part.rows;
   }
 }
@@ -62,7 +62,9 @@ int64_t adapted_outputs(const Pass& pass, const Linear& linear) {
 /// The outputs, or the rank's term of them, with those of the adapters.
 LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_bias,
                      const View& addend) {
-  LinearResult result{pass.builder.activation(linear.name, pass.dtype, x.rows, linear.outputs), {}};
+  LinearResult result{pass.builder.activation(linear.name, linear.in_fp32 ? DType::F32 : pass.dtype,
+                                              x.rows, linear.outputs),
+                      {}};
   const auto adapt = [&](bool adding) {
     for (const Lora& lora : linear.loras) {
       const View reduced = result.reduced.emplace_back(lora_reduce(pass, lora, x));
@@ -158,6 +160,12 @@ View linear_backward(Pass& pass, const Linear& linear, const View& input,
   const View x = with_rows_of(pass, input, doutput);
   const View dy =
       pass.dropped(linear.dropout, linear.partial ? gather_tokens(pass, doutput) : doutput);
+  const View dx = linear_backward_term(pass, linear, x, reduced, dy);
+  return with_rows_of(pass, linear.partial ? dx : sum_tokens(pass, dx), input);
+}
+
+View linear_backward_term(Pass& pass, const Linear& linear, const View& x,
+                          const std::vector<View>& reduced, const View& dy) {
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
   for (const Projection& projection : linear.projections) {
     const bool transposed = pass.model.architecture.transposed;
@@ -182,7 +190,7 @@ View linear_backward(Pass& pass, const Linear& linear, const View& input,
     pass.builder.emit<ops::Matmul>({.a = dpart, .b = b, .out = dreduced}, {.alpha = lora.scale});
     lora_reduce_backward(pass, lora, x, dreduced, dx);
   }
-  return with_rows_of(pass, linear.partial ? dx : sum_tokens(pass, dx), input);
+  return dx;
 }
 
 }  // namespace trimtab

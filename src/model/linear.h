@@ -23,6 +23,10 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
 View linear_backward(Pass& pass, const Linear& linear, const View& input,
                      const std::vector<View>& reduced, const View& doutput);
 
+/// The same of a layer that is not partial, but it returns only the rank's term of that sum.
+View linear_backward_term(Pass& pass, const Linear& linear, const View& x,
+                          const std::vector<View>& reduced, const View& dy);
+
 /// An adapter's first half, dropout(x) A'.
 View lora_reduce(Pass& pass, const Lora& lora, const View& x);
 

@@ -41,15 +41,17 @@ class Mixer {
   /// Emits y = f(x) + onto.addend(), as a value of the residual stream. x has all tokens, or unless
   /// the mixer `looks_back` as few as that stream.
   virtual Mixed forward(Pass& pass, const View& x, const Onto& onto) const = 0;
-  /// Whether a token's output depends on earlier tokens.
+  /// Whether it needs all tokens, as where a token's output depends on earlier ones.
   [[nodiscard]] virtual bool looks_back() const { return true; }
+  /// Whether x is to be a value of the residual stream instead, of which ranks may have shares.
+  [[nodiscard]] virtual bool takes_stream() const { return false; }
 };
 
 /// Of the whole mixer, however it is cut. The work is the multiplications of a forward.
 struct MixerCost {
-  int64_t weights = 0;  ///< The elements of its matrices.
-  int64_t per_token = 0;
-  int64_t per_pair = 0;  ///< Of tokens in a row.
+  int64_t weights = 0;    ///< The elements of its matrices.
+  int64_t per_token = 0;  ///< Less than its weights, where a token goes to some experts only.
+  int64_t per_pair = 0;   ///< Of tokens in a row.
 
   MixerCost& operator+=(const MixerCost& other) {
     weights += other.weights;

@@ -32,6 +32,15 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
   model.partition.sequence_parallel &= ranks > 1;
   if (!a.divides_among(ranks))
     throw InputError(cat("the model's heads cannot be divided among ", ranks, " ranks"));
+  if (a.experts.count % (int64_t{ranks} * partition.expert_ranks) != 0) {
+    throw InputError(cat("the model's ", a.experts.count, " experts cannot be divided among ",
+                         ranks * partition.expert_ranks, " ranks"));
+  }
+  if (settings.balance > 0.0F && !a.experts.balance) {
+    throw InputError(cat("router_aux_loss_coef is ", *settings.balance, ", but this model has no ",
+                         a.experts.count > 0 ? "balancing loss" : "experts", "; leave it out"));
+  }
+  if (settings.balance && a.experts.balance) a.experts.balance = settings.balance;
   for (const int64_t token : settings.trained_tokens) {
     if (token < 0 || token >= a.vocabulary)
       throw InputError(cat("the trained token ", token, " is outside the vocabulary"));
@@ -42,17 +51,10 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
 void add_layer(Model& model, ModuleBuilder& modules, const LayerSpec& specs) {
   const std::string prefix = cat(model.architecture.names.layers, ".", model.layers.size(), ".");
   DecoderLayer& layer = model.layers.emplace_back();
-  const auto norm = [&](const std::string& name) -> std::optional<Norm> {
-    if (name.empty()) return {};
-    return modules.norm(prefix + name, /*partial=*/model.partition.sequence_parallel);
-  };
-  for (const SublayerSpec& spec : specs) {
-    layer.sublayers.push_back({norm(spec.norm), spec.mixer->build(modules, prefix), spec.parallel,
-                               norm(spec.post_norm), spec.scale});
-  }
+  for (const SublayerSpec& spec : specs) layer.sublayers.push_back(modules.sublayer(spec, prefix));
   if (const std::string& name = model.architecture.names.layer_scalar; !name.empty())
-    layer.scalar = {modules.scalar_buffer(prefix + name)};
-  layer.block = model.parameters.back().block;
+    layer.scalar = {modules.buffer(prefix + name, 1, 1)};
+  layer.block = modules.block();
   modules.end_block();
 }
 

@@ -17,6 +17,8 @@ struct Partition {
   int tensor_ranks = 1;
   bool sequence_parallel = false;
   int64_t vocabulary_slices = 1;  ///< Of each rank's words. They differ by one at most.
+  int expert_ranks = 1;
+  int64_t expert_slices = 1;  ///< Of each projection of a rank's experts, as far as it has so many.
 
   /// A micro-batch is padded to a multiple of this, so that the ranks' shares of it are equal.
   [[nodiscard]] int token_multiple() const { return sequence_parallel ? tensor_ranks : 1; }
@@ -52,6 +54,19 @@ struct Linear {
   /// tensor group cuts the outputs, and each rank gets a term of the input's gradient.
   bool partial = false;
   DropoutAttrs dropout;  ///< Of the outputs, before a residual is added.
+  bool in_fp32 = false;  ///< Its outputs are, whatever the compute dtype.
+};
+
+/// One projection of the experts that a rank has of a layer.
+struct ExpertLinear {
+  std::string name;
+  std::vector<ParameterId> slices;  ///< They are used one at a time.
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  bool transposed = false;  ///< A matrix is held as [inputs, outputs].
+  Fused bias;
+  /// A is [experts times rank, inputs], and B [outputs, rank, experts], as PEFT has them.
+  std::optional<Lora> lora;
 };
 
 /// Of the residual stream.
@@ -106,15 +121,17 @@ struct Model {
   Quantisation quantisation = Quantisation::None;
   Partition partition;
   std::vector<Parameter> parameters;
-  std::vector<std::string> modules;         ///< All that have parameters.
-  std::vector<std::string> linear_modules;  ///< What LoRA can target; the head is the last.
-  std::vector<Lora> layer_loras;            ///< The adapters of all layers.
+  std::vector<std::string> modules;            ///< All that have parameters.
+  std::vector<std::string> linear_modules;     ///< What LoRA can target; the head is the last.
+  std::vector<std::string> linear_parameters;  ///< And the tensors: of routers and experts.
+  std::vector<Lora> layer_loras;               ///< The adapters of all layers.
 
   WordTable embedding;
   std::optional<ParameterId> positions;
   DropoutAttrs embedding_dropout;
   std::optional<LayerInputs> layer_inputs;
   std::vector<DecoderLayer> layers;
+  int64_t routed_layers = 0;  ///< Those with experts.
   Norm final_norm;
   WordTable head;
 

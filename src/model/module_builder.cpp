@@ -88,6 +88,15 @@ Norm ModuleBuilder::norm(const std::string& module, bool partial) {
   return norm;
 }
 
+Sublayer ModuleBuilder::sublayer(const SublayerSpec& spec, const std::string& prefix) {
+  const auto named = [&](const std::string& name) -> std::optional<Norm> {
+    if (name.empty()) return {};
+    return norm(prefix + name, /*partial=*/model_.partition.sequence_parallel);
+  };
+  return {named(spec.norm), spec.mixer->build(*this, prefix), spec.parallel, named(spec.post_norm),
+          spec.scale};
+}
+
 LinearModule ModuleBuilder::in_runs(std::string name, const std::vector<int64_t>& runs) const {
   LinearModule module{std::move(name), {}};
   int64_t first = 0;
@@ -125,12 +134,20 @@ ParameterId ModuleBuilder::cut_vector(const std::string& module, const std::stri
                                   : list_.weight(module, parameter, tensor);
 }
 
-ParameterId ModuleBuilder::scalar_buffer(const std::string& name) {
+ParameterId ModuleBuilder::factors(const std::string& module, const std::string& tensor,
+                                   int64_t length) {
+  Parameter parameter = vector({length}, length, 1, /*partial=*/true);
+  parameter.decays = true;
+  return list_.weight(module, parameter, tensor);
+}
+
+ParameterId ModuleBuilder::buffer(const std::string& name, int64_t length, float value) {
   return list_.constant({.name = name,
                          .base_name = a_.names.in_files(name),
-                         .shape = {1},
+                         .shape = {length},
                          .content = Content::Buffer,
-                         .initialiser = {Kind::Constant, 1}});
+                         .initialiser = {Kind::Constant, value},
+                         .cols = {length}});
 }
 
 DropoutAttrs ModuleBuilder::dropout(float probability, int64_t channels) {
@@ -173,7 +190,9 @@ Linear ModuleBuilder::linear(std::string name, const std::vector<LinearModule>& 
     for (const Span& outputs : module.outputs) {
       Parameter weight = a_.transposed ? matrix(inputs, outputs) : matrix(outputs, inputs);
       weight.shape[a_.transposed ? 1 : 0] = module.all_outputs();
-      Projection next{{list_.linear_weight(module.name, weight)}, {}, linear.outputs, outputs.size};
+      const ParameterId id = module.exact ? list_.weight(module.name, weight)
+                                          : list_.linear_weight(module.name, weight);
+      Projection next{{id}, {}, linear.outputs, outputs.size};
       if (bias) {
         next.bias = {
             list_.bias(module.name, vector(outputs, module.all_outputs(), 0, !linear.partial))};
@@ -190,15 +209,23 @@ Linear ModuleBuilder::linear(std::string name, const std::vector<LinearModule>& 
   return linear;
 }
 
+std::optional<LoraTarget> ModuleBuilder::claim(const std::string& name) {
+  const auto claimed = unclaimed_.extract(name);
+  if (!claimed) return {};
+  if (claimed.mapped().rank < 1)
+    throw InputError(cat("the LoRA rank of ", name, " must be positive"));
+  return claimed.mapped();
+}
+
 std::optional<Lora> ModuleBuilder::adapter(const LinearModule& module, Span inputs,
                                            int64_t first_output) {
-  model_.linear_modules.push_back(module.name);
+  const std::string known_as = module.bare ? module.name + ".weight" : module.name;
+  (module.bare ? model_.linear_parameters : model_.linear_modules).push_back(known_as);
   const std::uint32_t first_channel = lora_channels_;
   lora_channels_ += static_cast<std::uint32_t>(inputs.total);
-  const auto claimed = unclaimed_.extract(module.name);
+  const std::optional<LoraTarget> claimed = claim(known_as);
   if (!claimed) return {};
-  const LoraTarget& target = claimed.mapped();
-  if (target.rank < 1) throw InputError(cat("the LoRA rank of ", module.name, " must be positive"));
+  const LoraTarget& target = *claimed;
 
   Parameter a = matrix({target.rank}, inputs, Content::LoraFactor);
   a.initialiser = {Kind::Uniform, 1 / std::sqrt(static_cast<float>(inputs.total))};

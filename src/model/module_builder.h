@@ -13,6 +13,8 @@ namespace trimtab {
 struct LinearModule {
   std::string name;
   std::vector<Span> outputs;  ///< Several where a tensor group cuts each by itself.
+  bool exact = false;         ///< It is never quantised.
+  bool bare = false;          ///< It is no torch.nn.Linear, so PEFT knows it by its weight's name.
 
   [[nodiscard]] int64_t all_outputs() const { return outputs.back().first + outputs.back().total; }
 };
@@ -32,6 +34,13 @@ class ModuleBuilder {
   Linear from_stream(std::string name, const std::vector<LinearModule>& modules, bool bias);
   /// A module whose output is added to the residual stream, after the model's dropout.
   Linear to_stream(std::string name, const std::string& module, Span inputs, bool bias);
+  /// Modules that all read something else.
+  Linear linear(std::string name, const std::vector<LinearModule>& modules, Span inputs, bool bias);
+  /// The two projections of a layer's experts, which are tensors of that module.
+  std::pair<ExpertLinear, ExpertLinear> experts(const std::string& module, int64_t intermediate,
+                                                bool bias);
+  /// Returns the layer's number among those with experts.
+  int64_t count_routed_layer() { return model_.routed_layers++; }
   /// A module whose outputs are these runs of channels, each of which the tensor group cuts.
   [[nodiscard]] LinearModule in_runs(std::string name, const std::vector<int64_t>& runs) const;
   /// A norm whose weight all heads share, and has `offset` added to it.
@@ -44,14 +53,18 @@ class ModuleBuilder {
   /// A module's vector, which the tensor group cuts. It counts as a bias if its name ends so.
   ParameterId cut_vector(const std::string& module, const std::string& tensor, int64_t length,
                          Initialiser initialiser);
-  ParameterId scalar_buffer(const std::string& name);
+  /// A module's factors, of which each rank of a tensor group gets a term of the gradient.
+  ParameterId factors(const std::string& module, const std::string& tensor, int64_t length);
+  ParameterId buffer(const std::string& name, int64_t length, float value);
   /// Takes channels that no other dropout has.
   DropoutAttrs dropout(float probability, int64_t channels);
 
   /// A norm of the residual stream. `partial` is as in Parameter.
   Norm norm(const std::string& module, bool partial);
+  Sublayer sublayer(const SublayerSpec& spec, const std::string& prefix);
   /// What is added from now on belongs to the next block.
   void end_block() { list_.end_block(); }
+  [[nodiscard]] int block() const { return list_.block(); }
 
   // Each of these is one or more blocks of its own.
   WordTable word_table(const std::string& module, int64_t width);
@@ -64,7 +77,12 @@ class ModuleBuilder {
 
  private:
   [[nodiscard]] Parameter matrix(Span rows, Span cols, Content content = Content::Base) const;
-  Linear linear(std::string name, const std::vector<LinearModule>& modules, Span inputs, bool bias);
+  /// Takes the settings' target of that name, if they have one.
+  std::optional<LoraTarget> claim(const std::string& name);
+  /// Without its weights, which come last, as their slices end blocks.
+  ExpertLinear expert_extras(const std::string& module, const std::string& tensor, int64_t inputs,
+                             int64_t outputs, bool bias, bool wrapped);
+  void add_slices(ExpertLinear& linear, const std::string& module, const std::string& tensor);
   void append(Linear& linear, const Projection& next) const;
 
   Model& model_;

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/nf4.h"
 #include "ops/op.h"
+#include "ops/packed.h"
 
 namespace trimtab {
 
@@ -68,9 +68,12 @@ struct Parameter {
   Span cols;
   int copies = 1;        ///< The neighbours in a tensor group that hold the same box.
   bool partial = false;  ///< Whether each of those gets only a term of its gradient.
-  std::optional<Nf4Layout> packed;
+  std::optional<PackedLayout> packed;
+  /// The box is of whole experts, which are cut over the tensor and the expert axis together. Its
+  /// rows are those of all dimensions but the last.
+  bool of_experts = false;
 
-  [[nodiscard]] bool is_matrix() const { return shape.size() == 2; }
+  [[nodiscard]] bool is_matrix() const { return shape.size() == 2 || of_experts; }
   /// Of the whole tensor.
   [[nodiscard]] int64_t elements() const {
     return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});

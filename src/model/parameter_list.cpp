@@ -28,7 +28,8 @@ bool ParameterList::adapts(const std::string& module) const {
   return std::ranges::count(settings_.lora, module, &LoraTarget::module) > 0;
 }
 
-bool ParameterList::quantises(const std::string& module) const {
+std::optional<PackedFormat> ParameterList::format_of(const std::string& module,
+                                                     bool of_experts) const {
   const auto names = [&](const std::string& name) {
     const auto matches = [&](const std::string& own) {
       return own == name || own.starts_with(name + ".") || own.ends_with("." + name);
@@ -36,8 +37,30 @@ bool ParameterList::quantises(const std::string& module) const {
     return matches(module) || matches(model_.architecture.names.in_files(module));
   };
   const bool trains = !settings_.frozen && settings_.lora.empty();
-  return model_.quantisation != Quantisation::None && !trains && !saves_whole(settings_, module) &&
-         std::ranges::none_of(model_.architecture.unquantised, names);
+  const Architecture& a = model_.architecture;
+  if (trains || saves_whole(settings_, module) || std::ranges::any_of(a.unquantised, names))
+    return {};
+  const bool in_mxfp4 = a.stored_format == PackedFormat::Mxfp4;
+  if (in_mxfp4 && of_experts) return PackedFormat::Mxfp4;
+  if (model_.quantisation != Quantisation::None) return PackedFormat::Nf4;
+  return in_mxfp4 ? std::nullopt : a.stored_format;
+}
+
+PackedLayout ParameterList::layout_of(const Parameter& parameter, PackedFormat format) const {
+  constexpr int64_t kBlock = 64;
+  constexpr int64_t kNested = kBlock * 256;
+  const int64_t size = parameter.size();
+  const auto within = [&](int64_t block) {
+    return parameter.of_experts ? std::gcd(block, parameter.elements() / parameter.shape.front())
+                                : run_within(block, parameter.rows, parameter.cols);
+  };
+  if (format == PackedFormat::Mxfp4) return {size, 32, kNested, format};
+  if (format == PackedFormat::Fp8) {
+    const int64_t block = std::gcd(model_.architecture.scale_block[1], parameter.cols.total);
+    return {size, within(std::gcd(block, int64_t{128})), 0, format};
+  }
+  return {size, within(kBlock),
+          model_.quantisation == Quantisation::NestedNf4 ? within(kNested) : 0};
 }
 
 ParameterId ParameterList::weight(const std::string& module, Parameter parameter,
@@ -50,15 +73,14 @@ ParameterId ParameterList::weight(const std::string& module, Parameter parameter
   return add(std::move(parameter), trains);
 }
 
-ParameterId ParameterList::linear_weight(const std::string& module, Parameter parameter) {
-  if (quantises(module)) {
+ParameterId ParameterList::linear_weight(const std::string& module, Parameter parameter,
+                                         const std::string& tensor) {
+  if (const std::optional<PackedFormat> format = format_of(module, parameter.of_experts)) {
     if (model_.architecture.transposed)
       throw InputError("this family's Conv1D layers cannot be quantised; drop load_in_4bit");
-    const bool nested = model_.quantisation == Quantisation::NestedNf4;
-    parameter.packed = {parameter.size(), run_within(64, parameter.rows, parameter.cols),
-                        nested ? run_within(64 * 256, parameter.rows, parameter.cols) : 0};
+    parameter.packed = layout_of(parameter, *format);
   }
-  return weight(module, std::move(parameter));
+  return weight(module, std::move(parameter), tensor);
 }
 
 ParameterId ParameterList::bias(const std::string& module, Parameter parameter,
@@ -88,7 +110,9 @@ ParameterId ParameterList::constant(Parameter parameter) {
 ParameterId ParameterList::add(Parameter parameter, bool trains) {
   parameter.block = block_;
   parameter.trainable = trains && !settings_.frozen;
-  parameter.copies = model_.partition.tensor_ranks / (parameter.rows.parts * parameter.cols.parts);
+  if (!parameter.of_experts)
+    parameter.copies =
+        model_.partition.tensor_ranks / (parameter.rows.parts * parameter.cols.parts);
   parameter.partial &= parameter.copies > 1;
   model_.parameters.push_back(std::move(parameter));
   return static_cast<ParameterId>(model_.parameters.size() - 1);

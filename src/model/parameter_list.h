@@ -18,6 +18,7 @@ class ParameterList {
 
   /// What is added from now on belongs to the next block.
   void end_block() { ++block_; }
+  [[nodiscard]] int block() const { return block_; }
 
   // Each takes a parameter with its shape, spans and initialiser, and `partial` set if copies of it
   // would get terms of its gradient.
@@ -26,7 +27,8 @@ class ParameterList {
   ParameterId weight(const std::string& module, Parameter parameter,
                      const std::string& tensor = "weight");
   /// The same for a linear module of a layer, which may be quantised.
-  ParameterId linear_weight(const std::string& module, Parameter parameter);
+  ParameterId linear_weight(const std::string& module, Parameter parameter,
+                            const std::string& tensor = "weight");
   ParameterId bias(const std::string& module, Parameter parameter,
                    const std::string& tensor = "bias");
   /// What only an adapter has; `name` is without PEFT's prefix.
@@ -35,7 +37,10 @@ class ParameterList {
 
  private:
   [[nodiscard]] bool adapts(const std::string& module) const;
-  [[nodiscard]] bool quantises(const std::string& module) const;
+  /// None if it is held as it is computed with.
+  [[nodiscard]] std::optional<PackedFormat> format_of(const std::string& module,
+                                                      bool of_experts) const;
+  [[nodiscard]] PackedLayout layout_of(const Parameter& parameter, PackedFormat format) const;
   ParameterId add(Parameter parameter, bool trains);
 
   Model& model_;

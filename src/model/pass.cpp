@@ -3,6 +3,7 @@
 #include "ops/kinds/copy.h"
 #include "ops/kinds/host.h"
 #include "ops/kinds/scale.h"
+#include "ops/kinds/zero.h"
 
 namespace trimtab {
 
@@ -37,6 +38,18 @@ View Pass::rope_table(const Rope& rope) {
                                         2 * std::ssize(rope.frequencies));
   builder.emit<ops::RopeTable>({.positions = inputs.positions, .table = table}, rope);
   return rope_tables.emplace_back(rope, table).second;
+}
+
+View Pass::room(std::string name, DType of, Extent rows, int64_t cols) const {
+  if (!rows.fixed()) return builder.activation(std::move(name), of, rows, cols);
+  return builder.activation(std::move(name), of, {1}, rows.capacity * cols)
+      .piece(0, rows.capacity, cols);
+}
+
+View Pass::filled(const View& x, float value) const {
+  builder.emit<ops::Zero>({.out = x});
+  if (value != 0) builder.emit<ops::Scale>({.in = x, .out = x}, {.shift = value});
+  return x;
 }
 
 View Pass::scaled(const View& x, float scale, bool in_place) const {

@@ -9,10 +9,10 @@
 
 namespace trimtab {
 
-/// A matrix in 4 bits.
+/// A matrix in 4 or 8 bits.
 struct PackedMatrix {
   View words;
-  Nf4Layout layout;
+  PackedLayout layout;
   int64_t rows;
 };
 
@@ -26,6 +26,8 @@ class Weights {
   virtual View value(const Fused& parameters) = 0;
   /// The matrices as they are stored, if they are packed and the kernels multiply them so.
   virtual std::vector<PackedMatrix> packed(const Fused& parameters) = 0;
+  /// As it is stored, packed or not.
+  virtual View stored(ParameterId parameter) = 0;
   /// The fp32 buffer that gradients are added to; no view for frozen parameters.
   virtual View gradient(const Fused& parameters) = 0;
 };
@@ -52,6 +54,14 @@ struct SharedValue {
   View gradient;
 };
 
+/// What the routers of a micro-batch give to, and take from, all layers together.
+struct RoutingSums {
+  View loads = {};   ///< The tokens that each expert of each layer has had in this step.
+  View chosen = {};  ///< These are as in ops::Balance.
+  View scores = {};
+  View dscores = {};
+};
+
 /// What a layer needs to emit its ops for one micro-batch.
 struct Pass {
   Builder& builder;
@@ -64,11 +74,16 @@ struct Pass {
   SharedValue layer_inputs = {};
   std::map<int, SharedValue> keys_and_values = {};  ///< By AttentionSpec::shared_as.
   std::vector<std::pair<Rope, View>> rope_tables = {};
+  RoutingSums routing = {};  ///< Those that are left out are not summed.
 
   /// Emits it, unless an earlier layer has.
   View rope_table(const Rope& rope);
   /// scale x, in the same place or else in a new buffer. With a scale of 1 it is x itself.
   [[nodiscard]] View scaled(const View& x, float scale, bool in_place) const;
+  /// A new buffer, whose rows may be a fixed number.
+  [[nodiscard]] View room(std::string name, DType of, Extent rows, int64_t cols) const;
+  /// Returns x, all of which then is that value.
+  [[nodiscard]] View filled(const View& x, float value = 0) const;
   /// A buffer like x, which is named after it.
   [[nodiscard]] View beside(const View& x, const char* suffix) const {
     return builder.activation_like(builder.program().buffer(x.buffer).name + suffix, x);

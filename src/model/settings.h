@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,7 +9,8 @@
 namespace trimtab {
 
 struct LoraTarget {
-  std::string module;  ///< Full name, such as "model.layers.0.self_attn.q_proj".
+  /// Full name, such as "model.layers.0.self_attn.q_proj", or one of Model::linear_parameters.
+  std::string module;
   std::int64_t rank = 0;
   float scale = 1;
 };
@@ -20,9 +22,10 @@ struct ModelSettings {
   std::string config;            ///< The text of a Transformers config.json.
   std::vector<LoraTarget> lora;  ///< Empty for full fine-tuning.
   float lora_dropout = 0;
-  bool untie_head = false;      ///< The files hold a head that differs from the tied embedding.
-  bool frozen = false;          ///< Nothing trains: the job only loads and evaluates.
-  std::int64_t vocabulary = 0;  ///< Unless 0, it replaces the config's; words may be added.
+  bool untie_head = false;       ///< The files hold a head that differs from the tied embedding.
+  bool frozen = false;           ///< Nothing trains: the job only loads and evaluates.
+  std::int64_t vocabulary = 0;   ///< Unless 0, it replaces the config's; words may be added.
+  std::optional<float> balance;  ///< The balancing loss's coefficient, in place of the config's.
 
   // These need LoRA.
   Quantisation quantisation =

@@ -40,7 +40,7 @@ struct Definition {
   static void keep_touched(auto& /*op*/) {}
   static AtenPasses aten_passes(const auto& /*op*/) { return {}; }
 
-  /// Of a collective.
+  /// Of a collective, or of a cut.
   static Axis axis(const auto& /*op*/) { return Axis::Data; }
 };
 

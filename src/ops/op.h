@@ -77,7 +77,7 @@ struct Op {
   int ticket = 0;
   /// If not 0, the op works on the rank's own among this many words or channels, cut over its
   /// tensor group. Its attributes count from the start of those, and its tables may end in a row of
-  /// padding.
+  /// padding. An op of the expert axis has its own among this many experts.
   int64_t cut = 0;
   /// Of this many neighbours in a tensor group, which would all do the same, only the first runs
   /// it.

@@ -11,9 +11,10 @@ namespace trimtab {
 enum class Symbol : std::uint8_t { None, Tokens, Supervised, Rows, TokenShare };
 
 /// A set of ranks, as one of them sees it. `KeyValue` is those of its tensor group that hold the
-/// same key and value head.
-enum class Axis : std::uint8_t { Data, Tensor, KeyValue, World };
-inline constexpr std::size_t kAxes = 4;
+/// same key and value head. `Expert` and `ExpertData` divide the data axis: the first are the ranks
+/// with the other experts, and the second those with the same.
+enum class Axis : std::uint8_t { Data, Tensor, KeyValue, World, Expert, ExpertData };
+inline constexpr std::size_t kAxes = 6;
 
 /// A size: fixed, or a symbol with the most that it can be.
 struct Extent {
@@ -75,11 +76,11 @@ struct View {
     return {buffer, dtype, offset + first, {height}, width, width, parts, part_stride, axis};
   }
 
-  /// The rank's own among `count` equal parts of a fixed view, along the data axis.
-  [[nodiscard]] View share(int count) const {
+  /// The rank's own among `count` equal parts of a fixed view.
+  [[nodiscard]] View share(int count, Axis along = Axis::Data) const {
     if (count == 1) return *this;
     const int64_t width = span() / count;
-    return {buffer, dtype, offset, {1}, width, width, count, width};
+    return {buffer, dtype, offset, {1}, width, width, count, width, along};
   }
 };
 

@@ -13,22 +13,28 @@ Arena arena_of(Offload offload, bool shared) {
 }
 
 void check(const Mesh& mesh) {
-  const auto [ranks, ranks_per_node, tensor_ranks] = mesh;
+  const auto [ranks, ranks_per_node, tensor_ranks, expert_ranks] = mesh;
   if (ranks < 1 || ranks_per_node < 1 || ranks % ranks_per_node != 0)
     throw InputError(cat(ranks, " ranks cannot be placed on nodes of ", ranks_per_node, " each"));
   if (tensor_ranks < 1 || ranks_per_node % tensor_ranks != 0) {
     throw InputError(
         cat("a node of ", ranks_per_node, " ranks cannot hold tensor groups of ", tensor_ranks));
   }
+  if (expert_ranks < 1 || ranks / tensor_ranks % expert_ranks != 0) {
+    throw InputError(cat(ranks / tensor_ranks, " data-parallel ranks cannot form expert groups of ",
+                         expert_ranks));
+  }
 }
 
 }  // namespace
 
-Layout layout_of(const Distribution& distribution) {
+Layout layout_of(const Distribution& distribution, bool of_experts) {
   check(distribution.mesh);
   const DeviceMesh mesh{distribution.mesh};
-  const int ranks = mesh.size(Axis::Data);
-  const int ranks_per_node = mesh.size_in_node(Axis::Data);
+  const Axis axis = mesh.data_axis(of_experts);
+  const int ranks = mesh.size(axis);
+  // A node's shared copy is of what all its data-parallel ranks hold.
+  const int ranks_per_node = axis == Axis::Data ? mesh.size_in_node(axis) : 1;
   const int stage = distribution.zero_stage;
   if (stage < 0 || stage > 3) throw InputError(cat("there is no ZeRO stage ", stage));
 

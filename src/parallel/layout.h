@@ -21,6 +21,6 @@ struct Layout {
 };
 
 /// Throws an InputError for a mesh or a stage that cannot be.
-Layout layout_of(const Distribution& distribution);
+Layout layout_of(const Distribution& distribution, bool of_experts = false);
 
 }  // namespace trimtab

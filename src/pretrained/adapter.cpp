@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/text.h"
+#include "pretrained/expert_targets.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -21,10 +22,12 @@ Names linear_named(const Json& pattern, const Model& model, const NameRules& rul
 /// The targets as a list of names, each of which names a linear layer.
 Names checked_targets(const Json& wanted, const Model& model, const NameRules& rules) {
   const Json pattern = is_set(wanted) ? wanted : Json(model.architecture.default_lora_targets);
-  if (pattern == kAllLinear) return last_parts(linear_named(pattern, model, rules));
-  const std::string embedding = word_tables(model).front();
-  Names modules = model.linear_modules;
-  modules.push_back(embedding);
+  Names modules = linear_named(kAllLinear, model, rules);
+  std::ranges::copy(former_modules(model), std::back_inserter(modules));
+  if (pattern == kAllLinear) return last_parts(modules);
+  modules.push_back(model.linear_modules.back());
+  const Names linear = modules;
+  const std::string embedding = modules.emplace_back(word_tables(model).front());
   Names found;
   for (const Json& part : pattern) {  // a string is its own only part
     const auto name = part.get<std::string>();
@@ -35,8 +38,8 @@ Names checked_targets(const Json& wanted, const Model& model, const NameRules& r
                            "lora_modules_to_save trains a module whole"));
     }
     if (found.empty()) {
-      throw InputError(cat(name, " names no linear layer; ",
-                           rules.advice(name, model.linear_modules, {kAllLinear})));
+      throw InputError(
+          cat(name, " names no linear layer; ", rules.advice(name, linear, {kAllLinear})));
     }
   }
   return pattern.is_string() ? found : pattern.get<Names>();
@@ -65,6 +68,9 @@ Names adapted_modules(const Adapter& adapter, const Model& model, const NameRule
     return contains(adapter.saved_modules, module) || contains(excluded, module) ||
            !in_chosen_layer(module);
   });
+  for (const std::string& name : targeted_parameters(adapter.config, model, rules)) {
+    if (!contains(adapter.saved_modules, name.substr(0, name.rfind('.')))) modules.push_back(name);
+  }
   return modules;
 }
 
@@ -178,6 +184,10 @@ void apply_given(const LoraRequest& request, Json& config, const std::string& ad
             linear_named(given, model, request.rules) == linear_named(stored, model, request.rules);
       });
     }
+    if (which == "target_parameters") {
+      alike = targeted_parameters({{key, given}}, model, request.rules) ==
+              targeted_parameters(config, model, request.rules);
+    }
     const auto shown = [](const Json& value) {
       return value.is_string() ? value.get<std::string>() : to_line(value);
     };
@@ -186,6 +196,19 @@ void apply_given(const LoraRequest& request, Json& config, const std::string& ad
                            shown(stored), "; leave ", name, " out"));
     }
   }
+}
+
+/// PEFT cannot have these beside target_parameters.
+void require_plain_beside_parameters(const Json& config, const Model& model) {
+  if (!is_set(field(config, "target_parameters"))) return;
+  if (const Json& dropout = field(config, "lora_dropout"); dropout > 0) {
+    throw InputError(
+        cat("lora_dropout is ", dropout.dump(), ", but PEFT loads LoRA on routers ",
+            "and experts only without dropout; leave lora_dropout out, or set it to 0"));
+  }
+  const auto is_bias = [](const Parameter& one) { return one.of_experts && !one.decays; };
+  if (field(config, "bias") != "none" && std::ranges::any_of(model.parameters, is_bias))
+    throw InputError("lora_bias must be none with LoRA on routers or experts that have biases");
 }
 
 bool includes(const std::vector<int64_t>& tokens, const std::vector<int64_t>& wanted) {
@@ -201,8 +224,18 @@ Adapter Adapter::create(const LoraRequest& request, const Model& model,
   Json config;
   for (const auto& [name, key] : kPeftKeys) config[key] = field(request.settings, name);
   in_context("lora_target_modules", [&] {
-    config["target_modules"] = checked_targets(config["target_modules"], model, rules);
+    if (config["target_modules"] != Json::array()) {
+      config["target_modules"] = checked_targets(config["target_modules"], model, rules);
+    } else if (!is_set(config["target_parameters"])) {
+      throw InputError("expected at least one module name, or lora_target_parameters");
+    }
+    target_former_modules(config, model, rules);
   });
+  if (is_set(config["target_parameters"]) && !contains(request.given, "lora_dropout")) {
+    config["lora_dropout"] = 0.0;
+    console(Severity::Note, "LoRA is on routers or experts too, so it has no dropout, as in PEFT");
+  }
+  require_plain_beside_parameters(config, model);
   config["peft_type"] = "LORA";
   config["task_type"] = "CAUSAL_LM";
   config["fan_in_fan_out"] = model.architecture.transposed;
@@ -225,14 +258,16 @@ Adapter Adapter::create(const LoraRequest& request, const Model& model,
 Adapter Adapter::open(const LoraRequest& request, const AdapterFiles& files, const Model& model,
                       const std::vector<int64_t>& new_tokens, bool tied) {
   Json config = files.config;
-  if (!is_set(config["target_modules"]))
+  if (!is_set(config["target_modules"]) && !is_set(field(config, "target_parameters")))
     config["target_modules"] = model.architecture.default_lora_targets;
   Adapter adapter;
   in_context(Path(files.folder) / file_name::kAdapterConfig, [&] {
+    target_former_modules(config, model, request.rules);
     adapter = with_extras(config, model, tied);
     adapter.targets = targets_of(adapter, model, request.rules);
   });
   apply_given(request, adapter.config, files.name, model);
+  require_plain_beside_parameters(adapter.config, model);
   const std::string embedding = word_tables(model).front();
   const bool in_rows =
       contains(adapter.token_modules, embedding) && includes(adapter.tokens, new_tokens);

@@ -99,6 +99,7 @@ void Pretrained::resolve() {
     }
   }
   settings_.quantisation = quantisation();
+  settings_.balance = method_.balance;
   model_ = build_model(settings_);
 }
 
@@ -203,6 +204,11 @@ std::vector<UnchangedTensor> Pretrained::unchanged() const {
                          "is quantised, and cannot be saved in full; use the original weights"));
   }
   return tensors;
+}
+
+ExpertFiles Pretrained::expert_files() const {
+  if (!weights_) throw Error("the weights' files are not open yet");
+  return weights_->base().expert_files();
 }
 
 std::optional<Pretrained> Pretrained::changed_original() const {

@@ -24,6 +24,7 @@ struct Method {
   std::optional<bool> nested_quant;
   std::string dtype = "float32";  ///< With bfloat16 or float16, frozen weights are rounded to it.
   AddedTokens tokens;
+  std::optional<float> balance;  ///< As in ModelSettings.
 };
 
 /// A model with its adapter, added tokens and quantisation, and where its weights come from.
@@ -59,6 +60,8 @@ class Pretrained {
   [[nodiscard]] bool has_weights() const { return weights_ != nullptr; }
   /// The tensors that a saved model takes over as they are. Those files have to be open.
   [[nodiscard]] std::vector<UnchangedTensor> unchanged() const;
+  /// How those files spell experts.
+  [[nodiscard]] ExpertFiles expert_files() const;
   /// Opens the weights' files, and checks their headers against the config.
   const WeightSource& weights(bool fetch = true);
 

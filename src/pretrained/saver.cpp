@@ -41,12 +41,16 @@ Json generation_of(const Pretrained& model) {
 Json adapter_config(const Pretrained& model, const Adapter& adapter) {
   const std::optional<Origin>& origin = model.origin();
   Json config = adapter.config;
-  if (model.model().architecture.multimodal) {
-    // Shorter names would also mean the towers' modules. And PEFT refuses these in the class that
-    // has the text model alone, where it would pass over the adapter's weights.
+  const bool has_parameters = is_set(field(config, "target_parameters"));
+  if (!has_parameters) config.erase("target_parameters");
+  if (model.model().architecture.multimodal || has_parameters) {
+    // Shorter names would also mean the towers' modules, or experts. And PEFT refuses these in the
+    // class that has the text model alone, where it would pass over the adapter's weights.
     config["target_modules"] = Json::array();
-    for (const LoraTarget& target : adapter.targets)
-      config["target_modules"].push_back(target.module);
+    for (const LoraTarget& target : adapter.targets) {
+      if (!contains(model.model().linear_parameters, target.module))
+        config["target_modules"].push_back(target.module);
+    }
   }
   return merged(config, {{"base_model_name_or_path",
                           origin ? or_null(origin->name) : Json(model.files().name)},
@@ -96,7 +100,10 @@ Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging
   if (adapter_ && !settings.dtype && model.frozen_dtype() != dtype)
     base_dtype = model.frozen_dtype();
   format_ = model_format(adapter_, dtype, settings.shard_bytes, settings.seed, base_dtype);
-  if (!adapter_) format_.unchanged = model.unchanged();
+  if (!adapter_) {
+    format_.unchanged = model.unchanged();
+    format_.experts = model.expert_files();
+  }
   for (const auto& [name, path] : settings.tokenizer) tokenizer_.emplace(name, File::open(path));
 
   Json stop_ids = settings.stop_ids;

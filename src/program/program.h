@@ -110,10 +110,12 @@ struct Program {
   }
 };
 
-/// Compute waits for a tensor group's collectives in any case. On its own stream they do not queue
-/// behind the prefetches of the data axis.
+/// Compute waits for the collectives of a tensor or expert group in any case. On its own stream
+/// they do not queue behind the prefetches of the data axis.
 constexpr Stream stream_along(Axis axis) {
-  return axis == Axis::Tensor || axis == Axis::KeyValue ? Stream::Compute : Stream::Communication;
+  return axis == Axis::Tensor || axis == Axis::KeyValue || axis == Axis::Expert
+             ? Stream::Compute
+             : Stream::Communication;
 }
 
 /// Calls `visit` with each operand and scratch view that the op has.

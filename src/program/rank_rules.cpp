@@ -73,7 +73,8 @@ void RankRules::check_private(const Use& use) {
   const auto partial = only_own_part_.find(view.buffer);
   if (reads(use.access) && partial != only_own_part_.end() && partial->second != view.parts)
     reject(view.buffer, "is read where only the rank's own part is current");
-  if (writes(use.access) && view.parts > 1 && view.axis == Axis::Data)
+  if (writes(use.access) && view.parts > 1 &&
+      (view.axis == Axis::Data || view.axis == Axis::ExpertData))
     only_own_part_[view.buffer] = view.parts;
   if (use.access == Access::Write && view.span() == program_.buffer(view.buffer).width)
     only_own_part_.erase(view.buffer);

@@ -39,6 +39,10 @@ void export_saved_run(const Path& checkpoint, const Path& folder, const SaveSett
   ModelFormat format =
       model_format(adapter, dtype, settings.shard_bytes, field(of_run, "seed"),
                    settings.dtype ? std::nullopt : dtype_in(saved.part("base_dtype")));
+  if (const Json& experts = saved.part("expert_files"); experts.is_object()) {
+    field(experts, "renamed").get_to(format.experts.renamed);
+    field(experts, "projections").get_to(format.experts.projections);
+  }
   std::optional<SafetensorsReader> unchanged;
   if (std::ranges::count(manifest.documents, kUnchangedName, &ListedFile::name) > 0) {
     for (const auto& [name, entry] : unchanged.emplace(checkpoint / kUnchangedName).tensors())

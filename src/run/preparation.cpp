@@ -156,15 +156,18 @@ void Run::identify_job() {
       saver_->add_base(identity_of(*original, threads));
   }
   const std::optional<DType> base_dtype = saver_->format().base_dtype;
-  job_ = merged({{"model", model.origin() ? without_config(identity_) : identity_},
-                 {"adapter", adapter},
-                 {"data", inputs_.train.facts},
-                 {"eval_data", inputs_.eval.facts},
-                 {"rows_per_step", plan_->request.rows_per_step},
-                 {"base_dtype", base_dtype ? Json(torch_name(*base_dtype)) : Json()},
-                 {"settings", inputs_.settings_record(decided_settings())},
-                 {"earlier_folders", earlier_folders(resumed_.get())}},
-                inputs_.reading);
+  const ExpertFiles& experts = saver_->format().experts;
+  job_ = merged(
+      {{"model", model.origin() ? without_config(identity_) : identity_},
+       {"adapter", adapter},
+       {"data", inputs_.train.facts},
+       {"eval_data", inputs_.eval.facts},
+       {"rows_per_step", plan_->request.rows_per_step},
+       {"base_dtype", base_dtype ? Json(torch_name(*base_dtype)) : Json()},
+       {"expert_files", {{"renamed", experts.renamed}, {"projections", experts.projections}}},
+       {"settings", inputs_.settings_record(decided_settings())},
+       {"earlier_folders", earlier_folders(resumed_.get())}},
+      inputs_.reading);
   if (resumed_) unanimously([&] { require_continuation(); });
   if (folder_ && team_.leads()) require_disk_space();
 }

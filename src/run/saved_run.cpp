@@ -29,7 +29,7 @@ Json recipe_in(const Json& settings) {
   for (const char* name :
        {"learning_rate", "lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs",
         "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "lora_dropout",
-        "bf16", "fp16", "dtype"})
+        "router_aux_loss_coef", "bf16", "fp16", "dtype"})
     recipe[name] = field(settings, name);
   for (const char* key : {"optimizer", "scheduler"})
     recipe[cat("DeepSpeed's ", key)] = field(field(settings, "deepspeed"), key);
@@ -67,7 +67,7 @@ Json SavedRun::choices(const JobRequest& request, int64_t longest_row) const {
     const bool usual = now.is_boolean() ? now == false : now == 1;
     if (before.is_null() ? !(now.is_null() || usual) : before != now) return {};
   }
-  const LayoutSettings plain{1, false, 0, Offload::None, Offload::None, false};
+  const LayoutSettings plain{1, 1, false, 0, Offload::None, Offload::None, false};
   const Json given = request.layout.to_json();
   LayoutSettings before =
       LayoutSettings::of(merged(plain.to_json(), LayoutSettings::of(part("settings")).to_json()));

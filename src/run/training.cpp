@@ -11,13 +11,17 @@ namespace trimtab {
 namespace {
 
 Json metrics_of(const StepReport& report) {
-  return {{"step", report.step},
-          {"epoch", report.epoch},
-          {"loss", report.loss},
-          {"grad_norm", or_null(report.grad_norm)},
-          {"learning_rate", report.learning_rate},
-          {"tokens", report.tokens},
-          {"tokens_per_second", report.tokens_per_second}};
+  Json metrics{{"step", report.step},
+               {"epoch", report.epoch},
+               {"loss", report.loss},
+               {"grad_norm", or_null(report.grad_norm)},
+               {"learning_rate", report.learning_rate},
+               {"tokens", report.tokens},
+               {"tokens_per_second", report.tokens_per_second}};
+  if (report.aux_loss) metrics["aux_loss"] = *report.aux_loss;
+  if (const std::optional<ExpertLoad>& load = report.expert_load)
+    metrics.update({{"expert_load_busiest", load->busiest}, {"expert_load_idlest", load->idlest}});
+  return metrics;
 }
 
 }  // namespace

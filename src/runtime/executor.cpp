@@ -21,7 +21,7 @@ namespace {
 constexpr int kComputeSoFar = 0;
 
 RankResources checked(RankResources resources, const Program& program) {
-  for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue}) {
+  for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue, Axis::Expert}) {
     const int planned = program.mesh.size(axis);
     const int ranks = resources.along(axis) == nullptr ? 1 : resources.along(axis)->ranks();
     if (ranks != planned)
@@ -163,7 +163,11 @@ void Executor::compute(Call call) const {
   std::optional<Threads> threads;
   if (op.stream != Stream::Compute && !program_.host_reaches_device())
     threads.emplace(std::max(1, program_.target.threads - 1));
-  if (op.cut != 0) call.cut = Cut::of(op.cut, program_.mesh.size(Axis::Tensor), index);
+  if (op.cut != 0) {
+    const int parts =
+        axis_of(op) == Axis::Expert ? program_.mesh.expert_parts() : program_.mesh.tensor_ranks;
+    call.cut = Cut::of(op.cut, parts, resources_.rank() % parts);
+  }
   (program_.runs_on_host(op) ? host_kernels_ : kernels_).run(call);
 }
 

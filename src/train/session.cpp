@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "core/stopwatch.h"
 #include "core/text.h"
@@ -31,8 +33,15 @@ StepCounts counts_of(const RowFile& file, const RowList& rows) {
 
 bool meets_along_data_axis(const Segment& segment) {
   return std::ranges::any_of(segment.ops, [](const Op& op) {
-    return op.spec->runner == Runner::Ranks && axis_of(op) == Axis::Data;
+    return op.spec->runner == Runner::Ranks && crosses_rows(axis_of(op));
   });
+}
+
+ExpertLoad load_of(std::span<const float> tokens) {
+  const double even =
+      std::reduce(tokens.begin(), tokens.end(), 0.0) / static_cast<double>(tokens.size());
+  const auto [least, most] = std::ranges::minmax(tokens);
+  return even > 0 ? ExpertLoad{most / even, least / even} : ExpertLoad{};
 }
 
 KernelSet kernels_of(const Job& job, const Checks& checks) {
@@ -77,8 +86,10 @@ double Session::run(std::size_t segment) {
     if (call.op.is<ops::Feed>()) {
       const auto feed = call.as<ops::Feed>();
       std::ranges::copy(batch_[feed.attrs.input], feed.out.row<std::int32_t>(0));
+    } else if (const auto fetch = call.as<ops::Fetch>();
+               fetch.attrs.result == Result::ExpertLoads) {
+      expert_load_ = load_of({fetch.value.row<float>(0), index_of(fetch.value.cols)});
     } else {
-      const auto fetch = call.as<ops::Fetch>();
       results_[index_of(fetch.attrs.result)] = *fetch.value.row<double>(0);
     }
   };
@@ -126,7 +137,8 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
   const double scale = result.loss_scale.value_or(1);
   scalars_ = {.loss_scale = static_cast<float>(scale / denominator),
               .learning_rate = learning_rate,
-              .step = progress_.updates + 1};
+              .step = progress_.updates + 1,
+              .row_scale = static_cast<float>(scale / static_cast<double>(rows.size()))};
 
   if (profile_) profile_->begin_step(step);
   const SegmentIds& segments = job_.segments;
@@ -136,6 +148,11 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
       run_micro_batches(segments.micro_batch, segments.last_micro_batch, file, rows, step);
   result.seconds.reduce = run(segments.reduce);
   result.loss = results_[index_of(Result::LossSum)] / denominator;
+  result.expert_load = expert_load_;
+  if (const float weight = job_.model.architecture.experts.balance.value_or(0); weight > 0) {
+    result.aux_loss = results_[index_of(Result::BalanceSum)] / static_cast<double>(rows.size());
+    result.loss += weight * *result.aux_loss;
+  }
   const double norm = std::sqrt(results_[index_of(Result::GradientSquares)]) / scale;
 
   if (std::isfinite(result.loss) && std::isfinite(norm)) {

@@ -23,6 +23,12 @@ struct StepTimes {
   double waiting = 0;  ///< For other ranks and for copies; a part of the three above.
 };
 
+/// The tokens that the busiest and the idlest expert of any layer had, over those of an even load.
+struct ExpertLoad {
+  double busiest = 1;
+  double idlest = 1;
+};
+
 /// Of all ranks together, but for the times.
 struct StepResult {
   double loss = 0;
@@ -30,6 +36,8 @@ struct StepResult {
   std::optional<double> loss_scale;  ///< With fp16.
   int64_t tokens = 0;
   StepTimes seconds;
+  std::optional<double> aux_loss;  ///< The balancing loss, which `loss` has times its coefficient.
+  std::optional<ExpertLoad> expert_load;
 };
 
 /// What guards against the engine's own faults.
@@ -102,7 +110,8 @@ class Session {
   Progress progress_;
   std::optional<LossScaler> scaler_;
   StepScalars scalars_;
-  std::array<double, 2> results_{};
+  std::array<double, 3> results_{};
+  std::optional<ExpertLoad> expert_load_;
 };
 
 }  // namespace trimtab

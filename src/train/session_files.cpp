@@ -49,7 +49,6 @@ void Session::load_part(const Call& call, const WeightSource& weights,
   const auto load = call.as<ops::Load>();
   const std::string& slot = load.attrs.slot;
   const Scratch& staging = load.scratch.staging;
-  const int tensor_index = job_.program.mesh.index(Axis::Tensor, resources_.rank());
   Stager stager(load.out, staging, executor_.host_kernels());
   if (slot == kWeightsSlot || checkpoint != nullptr) {
     for (const Slab& slab : slabs_of(call.op, job_.model, job_.program.mesh, resources_.rank())) {
@@ -58,9 +57,9 @@ void Session::load_part(const Call& call, const WeightSource& weights,
           checkpoint->read(slot, piece.parameter->name, piece.range, staging.data);
           stager.put(piece, staging.matrix(1, piece.range.count));
         } else if (piece.parameter->packed) {
-          stager.put(piece,
-                     weights.read_packed(*piece.parameter, tensor_index, piece.range, staging,
-                                         settings_.seed, job_.settings.source_dtype));
+          const int box = box_of(*piece.parameter, job_.program.mesh, resources_.rank());
+          stager.put(piece, weights.read_packed(*piece.parameter, box, piece.range, staging,
+                                                settings_.seed, job_.settings.source_dtype));
         } else {
           stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
         }

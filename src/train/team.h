@@ -25,10 +25,9 @@ struct Team {
     return std::vector<Json>(1, own);
   };
   /// Of the `size` ranks, `stride` apart, that this one is among; none if it is alone. The first
-  /// call connects them.
-  std::function<const Communicator*(int size, int stride)> subgroup = [](int, int) {
-    return nullptr;
-  };
+  /// call connects them. One that is `apart` is not shared with another axis of the same ranks.
+  std::function<const Communicator*(int size, int stride, bool apart)> subgroup =
+      [](int, int, bool) { return nullptr; };
 
   /// Whether this rank speaks for all, and keeps the output folder.
   [[nodiscard]] bool leads() const { return rank == 0; }

@@ -8,7 +8,7 @@
 #include "ops/kinds/control.h"
 #include "ops/kinds/head.h"
 #include "ops/kinds/lora.h"
-#include "ops/kinds/nf4_matmul.h"
+#include "ops/kinds/packed_matmul.h"
 #include "program/printer.h"
 #include "support.h"
 
@@ -66,7 +66,7 @@ TEST_CASE("the cpu set unpacks no weight whole, and a GPU each once for a use") 
   constexpr int64_t kUses = 2 * 4 * 7 - 3;  // nothing needs the gradient of the first layer's input
   const Job on_cpu = compile_job(settings, {256, 0});
   CHECK(count<ops::Dequantize>(on_cpu, on_cpu.segments.micro_batch) == 0);
-  CHECK(count<ops::Nf4Matmul>(on_cpu, on_cpu.segments.micro_batch) == kUses);
+  CHECK(count<ops::PackedMatmul>(on_cpu, on_cpu.segments.micro_batch) == kUses);
 
   settings.target = {Device::Cuda, Kernels::Cuda};
   const Job job = compile_job(settings, {256, 0});

@@ -157,7 +157,7 @@ TEST_CASE("each communicator of a mesh counts against the device's budget") {
     const Job job = compile_job(settings, {200, 0});
     std::set<std::pair<int, int>> groups;  // that a launch makes
     Team team;
-    team.subgroup = [&](int size, int stride) -> const Communicator* {
+    team.subgroup = [&](int size, int stride, bool /*apart*/) -> const Communicator* {
       if (size > 1) groups.emplace(size, stride);
       return nullptr;
     };

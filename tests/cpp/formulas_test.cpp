@@ -181,8 +181,8 @@ TEST_CASE("a scaled RoPE on the first channels of each head") {
   }
 }
 
-/// The format as ops/nf4.h states it, an element at a time.
-at::Tensor unpacked(const Nf4Layout& layout, const Operand& packed) {
+/// The format as ops/packed.h states it, an element at a time.
+at::Tensor unpacked(const PackedLayout& layout, const Operand& packed) {
   const auto* words = static_cast<const float*>(packed.values.const_data_ptr());
   const auto* bytes = static_cast<const std::uint8_t*>(packed.values.const_data_ptr());
   std::vector<float> values;
@@ -191,20 +191,21 @@ at::Tensor unpacked(const Nf4Layout& layout, const Operand& packed) {
     if (layout.nested_block == 0) {
       scale = words[layout.scales() + i / layout.block];
     } else {
-      scale = words[Nf4Layout::kNestedLevels + bytes[4 * layout.scales() + i / layout.block]] *
+      scale = words[PackedLayout::kByteLevels + bytes[4 * layout.scales() + i / layout.block]] *
               words[layout.nested_scales() + i / layout.nested_block];
-      scale = scale + words[Nf4Layout::kOffset];
+      scale = scale + words[PackedLayout::kOffset];
     }
-    const int pair = bytes[4 * Nf4Layout::kCodes + i / 2];
-    values.push_back(words[Nf4Layout::kLevels + (i % 2 == 0 ? pair / 16 : pair % 16)] * scale);
+    const int pair = bytes[4 * PackedLayout::kCodes + i / 2];
+    values.push_back(words[PackedLayout::kLevels + (i % 2 == 0 ? pair / 16 : pair % 16)] * scale);
   }
   return at::tensor(values);
 }
 
-void check_unpacking(const Nf4Layout& layout, const Operand& out, const std::vector<Bench>& sets) {
+void check_unpacking(const PackedLayout& layout, const Operand& out,
+                     const std::vector<Bench>& sets) {
   INFO(layout.elements, " ", layout.block, " ", layout.nested_block, " ",
        std::string(name_of(out.dtype)));
-  const Operand packed = random_nf4(layout);
+  const Operand packed = random_packed(layout);
   const at::Tensor expected = unpacked(layout, packed).to(out.values.dtype());
   for (const Bench& bench : sets) {
     INFO(label_of(bench));
@@ -235,10 +236,10 @@ TEST_CASE("every set unpacks NF4 to the same bits") {
 }
 
 TEST_CASE("NF4 blocks that the kernels would misread are refused") {
-  for (const Nf4Layout& layout : {Nf4Layout{96, 48}, {96, 8, 24}, {96, 8, 4}}) {
+  for (const PackedLayout& layout : {PackedLayout{96, 48}, {96, 8, 24}, {96, 8, 4}}) {
     CHECK_THROWS_WITH(
-        run_op<ops::Dequantize>(aten_bench(), {.packed = random_nf4(layout), .out = fixed(1, 96)},
-                                layout),
+        run_op<ops::Dequantize>(aten_bench(),
+                                {.packed = random_packed(layout), .out = fixed(1, 96)}, layout),
         doctest::Contains("powers of two"));
   }
 }

@@ -4,7 +4,7 @@
 
 #include "kernel_harness.h"
 #include "ops/kinds/lora.h"
-#include "ops/kinds/nf4_matmul.h"
+#include "ops/kinds/packed_matmul.h"
 
 namespace trimtab::test {
 namespace {
@@ -21,8 +21,8 @@ TEST_CASE("a matmul of packed weights has the bits of one of the unpacked") {
       for (const DType dtype : {F32, BF16}) {
         for (const bool transposed : {false, true}) {
           INFO(std::string(set.name), " ", k, " ", std::string(name_of(dtype)), " ", transposed);
-          const Nf4Layout layout{n * k, 64, transposed ? 256 : 0};
-          const Operand packed = random_nf4(layout);
+          const PackedLayout layout{n * k, 64, transposed ? 256 : 0};
+          const Operand packed = random_packed(layout);
           Operand b = transposed ? fixed(n, k, dtype) : fixed(k, n, dtype);
           b.values = run_op<ops::Dequantize>(bench, {.packed = packed, .out = b}, layout).out;
           const Operand a = tokens(m, k, dtype);
@@ -30,7 +30,7 @@ TEST_CASE("a matmul of packed weights has the bits of one of the unpacked") {
           const Operand bias = fixed(1, n);
           const at::Tensor expected =
               run_op<ops::Matmul>(bench, {a, b, bias, out, out}, {.transpose_b = transposed}).out;
-          CHECK(run_op<ops::Nf4Matmul>(bench, {a, packed, bias, out, out}, {layout, transposed})
+          CHECK(run_op<ops::PackedMatmul>(bench, {a, packed, bias, out, out}, {layout, transposed})
                     .out.equal(expected));
         }
       }

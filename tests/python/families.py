@@ -118,12 +118,58 @@ MODELS = {
     ),
 } | MULTIMODAL
 
+TWELVE = {"num_experts_per_tok": 3, "moe_intermediate_size": 22, "router_aux_loss_coef": 0.3}
+LOCAL = {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 22}
+LOCAL |= {"router_aux_loss_coef": 0.3}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 19, "qk_rope_head_dim": 6}
+LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+LATENT |= {"num_hidden_layers": 3, "qk_nope_head_dim": 10}
+EXPERTS = {
+    "qwen3_moe": (
+        "qwen3_moe",
+        TWELVE | {"num_experts": 12, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        QWEN3_5
+        | TWELVE
+        | {"num_experts": 12, "shared_expert_intermediate_size": 26}
+        | around("qwen3_5_moe", QWEN_TOWER),
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        LOCAL
+        | {"head_dim": 20, "sliding_window": 21, "swiglu_limit": 0.9}
+        | {"rope_parameters": YARN | {"truncate": False}, "max_position_embeddings": 256},
+    ),
+    "mixtral": ("mixtral", LOCAL | {"num_local_experts": 4}),
+    "gemma4 with experts": (
+        "gemma4_text",
+        BOTH_TYPES
+        | {"head_dim": 10, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3}
+        | {"moe_intermediate_size": 22},
+    ),
+    "granitemoe": ("granitemoe", LOCAL | MODELS["granite"][1] | {"tie_word_embeddings": True}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": 17, "v_head_dim": 12, "first_k_dense_replace": 1}
+        | {"n_group": 3, "topk_group": 2, "max_position_embeddings": 256}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        LATENT | {"q_lora_rank": None, "v_head_dim": 20, "n_shared_experts": 2},
+    ),
+}
 
-def save_model(name, folder):
-    family, changes = MODELS[name]
+
+def save_model(name, folder, **options):
+    family, changes = (MODELS | EXPERTS)[name]
     make_model(
         family, **{"num_attention_heads": 4, "num_hidden_layers": 2} | changes
-    ).save_pretrained(folder)
+    ).save_pretrained(folder, **options)
     return folder
 
 

@@ -24,15 +24,21 @@ ONE_STEP = {
 
 
 class Gradients:
-    """Of a model of Transformers or PEFT, on the rows of that step. Only `masks` drop anything."""
+    """Of a model of Transformers or PEFT, on the rows of that step. Only `masks` drop anything.
 
-    def __init__(self, model, rows, masks=None):
+    `balance` weighs the experts' balancing loss, as TRL does with one row a micro-batch.
+    """
+
+    def __init__(self, model, rows, masks=None, balance=0):
         batch = rows[: ONE_STEP["per_device_train_batch_size"]]
         loss = 0
         for index, row in enumerate(batch):
             if masks:
                 masks.start_row(1, index)
             loss += row_loss(model.train(masks is not None), row, supervised(batch))
+            if balance:
+                routed = model(torch.tensor([row["input_ids"]]), output_router_logits=True)
+                loss += balance * routed.aux_loss / len(batch)
         loss.backward()
         self._loss = loss.item()
         self._start = {name: p for name, p in model.named_parameters() if p.grad is not None}

@@ -26,6 +26,7 @@ SETTINGS = {
 
 def load(model, adapter=None, **options):
     kind = auto_class(AutoConfig.from_pretrained(model))
+    options |= {"experts_implementation": "eager"}  # the default needs aligned sizes
     loaded = kind.from_pretrained(model, dtype=torch.float32, **options)
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=True) if adapter else loaded
 

@@ -73,6 +73,8 @@ def make_model(family, around=None, **changes):
         for name, tensor in model.state_dict().items():
             if name.endswith("layer_scalar"):
                 tensor.uniform_(0.6, 1.3)
+            if name.endswith("e_score_correction_bias"):
+                tensor.uniform_(-0.1, 0.1)
             if name.endswith("A_log"):  # so that some heads remember the whole row
                 tensor.copy_(torch.linspace(-5, 1, len(tensor)))
     return model

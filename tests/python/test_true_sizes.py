@@ -13,7 +13,11 @@ ON_A_GPU |= {"offload_param": "none", "offload_optimizer": "none", "activation_o
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3.5-9B", "Qwen3.5-27B", "Qwen3-VL-2B-Instruct", "gemma-3-1b", "gemma-3-27b"]
+    "name",
+    [
+        *("Qwen3.5-9B", "Qwen3.5-27B", "Qwen3-VL-2B-Instruct", "gemma-3-1b", "gemma-3-27b"),
+        *("Qwen3-30B-A3B-FP8", "Qwen3.5-35B-A3B", "gemma-4-26B-A4B", "gpt-oss-20b"),
+    ],
 )
 def test_the_parameters_are_those_of_transformers(trimtab, public_data, name):
     folder = public_data / "models" / name
@@ -30,3 +34,31 @@ def test_lora_fits_without_offload(trimtab, public_data, name, quantised, gib):
     settings = ON_A_GPU | {"load_in_4bit": quantised, "device_memory": f"{gib}GiB"}
     (rank,) = trimtab.plan(model_name_or_path=public_data / "models" / name, **settings)["ranks"]
     assert rank["device_bytes"] + rank["runtime_bytes"] <= gib * GIB
+
+
+NESTED = {"load_in_4bit": True, "use_bnb_nested_quant": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "gib"),
+    [
+        ("Qwen3-30B-A3B", NESTED, 18),
+        ("Qwen3-30B-A3B", NESTED | {"offload_param": "cpu"}, 4),
+        ("gpt-oss-20b", {}, 15.5),
+        ("gpt-oss-120b", {"offload_param": "cpu"}, 8),
+        ("Qwen3-235B-A22B", {"nproc_per_node": 8}, 70),
+        ("Mixtral-8x7B-v0.1", NESTED, 26),
+    ],
+)
+def test_lora_on_attention_fits_beside_experts(trimtab, public_data, name, changes, gib):
+    settings = ON_A_GPU | {"lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    settings |= changes | {"device_memory": f"{gib}GiB", "host_memory": "1024GiB"}
+    rank = trimtab.plan(model_name_or_path=public_data / "models" / name, **settings)["ranks"][0]
+    assert rank["device_bytes"] + rank["runtime_bytes"] <= gib * GIB
+
+
+def test_deepseek_is_fully_tuned_on_256_gpus(trimtab, public_data):
+    folder = public_data / "models" / "DeepSeek-V3"
+    settings = {"device": "cuda", "nnodes": 32, "nproc_per_node": 8, "device_memory": "80GiB"}
+    plan = trimtab.plan(model_name_or_path=folder, max_length=2048, **settings)
+    assert plan["job"]["trainable_parameters"] == count_parameters(folder)

@@ -17,6 +17,7 @@ _SETTINGS = {
     "use_rslora": "use_rslora",
     "bias": "lora_bias",
     "modules_to_save": "lora_modules_to_save",
+    "target_parameters": "lora_target_parameters",
     "task_type": "lora_task_type",
 }
 # These describe the model or the file. PEFT itself corrects fan_in_fan_out.

@@ -89,6 +89,7 @@ def _method(config: SFTConfig, frozen: bool, tokenizer_folder: Path) -> engine.M
     method.frozen, method.use_peft, method.dtype = frozen, config.use_peft, config.dtype
     method.load_in_4bit = if_given("load_in_4bit")
     method.nested_quant = if_given("use_bnb_nested_quant")
+    method.balance = config.router_aux_loss_coef
     method.lora.settings = {name: getattr(config, name) for name in LORA_SETTINGS}
     method.lora.given = [name for name in LORA_SETTINGS if name in config.given]
     method.lora.rules.first_matches, method.lora.rules.intended = first_matches, intended

@@ -28,7 +28,7 @@ class Group(Team):
         super().__init__()
         self.info = info
         self.native_collectives = False  # takes on Gloo the calls that NCCL gets
-        self._subgroups: dict[tuple[int, int, bool], engine.Communicator] = {}
+        self._subgroups: dict[tuple[int, int, bool, bool], engine.Communicator] = {}
         self._timeout = timeout
         self._rounds = itertools.count()
         self._meeting = meeting = meet(info, timeout)
@@ -67,11 +67,13 @@ class Group(Team):
         self._device = engine.Device[device]
         self.communicator = self.subgroup(info.ranks)
 
-    def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
-        key = (size, stride, self.native_collectives)
+    def subgroup(
+        self, size: int, stride: int = 1, apart: bool = False
+    ) -> engine.Communicator | None:
+        key = (size, stride, apart, self.native_collectives)
         if size > 1 and key not in self._subgroups:
             group, span = dist.group.WORLD, size * stride
-            if size < self.info.ranks:
+            if size < self.info.ranks or apart:
                 firsts = [rank for rank in range(self.info.ranks) if rank % span < stride]
                 group, _ = dist.new_subgroups_by_enumeration(
                     [list(range(first, first + span, stride)) for first in firsts],

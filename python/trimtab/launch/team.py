@@ -36,8 +36,13 @@ class Team:
             with self.unanimous():
                 nccl.require_peers(uuids)
 
-    def subgroup(self, size: int, stride: int = 1) -> engine.Communicator | None:
-        """Of the `size` ranks, `stride` apart, that this one is among; None if it is alone."""
+    def subgroup(
+        self, size: int, stride: int = 1, apart: bool = False
+    ) -> engine.Communicator | None:
+        """Of the `size` ranks, `stride` apart, that this one is among; None if it is alone.
+
+        One that is `apart` has connections of its own, so it can work beside the other.
+        """
         return None
 
     def gather(self, value: T) -> list[T]:

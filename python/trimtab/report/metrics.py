@@ -10,7 +10,10 @@ from trimtab.report.shapes import ShapeError, mismatch
 
 Series = dict[int, float | None]  # by step; None where the value is no finite number
 
-_NAMES = ("loss", "eval_loss", "tokens_per_second", "learning_rate", "grad_norm", "epoch")
+_NAMES = (
+    *("loss", "eval_loss", "tokens_per_second", "learning_rate", "grad_norm", "epoch"),
+    *("aux_loss", "expert_load_busiest", "expert_load_idlest"),
+)
 _BEYOND_FP32 = 1e39
 
 

@@ -29,6 +29,11 @@ _CURVES = {
     "Throughput": ("tokens a second, all ranks", {"train": "tokens_per_second"}),
     "Gradient norm": ("norm before clipping", {"train": "grad_norm"}),
     "Learning rate": ("learning rate", {"train": "learning_rate"}),
+    "Load of the experts": (
+        "tokens, as a multiple of an even load",
+        {"busiest": "expert_load_busiest", "idlest": "expert_load_idlest"},
+    ),
+    "Balancing loss": ("before its coefficient", {"train": "aux_loss"}),
 }
 
 

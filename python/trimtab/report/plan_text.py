@@ -56,10 +56,12 @@ def print_plan(record: Record, plan: engine.Plan, config: SFTConfig) -> None:
 
 def _layout(settings: Record, config: SFTConfig) -> str:
     tensor, threads = settings["tensor_parallel_size"], settings["threads"]
+    experts = settings["expert_parallel_size"]
     optimizer, weights = settings["offload_optimizer"], settings["offload_param"]
     parts = {
         f"{config.ranks}" + (f" on {config.nnodes} nodes" if config.nnodes > 1 else ""): True,
         f"{config.ranks // tensor} data by {tensor} tensor": tensor > 1,
+        f"experts divided among {experts}": experts > 1,
         "sequence parallel": tensor > 1 and settings["sequence_parallel"],
         f"ZeRO stage {settings['zero_stage']}": True,
         f"optimizer offloaded to {optimizer}": optimizer != "none",
@@ -113,13 +115,16 @@ def _print_candidates(record: Record, totals: list[int]) -> None:
     first = next(one for one in every if one["chosen"])
     fitting = [one for one in every if one["fits"] and not one["chosen"]]
     too_large = [one for one in every if not one["fits"] and not one["chosen"]]
+    by_experts = any(one["settings"]["expert_parallel_size"] > 1 for one in every)
+    sizes = ["tensor", "expert"][: 1 + by_experts]
+    widths = (_WIDTHS[0], _WIDTHS[1] + 7 * by_experts, *_WIDTHS[2:])
 
     def row(*cells: object) -> None:
-        say("".join(f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=True)))
+        say("".join(f"{cell:>{width}}" for cell, width in zip(cells, widths, strict=True)))
 
     say()
     say(f"{'Auto-fit':<14}weighed {len(every)} layouts for the settings that were left out")
-    row("", "tensor", "stage", "offloaded", "tokens", "recomputed", "device", "estimate")
+    row("", "/".join(sizes), "stage", "offloaded", "tokens", "recomputed", "device", "estimate")
     for candidate in (first, *fitting[:3], *too_large[:2]):
         settings = candidate["settings"]
         moved = {"optimizer": settings["offload_optimizer"], "weights": settings["offload_param"]}
@@ -129,7 +134,7 @@ def _print_candidates(record: Record, totals: list[int]) -> None:
         recomputed = settings["gradient_checkpointing"]
         row(
             ("chosen" if record["fits"] else "closest") if candidate is first else verdict,
-            settings["tensor_parallel_size"],
+            "/".join(str(settings[f"{axis}_parallel_size"]) for axis in sizes),
             settings["zero_stage"],
             " ".join(names) or "-",
             f"{settings['micro_batch_tokens']:,}",

@@ -24,7 +24,7 @@ _UNDERSTOOD = (_DEFAULTS.keys() - {"peft_type"}) | {
     *("exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
     *("megatron_core", "qalora_group_size", "eva_config"),
-    *("fan_in_fan_out", "trainable_token_indices", "merge_weights"),
+    *("fan_in_fan_out", "trainable_token_indices", "merge_weights", "target_parameters"),
 }
 # Keys with the values that mean plain LoRA. Other initialisations also rewrite the base model.
 _PLAIN: dict[str, tuple[Any, ...]] = {
@@ -62,6 +62,7 @@ def _parsed(peft_config: dict[str, Any]) -> dict[str, Any]:
         "bias": _bias,
         "target_modules": _names,
         "exclude_modules": _names,
+        "target_parameters": _list_of_names,
         "layers_to_transform": _layers,
         "rank_pattern": _by_pattern(rank),
         "alpha_pattern": _by_pattern(alpha),
@@ -92,6 +93,12 @@ def _names(value: Any) -> Any:
     names = value if isinstance(value, list) else [value]
     if value is not None and not all(isinstance(name, str) for name in names):
         raise ValueError("expected a list of names, or a regular expression")
+    return value
+
+
+def _list_of_names(value: Any) -> Any:
+    if value is not None and not (isinstance(value, list) and all(type(v) is str for v in value)):
+        raise ValueError("expected a list of names")
     return value
 
 

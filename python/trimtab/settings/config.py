@@ -264,6 +264,14 @@ class SFTConfig:
         Trait.LORA,
         unused=_without_lora,
     )
+    lora_target_parameters: list[str] | None = _setting(
+        None,
+        v.module_names,
+        "Names of the tensors of experts and routers, such as experts.gate_up_proj, "
+        "experts.down_proj and gate.weight.",
+        Trait.LORA,
+        unused=_without_lora,
+    )
     use_rslora: bool = _setting(
         False,
         v.boolean,
@@ -362,6 +370,12 @@ class SFTConfig:
     max_grad_norm: float = _setting(
         1, v.number(), "Clip the gradient to this norm; 0 does not.", Trait.TRAINING_ONLY
     )
+    router_aux_loss_coef: float | None = _setting(
+        None,
+        v.number(),
+        "The weight of the loss that balances experts. By default the model's; 0 turns it off.",
+        Trait.TRAINING_ONLY,
+    )
     seed: int = _setting(
         42,
         v.integer(0, 2**32 - 1),
@@ -459,6 +473,12 @@ class SFTConfig:
         "Ranks of a node that divide each layer among them, and train the same rows.",
         Trait.AUTOMATIC,
     )
+    expert_parallel_size: int = _setting(
+        1,
+        v.integer(1, MOST_RANKS),
+        "Data-parallel ranks that divide each layer's experts among them, and train their own rows.",
+        Trait.AUTOMATIC,
+    )
     sequence_parallel: bool = _setting(
         False,
         v.boolean,
@@ -494,8 +514,8 @@ class SFTConfig:
     vocabulary_slices: int | None = _setting(
         None,
         v.integer(1, 2**16),
-        "Cut a sharded or offloaded embedding and head into this many slices. It changes only "
-        "memory and speed.",
+        "Cut a sharded or offloaded embedding and head into this many slices, and such experts "
+        "into at least as many. It changes only memory and speed.",
     )
     ddp_timeout: float = _setting(
         1800,

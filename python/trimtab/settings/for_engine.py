@@ -9,7 +9,7 @@ from trimtab.settings.rules import checkpoint_limit, gpus_have_bf16
 
 # The settings that change only memory and speed, and that the engine chooses if they are left out.
 LAYOUT = (
-    *("tensor_parallel_size", "sequence_parallel", "zero_stage"),
+    *("tensor_parallel_size", "expert_parallel_size", "sequence_parallel", "zero_stage"),
     *("offload_optimizer", "offload_param", "activation_offloading"),
     *("micro_batch_tokens", "gradient_checkpointing", "vocabulary_slices"),
 )

@@ -53,6 +53,7 @@ COUNTERPARTS = {
     # PEFT, bitsandbytes and torch
     "target_modules": "lora_target_modules",
     "modules_to_save": "lora_modules_to_save",
+    "target_parameters": "lora_target_parameters",
     "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
     "lr": "learning_rate",
 }
@@ -117,7 +118,10 @@ SPEED_ONLY = frozenset(
     }
 )
 
-PARALLELISM = "ranks divide a job by zero_stage, tensor_parallel_size and sequence_parallel only"
+PARALLELISM = (
+    "ranks divide a job by zero_stage, tensor_parallel_size, expert_parallel_size and "
+    "sequence_parallel only"
+)
 _ONLY_NF4 = "weights are quantised to NF4 only, by load_in_4bit"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
 
@@ -134,7 +138,6 @@ FIXED: dict[str, tuple[str, str]] = {
         "a resumed run goes on at its row, and skipping to it takes no time",
     ),
     "use_dora": ("false", "adapters are plain LoRA"),
-    "lora_target_parameters": ("none", "LoRA is for the layers of lora_target_modules"),
     "lora_task_type": ("causal_lm", "trimtab trains causal language models"),
     "load_in_8bit": ("false", _ONLY_NF4),
     "bnb_4bit_quant_type": ("nf4", _ONLY_NF4),

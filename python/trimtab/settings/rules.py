@@ -141,6 +141,7 @@ def _uses_lora(config: SFTConfig, problems: Problems) -> bool:
         return True
     asks_nothing = {"lora_bias": config.lora_bias == "none"}
     asks_nothing["lora_modules_to_save"] = not config.lora_modules_to_save
+    asks_nothing["lora_target_parameters"] = not config.lora_target_parameters
     lora = [name for name in LORA_SETTINGS if name in config.given and not asks_nothing.get(name)]
     if lora and "use_peft" not in config.given:
         problems.add(

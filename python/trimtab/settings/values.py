@@ -165,13 +165,13 @@ def modules(value: Any) -> list[str] | str:
     if len(words) == 1 and not re.fullmatch(r"[\w., ]+", words[0]):
         return words[0]
     names = [name for word in words for name in word.replace(",", " ").split()]
-    if not names:
+    if words and not names:
         raise ValueError("expected at least one module name")
     return names
 
 
 def module_names(value: Any) -> list[str]:
-    names = [] if value == [] else modules(value)
+    names = modules(value)
     if isinstance(names, str):
         raise ValueError("expected names of modules, not a pattern")
     return names

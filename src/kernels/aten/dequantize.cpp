@@ -1,10 +1,8 @@
-// NF4 weights to real numbers, a piece at a time. The format is in ops/nf4.h.
+// NF4 weights to real numbers, a piece at a time. The format is in ops/packed.h.
 
-#include "ops/kinds/dequantize.h"
+#include "kernels/aten/dequantize.h"
 
 #include <ATen/ops/index_select.h>
-
-#include "kernels/aten/tensors.h"
 
 namespace trimtab::aten {
 namespace {
@@ -21,14 +19,15 @@ void scale_groups(const at::Tensor& items, const at::Tensor& factors, int64_t gr
 
 /// Some neighbouring elements of a packed matrix.
 struct Piece {
-  const CallOf<ops::Dequantize>& call;
-  const Nf4Layout& layout;
+  const Matrix& packed;
+  const ops::Dequantize::Parts<Scratch>& scratch;
+  const PackedLayout& layout;
   int64_t first;
   int64_t count;
 
   /// The packed buffer, from a word on.
   [[nodiscard]] at::Tensor from(int64_t word, at::ScalarType type) const {
-    return tensor(call.packed).squeeze(0).slice(0, word).view(type);
+    return tensor(packed).squeeze(0).slice(0, word).view(type);
   }
   [[nodiscard]] static at::Tensor room(const Scratch& part, int64_t size, DType dtype) {
     return tensor(part.matrix(1, size, dtype)).squeeze(0);
@@ -40,14 +39,19 @@ struct Piece {
   }
 
   [[nodiscard]] at::Tensor levels() const {
+    if (layout.byte_codes()) {
+      const at::Tensor stored = from(PackedLayout::kCodes, at::kByte).narrow(0, first, count);
+      return look_up(PackedLayout::kByteLevels,
+                     room(scratch.codes, count, DType::I32).copy_(stored), scratch.block);
+    }
     const int64_t bytes = ceil_div(count, 2);
-    const at::Tensor codes = room(call.scratch.codes, 2 * bytes, DType::I32);
+    const at::Tensor codes = room(scratch.codes, 2 * bytes, DType::I32);
     codes.view({bytes, 2})
-        .copy_(from(Nf4Layout::kCodes, at::kByte).narrow(0, first / 2, bytes).unsqueeze(1))
+        .copy_(from(PackedLayout::kCodes, at::kByte).narrow(0, first / 2, bytes).unsqueeze(1))
         .select(1, 0)
         .bitwise_right_shift_(4);
-    return look_up(Nf4Layout::kLevels, codes.bitwise_and_(15).narrow(0, 0, count),
-                   call.scratch.block);
+    return look_up(PackedLayout::kLevels, codes.bitwise_and_(15).narrow(0, 0, count),
+                   scratch.block);
   }
 
   /// One for each block.
@@ -58,11 +62,11 @@ struct Piece {
                             .narrow(0, first / layout.block, blocks);
     if (!nested) return stored;
     const at::Tensor found =
-        look_up(Nf4Layout::kNestedLevels,
-                room(call.scratch.codes, blocks, DType::I32).copy_(stored), call.scratch.scales);
+        look_up(PackedLayout::kByteLevels, room(scratch.codes, blocks, DType::I32).copy_(stored),
+                scratch.scales);
     scale_groups(found, from(layout.nested_scales() + first / layout.nested_block, at::kFloat),
                  layout.nested_block / layout.block);
-    return found.add_(from(Nf4Layout::kOffset, at::kFloat).narrow(0, 0, 1));
+    return found.add_(from(PackedLayout::kOffset, at::kFloat).narrow(0, 0, 1));
   }
 };
 
@@ -70,14 +74,21 @@ void dequantize(const CallOf<ops::Dequantize>& call) {
   const auto& layout = call.attrs;
   const int64_t most = call.scratch.codes.floats;
   for (int64_t first = 0; first < layout.elements; first += most) {
-    const Piece piece{call, layout, first, std::min(most, layout.elements - first)};
-    const at::Tensor values = piece.levels();
-    scale_groups(values, piece.scales(), layout.block);
-    tensor(call.out.block(0, 1, first, piece.count)).copy_(values);
+    const int64_t count = std::min(most, layout.elements - first);
+    tensor(call.out.block(0, 1, first, count))
+        .copy_(decoded(call.packed, layout, first, count, call.scratch));
   }
 }
 
 }  // namespace
+
+at::Tensor decoded(const Matrix& packed, const PackedLayout& layout, int64_t first, int64_t count,
+                   const ops::Dequantize::Parts<Scratch>& scratch) {
+  const Piece piece{packed, scratch, layout, first, count};
+  at::Tensor values = piece.levels();
+  scale_groups(values, piece.scales(), layout.block);
+  return values;
+}
 
 void add_dequantize_kernel(KernelSet& set) { set.add<ops::Dequantize>(dequantize); }
 

@@ -114,6 +114,8 @@ KernelSet aten_kernels() {
   aten::add_delta_rule_kernels(set);
   aten::add_dequantize_kernel(set);
   aten::add_dropout_kernels(set);
+  aten::add_expert_kernels(set);
+  aten::add_routing_kernels(set);
   aten::add_matmul_kernels(set);
   aten::add_attention_kernels(set);
   aten::add_layer_kernels(set);

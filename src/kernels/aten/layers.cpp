@@ -2,10 +2,10 @@
 
 #include <ATen/ops/arange.h>
 
-#include "kernels/aten/tensors.h"
-#include "kernels/gelu.h"
+#include "kernels/aten/gates.h"
 #include "kernels/norm.h"
 #include "ops/kinds/activation.h"
+#include "ops/kinds/heads.h"
 #include "ops/kinds/rope.h"
 #include "ops/kinds/scale.h"
 #include "ops/kinds/transpose_heads.h"
@@ -86,6 +86,54 @@ void transpose_heads(const CallOf<ops::TransposeHeads>& call) {
       .copy_(tensor(call.in).unflatten(1, {outer, -1, head_dim}).transpose(1, 2));
 }
 
+void add_heads(const CallOf<ops::AddHeads>& call) {
+  const auto [heads, channels, from, to] = call.attrs;
+  const Matrix like = call.in.block(0, call.in.rows, 0, heads * channels);
+  for_row_blocks(call.scratch.first, like, [&](const auto& block) {
+    const int64_t rows = block(like).rows;
+    const auto side_of = [&](const Matrix& x, const AddHeadsAttrs::Side& side, int64_t count) {
+      return tensor(block(x)).as_strided({count, rows, channels},
+                                         {side.head_step, x.stride, side.step}, side.first);
+    };
+    const auto copy = [&](const at::Tensor& x, const Scratch& part) {
+      return tensor(part.matrix(x.size(0), rows * channels)).view(x.sizes()).copy_(x);
+    };
+    const at::Tensor terms = copy(side_of(call.in, from, heads), call.scratch.first);
+    const at::Tensor out = side_of(call.out, to, to.head_step == 0 ? 1 : heads);
+    out.copy_(copy(out, call.scratch.second)
+                  .add_(to.head_step == 0 ? consume_column_sums(terms) : terms));
+  });
+}
+
+/// How far each head's sink lies above its logsumexp.
+at::Tensor sink_above(const Matrix& sinks, const Matrix& logsumexp, const Scratch& part) {
+  return widened(logsumexp, part).neg_().add_(tensor(sinks));
+}
+
+void sinks(const CallOf<ops::Sinks>& call) {
+  for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
+    const Matrix total = block(call.logsumexp);
+    const at::Tensor out = widened(block(call.out), call.scratch.first);
+    out.unflatten(1, {total.cols, -1})
+        .mul_(sink_above(call.sinks, total, call.scratch.second).neg_().sigmoid_().unsqueeze(2));
+    tensor(block(call.out)).copy_(out);
+    const at::Tensor more =
+        sink_above(call.sinks, total, call.scratch.first).abs_().neg_().exp_().log1p_();
+    tensor(total).add_(more.add_(sink_above(call.sinks, total, call.scratch.second).clamp_min_(0)));
+  });
+}
+
+void sinks_gradient(const CallOf<ops::SinksGradient>& call) {
+  for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
+    const at::Tensor terms = widened(block(call.out), call.scratch.first)
+                                 .mul_(widened(block(call.dout), call.scratch.second))
+                                 .unflatten(1, {call.sinks.cols, -1});
+    terms.mul_(
+        sink_above(call.sinks, block(call.logsumexp), call.scratch.second).exp_().unsqueeze(2));
+    tensor(call.dsinks).sub_(consume_column_sums(terms).sum(2));
+  });
+}
+
 /// A row is long if it has a token whose position is the context.
 at::Tensor in_long_row(const at::Tensor& positions, int64_t context) {
   const int64_t tokens = positions.size(0);
@@ -147,28 +195,6 @@ void scale(const CallOf<ops::Scale>& call) {
   });
 }
 
-/// The sigmoid, or the factor that another function puts on x. It takes the place of `copy`.
-at::Tensor gate_of(Activation function, const at::Tensor& copy, const at::Tensor& x) {
-  if (function == Activation::Identity) return copy.fill_(1);
-  if (function == Activation::Gelu) return copy.mul_(gelu::kErfScale).erf_().add_(1).mul_(0.5);
-  if (function == Activation::GeluByTanh)
-    copy.square_().mul_(gelu::kCubic).add_(gelu::kLinear).mul_(x);
-  return copy.sigmoid_();
-}
-
-/// The same for the gate's derivative.
-at::Tensor slope_of(Activation function, const at::Tensor& copy, const at::Tensor& gate) {
-  if (function == Activation::Identity) return copy.zero_();
-  if (function == Activation::Gelu)
-    return copy.square_().mul_(-0.5).exp_().mul_(gelu::kPeakDensity);
-  if (function == Activation::GeluByTanh) {
-    copy.square_().mul_(3 * gelu::kCubic).add_(gelu::kLinear).mul_(gate);
-  } else {
-    copy.copy_(gate);
-  }
-  return copy.addcmul_(copy, gate, -1);
-}
-
 void activate(const CallOf<ops::Activate>& call) {
   const Activation function = call.attrs.function;
   for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
@@ -209,6 +235,9 @@ void add_layer_kernels(KernelSet& set) {
   set.add<ops::HeadNormBackward>(norm_backward<false>);
   set.add<ops::LayerNormBackward>(norm_backward<true>);
   set.add<ops::TransposeHeads>(transpose_heads);
+  set.add<ops::AddHeads>(add_heads);
+  set.add<ops::Sinks>(sinks);
+  set.add<ops::SinksGradient>(sinks_gradient);
   set.add<ops::RopeTable>(rope_table);
   set.add<ops::Rope>(rope);
   set.add<ops::Scale>(scale);

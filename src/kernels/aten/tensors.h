@@ -76,6 +76,8 @@ void add_convolution_kernels(KernelSet& set);
 void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernel(KernelSet& set);
 void add_dropout_kernels(KernelSet& set);
+void add_expert_kernels(KernelSet& set);
+void add_routing_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);

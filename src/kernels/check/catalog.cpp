@@ -13,13 +13,16 @@
 #include "kernels/check/ops/delta_rule.h"
 #include "kernels/check/ops/dequantize.h"
 #include "kernels/check/ops/dropout.h"
+#include "kernels/check/ops/experts.h"
 #include "kernels/check/ops/head.h"
+#include "kernels/check/ops/heads.h"
 #include "kernels/check/ops/lora.h"
 #include "kernels/check/ops/matmul.h"
-#include "kernels/check/ops/nf4_matmul.h"
 #include "kernels/check/ops/norm.h"
+#include "kernels/check/ops/packed_matmul.h"
 #include "kernels/check/ops/residual.h"
 #include "kernels/check/ops/rope.h"
+#include "kernels/check/ops/routing.h"
 #include "kernels/check/ops/rows.h"
 #include "kernels/check/ops/scale.h"
 #include "kernels/check/ops/sum.h"
@@ -37,7 +40,7 @@ const std::vector<OpChecks>& catalog() {
                                          add_checks(),
                                          rows_checks(),
                                          matmul_checks(),
-                                         nf4_matmul_checks(),
+                                         packed_matmul_checks(),
                                          lora_checks(),
                                          column_sum_checks(),
                                          dropout_checks(),
@@ -50,6 +53,9 @@ const std::vector<OpChecks>& catalog() {
                                          scale_checks(),
                                          convolution_checks(),
                                          delta_rule_checks(),
+                                         heads_checks(),
+                                         routing_checks(),
+                                         expert_checks(),
                                          head_checks(),
                                          sum_checks(),
                                          adamw_checks()};

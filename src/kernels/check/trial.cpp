@@ -169,10 +169,10 @@ Trial run_trial(const Bench& bench, const Example& example) {
   return trial;
 }
 
-Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random) {
+Operand random_packed(const PackedLayout& layout, const std::optional<at::Generator>& random) {
   const at::Tensor words = at::randn({1, layout.words()}, random);
   const int64_t bytes_end = layout.nested_block > 0 ? layout.nested_scales() : layout.scales();
-  words.slice(1, Nf4Layout::kCodes, bytes_end).view(at::kByte).random_(random);
+  words.slice(1, PackedLayout::kCodes, bytes_end).view(at::kByte).random_(random);
   return {words.view(at::kInt), DType::I32};
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/check/check.h"
-#include "ops/nf4.h"
+#include "ops/packed.h"
 
 namespace trimtab {
 
@@ -60,7 +60,7 @@ struct Bench {
 };
 
 inline constexpr StepScalars kTrialScalars{
-    .loss_scale = 0.5F, .gradient_scale = 0.7F, .learning_rate = 0.1, .step = 3};
+    .loss_scale = 0.5F, .gradient_scale = 0.7F, .learning_rate = 0.1, .step = 3, .row_scale = 0.3F};
 
 struct Trial {
   std::vector<at::Tensor> results;  ///< The operands after the op, on the CPU.
@@ -73,8 +73,8 @@ struct Trial {
 /// shows in the result, and writing outside shows in the margins.
 Trial run_trial(const Bench& bench, const Example& example);
 
-/// A packed NF4 matrix whose codes, tables and scales are all random.
-Operand random_nf4(const Nf4Layout& layout, const std::optional<at::Generator>& random = {});
+/// A packed matrix whose codes, tables and scales are all random.
+Operand random_packed(const PackedLayout& layout, const std::optional<at::Generator>& random = {});
 
 std::vector<KernelCheck> check_kernels(const Bench& bench, DType dtype, bool thorough);
 

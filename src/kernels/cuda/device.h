@@ -207,6 +207,7 @@ void add_column_sums(void* stream, const ops::Blocks<Scratch>& room, const Matri
 
 void apply_dropout(const CallOf<ops::Dropout>& call);
 
+void fuse_expert_kernels(KernelSet& set);
 void fuse_lora_kernels(KernelSet& set);
 void fuse_dequantize_kernel(KernelSet& set);
 void fuse_norm_kernels(KernelSet& set);

@@ -212,6 +212,7 @@ void fuse_kernels(KernelSet& set) {
   fuse_norm_kernels(set);
   fuse_layer_kernels(set);
   fuse_lora_kernels(set);
+  fuse_expert_kernels(set);
   fuse_head_kernels(set);
 }
 

@@ -4,8 +4,7 @@
 #include <numeric>
 
 #include "core/random.h"
-#include "kernels/cuda/device.h"
-#include "kernels/gelu.h"
+#include "kernels/cuda/activation.h"
 #include "kernels/rope.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/convolution.h"
@@ -108,24 +107,6 @@ void scale(const CallOf<ops::Scale>& call) {
     launch(scale_kernel<T, N>, thread_per_pack(call.in.rows, call.in.cols / N), call.stream,
            call.in, call.factor, call.addend, call.out, call.attrs);
   });
-}
-
-struct Activated {
-  float value;
-  float slope;
-};
-
-__device__ Activated activated(float x, Activation function) {
-  if (function == Activation::Identity) return {x, 1};
-  if (function == Activation::Gelu) {
-    const float gate = 0.5F * (1 + erff(x * gelu::kErfScale));
-    return {x * gate, gate + x * gelu::kPeakDensity * expf(-0.5F * x * x)};
-  }
-  const bool by_tanh = function == Activation::GeluByTanh;
-  const float gate = 1 / (1 + expf(by_tanh ? -x * (gelu::kLinear + gelu::kCubic * x * x) : -x));
-  const float slope = gate * (1 - gate) * (by_tanh ? gelu::kLinear + 3 * gelu::kCubic * x * x : 1);
-  if (function == Activation::Sigmoid) return {gate, slope};
-  return {x * gate, gate + x * slope};
 }
 
 template <class T, int N>

@@ -1,10 +1,13 @@
 #include <charconv>
+#include <utility>
 
 #include "core/text.h"
 #include "model/families/common.h"
+#include "model/families/expert_config.h"
 #include "model/families/transformer.h"
 #include "model/family.h"
 #include "model/layer_inputs.h"
+#include "model/mixers/branches.h"
 
 namespace trimtab {
 namespace {
@@ -65,11 +68,33 @@ std::vector<Sharing> read_sharing(const ConfigReader& config, const std::vector<
   return sharing;
 }
 
+/// None unless the config asks for them.
+std::shared_ptr<ExpertsSpec> read_gemma_experts(const ConfigReader& config, Transformer& t) {
+  if (!config.flag("enable_moe_block", false)) return {};
+  auto experts = std::make_shared<ExpertsSpec>(
+      read_experts(config, t.model, t.mlp.activation, {.top_k = "top_k_experts"}));
+  experts->module = "experts";
+  experts->norm = "pre_feedforward_layernorm_2";
+  experts->router.module = "router";
+  experts->router.scaled = true;
+  t.model.experts.balance = 0;  // it has none in Transformers
+  return experts;
+}
+
+/// The experts stand beside the MLP.
+void add_experts(Transformer::Layer& layer, const std::shared_ptr<ExpertsSpec>& experts) {
+  SublayerSpec& second = layer.sublayers[1];
+  const auto both = std::make_shared<BranchesSpec>();
+  both->branches = {{.norm = std::exchange(second.norm, ""),
+                     .mixer = std::make_shared<MlpSpec>(layer.mlp),
+                     .post_norm = "post_feedforward_layernorm_1"},
+                    {.mixer = experts, .post_norm = "post_feedforward_layernorm_2"}};
+  second.mixer = both;
+}
+
 Architecture describe(const ConfigReader& given) {
   require_text_type(given, "gemma4_text");
   const ConfigReader config = given.over(kDefaults);
-  if (config.flag("enable_moe_block", false))
-    config.reject("enable_moe_block", "models with experts are not supported");
   if (config.text("use_bidirectional_attention", "vision") != "vision")
     config.reject("use_bidirectional_attention", "attention on text is always causal");
   if (config.has("rope_scaling")) config.reject("rope_scaling", "give it in rope_parameters");
@@ -92,6 +117,7 @@ Architecture describe(const ConfigReader& given) {
         a.unchanged.push_back(cat(".layers.", i, ".self_attn.", module));
     }
   }
+  const std::shared_ptr<ExpertsSpec> experts = read_gemma_experts(config, t);
   std::array<std::pair<int64_t, int64_t>, 2> shared_sizes;
   return t.assemble([&](Transformer::Layer& layer) {
     AttentionSpec& attention = layer.attention;
@@ -108,6 +134,7 @@ Architecture describe(const ConfigReader& given) {
         config.reject("per_layer_config", "layers that share keys must have the same heads");
       if (config.flag("use_double_wide_mlp", false)) layer.mlp.intermediate *= 2;
     }
+    if (experts) add_experts(layer, experts);
     if (a.layer_input_width == 0) return;
     const auto input = std::make_shared<LayerInputSpec>();
     input->layer = layer.index;

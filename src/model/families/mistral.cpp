@@ -3,10 +3,9 @@
 #include "model/family.h"
 
 namespace trimtab {
-namespace {
 
-Transformer read_mistral(const ConfigReader& config) {
-  Transformer t = read_llama(config);
+Transformer read_mistral(const ConfigReader& config, const RopeDefaults& rope) {
+  Transformer t = read_llama(config, rope);
   t.attention.kv_heads = read_kv_heads(config, t.attention.heads, 8);
   t.attention.qkv_bias = t.attention.out_bias = t.mlp.bias = false;
   t.attention.window = read_window(config);
@@ -14,6 +13,8 @@ Transformer read_mistral(const ConfigReader& config) {
     config.reject("layer_types", "every layer of a Mistral model has the same window");
   return t;
 }
+
+namespace {
 
 Architecture describe(const ConfigReader& config) { return read_mistral(config).assemble(); }
 

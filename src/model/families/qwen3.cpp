@@ -3,7 +3,6 @@
 #include "model/family.h"
 
 namespace trimtab {
-namespace {
 
 Transformer read_qwen3(const ConfigReader& config) {
   Transformer t = read_qwen2(config.over(R"({"head_dim": 128})"));
@@ -12,6 +11,8 @@ Transformer read_qwen3(const ConfigReader& config) {
   t.attention.qkv_bias = t.attention.out_bias = config.flag("attention_bias", false);
   return t;
 }
+
+namespace {
 
 Architecture describe(const ConfigReader& config) { return read_qwen3(config).assemble(); }
 

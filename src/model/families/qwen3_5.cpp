@@ -1,5 +1,6 @@
 #include "core/text.h"
 #include "model/families/common.h"
+#include "model/families/expert_config.h"
 #include "model/families/transformer.h"
 #include "model/family.h"
 #include "model/mixers/delta_rule.h"
@@ -10,6 +11,9 @@ namespace {
 constexpr const char* kDefaults = R"({"vocab_size": 248320, "hidden_size": 4096,
   "intermediate_size": 12288, "num_hidden_layers": 32, "num_attention_heads": 16,
   "num_key_value_heads": 4, "head_dim": 256})";
+constexpr const char* kMoeDefaults = R"({"hidden_size": 2048, "num_hidden_layers": 40,
+  "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
+  "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})";
 
 DeltaRuleSpec read_delta_rule(const ConfigReader& config) {
   DeltaRuleSpec rule;
@@ -28,9 +32,17 @@ DeltaRuleSpec read_delta_rule(const ConfigReader& config) {
   return rule;
 }
 
-Architecture describe(const ConfigReader& given) {
-  require_text_type(given, "qwen3_5_text");
-  const ConfigReader config = given.over(kDefaults);
+std::shared_ptr<ExpertsSpec> read_with_shared(const ConfigReader& config, Transformer& t) {
+  auto experts = std::make_shared<ExpertsSpec>(read_experts(config, t.model, t.mlp.activation));
+  MlpSpec& shared = experts->shared.emplace(t.mlp);
+  shared.names = mlp_names("mlp.shared_expert");
+  shared.names.weigher = "mlp.shared_expert_gate";
+  shared.intermediate = config.size("shared_expert_intermediate_size", limit::kIntermediate);
+  t.model.experts.published = a_tensor_for_each_expert();
+  return experts;
+}
+
+Architecture describe_text(const ConfigReader& config, bool with_experts) {
   Transformer t = read_llama(config, {.share = 0.25});
   t.model.names.other_bases = {"model.language_model."};
   t.model.unchanged = {"mtp."};  // predicts several tokens, when generating
@@ -42,6 +54,7 @@ Architecture describe(const ConfigReader& given) {
   t.mlp.bias = false;
   if (!config.flag("attn_output_gate", true))
     config.reject("attn_output_gate", "only true is supported");
+  if (with_experts) t.second.mixer = read_with_shared(config, t);
 
   const auto rule = std::make_shared<DeltaRuleSpec>(read_delta_rule(config));
   const auto is_linear =
@@ -53,6 +66,21 @@ Architecture describe(const ConfigReader& given) {
   });
 }
 
+Architecture describe(const ConfigReader& config) {
+  require_text_type(config, "qwen3_5_text");
+  return describe_text(config.over(kDefaults), /*with_experts=*/false);
+}
+
+Architecture describe_moe(const ConfigReader& config) {
+  require_text_type(config, "qwen3_5_moe_text");
+  return describe_text(config.over(kMoeDefaults).over(kDefaults), /*with_experts=*/true);
+}
+
+const RegisteredFamily kMoeText({"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", describe_moe});
+const RegisteredFamily kMoe({.model_type = "qwen3_5_moe",
+                             .transformers_class = "Qwen3_5MoeForConditionalGeneration",
+                             .describe = describe_moe,
+                             .multimodal = Multimodal{}});
 const RegisteredFamily kText({"qwen3_5_text", "Qwen3_5ForCausalLM", describe});
 const RegisteredFamily kWithVision({.model_type = "qwen3_5",
                                     .transformers_class = "Qwen3_5ForConditionalGeneration",

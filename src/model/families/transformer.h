@@ -35,6 +35,8 @@ struct Transformer {
 Transformer read_llama_shape(const ConfigReader& config, const char* activation_key = "hidden_act");
 Transformer read_llama(const ConfigReader& config, const RopeDefaults& rope = {});
 Transformer read_qwen2(const ConfigReader& config);
+Transformer read_qwen3(const ConfigReader& config);
+Transformer read_mistral(const ConfigReader& config, const RopeDefaults& rope = {});
 /// `config` has the family's defaults.
 Transformer read_gemma(const ConfigReader& config);
 

@@ -8,6 +8,7 @@
 #include "ops/kinds/attention.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/dropout.h"
+#include "ops/kinds/heads.h"
 #include "ops/kinds/residual.h"
 #include "ops/kinds/transpose_heads.h"
 
@@ -55,6 +56,10 @@ class Attention final : public Mixer {
       norms_.push_back({spec.head_dim, modules.architecture().norm_epsilon, /*offset=*/1});
     out_ = modules.to_stream(prefix + "attention_out", prefix + spec.names.out,
                              modules.cut(spec.heads * spec.head_dim), spec.out_bias);
+    if (spec.names.sinks.empty()) return;
+    sinks_ = {
+        modules.cut_vector(prefix + spec.names.sinks, "sinks", spec.heads,
+                           {Initialiser::Kind::Normal, modules.architecture().initializer_range})};
   }
 
   Mixed forward(Pass& pass, const View& x, const Onto& onto) const override {
@@ -116,6 +121,8 @@ class Attention final : public Mixer {
                                   .logsumexp = saved.logsumexp,
                                   .head_keys = head_keys(pass)},
                                  attrs(pass));
+    if (const View sinks = pass.weights.value(sinks_))
+      builder.emit<ops::Sinks>({.sinks = sinks, .out = saved.out, .logsumexp = saved.logsumexp});
     return saved;
   }
 
@@ -137,6 +144,13 @@ class Attention final : public Mixer {
       builder.emit<ops::ActivateBackward>(
           {.in = saved.gate, .up = saved.out, .dout = dout, .din = draw.gate, .dup = dout},
           {Activation::Sigmoid});
+    }
+    if (const View dsinks = pass.weights.gradient(sinks_)) {
+      builder.emit<ops::SinksGradient>({.sinks = pass.weights.value(sinks_),
+                                        .out = saved.out,
+                                        .logsumexp = saved.logsumexp,
+                                        .dout = dout,
+                                        .dsinks = dsinks});
     }
     Heads dseen = after_norms(pass, draw.heads);
     const View dshared = takes() ? room_for_shared(pass) : View{};
@@ -263,6 +277,7 @@ class Attention final : public Mixer {
   Linear qkv_;
   std::vector<HeadNorm> norms_;  ///< Of as many of the queries, keys and values as have one.
   Linear out_;
+  Fused sinks_;
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ struct AttentionSpec final : MixerSpec {
     std::string query_norm;  ///< Of each head, before RoPE.
     std::string key_norm;
     std::string out;
+    std::string sinks = {};  ///< The module that has those of ops::Sinks.
   };
 
   Names names;

@@ -3,6 +3,9 @@
 #include "core/text.h"
 #include "model/linear.h"
 #include "model/module_builder.h"
+#include "model/tensor_group.h"
+#include "ops/kinds/matmul.h"
+#include "ops/kinds/residual.h"
 
 namespace trimtab {
 namespace {
@@ -19,10 +22,14 @@ class Mlp final : public Mixer {
       widening = {modules.in_runs(prefix + spec.names.up, {spec.intermediate, spec.intermediate})};
     in_ = modules.from_stream(prefix + "mlp_in", widening, spec.bias);
     down_ = modules.to_stream(prefix + "down", prefix + spec.names.down, wide, spec.bias);
+    if (spec.names.weigher.empty()) return;
+    weigher_ = modules.from_stream(
+        prefix + "weigher", {{prefix + spec.names.weigher, {Span{1}}, /*exact=*/true}}, false);
   }
 
   Mixed forward(Pass& pass, const View& x, const Onto& onto) const override {
     const LinearResult wide = linear_forward(pass, in_, x);
+    if (weigher_) return weighted(pass, *weigher_, x, wide, onto);
     const LinearResult out = linear_forward(pass, down_, activate(pass, wide.y), onto);
     return {out.y, [this, &pass, wide, out](const View& dy, const Mixed::Input& input) {
               // The activation is cheap, so its output was not kept.
@@ -36,6 +43,45 @@ class Mlp final : public Mixer {
   [[nodiscard]] bool looks_back() const override { return false; }
 
  private:
+  /// The weight goes on the intermediate channels, where every rank has all tokens.
+  Mixed weighted(Pass& pass, const Linear& weigher, const View& x, const LinearResult& wide,
+                 const Onto& onto) const {
+    constexpr ActivationAttrs kSigmoid{Activation::Sigmoid};
+    const LinearResult weight = linear_forward(pass, weigher, x);
+    const auto ones = [this, &pass, wide] {
+      const int64_t channels = halves(wide.y).first.cols;
+      return pass.filled(pass.room(prefix_ + "ones", pass.dtype, {1}, channels), 1);
+    };
+    // The weight in each channel, the activation, and the result of the two.
+    const auto inner = [=, this, &pass] {
+      const View activated = activate(pass, wide.y);
+      const std::array views{pass.beside(activated, ".weight"), activated,
+                             pass.beside(activated, ".weighted")};
+      pass.builder.emit<ops::Matmul>({.a = weight.y, .b = ones(), .out = views[0]});
+      pass.builder.emit<ops::Activate>({.in = views[0], .up = activated, .out = views[2]},
+                                       kSigmoid);
+      return views;
+    };
+    const LinearResult out = linear_forward(pass, down_, inner().back(), onto);
+    return {out.y, [=, this, &pass, &weigher](const View& dy, const Mixed::Input& input) {
+              const auto [spread, activated, result] = inner();
+              const View dresult = linear_backward(pass, down_, result, out.reduced, dy);
+              pass.builder.emit<ops::ActivateBackward>(
+                  {.in = spread, .up = activated, .dout = dresult, .din = spread, .dup = dresult},
+                  kSigmoid);
+              const View dweight = pass.beside(weight.y, ".gradient");
+              pass.builder.emit<ops::Matmul>({.a = spread, .b = ones(), .out = dweight},
+                                             {.transpose_b = true});
+              activate_backward(pass, wide.y, dresult);
+              const View again = input();
+              const View dx = linear_backward_term(pass, in_, again, wide.reduced, wide.y);
+              pass.builder.emit<ops::Residual>(
+                  {.x = dx,
+                   .addend = linear_backward_term(pass, weigher, again, weight.reduced, dweight)});
+              return sum_tokens(pass, dx);
+            }};
+  }
+
   /// What the activation is of, and what it is multiplied by.
   [[nodiscard]] std::pair<View, View> halves(const View& wide) const {
     if (!gated_) return {wide, {}};
@@ -61,6 +107,7 @@ class Mlp final : public Mixer {
   ActivationAttrs activation_;
   Linear in_;  ///< The gate, if there is one, and up.
   Linear down_;
+  std::optional<Linear> weigher_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@ struct MlpSpec final : MixerSpec {
     std::string gate;  ///< Empty for none. If it is the name of `up`, that module has both in turn.
     std::string up;
     std::string down;
+    std::string weigher = {};  ///< If any, it has one output, whose sigmoid multiplies the result.
   };
 
   Names names;

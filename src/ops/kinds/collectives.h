@@ -25,7 +25,7 @@ inline Received<int64_t> received_for(const View& own, const Target& target) {
   return {std::min(own.rows.capacity * own.cols, tile::kStaging)};
 }
 
-/// Along the data axis, and in place: the part is the rank's own share of the whole.
+/// Along the axis of the part, and in place: the part is the rank's own share of the whole.
 struct AllGather : Collective {
   static constexpr std::string_view kName = "all_gather";
   template <class T>
@@ -36,7 +36,8 @@ struct AllGather : Collective {
 
   static void check(const auto& op) {
     require(op.whole.rows == kOneRow && op.whole.parts == 1 && op.part.parts > 1 &&
-                op.whole.cols % op.part.parts == 0 && op.part == op.whole.share(op.part.parts),
+                op.whole.cols % op.part.parts == 0 &&
+                op.part == op.whole.share(op.part.parts, op.part.axis),
             "the part must be the rank's own share of the whole",
             {{"part.offset", op.part.offset},
              {"part.cols", op.part.cols},
@@ -44,6 +45,7 @@ struct AllGather : Collective {
              {"whole.offset", op.whole.offset},
              {"whole.cols", op.whole.cols}});
   }
+  static Axis axis(const auto& op) { return op.part.axis; }
 };
 
 struct ReduceScatter : Collective {
@@ -58,8 +60,9 @@ struct ReduceScatter : Collective {
 
   static void check(const auto& op) {
     AllGather::check(op);
-    expect("whole", op.whole, DType::F32, kOneRow, op.whole.cols);
+    expect_real("whole", op.whole);
   }
+  static Axis axis(const auto& op) { return op.part.axis; }
   static Parts<int64_t> scratch(const auto& op, const Target& target) {
     return received_for(op.part, target);
   }

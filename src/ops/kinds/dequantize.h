@@ -3,11 +3,11 @@
 #include <bit>
 
 #include "ops/definition.h"
-#include "ops/nf4.h"
+#include "ops/packed.h"
 
 namespace trimtab::ops {
 
-inline void expect_packed(const View& packed, const Nf4Layout& layout) {
+inline void expect_packed(const View& packed, const PackedLayout& layout) {
   const auto power_of_two = [](int64_t size) {
     return size > 0 && std::has_single_bit(static_cast<std::uint64_t>(size));
   };
@@ -16,12 +16,13 @@ inline void expect_packed(const View& packed, const Nf4Layout& layout) {
                (power_of_two(layout.nested_block) && layout.nested_block >= layout.block)),
           "blocks must be powers of two, and a nested block must hold whole ones",
           {{"block", layout.block}, {"nested_block", layout.nested_block}});
+  require(!layout.byte_codes() || layout.nested_block == 0, "byte codes are not nested");
   expect("packed", packed, DType::I32, kOneRow, layout.words());
 }
 
 struct Dequantize : Definition {
   static constexpr std::string_view kName = "dequantize";
-  using Attrs = Nf4Layout;
+  using Attrs = PackedLayout;
   template <class T>
   struct Operands {
     T packed = operand<T>("packed", Read);
@@ -35,7 +36,7 @@ struct Dequantize : Definition {
   };
 
   static void check(const auto& op) {
-    const Nf4Layout& layout = op.attrs;
+    const PackedLayout& layout = op.attrs;
     expect_packed(op.packed, layout);
     expect_real("out", op.out, {op.out.rows.capacity}, op.out.cols);
     expect_contiguous("out", op.out);
@@ -45,7 +46,7 @@ struct Dequantize : Definition {
 
   static Parts<int64_t> scratch(const auto& op, const Target& target) {
     if (!is_aten(target)) return {};
-    const Nf4Layout& layout = op.attrs;
+    const PackedLayout& layout = op.attrs;
     const int64_t piece = std::min(round_up(layout.elements, 2), block_elements(target.device));
     return {.codes = piece,
             .block = piece,

@@ -19,7 +19,7 @@ enum class Input : std::uint8_t {
 inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) + 1;
 
 /// The numbers that the training loop reads back.
-enum class Result : std::uint8_t { LossSum, GradientSquares };
+enum class Result : std::uint8_t { LossSum, GradientSquares, BalanceSum, ExpertLoads };
 
 /// What a load or store moves of its parameters is this, or a slot of the optimizer's by its name.
 inline constexpr std::string_view kWeightsSlot = "weights";
@@ -64,7 +64,7 @@ struct Feed : Definition {
   }
 };
 
-/// Gives one number to the training loop.
+/// Gives one number, or the loads of all experts, to the training loop.
 struct Fetch : Definition {
   static constexpr std::string_view kName = "fetch";
   static constexpr Runner kRunner = Runner::Host;
@@ -74,7 +74,10 @@ struct Fetch : Definition {
     T value = operand<T>("value", Read);
   };
 
-  static void check(const auto& op) { expect("value", op.value, DType::F64, kOneRow, 1); }
+  static void check(const auto& op) {
+    const bool loads = op.attrs.result == Result::ExpertLoads;
+    expect("value", op.value, loads ? DType::F32 : DType::F64, kOneRow, loads ? op.value.cols : 1);
+  }
 };
 
 /// Streams parameters from their source, or to a file, through a staging buffer.

@@ -185,6 +185,8 @@ KernelSet kernel_set(Bf16Method method) {
   add_delta_rule_kernels(set);
   add_dequantize_kernels(set);
   add_dropout_kernels(set);
+  add_expert_kernels(set);
+  add_scalar_kernels(set);
   add_matmul_kernels(set);
   add_attention_kernels(set);
   add_layer_kernels(set);

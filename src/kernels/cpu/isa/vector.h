@@ -14,6 +14,10 @@
 #include "kernels/gemm.h"
 #include "kernels/kernel_set.h"
 
+namespace trimtab::cpu {
+void add_scalar_kernels(KernelSet& set);
+}
+
 namespace trimtab::cpu::TRIMTAB_ISA {
 
 using Vec = at::vec::Vectorized<float>;
@@ -170,6 +174,7 @@ void add_convolution_kernels(KernelSet& set);
 void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernels(KernelSet& set);
 void add_dropout_kernels(KernelSet& set);
+void add_expert_kernels(KernelSet& set);
 void add_matmul_kernels(KernelSet& set);
 void add_attention_kernels(KernelSet& set);
 void add_layer_kernels(KernelSet& set);

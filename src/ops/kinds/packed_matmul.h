@@ -5,8 +5,8 @@
 
 namespace trimtab {
 
-struct Nf4MatmulAttrs {
-  Nf4Layout layout;
+struct PackedMatmulAttrs {
+  PackedLayout layout;
   bool transpose_b = false;
 };
 
@@ -14,9 +14,9 @@ namespace ops {
 
 /// A matmul whose b is packed, and counts as rounded to a's dtype. Only the cpu set has it: a GPU's
 /// library needs b whole.
-struct Nf4Matmul : Definition {
-  static constexpr std::string_view kName = "nf4_matmul";
-  using Attrs = Nf4MatmulAttrs;
+struct PackedMatmul : Definition {
+  static constexpr std::string_view kName = "packed_matmul";
+  using Attrs = PackedMatmulAttrs;
   template <class T>
   struct Operands {
     T a = operand<T>("a", Read);
@@ -32,7 +32,7 @@ struct Nf4Matmul : Definition {
   };
 
   static void check(const auto& op) {
-    const Nf4Layout& layout = op.attrs.layout;
+    const PackedLayout& layout = op.attrs.layout;
     expect_packed(op.packed, layout);
     expect_real("a", op.a);
     expect("out", op.out, op.a.dtype, op.a.rows, op.out.cols);
