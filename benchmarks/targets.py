@@ -31,6 +31,11 @@ SLOWER = {
     "QLoRA, PEFT padding-free",
     "full, TRL accumulating",
     "wide LoRA, TRL padding-free",
+    *(
+        f"{job}, TRL padding-free with {kind}"
+        for job in ("experts LoRA", "experts LoRA in bf16")
+        for kind in ("grouped_mm", "eager")
+    ),
     "Qwen3.5 LoRA, TRL padding-free",  # fails: its convolution cannot keep packed rows apart
     *(
         f"{job} in bf16, TRL {way}"

@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "fit/expert_work.h"
 #include "ops/kinds/control.h"
 #include "ops/workspace.h"
 
@@ -84,7 +85,10 @@ Needs least_needs(const Job& draft, int64_t capacity) {
   const Program& program = draft.program;
   const int64_t drafted =
       round_up(draft.choices.micro_batch_tokens, draft.model.partition.token_multiple());
+  const std::vector<bool> of_groups = buffers_of_expert_groups(draft);
   const auto bytes_of = [&](const Buffer& buffer) {
+    if (of_groups[index_of(&buffer - program.buffers.data())])
+      return buffer.bytes() / drafted * std::max(capacity, drafted);
     if (buffer.rows.fixed()) return buffer.bytes();
     const int64_t rows = buffer.rows.capacity * std::max(capacity, drafted) / drafted;
     return rows * buffer.width * size_of(buffer.dtype);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "compile/traffic.h"
+#include "fit/expert_work.h"
 #include "fit/unfused_work.h"
 #include "ops/cost.h"
 #include "ops/kinds/attention.h"
@@ -25,8 +26,14 @@ struct Cost {
 
 class Clock {
  public:
-  Clock(const Program& program, const Hardware& hardware, const Contents& contents)
-      : program_(program), hardware_(hardware), contents_(contents) {}
+  Clock(const Job& job, int64_t capacity, const Hardware& hardware, const Contents& contents)
+      : job_(job),
+        program_(job.program),
+        hardware_(hardware),
+        contents_(contents),
+        of_groups_(buffers_of_expert_groups(job)),
+        growth_(static_cast<double>(capacity) /
+                static_cast<double>(job.choices.micro_batch_tokens)) {}
 
   [[nodiscard]] Estimate run(std::size_t segment) const {
     // A CPU's side streams take their cores from compute, so there nothing is hidden.
@@ -40,7 +47,11 @@ class Clock {
         spent.*part += std::max(0.0, end - spent.seconds());
       }
       if (op.spec->runner == Runner::Executor) continue;
-      const auto [part, seconds] = cost_of(op);
+      auto [part, seconds] = cost_of(op);
+      const auto of_group = [&](const View& view) {
+        return view && of_groups_[index_of(view.buffer)];
+      };
+      if (std::ranges::any_of(op.operands, of_group)) seconds *= growth_;
       if (overlaps && op.stream != Stream::Compute) {
         double& end = free_at[index_of(op.stream)];
         end = std::max(end, spent.seconds()) + seconds;
@@ -64,7 +75,8 @@ class Clock {
     return {&Estimate::compute,
             hardware_.launch_seconds + unfused(op) +
                 work.flops / (hardware_.flops * (attends ? kAttentionShareOfRate : 1)) +
-                work.bytes / (multiplies ? hardware_.matmul_bytes : hardware_.memory_bytes)};
+                usual_bytes(job_, op, contents_, work.bytes) /
+                    (multiplies ? hardware_.matmul_bytes : hardware_.memory_bytes)};
   }
 
   /// A CPU's rates are measured on the set that is to run.
@@ -98,9 +110,12 @@ class Clock {
            sent_bytes(program_, op, contents_.tokens) / rate;
   }
 
+  const Job& job_;
   const Program& program_;
   const Hardware& hardware_;
   Contents contents_;
+  std::vector<bool> of_groups_;
+  double growth_;  ///< From the capacity of the program to that which is timed.
 };
 
 /// Rows are not cut: equal ones leave the remainder empty, and unequal ones half a row.
@@ -126,7 +141,7 @@ Estimate estimate_step(const Job& job, int64_t capacity, const Workload& workloa
   const double runs =
       std::min(rows, std::ceil(all / filled_tokens(job, capacity, workload.row_tokens)));
   const double tokens = all / runs;
-  const Clock clock(job.program, hardware,
+  const Clock clock(job, capacity, hardware,
                     {.tokens = std::llround(tokens),
                      .supervised = std::llround(tokens * workload.supervised_share),
                      .rows = std::llround(rows / runs),

@@ -48,18 +48,50 @@ int64_t least_bytes(std::span<const Request> requests) {
   return most;
 }
 
+/// What has been placed, so that a request need look only at those near its own time.
+class Placements {
+ public:
+  explicit Placements(int64_t end_of_time) : step_(ceil_div(end_of_time, kWindows)) {}
+
+  /// By offset: at least all that are alive between the two times.
+  const std::vector<Placed>& around(int64_t first, int64_t last) {
+    if (last / step_ <= first / step_ + 1) return windows_[index_of(first / step_)];
+    const auto unsorted = all_.begin() + sorted_;
+    std::ranges::sort(unsorted, all_.end(), {}, &Placed::begin);
+    std::ranges::inplace_merge(all_, unsorted, {}, &Placed::begin);
+    sorted_ = std::ssize(all_);
+    return all_;
+  }
+
+  void add(const Placed& one) {
+    all_.push_back(one);
+    for (int64_t i = std::max<int64_t>(0, one.first / step_ - 1); i <= one.last / step_; ++i) {
+      std::vector<Placed>& window = windows_[index_of(i)];
+      window.insert(std::ranges::upper_bound(window, one.begin, {}, &Placed::begin), one);
+    }
+  }
+
+ private:
+  static constexpr int64_t kWindows = 32;
+
+  int64_t step_;
+  std::array<std::vector<Placed>, kWindows> windows_;  ///< Each spans two steps from its own.
+  std::vector<Placed> all_;
+  int64_t sorted_ = 0;
+};
+
 /// Takes the requests in order, and puts each in the tightest gap that holds it. One that finds
 /// no gap goes on top of the others: hanging from `ceiling`, if it fits below that.
 Layout best_fit(std::span<const Request> requests, const Order& order, int64_t ceiling) {
   Layout layout{std::vector<int64_t>(requests.size())};
-  std::vector<Placed> placed;  // by offset
+  Placements placed(std::ranges::max(requests, {}, &Request::last).last + 1);
   for (const std::size_t i : order) {
     const Request& request = requests[i];
     const int64_t bytes = round_up(request.bytes, kAlignment);
     int64_t top = 0;
     int64_t offset = kUnplaced;
     int64_t tightest = std::numeric_limits<int64_t>::max();
-    for (const Placed& other : placed) {
+    for (const Placed& other : placed.around(request.first, request.last)) {
       if (other.last < request.first || request.last < other.first) continue;
       const int64_t gap = other.begin - top;
       if (gap >= bytes && gap < tightest) {
@@ -69,8 +101,7 @@ Layout best_fit(std::span<const Request> requests, const Order& order, int64_t c
       top = std::max(top, other.end);
     }
     if (offset == kUnplaced) offset = top == 0 ? 0 : std::max(top, ceiling - bytes);
-    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::begin),
-                  {offset, offset + bytes, request.first, request.last});
+    placed.add({offset, offset + bytes, request.first, request.last});
     layout.offsets[i] = offset;
     layout.bytes = std::max(layout.bytes, offset + bytes);
   }

@@ -476,7 +476,7 @@ class SFTConfig:
     expert_parallel_size: int = _setting(
         1,
         v.integer(1, MOST_RANKS),
-        "Data-parallel ranks that divide each layer's experts among them, and train their own rows.",
+        "Data-parallel ranks that divide each layer's experts among them; each has its own rows.",
         Trait.AUTOMATIC,
     )
     sequence_parallel: bool = _setting(
