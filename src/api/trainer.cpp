@@ -70,9 +70,13 @@ std::shared_ptr<Pretrained> open_model(const TrainerSettings& settings) {
                 .load_in_4bit = settings.quantisation != Quantisation::None,
                 .nested_quant = settings.quantisation == Quantisation::NestedNf4};
   const LoraSettings lora = settings.lora.value_or(LoraSettings{});  // which a remedy may try
-  method.lora.settings = {{"lora_r", lora.rank},          {"lora_alpha", lora.alpha},
-                          {"lora_dropout", lora.dropout}, {"lora_target_modules", lora.targets},
-                          {"use_rslora", false},          {"lora_bias", "none"}};
+  method.lora.settings = {
+      {"lora_r", lora.rank},
+      {"lora_alpha", lora.alpha},
+      {"lora_dropout", lora.dropout},
+      {"lora_target_modules", lora.targets.empty() ? Json() : Json(lora.targets)},
+      {"use_rslora", false},
+      {"lora_bias", "none"}};
   return std::make_shared<Pretrained>(std::move(files), std::nullopt, std::move(method));
 }
 

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <utility>
 
 #include "checkpoint/rounding.h"
 #include "core/text.h"
@@ -35,36 +36,42 @@ void write_new(const std::string& path, const std::string& text) {
 
 ModelWriter::ModelWriter(std::string folder, std::vector<TensorSpec> tensors, ModelFormat format)
     : folder_(std::move(folder)), format_(std::move(format)) {
-  std::vector<TensorSpec> stored;
-  for (TensorSpec& whole : tensors) {
-    whole.dtype = dtype_of(whole.name, format_);
-    const std::vector<std::string> parts = format_.experts.parts_of(whole.name, whole.shape);
-    const std::vector<int64_t> shape = ExpertFiles::stored_shape(whole.name, whole.shape);
-    for (const std::string& part : parts)
-      stored.push_back({part, ExpertFiles::shape_of_part(shape, parts.size()), whole.dtype});
-    wholes_[whole.name] = {whole, parts};
-  }
-  std::vector<std::vector<TensorSpec>> files;
-  int64_t room = -1;
-  for (TensorSpec& tensor : stored) {
-    if (tensor.bytes() > room) {
-      files.emplace_back();
-      room = format_.shard_bytes;
-    }
-    room -= tensor.bytes();
-    total_bytes_ += tensor.bytes();
-    total_parameters_ += tensor.bytes() / size_of(tensor.dtype);
-    files.back().push_back(std::move(tensor));
-  }
-  for (std::vector<TensorSpec>& held : files) {
+  std::vector<TensorSpec> held;  // by the last file
+  int64_t room = format_.shard_bytes;
+  const auto end_file = [&] {
     // The widest come first, so that all are aligned.
-    std::ranges::stable_sort(held, std::greater{},
-                             [](const TensorSpec& one) { return size_of(one.dtype); });
-    SafetensorsLayout layout = lay_out(held);
-    for (std::size_t i = 0; i < held.size(); ++i)
-      places_[held[i].name] = {headers_.size(), layout.offsets[i]};
+    std::vector<std::size_t> order(held.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater{},
+                             [&](std::size_t i) { return size_of(held[i].dtype); });
+    std::vector<TensorSpec> sorted;
+    sorted.reserve(held.size());
+    for (const std::size_t i : order) sorted.push_back(std::move(held[i]));
+    held = {};
+    SafetensorsLayout layout = lay_out(sorted);
+    const std::size_t first = places_.size();
+    places_.resize(first + order.size());
+    for (std::size_t i = 0; i < order.size(); ++i)
+      places_[first + order[i]] = {headers_.size(), layout.offsets[i]};
     headers_.push_back(std::move(layout.header));
+    room = format_.shard_bytes;
+  };
+  for (TensorSpec& whole : std::exchange(tensors, {})) {
+    const std::vector<std::string> parts = format_.experts.parts_of(whole.name, whole.shape);
+    TensorSpec part{.shape = ExpertFiles::shape_of_part(
+                        ExpertFiles::stored_shape(whole.name, whole.shape), parts.size()),
+                    .dtype = dtype_of(whole.name, format_)};
+    wholes_[std::move(whole.name)] = {part.dtype, whole.shape.empty() ? 1 : whole.shape.front(),
+                                      whole.width(), part.bytes(), places_.size() + held.size()};
+    for (const std::string& name : parts) {
+      if (part.bytes() > room && !held.empty()) end_file();
+      room -= part.bytes();
+      total_bytes_ += part.bytes();
+      total_parameters_ += part.bytes() / size_of(part.dtype);
+      held.emplace_back(part).name = name;
+    }
   }
+  if (!held.empty()) end_file();
 }
 
 std::size_t ModelWriter::files() const {
@@ -95,28 +102,29 @@ void ModelWriter::create() const {
   }
   index["metadata"] = {{"total_size", total_bytes_ + bytes_of(format_.unchanged)},
                        {"total_parameters", parameters}};
-  for (const auto& [tensor, place] : places_)
-    index["weight_map"][tensor] = name_of_file(place.file);
+  for (const auto& [tensor, whole] : wholes_) {
+    std::size_t place = whole.first_part;
+    for (const std::string& part : format_.experts.parts_of(tensor, {whole.height}))
+      index["weight_map"][part] = name_of_file(places_[place++].file);
+  }
   write_new(cat(folder_, "/", format_.stem, ".safetensors.index.json"), index.dump(2) + "\n");
 }
 
 void ModelWriter::write(const std::string& tensor, const Range& range, float* values) {
   const Whole& whole = wholes_.at(tensor);
-  const TensorSpec& spec = whole.spec;
-  if (spec.dtype == DType::F16 && has_infinite_half(values, range.count)) {
+  if (whole.dtype == DType::F16 && has_infinite_half(values, range.count)) {
     throw Error(cat(tensor,
                     " has grown beyond the range of float16, so it cannot be saved as that; "
                     "lower learning_rate, or set save_dtype to float32"));
   }
-  round_stochastically(values, range, spec.width(), spec.dtype,
+  round_stochastically(values, range, whole.width, whole.dtype,
                        RandomKey(format_.seed, RandomUse::Rounding).with(tensor));
   const auto* bytes = reinterpret_cast<const std::byte*>(values);
-  const int64_t size = size_of(spec.dtype);
-  range.for_stretches(spec.width(), [&](int64_t first, int64_t done, int64_t count) {
+  const int64_t size = size_of(whole.dtype);
+  range.for_stretches(whole.width, [&](int64_t first, int64_t done, int64_t count) {
     Range{first * size, count * size}.for_rows(
-        spec.bytes() / std::ssize(whole.parts),
-        [&](int64_t part, int64_t from, int64_t before, int64_t taken) {
-          const Place& place = places_.at(whole.parts[index_of(part)]);
+        whole.part_bytes, [&](int64_t part, int64_t from, int64_t before, int64_t taken) {
+          const Place& place = places_.at(whole.first_part + index_of(part));
           if (!open_ || open_file_ != place.file)
             open_ = std::make_unique<File>(File::update(path_of(open_file_ = place.file)));
           open_->write_through(place.offset + from, bytes + done * size + before, taken);

@@ -37,15 +37,19 @@ class ModelWriter {
   void finish();
 
  private:
+  /// Of a stored tensor.
   struct Place {
     std::size_t file;
     int64_t offset;
   };
 
-  /// A tensor as it is written to, and the stored ones that are its equal parts.
+  /// A tensor as it is written to. The stored ones are its equal parts.
   struct Whole {
-    TensorSpec spec;
-    std::vector<std::string> parts;
+    DType dtype;
+    int64_t height;  ///< Its first size, and the next is its last.
+    int64_t width;
+    int64_t part_bytes;
+    std::size_t first_part;
   };
 
   [[nodiscard]] std::size_t files() const;
@@ -56,7 +60,7 @@ class ModelWriter {
   ModelFormat format_;
   std::vector<std::string> headers_;
   std::map<std::string, Whole> wholes_;
-  std::map<std::string, Place> places_;  ///< Of the stored ones.
+  std::vector<Place> places_;
   int64_t total_bytes_ = 0;
   int64_t total_parameters_ = 0;
   std::unique_ptr<File> open_;

@@ -1,5 +1,7 @@
 """A small model of each family, with the parts that set it apart."""
 
+import pytest
+
 from reference import load
 from support import VOCABULARY, make_model
 
@@ -163,6 +165,21 @@ EXPERTS = {
         LATENT | {"q_lora_rank": None, "v_head_dim": 20, "n_shared_experts": 2},
     ),
 }
+
+
+def by_turns(names, turn):
+    """Both methods for each model, of which every other one is slow; `turn` says which."""
+    cases = [
+        pytest.param(
+            name,
+            lora,
+            id=f"{'lora' if lora else 'full'}-{name}",
+            marks=[pytest.mark.slow] * ((index + lora + turn) % 2),
+        )
+        for index, name in enumerate(names)
+        for lora in (False, True)
+    ]
+    return pytest.mark.parametrize(("name", "lora"), cases)
 
 
 def save_model(name, folder, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from families import EXPERTS, save_model, text_layers
+from families import EXPERTS, by_turns, save_model, text_layers
 from gradients import ONE_STEP, Gradients
 from layouts import spread
 from reference import SETTINGS, load, make_adapter, trainable
@@ -67,24 +67,21 @@ def test_one_rank(trimtab, case, tmp_path, name, lora, kernels, balanced):
     check(trimtab.train(settings | changes, output_dir=tmp_path / "out"))
 
 
-@every_model
-@both_methods
+@by_turns(EXPERTS, 0)
 def test_offloaded_in_slices(trimtab, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     settings |= {"gradient_checkpointing": True, "activation_offloading": True}
     check(trimtab.train(spread(settings, tmp_path, 1, 0, "cpu", "nvme", vocabulary_slices=5)))
 
 
-@every_model
-@both_methods
+@by_turns(EXPERTS, 1)
 def test_two_ranks_divide_the_experts(workers, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     check(workers.train(spread(settings, tmp_path, 2, 3 * lora, expert_parallel_size=2), 2))
 
 
 @pytest.mark.long
-@every_model
-@both_methods
+@by_turns(EXPERTS, 0)
 def test_four_ranks_at_stage_3(workers, case, tmp_path, name, lora):
     """Two of the ranks have no row in the second round."""
     settings, check = case(name, lora)
@@ -95,8 +92,7 @@ def test_four_ranks_at_stage_3(workers, case, tmp_path, name, lora):
 
 
 @pytest.mark.long
-@every_model
-@both_methods
+@by_turns(EXPERTS, 1)
 def test_with_a_tensor_size(workers, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     changes = {"tensor_parallel_size": 2, "sequence_parallel": (len(name) + lora) % 2 == 0}
@@ -104,7 +100,24 @@ def test_with_a_tensor_size(workers, case, tmp_path, name, lora):
     check(workers.train(spread(settings, tmp_path, 2, 1, **changes), 4))
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@both_methods
+def test_a_gpus_streams_in_any_order(workers, case, tmp_path, lora):
+    settings, check = case("gpt_oss", lora)
+    settings |= {"expert_parallel_size": 2, "vocabulary_slices": 2, "gradient_checkpointing": True}
+    check(workers.train(spread(settings, tmp_path, 2, 3, "cpu", "cpu"), 2, order="1"))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_stay_near_fp32(trimtab, case, tmp_path, name, precision):
+    settings = case(name, True)[0]
+    wide = trimtab.train(settings, output_dir=tmp_path / "wide")
+    narrow = trimtab.train(settings | {precision: True}, output_dir=tmp_path / "narrow")
+    assert column(narrow, "loss") == pytest.approx(column(wide, "loss"), rel=2e-3)
+    assert column(narrow, "grad_norm") == pytest.approx(column(wide, "grad_norm"), rel=5e-2)
+
+
+@both_methods
 def test_a_checkpoint_resumes_on_another_expert_size(trimtab, workers, case, tmp_path, lora):
     settings = {k: v for k, v in case("mixtral", lora)[0].items() if k not in ONE_STEP}
     settings |= SETTINGS | {"max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": 1}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, Trainer
 
 from downloads import download
-from families import MODELS, MULTIMODAL, save_model, text_layers
+from families import MODELS, MULTIMODAL, by_turns, save_model, text_layers
 from gradients import ONE_STEP, Gradients
 from layouts import spread
 from reference import load, make_adapter, mean_loss
@@ -56,15 +56,13 @@ def test_one_rank(trimtab, case, tmp_path, name, lora, kernels, recomputed):
     check(trimtab.train(settings | changes, output_dir=tmp_path / "out"))
 
 
-@every_model
-@both_methods
+@by_turns(MODELS, 0)
 def test_two_ranks_at_stage_3(workers, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     check(workers.train(spread(settings, tmp_path, 2, 3, vocabulary_slices=2), 2))
 
 
-@every_model
-@both_methods
+@by_turns(MODELS, 1)
 def test_offloaded(trimtab, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     settings |= {"gradient_checkpointing": True, "activation_offloading": True}
@@ -130,8 +128,7 @@ def test_weight_decay_takes_what_the_trainer_does(trimtab, case, tmp_path, name)
         torch.testing.assert_close(end[whole], tensor * (0.5 if whole in decayed else 1), msg=key)
 
 
-@every_model
-@both_methods
+@by_turns(MODELS, 0)
 def test_tensor_size_2(workers, case, tmp_path, name, lora):
     settings, check = case(name, lora)
     changes = {"tensor_parallel_size": 2, "sequence_parallel": (len(name) + lora) % 2 == 0}
