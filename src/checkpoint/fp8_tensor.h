@@ -26,6 +26,10 @@ class Fp8Tensor final : public PackedTensor {
   [[nodiscard]] PackedFormat format() const override { return PackedFormat::Fp8; }
   [[nodiscard]] bool nested() const override { return false; }
 
+ protected:
+  void codes(int64_t first, int64_t count, std::uint8_t* out) const override;
+  [[nodiscard]] float outer_scale(int64_t element) const override;
+
  private:
   struct Part {
     RawTensor codes;
@@ -33,8 +37,6 @@ class Fp8Tensor final : public PackedTensor {
   };
 
   void set_levels();
-  void codes(int64_t first, int64_t count, std::uint8_t* out) const override;
-  [[nodiscard]] float outer_scale(int64_t element) const override;
 
   Values values_;
   float usual_ = 1;

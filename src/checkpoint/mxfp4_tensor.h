@@ -24,14 +24,16 @@ class Mxfp4Tensor final : public PackedTensor {
   [[nodiscard]] bool nested() const override { return true; }
   void dequantise(int64_t first, int64_t count, float* out) const override;
 
+ protected:
+  void codes(int64_t first, int64_t count, std::uint8_t* out) const override;
+  [[nodiscard]] float outer_scale(int64_t /*element*/) const override { return 1; }
+  [[nodiscard]] std::uint8_t scale_code(int64_t element) const override;
+
  private:
   /// Bytes of the last expert that was asked for.
   using OfExpert = std::pair<int64_t, std::vector<std::uint8_t>>;
 
   explicit Mxfp4Tensor(const std::vector<int64_t>& shape);
-  void codes(int64_t first, int64_t count, std::uint8_t* out) const override;
-  [[nodiscard]] float outer_scale(int64_t /*element*/) const override { return 1; }
-  [[nodiscard]] std::uint8_t scale_code(int64_t element) const override;
 
   int64_t inputs_;
   int64_t outputs_;

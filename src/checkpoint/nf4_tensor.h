@@ -22,11 +22,13 @@ class Nf4Tensor final : public PackedTensor {
   [[nodiscard]] PackedFormat format() const override { return PackedFormat::Nf4; }
   [[nodiscard]] bool nested() const override { return !nested_scales_.empty(); }
 
- private:
-  void nest(bool with_offset);
+ protected:
   void codes(int64_t first, int64_t count, std::uint8_t* out) const override;
   [[nodiscard]] float outer_scale(int64_t element) const override;
   [[nodiscard]] std::uint8_t scale_code(int64_t element) const override;
+
+ private:
+  void nest(bool with_offset);
 
   int64_t first_ = 0;  ///< The element at which the scales start.
   Values values_;

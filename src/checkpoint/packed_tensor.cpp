@@ -75,7 +75,10 @@ void PackedTensor::pack(const Parameter& parameter, int box, int64_t first_word,
     fill(float{}, start, ceil_div(layout.elements, block),
          [&](int64_t i) { return outer_scale(in_tensor(i * block)); });
   };
-  if (!nested()) return fill_scales(layout.scales(), layout.block);
+  if (!nested()) {
+    fill_scales(layout.scales(), layout.block);
+    return;
+  }
   fill(std::uint8_t{}, layout.scales(), ceil_div(layout.elements, layout.block),
        [&](int64_t i) { return scale_code(in_tensor(i * layout.block)); });
   fill_scales(layout.nested_scales(), layout.nested_block);

@@ -37,7 +37,10 @@ void StoredTensor::read(const Range& range, void* data) const {
   const int64_t bytes = size_of(dtype);
   range.for_stretches(width, [&](int64_t first, int64_t done, int64_t count) {
     std::byte* to = static_cast<std::byte*>(data) + done * bytes;
-    if (parts.empty()) return file->read(offset + first * bytes, to, count * bytes);
+    if (parts.empty()) {
+      file->read(offset + first * bytes, to, count * bytes);
+      return;
+    }
     Range{first, count}.for_rows(
         size / std::ssize(parts), [&](int64_t part, int64_t from, int64_t before, int64_t taken) {
           const auto [its_file, start] = parts[index_of(part)];

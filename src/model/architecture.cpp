@@ -67,7 +67,10 @@ void read_fp8(const ConfigReader& method, Architecture& architecture) {
 void read_quantisation(const ConfigReader& config, Architecture& architecture) {
   const ConfigReader method = config.object("quantization_config");
   const std::string name = method.text("quant_method", "");
-  if (name == "fp8") return read_fp8(method, architecture);
+  if (name == "fp8") {
+    read_fp8(method, architecture);
+    return;
+  }
   if (name == "mxfp4" && architecture.experts.transposed) {
     architecture.stored_format = PackedFormat::Mxfp4;
     return;

@@ -36,8 +36,8 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
     throw InputError(cat("the model's ", a.experts.count, " experts cannot be divided among ",
                          ranks * partition.expert_ranks, " ranks"));
   }
-  if (settings.balance > 0.0F && !a.experts.balance) {
-    throw InputError(cat("router_aux_loss_coef is ", *settings.balance, ", but this model has no ",
+  if (const float given = settings.balance.value_or(0); given > 0 && !a.experts.balance) {
+    throw InputError(cat("router_aux_loss_coef is ", given, ", but this model has no ",
                          a.experts.count > 0 ? "balancing loss" : "experts", "; leave it out"));
   }
   if (settings.balance && a.experts.balance) a.experts.balance = settings.balance;

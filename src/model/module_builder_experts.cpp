@@ -73,7 +73,7 @@ void ModuleBuilder::add_slices(ExpertLinear& linear, const std::string& module,
   if (slices > 1) end_block();
   // MXFP4 is held as it is stored, which is the other way round than its dequantised tensor.
   const std::optional<PackedLayout>& packed = model_.parameter(linear.slices.front()).packed;
-  linear.transposed = a_.experts.transposed && !(packed && packed->format == PackedFormat::Mxfp4);
+  linear.transposed = a_.experts.transposed && (!packed || packed->format != PackedFormat::Mxfp4);
 }
 
 }  // namespace trimtab

@@ -71,7 +71,7 @@ def test_damaged_weights(refused, model, header, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"model_type": "falcon"}, "gpt2, gpt_neox, granite"),
+        ({"model_type": "falcon"}, "gpt2, gpt_neox, gpt_oss"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only LlamaForCausalLM"),
         ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.short_factor" is'),
         ({"rope_parameters": {"rope_type": "linear"}}, '"rope_parameters.factor" is missing'),

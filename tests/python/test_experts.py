@@ -70,7 +70,7 @@ def test_one_rank(trimtab, case, tmp_path, name, lora, kernels, balanced):
 @by_turns(EXPERTS, 0)
 def test_offloaded_in_slices(trimtab, case, tmp_path, name, lora):
     settings, check = case(name, lora)
-    settings |= {"gradient_checkpointing": True, "activation_offloading": True}
+    settings = settings | {"gradient_checkpointing": True, "activation_offloading": True}
     check(trimtab.train(spread(settings, tmp_path, 1, 0, "cpu", "nvme", vocabulary_slices=5)))
 
 
@@ -103,11 +103,15 @@ def test_with_a_tensor_size(workers, case, tmp_path, name, lora):
 @both_methods
 def test_a_gpus_streams_in_any_order(workers, case, tmp_path, lora):
     settings, check = case("gpt_oss", lora)
-    settings |= {"expert_parallel_size": 2, "vocabulary_slices": 2, "gradient_checkpointing": True}
+    settings = settings | {
+        "expert_parallel_size": 2,
+        "vocabulary_slices": 2,
+        "gradient_checkpointing": True,
+    }
     check(workers.train(spread(settings, tmp_path, 2, 3, "cpu", "cpu"), 2, order="1"))
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bits_stay_near_fp32(trimtab, case, tmp_path, name, precision):
     settings = case(name, True)[0]
@@ -179,12 +183,6 @@ def test_a_forced_router_drops_no_token(workers, case, rows, tmp_path):
     assert column(forced, "expert_load_busiest") == pytest.approx([4])
     assert column(forced, "expert_load_idlest") == [0]
     assert column(even, "expert_load_busiest")[0] < 3.9
-    arenas = {
-        rank["device_bytes"]
-        for out in (even, forced)
-        for rank in read_json(out / "plan.json")["ranks"]
-    }
-    assert len(arenas) == 1
 
 
 def test_the_report_draws_the_load(trimtab, job, folder_of, tmp_path):

@@ -65,7 +65,7 @@ def test_two_ranks_at_stage_3(workers, case, tmp_path, name, lora):
 @by_turns(MODELS, 1)
 def test_offloaded(trimtab, case, tmp_path, name, lora):
     settings, check = case(name, lora)
-    settings |= {"gradient_checkpointing": True, "activation_offloading": True}
+    settings = settings | {"gradient_checkpointing": True, "activation_offloading": True}
     check(trimtab.train(spread(settings, tmp_path, 1, 0, "cpu", "nvme", vocabulary_slices=2)))
 
 

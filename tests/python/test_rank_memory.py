@@ -6,7 +6,16 @@ import pytest
 from transformers import AutoConfig
 
 from processes import start_ranks
-from support import MEASURED, check_promise, flags, random_rows, read_json, write_rows
+from support import (
+    MEASURED,
+    check_promise,
+    column,
+    flags,
+    make_model,
+    random_rows,
+    read_json,
+    write_rows,
+)
 
 pytestmark = pytest.mark.long
 
@@ -61,6 +70,28 @@ def test_ranks_peak_alike_and_within_the_plan(tmp_path, options):
         rank["measured_bytes"] for rank in read_json(tmp_path / "out" / "memory.json")["ranks"]
     ]
     assert reported == pytest.approx(peaks, abs=8 * 2**20)
+
+
+def test_no_peak_follows_from_the_routing(tmp_path):
+    """The forced router sends every token to the first rank's experts."""
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 32}
+    model = make_model("gpt_oss", **shape, num_local_experts=16, num_experts_per_tok=4)
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows(8, 1000))
+    peaks, loads = [], []
+    for bias in (0, 50):
+        for layer in model.model.layers:
+            layer.mlp.router.bias.data[:4] = bias
+        model.save_pretrained(tmp_path / "model")
+        out = tmp_path / f"out-{bias}"
+        settings = {"model_name_or_path": tmp_path / "model", "dataset_name": rows, "max_steps": 1}
+        settings |= {"expert_parallel_size": 2, "per_device_train_batch_size": 4, "output_dir": out}
+        ranks = start_ranks([[*MEASURED, "train", *flags(settings)]] * 2, stdout=subprocess.PIPE)
+        for index, rank in enumerate(ranks):
+            peaks.append(int(rank.communicate()[0]))
+            check_promise(peaks[-1], read_json(out / "plan.json")["ranks"][index])
+        loads += column(out, "expert_load_idlest")
+    assert loads[0] > loads[1] == 0
+    assert max(peaks) <= 1.02 * min(peaks)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

@@ -172,7 +172,9 @@ def test_the_drawn_step_reaches_the_plans_fullest_moment(plan, layout):
     rank = record["ranks"][0]
     assert sum(len(stretch["first_ops"]) for stretch in record["timeline"]) < 420
     fullest = (rank["runtime_bytes"] + sum(rank["purposes"]["train"].values())) / MIB
-    top = max(y for _, y in drawn(page.part("step"), "scratch"))
+    chart = page.part("step")
+    unit = 1024 if "GiB" in chart.all("svg")[0].attributes["aria-label"] else 1
+    top = unit * max(y for _, y in drawn(chart, "scratch"))
     assert top == pytest.approx(fullest, rel=1e-3)
 
 

@@ -122,7 +122,7 @@ class Span {
     row_sums(of_whole, before(states()).mul_(after(dstates)).view({batch(), 1, -1}));
     dfrom_start.narrow(1, kChunk - 1, 1).addcmul_(of_whole, whole_decay());
     // A token's decay is a factor in each pair that lies across it.
-    const Tensor across = da.zero_();
+    const Tensor& across = da.zero_();
     across.narrow(2, 1, kChunk - 1).copy_(dpairs.cumsum_(2).narrow(2, 0, kChunk - 1));
     write(call_.dlog_decay, 1, row_sums(sums, across.add_(dfrom_start).tril_().mT()));
   }

@@ -164,7 +164,7 @@ __device__ void multiply(Side<T> a, Side<T> b, int64_t depth, const Take& take) 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     grouped_matmul_kernel(const __grid_constant__ Source a, const __grid_constant__ Source b,
                           const int32_t* offsets, int64_t experts, bool transpose_b, float alpha,
                           Matrix addend, Matrix out) {
@@ -206,7 +206,7 @@ void grouped_matmul(const CallOf<ops::GroupedMatmul>& call) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     grouped_gradient_kernel(const __grid_constant__ Source a, const __grid_constant__ Source b,
                             const int32_t* offsets, float alpha, float* totals) {
   const int64_t e = blockIdx.y;

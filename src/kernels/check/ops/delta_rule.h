@@ -42,7 +42,7 @@ class Recurrence {
       if (f_.is<ops::DeltaRule>()) {
         outs.push_back(product(at("q", i), state));
       } else {
-        steps_.push_back({decayed, u});
+        steps_.emplace_back(decayed, u);
       }
     }
     f_.is<ops::DeltaRule>() ? write("out", outs) : backward();
