@@ -1,12 +1,24 @@
 """Published weights of the newer families give Transformers' loss, and learn."""
 
 import pytest
+import torch
 
 from downloads import download
-from reference import load, mean_loss
+from reference import load, supervised
 from support import column, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children")]
+
+
+@torch.no_grad()
+def exact_loss(model, rows):
+    """In float64: on OLMo 2, the fp32 loss of Transformers is itself 1e-5 away from this."""
+    model, total = model.eval().double(), 0
+    for row in rows:
+        logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0, :-1].double()
+        labels = torch.tensor(row["labels"][1:])
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+    return total / supervised(rows)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +38,7 @@ def test_lora_learns_dolly(trimtab, public_data, tmp_path, name):
     out = trimtab.train(data | run)
 
     before, after = column(out, "eval_loss")
-    theirs = mean_loss(load(folder), held), mean_loss(load(folder, out), held)
+    theirs = exact_loss(load(folder), held), exact_loss(load(folder, out), held)
     print(f"loss {before:.6f} before and {after:.6f} after; Transformers has {theirs}")
     assert (before, after) == pytest.approx(theirs, rel=1e-5)
     assert after < before - 0.05
