@@ -101,17 +101,6 @@ Rows rows_of(const std::string& split, std::span<const TokenRow> rows, int64_t v
             cat(rows.size(), " rows, hash ", hex(checksum(file, 0, file.size())))}}};
 }
 
-Lengths lengths_of(const RowFile& train, const RowFile* eval) {
-  double tokens = 0;
-  double supervised = 0;
-  for (int64_t row = 0; row < train.size(); ++row) {
-    tokens += static_cast<double>(train.length(row));
-    supervised += static_cast<double>(train.supervised(row));
-  }
-  return {std::max(train.longest(), eval == nullptr ? 0 : eval->longest()),
-          tokens / static_cast<double>(train.size()), supervised / tokens};
-}
-
 JobRequest request_of(const TrainerSettings& settings) {
   JobRequest job{.target = settings.target,
                  .asks_for_aten = settings.target.kernels == Kernels::Aten,
@@ -159,8 +148,7 @@ RunInputs inputs_of(const TrainerSettings& settings, std::span<const TokenRow> t
   inputs.save.shard_bytes = INT64_MAX;
   inputs.train = rows_of("train", train, inputs.model->vocabulary());
   inputs.eval = rows_of("eval", eval, inputs.model->vocabulary());
-  inputs.lengths = lengths_of(*inputs.train.file, inputs.eval.file.get());
-  require(run.bin_tokens == 0 || run.bin_tokens >= inputs.lengths.longest,
+  require(run.bin_tokens == 0 || run.bin_tokens >= inputs.lengths().longest,
           "run.bin_tokens must be 0, or hold the longest row");
   inputs.settings_record = std::bind_front(merged, settings_record(settings));
   return inputs;

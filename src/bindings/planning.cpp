@@ -10,7 +10,7 @@ void bind_planning(nb::module_& module) {
   nb::class_<LayoutSettings>(module, "LayoutSettings").def_static("of", LayoutSettings::of);
   nb::class_<GpuPreset>(module, "GpuPreset")
       .def(nb::init<std::string, double, double, double, double, double, double>());
-  nb::class_<Lengths>(module, "Lengths").def(nb::init<int64_t, double, double>());
+  nb::class_<Lengths>(module, "Lengths").def_static("up_to", Lengths::up_to);
 
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<>())
@@ -31,6 +31,7 @@ void bind_planning(nb::module_& module) {
       .def_rw("simulates_gpu", &JobRequest::simulates_gpu)
       .def_rw("compute_dtype", &JobRequest::compute_dtype)
       .def_rw("adam", &JobRequest::adam)
+      .def_rw("objective", &JobRequest::objective)
       .def_rw("nodes", &JobRequest::nodes)
       .def_rw("ranks_per_node", &JobRequest::ranks_per_node)
       .def_rw("layout", &JobRequest::layout)
@@ -47,6 +48,10 @@ void bind_planning(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("peak_bytes", &Plan::peak_bytes)
       .def_prop_ro("candidate_totals", candidate_totals)
+      .def("add_reference",
+           [](Plan& plan, const Pretrained& model, const Pretrained& reference) {
+             add_reference(plan, model, reference);
+           })
       .def("record", record_of)
       .def("program_text", [](const Plan& plan) { return to_text(plan.job().program); })
       .def("require_fit", require_fit);

@@ -60,6 +60,8 @@ void bind_method(nb::module_& module) {
       .def_rw("nested_quant", &Method::nested_quant)
       .def_rw("dtype", &Method::dtype)
       .def_rw("balance", &Method::balance)
+      .def_rw("dropout", &Method::dropout)
+      .def_rw("scores", &Method::scores)
       .def_rw("tokens", &Method::tokens);
 }
 

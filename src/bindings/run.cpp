@@ -16,12 +16,7 @@ void bind_inputs(nb::module_& module) {
 
   nb::class_<Rows>(module, "Rows")
       .def_rw("facts", &Rows::facts)
-      .def(
-          "open",
-          [](Rows& rows, const std::string& path, int64_t vocabulary) {
-            rows.file = std::make_shared<RowFile>(path, vocabulary);
-          },
-          kUnlocked);
+      .def("open", &Rows::open, kUnlocked);
 
   nb::class_<Checks>(module, "Checks")
       .def_rw("poison", &Checks::poison)
@@ -35,7 +30,9 @@ void bind_inputs(nb::module_& module) {
       .def_rw("save", &RunInputs::save)
       .def_rw("train", &RunInputs::train)
       .def_rw("eval", &RunInputs::eval)
-      .def_rw("lengths", &RunInputs::lengths)
+      .def_rw("reference", &RunInputs::reference)
+      .def("lengths", &RunInputs::lengths)
+      .def_rw("on_reference", &RunInputs::on_reference)
       .def_rw("reading", &RunInputs::reading)
       .def_rw("checks", &RunInputs::checks)
       .def_rw("on_plan", &RunInputs::on_plan)

@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "core/console.h"
+#include "model/objective_settings.h"
 
 namespace trimtab {
 
@@ -33,6 +34,28 @@ void bind_settings(nb::module_& module) {
   nb::class_<AdamSettings>(module, "AdamSettings")
       .def(nb::init<double, double, double, double, bool, bool>());
   nb::class_<Interval>(module, "Interval").def(nb::init<double, bool>());
+
+  nb::enum_<ObjectiveKind>(module, "ObjectiveKind")
+      .value("sft", ObjectiveKind::Sft)
+      .value("dpo", ObjectiveKind::Dpo)
+      .value("kto", ObjectiveKind::Kto)
+      .value("reward", ObjectiveKind::Reward);
+  nb::class_<ObjectiveSettings>(module, "ObjectiveSettings")
+      .def(nb::init<>())
+      .def_rw("kind", &ObjectiveSettings::kind)
+      .def_rw("batch_rows", &ObjectiveSettings::batch_rows)
+      .def_rw("eval_batch_rows", &ObjectiveSettings::eval_batch_rows)
+      .def_rw("beta", &ObjectiveSettings::beta)
+      .def_rw("loss_types", &ObjectiveSettings::loss_types)
+      .def_rw("loss_weights", &ObjectiveSettings::loss_weights)
+      .def_rw("label_smoothing", &ObjectiveSettings::label_smoothing)
+      .def_rw("ld_alpha", &ObjectiveSettings::ld_alpha)
+      .def_rw("f_divergence_type", &ObjectiveSettings::f_divergence_type)
+      .def_rw("f_alpha_divergence_coef", &ObjectiveSettings::f_alpha_divergence_coef)
+      .def_rw("discopop_tau", &ObjectiveSettings::discopop_tau)
+      .def_rw("desirable_weight", &ObjectiveSettings::desirable_weight)
+      .def_rw("undesirable_weight", &ObjectiveSettings::undesirable_weight)
+      .def_rw("center_rewards_coefficient", &ObjectiveSettings::center_rewards_coefficient);
 
   nb::class_<RunSettings>(module, "RunSettings")
       .def(nb::init<>())

@@ -106,7 +106,7 @@ void BaseWeights::resolve(const Model& model) {
   const auto get = [&](const std::string& name, const std::vector<int64_t>& shape) {
     return files_.get(*used.insert(spelling_of(name)).first, shape);
   };
-  if (tied_ && files_.contains(spelling_of(head_))) {
+  if (tied_ && model.score.empty() && files_.contains(spelling_of(head_))) {
     const std::vector<int64_t>& shape = model.parameter(model.embedding.slices.front()).shape;
     const StoredTensor& head = plain_.emplace(head_, get(head_, shape)).first->second;
     if (files_.contains(spelling_of(embedding_))) {

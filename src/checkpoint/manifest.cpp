@@ -76,7 +76,17 @@ class Reader {
         count(object, "best_step"),
         real("best_loss"),
         object.contains("sound_step") ? count(object, "sound_step") : 0,
-        object.contains("usual_loss") ? real("usual_loss") : 0};
+        object.contains("usual_loss") ? real("usual_loss") : 0,
+        object.contains("unlogged_metrics")
+            ? means(field(object, "unlogged_metrics", &json::is_object))
+            : Means{}};
+  }
+
+  [[nodiscard]] Means means(const json& object) const {
+    Means found;
+    for (const auto& [name, mean] : object.items())
+      found[name] = {field(mean, "sum", &json::is_number), field(mean, "weight", &json::is_number)};
+    return found;
   }
 
   [[nodiscard]] Shapes tensors(const json& object) const {
@@ -118,6 +128,13 @@ json to_json(const std::vector<ListedFile>& files) {
   for (const ListedFile& file : files)
     list.push_back({{"name", file.name}, {"bytes", file.bytes}, {"checksum", file.checksum}});
   return list;
+}
+
+json to_json(const Means& means) {
+  json object = json::object();
+  for (const auto& [name, mean] : means)
+    object[name] = {{"sum", mean.sum}, {"weight", mean.weight}};
+  return object;
 }
 
 }  // namespace
@@ -168,7 +185,8 @@ void write_manifest(const std::string& path, const Manifest& manifest, const std
                            {"best_step", progress.best_step},
                            {"best_loss", progress.best_loss},
                            {"sound_step", progress.sound_step},
-                           {"usual_loss", progress.usual_loss}}},
+                           {"usual_loss", progress.usual_loss},
+                           {"unlogged_metrics", to_json(progress.unlogged_metrics)}}},
                          {"run", json::parse(run)},
                          {"tensors", manifest.tensors},
                          {"shards", to_json(manifest.shards)},

@@ -1,8 +1,26 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 
 namespace trimtab {
+
+struct Mean {
+  double sum = 0;
+  double weight = 0;
+
+  [[nodiscard]] double value() const { return sum / (weight == 0 ? 1 : weight); }
+  void operator+=(const Mean& other) { *this = {sum + other.sum, weight + other.weight}; }
+};
+
+/// By their names in metrics.jsonl.
+using Means = std::map<std::string, Mean>;
+inline constexpr const char* kLoss = "loss";
+
+inline void operator+=(Means& means, const Means& more) {
+  for (const auto& [name, mean] : more) means[name] += mean;
+}
 
 struct LossScalerState {
   double scale = 0;  ///< 0 before the first step in fp16.
@@ -23,6 +41,7 @@ struct Progress {
   double best_loss = 0;
   std::int64_t sound_step = 0;  ///< The last from whose weights a later step went well.
   double usual_loss = 0;        ///< A moving average over such steps; 0 before the first.
+  Means unlogged_metrics = {};  ///< Those of the objective.
 };
 
 }  // namespace trimtab

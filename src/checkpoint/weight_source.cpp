@@ -12,6 +12,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/kernel_set.h"
 #include "trimtab/error.h"
 
 namespace trimtab {
@@ -156,6 +157,10 @@ void WeightSource::read_base(const Parameter& parameter, int64_t first, int64_t 
   if (quantised_.first != name) quantised_ = {name, base_.quantised(name)};
   if (quantised_.second) {
     quantised_.second->dequantise(first, count, out);
+  } else if (parameter.initialiser.kind == Initialiser::Kind::TorchNormal) {
+    const std::vector<float> all =
+        first_normals_of_torch(seed, parameter.elements(), parameter.initialiser.scale);
+    std::copy_n(all.begin() + first, count, out);
   } else {
     initialise(base_.canonical(name), parameter.initialiser, seed, first, count, out);
   }

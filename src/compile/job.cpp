@@ -90,22 +90,27 @@ class Compiler {
   static View result_in(const View& sums, Result result) {
     return sums.piece(static_cast<int64_t>(result), 1, 1);
   }
+  static LossSums loss_sums(const View& sums) {
+    return {result_in(sums, Result::LossSum), result_in(sums, Result::HitSum)};
+  }
 
   Pass begin_pass(bool training) {
     return {builder_,
             weights_,
             job_.model,
             job_.settings.compute_dtype,
-            job_.settings.longest_row,
+            job_.settings.longest_sequence(),
             training,
-            feed_inputs(builder_, round_up(job_.choices.micro_batch_tokens,
-                                           job_.model.partition.token_multiple()))};
+            feed_inputs(
+                builder_,
+                round_up(job_.choices.micro_batch_tokens, job_.model.partition.token_multiple()),
+                job_.settings.objective.of_pairs())};
   }
 
   void train() {
     job_.segments.begin = builder_.begin_segment(Phase::Train, "begin");
     const int64_t experts = job_.model.routed_layers * job_.model.architecture.experts.count;
-    const View sums = accumulators("loss_and_squares", experts > 0 ? 3 : 2);
+    const View sums = accumulators("sums", kSums);
     const View loads = experts > 0 ? accumulators("expert_loads", experts, DType::F32) : View{};
     state_.clear_gradients();
 
@@ -156,7 +161,7 @@ class Compiler {
     weights_.end_layer();
 
     end_routing(pass, result_in(sums, Result::BalanceSum));
-    View dx = job_.objective->emit_loss(pass, x, result_in(sums, Result::LossSum));
+    View dx = job_.objective->emit_loss(pass, x, loss_sums(sums));
     for (std::size_t i = layers.size(); i-- > 0;) {
       if (reducing) state_.reduce_resident_gradients(layers[i].block + 1);
       weights_.end_layer();
@@ -171,7 +176,7 @@ class Compiler {
 
   void evaluate() {
     job_.segments.eval_begin = builder_.begin_segment(Phase::Eval, "begin");
-    const View loss_sum = accumulators("eval_loss_sum", 1);
+    const View sums = accumulators("eval_sums", kSums);
 
     job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
     Pass pass = begin_pass(/*training=*/false);
@@ -182,11 +187,11 @@ class Compiler {
       x = layer_forward(pass, layer, x).y;
     }
     weights_.end_layer();
-    job_.objective->emit_loss(pass, x, loss_sum);
+    job_.objective->emit_loss(pass, x, loss_sums(sums));
     weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
-    fetch_results(loss_sum);
+    fetch_results(sums);
   }
 
   Job& job_;
@@ -236,12 +241,13 @@ Job without_program(const JobSettings& settings, const Choices& choices) {
   Job job{.settings = settings,
           .choices = choices,
           .model = build_model(settings.model, partition),
-          .objective = token_cross_entropy(),
+          .objective = objective_of(settings.objective),
           .optimizer = adamw(settings.adam)};
   if (const int64_t most = job.model.architecture.positions;
-      0 < most && most < settings.longest_row) {
-    throw InputError(cat("a row has ", settings.longest_row, " tokens, but the model has learned ",
-                         most, " positions; set max_length to that or less"));
+      0 < most && most < settings.longest_sequence()) {
+    throw InputError(cat("a row has ", settings.longest_sequence(),
+                         " tokens, but the model has learned ", most,
+                         " positions; set max_length to that or less"));
   }
   return job;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/objective_settings.h"
 #include "model/settings.h"
 
 namespace trimtab {
@@ -17,6 +18,12 @@ struct JobSettings {
   std::optional<std::int64_t> micro_batch_tokens;  ///< Chosen to fit when left out.
   std::optional<std::int64_t> recomputed_layers;   ///< As few as fit when left out.
   bool simulates_gpu = false;                      ///< As in Program.
+  ObjectiveSettings objective = {};
+  std::optional<std::int64_t> longest_of_pair = {};  ///< The longest sequence, if rows are pairs.
+
+  [[nodiscard]] std::int64_t longest_sequence() const {
+    return longest_of_pair.value_or(longest_row);
+  }
 };
 
 }  // namespace trimtab

@@ -17,32 +17,53 @@ void MicroBatch::append(Input input, RandomKey key) {
   append(input, static_cast<std::uint32_t>(key.bits() >> 32U));
 }
 
+void MicroBatch::append_token(std::int32_t id, int64_t position, RandomKey key) {
+  append(Input::Places, count(Input::Sources));
+  append(Input::Sources, count(Input::Ids));
+  append(Input::SequencePositions, position);
+  append(Input::Ids, id);
+  append(Input::Positions, position);
+  append(Input::Keys, key);
+}
+
+void MicroBatch::end_row() {
+  append(Input::RowEnds, count(Input::Ids));
+  append(Input::SequenceEnds, count(Input::Sources));
+}
+
+void MicroBatch::append_sequence(const RowFile& file, int64_t row, int which, RandomKey row_key) {
+  file.read(row, which, row_);
+  const int64_t length = file.length(row, which);
+  const std::int32_t* ids = row_.data();
+  const std::int32_t* labels = ids + length;
+  const int64_t shared = which == 0 ? 0 : file.shared(row);
+  const int64_t earlier = which == 0 ? 0 : file.length(row, 0);
+  for (int64_t position = 0; position < shared; ++position) {
+    append(Input::Sources, count(Input::Ids) - earlier + position);
+    append(Input::SequencePositions, position);
+  }
+  for (int64_t position = shared; position < length; ++position) {
+    const RandomKey key = row_key.with(earlier + position);
+    const bool last = position + 1 == length;
+    if (file.is_scored() ? last : !last && labels[position + 1] != kNoLabel) {
+      append(Input::SupervisedIndex, count(Input::Ids));
+      append(Input::SupervisedKeys, key);
+      append(Input::Labels, last ? 0 : labels[position + 1]);
+    }
+    append_token(ids[position], position, key);
+  }
+  end_row();
+}
+
 void MicroBatch::fill(const RowFile& file, const RowList& rows, RandomKey step_key) {
   for (auto& array : arrays_) array.clear();
-  int64_t token = 0;
   for (const int64_t row : rows) {
-    file.read(row, row_);
-    const int64_t length = file.length(row);
-    const std::int32_t* ids = row_.data();
-    const std::int32_t* labels = ids + length;
-    const RandomKey row_key = step_key.with(row);
-    for (int64_t position = 0; position < length; ++position, ++token) {
-      const RandomKey key = row_key.with(position);
-      append(Input::Ids, ids[position]);
-      append(Input::Positions, position);
-      append(Input::Keys, key);
-      if (position + 1 == length || labels[position + 1] == kNoLabel) continue;
-      append(Input::SupervisedIndex, token);
-      append(Input::SupervisedKeys, key);
-      append(Input::Labels, labels[position + 1]);
-    }
-    append(Input::RowEnds, token);
+    for (int which = 0; which < file.sequences(); ++which)
+      append_sequence(file, row, which, step_key.with(row));
   }
-  while (token % multiple_ != 0) {
-    append(Input::Ids, 0);
-    append(Input::Positions, 0);
-    append(Input::Keys, step_key);
-    append(Input::RowEnds, ++token);
+  while (count(Input::Ids) % multiple_ != 0) {
+    append_token(0, 0, step_key);
+    end_row();
   }
 }
 

@@ -20,6 +20,14 @@ namespace trimtab {
 /// | SupervisedIndex | supervised token | its index among all tokens                  |
 /// | SupervisedKeys  | supervised token | its Keys                                    |
 /// | Labels          | supervised token | the id that it is to predict                |
+///
+/// A pair is two rows there, of which the second lacks the prefix that they share. The other arrays
+/// count in whole sequences, laid end to end too:
+///
+/// | Places            | token               | its index among the tokens of sequences |
+/// | SequenceEnds      | row                 | the index there after its last token    |
+/// | Sources           | token of a sequence | its index among the tokens              |
+/// | SequencePositions | token of a sequence | its place in that                       |
 class MicroBatch {
  public:
   /// Reserves room for `capacity` tokens, so that filling never allocates. Rows of one
@@ -33,8 +41,13 @@ class MicroBatch {
   [[nodiscard]] const std::vector<std::int32_t>& operator[](Input input) const {
     return arrays_[static_cast<std::size_t>(input)];
   }
+  /// Of an input with one word for each entry.
+  [[nodiscard]] int64_t count(Input input) const { return std::ssize((*this)[input]); }
 
  private:
+  void append_sequence(const RowFile& file, int64_t row, int which, RandomKey row_key);
+  void append_token(std::int32_t id, int64_t position, RandomKey key);
+  void end_row();
   void append(Input input, int64_t value);
   void append(Input input, RandomKey key);
 

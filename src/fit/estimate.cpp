@@ -148,6 +148,7 @@ Estimate estimate_step(const Job& job, int64_t capacity, const Workload& workloa
                      .pairs = std::llround(tokens * (workload.row_tokens + 1) / 2)});
   const SegmentIds& ids = job.segments;
   Estimate step;
+  if (job.settings.objective.estimates_kl()) step.add(clock.run(ids.eval_micro_batch), runs);
   if (job.settings.model.frozen) {
     step.add(clock.run(ids.eval_micro_batch), runs);
     return step;

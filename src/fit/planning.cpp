@@ -103,4 +103,26 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
   return std::move(*plan);
 }
 
+Job add_reference(Plan& plan, const Pretrained& model, const Pretrained& reference) {
+  Job job;
+  in_context("the reference " + reference.files().name, [&] {
+    if (reference.vocabulary() != model.vocabulary()) {
+      throw InputError(cat("it has ", reference.vocabulary(), " words, but the model has ",
+                           model.vocabulary(), "; both need the same tokenizer"));
+    }
+    JobSettings settings = plan.job().settings;
+    settings.model = reference.settings();
+    settings.source_dtype = reference.frozen_dtype();
+    job = compile_job(settings, {plan.job().choices.micro_batch_tokens});
+    if (job.program.mesh.size(Axis::KeyValue) != plan.job().program.mesh.size(Axis::KeyValue))
+      throw InputError("its heads divide otherwise than the model's; lower tensor_parallel_size");
+  });
+  const Needs own = needs_of(job);
+  Candidate& choice = plan.fit.candidates.front();
+  for (const auto part : {&Needs::device, &Needs::node, &Needs::disk, &Needs::host})
+    choice.needs.*part = std::max(choice.needs.*part, own.*part);
+  choice.fits = plan.fits();
+  return job;
+}
+
 }  // namespace trimtab

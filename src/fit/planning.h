@@ -17,4 +17,8 @@ void require_offload_folder(const JobRequest& request);
 /// By axis. Every rank calls this; the first call connects them.
 std::array<const Communicator*, kAxes> communicators_of(const Team& team, const DeviceMesh& mesh);
 
+/// Compiles the forward pass of a reference that is not the job's own model, in the plan's layout.
+/// It runs before the job loads, so the plan grows only if that needs more.
+Job add_reference(Plan& plan, const Pretrained& model, const Pretrained& reference);
+
 }  // namespace trimtab

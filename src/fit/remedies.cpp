@@ -70,8 +70,7 @@ class Search {
     if (changes.contains("bf16")) request.compute_dtype = DType::BF16;
     if (changes.contains("fp16")) request.compute_dtype = DType::F16;
     if (changes.contains("max_length")) {
-      lengths.longest = changes.at("max_length");
-      lengths.mean = std::min(lengths.mean, static_cast<double>(lengths.longest));
+      lengths = lengths.cut_to(changes.at("max_length"));
       if (request.bin_tokens > 0) request.bin_tokens = lengths.longest;
     }
     for (Limit& limit : site.budget.limits) limit.bytes = changes.value(limit.name, limit.bytes);
@@ -179,8 +178,8 @@ class Search {
       return Changes{{"max_length", 1ULL << static_cast<unsigned>(power)}};
     };
     int fitting = kShortestPower;
-    auto too_long =
-        static_cast<int>(std::bit_width(static_cast<std::uint64_t>(closest_.lengths.longest - 1)));
+    auto too_long = static_cast<int>(
+        std::bit_width(static_cast<std::uint64_t>(closest_.lengths.longest_sequence() - 1)));
     if (too_long <= fitting || !plan(rows_of(fitting))) return;
     while (too_long - fitting > 1) {
       const int power = (fitting + too_long) / 2;

@@ -58,6 +58,34 @@ Json LayoutSettings::to_json() const {
 std::vector<std::string> LayoutSettings::open() const { return names_where(*this, false); }
 std::vector<std::string> LayoutSettings::fixed() const { return names_where(*this, true); }
 
+Lengths Lengths::of(const RowFile& rows, const RowFile* others) {
+  double tokens = 0;
+  double supervised = 0;
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    tokens += static_cast<double>(rows.length(row));
+    supervised += static_cast<double>(rows.supervised(row));
+  }
+  const RowFile& more = others == nullptr ? rows : *others;
+  Lengths lengths{std::max(rows.longest(), more.longest()),
+                  tokens / static_cast<double>(rows.size()), supervised / tokens};
+  if (rows.sequences() > 1)
+    lengths.longest_of_pair = std::max(rows.longest_sequence(), more.longest_sequence());
+  return lengths;
+}
+
+Lengths Lengths::up_to(int64_t max_length, const ObjectiveSettings& objective) {
+  if (!objective.of_pairs()) return {max_length, static_cast<double>(max_length)};
+  return {2 * max_length, static_cast<double>(2 * max_length), 1, max_length};
+}
+
+Lengths Lengths::cut_to(int64_t max_length) const {
+  Lengths cut = *this;
+  cut.longest = std::min(longest, (longest_of_pair ? 2 : 1) * max_length);
+  cut.mean = std::min(mean, static_cast<double>(cut.longest));
+  if (longest_of_pair) cut.longest_of_pair = std::min(*longest_of_pair, max_length);
+  return cut;
+}
+
 Json JobRequest::site_settings() const {
   return {{"nnodes", nodes},
           {"nproc_per_node", ranks_per_node},

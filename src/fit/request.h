@@ -3,6 +3,7 @@
 // A job as its user describes it, before anything is chosen.
 
 #include "core/json.h"
+#include "data/row_file.h"
 #include "trimtab/settings.h"
 
 namespace trimtab {
@@ -67,6 +68,7 @@ struct JobRequest {
   bool simulates_gpu = false;  ///< As in JobSettings.
   DType compute_dtype = DType::F32;
   AdamSettings adam;
+  ObjectiveSettings objective;
   int nodes = 1;
   int ranks_per_node = 1;
   LayoutSettings layout;
@@ -91,6 +93,14 @@ struct Lengths {
   std::int64_t longest = 1;
   double mean = 1;
   double supervised_share = 1;
+  std::optional<std::int64_t> longest_of_pair = {};  ///< As in JobSettings.
+
+  /// The mean and the share are those of the first.
+  static Lengths of(const RowFile& rows, const RowFile* others);
+  /// Of rows that are not known: the worst case.
+  static Lengths up_to(std::int64_t max_length, const ObjectiveSettings& objective);
+  [[nodiscard]] Lengths cut_to(std::int64_t max_length) const;
+  [[nodiscard]] std::int64_t longest_sequence() const { return longest_of_pair.value_or(longest); }
 };
 
 }  // namespace trimtab

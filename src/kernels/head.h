@@ -2,7 +2,7 @@
 
 // The head's ops, around one set's `gemm`, in chunks sized for the device that it is
 // `kPlannedFor`. For a chunk of logits, which they may overwrite, `Set` also provides
-//  - `cross_entropy`, which writes the losses and the logits' gradient;
+//  - `cross_entropy`, which writes the losses, the hits and the logits' gradient;
 //  - for a slice of the vocabulary, `statistics`, and `loss_gradient` from the logsumexp;
 //  - perhaps `gradient_over`, if it writes the gradient over the logits in another dtype.
 
@@ -22,6 +22,8 @@ struct Chunk {
   void* stream;
   float softcap;  ///< The set applies it to the logits, and its slope to their gradient.
   Scratch slopes;
+  Matrix hits = {};
+  Matrix weights = {};  ///< Each token's own factor on the scale.
 };
 
 /// One of the head's products, in its scratch.
@@ -84,7 +86,8 @@ void propagate(const auto& call, const Matrix& dlogits, const auto& rows, bool a
 
 template <class Set>
 void loss(const CallOf<ops::HeadLoss>& call) {
-  for_chunks<Set>(call, call.losses, [&](const Chunk& chunk, const auto& rows) {
+  for_chunks<Set>(call, call.losses, [&](Chunk chunk, const auto& rows) {
+    chunk.hits = rows(call.hits);
     Set::cross_entropy(chunk);
     propagate<Set>(call, chunk.dlogits, rows, /*adding=*/false);
   });
@@ -98,7 +101,8 @@ void statistics(const CallOf<ops::HeadStatistics>& call) {
 
 template <class Set>
 void backward(const CallOf<ops::HeadBackward>& call) {
-  for_chunks<Set>(call, call.logsumexp, [&](const Chunk& chunk, const auto& rows) {
+  for_chunks<Set>(call, call.logsumexp, [&](Chunk chunk, const auto& rows) {
+    chunk.weights = rows(call.weights);
     Set::loss_gradient(chunk);
     propagate<Set>(call, chunk.dlogits, rows, /*adding=*/true);
   });

@@ -82,6 +82,8 @@ class KernelSet {
 };
 
 KernelSet aten_kernels();
+/// What torch draws first after `manual_seed`.
+std::vector<float> first_normals_of_torch(std::uint64_t seed, int64_t count, double deviation);
 
 /// The aten set for a program that is planned for a GPU. GPUs before sm_80 have no `flash`.
 KernelSet aten_gpu_kernels(bool flash);

@@ -86,6 +86,12 @@ void read_quantisation(const ConfigReader& config, Architecture& architecture) {
   architecture.unquantised = method.texts("llm_int8_skip_modules");
 }
 
+void require_one_label(const ConfigReader& config) {
+  const ConfigReader labels = config.object("id2label");
+  if (labels.has("0") ? labels.has("1") : config.number("num_labels", 2) != 1)
+    config.reject("architectures", "of classifiers only a reward model, with one label, is read");
+}
+
 Architecture read_text_model(const ConfigReader& config, const Family& family) {
   if (!config.flag("is_causal", true)) config.reject("is_causal", "attention is always causal");
   if (!family.reads_per_layer_config && !config.object("per_layer_config").empty())
@@ -122,6 +128,7 @@ Architecture read_multimodal(const ConfigReader& config, const Family& family,
 
 std::string ModuleNames::in_files(const std::string& module) const {
   if (module == head) return head_in_files;
+  if (module == kScoreModule) return module;
   return base_in_files.empty() ? module : base_in_files + module.substr(base.size());
 }
 
@@ -148,6 +155,13 @@ int Architecture::kv_copies(int ranks) const {
   return copies;
 }
 
+int64_t Architecture::causal_up_to() const {
+  int64_t length = INT64_MAX;
+  for (const SublayerSpec& sublayer : std::views::join(layer_specs))
+    length = std::min(length, sublayer.mixer->causal_up_to());
+  return length;
+}
+
 MixerCost Architecture::cost() const {
   MixerCost cost;
   for (const LayerSpec& layer : layer_specs) cost += cost_of(layer, hidden);
@@ -163,9 +177,11 @@ int64_t Architecture::layer_weights() const {
 Architecture read_architecture(const std::string& config_text) {
   const ConfigReader config(config_text);
   const Family& family = family_of(config);
+  bool scores = false;
   for (const std::string& name : config.texts("architectures")) {
+    scores |= name.ends_with(kClassifierSuffix);
     // Early Llama configs spell the class "LLaMAForCausalLM".
-    if (!name.ends_with("ForCausalLM") && name != family.transformers_class) {
+    if (!scores && !name.ends_with("ForCausalLM") && name != family.transformers_class) {
       config.reject("architectures", cat("only ", family.transformers_class, " can be fine-tuned"));
     }
   }
@@ -179,6 +195,11 @@ Architecture read_architecture(const std::string& config_text) {
                                   : read_text_model(config, family);
   if (config.has("quantization_config")) read_quantisation(config, architecture);
   architecture.family = family.model_type;
+  architecture.transformers_class = family.transformers_class;
+  if (scores) {
+    require_one_label(config);
+    architecture.scores = architecture.tied_head = true;
+  }
   return architecture;
 }
 

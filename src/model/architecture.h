@@ -14,6 +14,9 @@
 
 namespace trimtab {
 
+inline constexpr const char* kScoreModule = "score";
+inline constexpr const char* kClassifierSuffix = "ForSequenceClassification";
+
 /// A family's names for its modules outside the layers. What it lacks has no name.
 struct ModuleNames {
   std::string base;  ///< The prefix of all but the head, which some files leave out.
@@ -57,6 +60,7 @@ struct ExpertTraits {
 /// A decoder, described. Families differ in this and share all code that uses it.
 struct Architecture {
   std::string family;
+  std::string transformers_class;
   ModuleNames names;
   std::vector<std::string> default_lora_targets;  ///< PEFT's for the family.
 
@@ -75,6 +79,8 @@ struct Architecture {
   float norm_offset = 0;    ///< Is added to the norms' weights.
   bool transposed = false;  ///< A layer's matrices are stored as [inputs, outputs].
   bool tied_head = false;
+  /// It has a reward model's score head in place of one for words, which then counts as tied.
+  bool scores = false;
   float embedding_scale = 1;
   float logit_scale = 1;
   float logit_softcap = 0;
@@ -105,6 +111,9 @@ struct Architecture {
   [[nodiscard]] bool divides_among(int64_t ranks) const;
   /// Where such a group has more ranks than there are key and value heads, neighbours share one.
   [[nodiscard]] int kv_copies(int ranks) const;
+
+  /// As in MixerSpec.
+  [[nodiscard]] int64_t causal_up_to() const;
 
   /// Of all layers together.
   [[nodiscard]] MixerCost cost() const;

@@ -7,17 +7,20 @@
 namespace trimtab {
 
 struct HeadResult {
-  View losses;  ///< Each label's negative log-probability; the same on all of a tensor group.
-  /// In training, emits the rest of the backward, and returns the residual stream's gradient.
-  std::function<View()> backward;
+  /// Each label's negative log-probability, or each score; the same on all of a tensor group.
+  View values;
+  View hits;  ///< As in ops::HeadLoss. Scores have none.
+  /// In training, emits the backward of the values' sum, and returns the residual stream's
+  /// gradient. It takes each value's weight, if they are weighed.
+  std::function<View(const View& weights)> backward;
 };
 
 /// The final norm, the head and its adapter, on the supervised tokens of the residual stream.
 ///
-/// Logits never exist whole, so in training the ops that make them also take their gradient, with
-/// each loss weighed by the step's `loss_scale`. A whole head takes one pass. One in slices, or cut
-/// over a tensor group, takes two, since no gradient is known before all slices have been seen: the
-/// second computes the logits again.
-HeadResult head_forward(Pass& pass, const View& stream);
+/// Logits never exist whole, so in training the op that makes them also takes their gradient, times
+/// the step's `loss_scale`. A head takes a second pass, which computes them again, where that is
+/// not known in the first: if it is in slices, is cut over a tensor group, or both trains and is
+/// `weighed`.
+HeadResult head_forward(Pass& pass, const View& stream, bool weighed);
 
 }  // namespace trimtab

@@ -72,6 +72,9 @@ class MixerSpec {
   /// The neighbours in a tensor group that hold the same key and value head.
   [[nodiscard]] virtual int kv_copies(int /*tensor_ranks*/) const { return 1; }
 
+  /// Beyond this length, a sequence's later tokens change what it makes of the earlier ones.
+  [[nodiscard]] virtual int64_t causal_up_to() const { return INT64_MAX; }
+
   [[nodiscard]] virtual MixerCost cost(int64_t hidden) const = 0;
   /// For messages, as in "an MLP of 14336".
   [[nodiscard]] virtual std::string summary() const = 0;

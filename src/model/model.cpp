@@ -26,6 +26,8 @@ Model empty_model(const ModelSettings& settings, const Partition& partition) {
   // PEFT saves a copy of a module, which is no longer tied to the other.
   a.tied_head &= !settings.untie_head && !saves_whole(settings, a.names.embedding) &&
                  !saves_whole(settings, a.names.head);
+  a.scores |= settings.scores;
+  a.tied_head |= a.scores;
   model.quantisation =
       a.quantisation == Quantisation::None ? settings.quantisation : a.quantisation;
   const int ranks = partition.tensor_ranks;
@@ -64,7 +66,9 @@ void add_head(Model& model, ModuleBuilder& modules) {
   model.final_norm = modules.norm(a.names.final_norm, /*partial=*/true);
   model.head = a.tied_head ? model.embedding : modules.word_table(name, a.hidden);
   auto lora = modules.adapter({name, {modules.cut(a.vocabulary)}}, {a.hidden}, 0);
+  if (a.scores) model.score = {modules.score()};
   if (!lora) return;
+  if (a.scores) throw InputError(cat("a reward model has no ", name, " for LoRA to target"));
   if (model.head.lora) {
     throw InputError(cat(name, " cannot have both LoRA and trained tokens; take it out ",
                          "of lora_target_modules, or put it in lora_modules_to_save"));

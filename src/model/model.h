@@ -134,6 +134,7 @@ struct Model {
   int64_t routed_layers = 0;  ///< Those with experts.
   Norm final_norm;
   WordTable head;
+  Fused score;  ///< Empty for none.
 
   /// The first parameter of each tensor that a file can hold, buffers aside.
   [[nodiscard]] std::vector<const Parameter*> tensors() const;

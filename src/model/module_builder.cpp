@@ -82,6 +82,12 @@ ParameterId ModuleBuilder::position_table(const std::string& module) {
   return table;
 }
 
+ParameterId ModuleBuilder::score() {
+  Parameter row = matrix({1}, {a_.hidden});
+  row.initialiser.kind = Kind::TorchNormal;
+  return list_.weight(kScoreModule, row);
+}
+
 Norm ModuleBuilder::norm(const std::string& module, bool partial) {
   Norm norm{list_.weight(module, vector({a_.hidden}, a_.hidden, 1 - a_.norm_offset, partial))};
   if (a_.layer_norm) norm.bias = {list_.bias(module, vector({a_.hidden}, a_.hidden, 0, partial))};
@@ -152,7 +158,7 @@ ParameterId ModuleBuilder::buffer(const std::string& name, int64_t length, float
 
 DropoutAttrs ModuleBuilder::dropout(float probability, int64_t channels) {
   const std::uint32_t next = base_channels_ + static_cast<std::uint32_t>(channels);
-  return {probability, std::exchange(base_channels_, next)};
+  return {settings_.dropout ? probability : 0, std::exchange(base_channels_, next)};
 }
 
 Linear ModuleBuilder::from_stream(std::string name, const std::vector<LinearModule>& modules,
@@ -233,7 +239,7 @@ std::optional<Lora> ModuleBuilder::adapter(const LinearModule& module, Span inpu
             .a = list_.of_adapter(module.name + ".lora_A.weight", a),
             .first_output = first_output,
             .scale = target.scale,
-            .dropout = settings_.lora_dropout,
+            .dropout = settings_.dropout ? settings_.lora_dropout : 0,
             .first_dropout_channel = first_channel};
   for (const Span& outputs : module.outputs) {
     Parameter b = matrix(outputs, {target.rank}, Content::LoraFactor);

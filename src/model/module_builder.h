@@ -66,6 +66,8 @@ class ModuleBuilder {
   void end_block() { list_.end_block(); }
   [[nodiscard]] int block() const { return list_.block(); }
 
+  ParameterId score();
+
   // Each of these is one or more blocks of its own.
   WordTable word_table(const std::string& module, int64_t width);
   ParameterId position_table(const std::string& module);

@@ -15,8 +15,8 @@ View gain(Pass& pass, const Fused& weight, float offset, int64_t width) {
   const View stored = pass.weights.value(weight);
   if (offset == 0) return stored;
   const View sum = pass.builder.activation("norm_gain", DType::F32, {1}, width);
-  if (!stored) pass.builder.emit<ops::Zero>({.out = sum});
-  pass.builder.emit<ops::Scale>({.in = stored ? stored : sum, .out = sum}, {.shift = offset});
+  if (!stored) return pass.filled(sum, offset);
+  pass.builder.emit<ops::Scale>({.in = stored, .out = sum}, {.shift = offset});
   return sum;
 }
 

@@ -18,7 +18,8 @@ using Fused = std::vector<ParameterId>;
 
 /// How a parameter starts when no file provides it.
 struct Initialiser {
-  enum class Kind : std::uint8_t { Constant, Uniform, Normal };
+  /// The last gives what Transformers does, for a single row that is all that its files lack.
+  enum class Kind : std::uint8_t { Constant, Uniform, Normal, TorchNormal };
   Kind kind = Kind::Constant;
   float scale = 0;  ///< The constant, the bound, or the standard deviation.
 };

@@ -1,34 +1,62 @@
 #include "model/pass.h"
 
 #include "ops/kinds/copy.h"
-#include "ops/kinds/host.h"
 #include "ops/kinds/scale.h"
 #include "ops/kinds/zero.h"
 
 namespace trimtab {
+namespace {
 
-Inputs feed_inputs(Builder& builder, int64_t capacity) {
+/// The view itself if the host reaches it, and else a buffer like it that it does.
+View near_host(Builder& builder, const View& view) {
+  Buffer staged = builder.program().buffer(view.buffer);
+  staged.arena = builder.program().io_arena();
+  return staged.arena == Arena::Device ? view : builder.add_buffer(staged);
+}
+
+}  // namespace
+
+Inputs feed_inputs(Builder& builder, int64_t capacity, bool of_pairs) {
   std::vector<Op> copies;
-  const auto feed = [&](const char* name, Input input, Symbol symbol, int64_t cols = 1) {
-    const View view = builder.activation(name, DType::I32, {capacity, symbol}, cols);
-    Buffer staged = builder.program().buffer(view.buffer);
-    staged.arena = builder.program().io_arena();
-    const View fed = staged.arena == Arena::Device ? view : builder.add_buffer(staged);
+  const auto feed = [&](const char* name, Input input, int64_t cols = 1) {
+    const Symbol symbol = symbol_of(input);
+    const Extent rows{symbol == Symbol::SequenceTokens ? 2 * capacity : capacity, symbol};
+    const View view = builder.activation(name, DType::I32, rows, cols);
+    const View fed = near_host(builder, view);
     builder.emit<ops::Feed>({.out = fed}, {input});
     if (fed != view) copies.push_back(make_op<ops::Copy>({.in = fed, .out = view}));
     return view;
   };
-  const Inputs inputs{
-      .ids = feed("ids", Input::Ids, Symbol::Tokens),
-      .positions = feed("positions", Input::Positions, Symbol::Tokens),
-      .row_ends = feed("row_ends", Input::RowEnds, Symbol::Rows),
-      .keys = feed("keys", Input::Keys, Symbol::Tokens, 2),
-      .supervised_index = feed("supervised_index", Input::SupervisedIndex, Symbol::Supervised),
-      .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, Symbol::Supervised, 2),
-      .labels = feed("labels", Input::Labels, Symbol::Supervised)};
+  Inputs inputs{.ids = feed("ids", Input::Ids),
+                .positions = feed("positions", Input::Positions),
+                .row_ends = feed("row_ends", Input::RowEnds),
+                .keys = feed("keys", Input::Keys, 2),
+                .supervised_index = feed("supervised_index", Input::SupervisedIndex),
+                .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, 2),
+                .labels = feed("labels", Input::Labels)};
+  if (of_pairs) {
+    inputs.sequence_ends = feed("sequence_ends", Input::SequenceEnds);
+    inputs.sequence_positions = feed("sequence_positions", Input::SequencePositions);
+    inputs.sources = feed("sources", Input::Sources);
+    inputs.places = feed("places", Input::Places);
+  }
   // After all feeds: the host would have to wait for the device before each one that came later.
   for (Op& copy : copies) builder.emit(std::move(copy));
   return inputs;
+}
+
+void fetch_result(Builder& builder, const View& value, Result result) {
+  const View near = near_host(builder, value);
+  if (near != value) builder.emit<ops::Copy>({.in = value, .out = near});
+  builder.emit<ops::Fetch>({.value = near}, {result});
+}
+
+View feed_weights(Builder& builder, Extent rows) {
+  const View weights = builder.activation("token_weights", DType::F32, rows, 1);
+  const View near = near_host(builder, weights);
+  builder.emit<ops::Feed>({.out = near}, {Input::Weights});
+  if (near != weights) builder.emit<ops::Copy>({.in = near, .out = weights});
+  return weights;
 }
 
 View Pass::rope_table(const Rope& rope) {

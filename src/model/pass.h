@@ -5,6 +5,7 @@
 #include "model/model.h"
 #include "model/rope.h"
 #include "ops/kinds/dropout.h"
+#include "ops/kinds/host.h"
 #include "program/builder.h"
 
 namespace trimtab {
@@ -41,12 +42,20 @@ struct Inputs {
   View supervised_index;
   View supervised_keys;
   View labels;
+  // Of whole sequences; see sequences.h. Where nothing is shared, they are the rows.
+  View sequence_ends = row_ends;
+  View sequence_positions = positions;
+  View sources = {};
+  View places = {};
 };
 
 inline bool is_supervised(const View& x) { return x.rows.symbol == Symbol::Supervised; }
 
 /// Emits the feeds of a micro-batch of up to `capacity` tokens.
-Inputs feed_inputs(Builder& builder, int64_t capacity);
+Inputs feed_inputs(Builder& builder, int64_t capacity, bool of_pairs);
+/// These two are for the middle of one, where they wait for the device.
+void fetch_result(Builder& builder, const View& value, Result result);
+View feed_weights(Builder& builder, Extent rows);
 
 /// A value that later layers read, and the sum of the gradients that they have given it so far.
 struct SharedValue {
@@ -68,7 +77,7 @@ struct Pass {
   Weights& weights;
   const Model& model;
   DType dtype;  ///< Of activations.
-  int64_t longest_row;
+  int64_t longest_sequence;
   bool training;
   Inputs inputs;
   SharedValue layer_inputs = {};

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model/norm.h"
+#include "model/sequences.h"
 #include "ops/kinds/column_sum.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/convolution.h"
@@ -107,16 +108,19 @@ void end_routing(Pass& pass, const View& total) {
   if (!sums.chosen) return;
   const Model& model = pass.model;
   const int ranks = model.partition.tensor_ranks;
-  const View losses = pass.room("balancing_losses", DType::F32, sums.chosen.rows, 1);
+  const View losses =
+      pass.room("balancing_losses", DType::F32, pass.inputs.sequence_positions.rows, 1);
   pass.routing.dscores = pass.beside(sums.scores, ".gradient");
+  const View dscores = room_by_sequence(pass, pass.routing.dscores);
   pass.builder.emit<ops::Balance>(
-      {.chosen = sums.chosen,
-       .scores = sums.scores,
-       .row_ends = pass.inputs.row_ends,
+      {.chosen = by_sequence(pass, sums.chosen),
+       .scores = by_sequence(pass, sums.scores),
+       .row_ends = pass.inputs.sequence_ends,
        .losses = losses,
-       .dscores = pass.routing.dscores},
+       .dscores = dscores},
       {model.routed_layers,
        model.architecture.experts.balance.value_or(0) / static_cast<float>(ranks)});
+  sum_copies(pass, dscores, pass.routing.dscores);
   pass.builder.emit<ops::Sum>({.in = losses, .total = total}, {}, {.copies = ranks});
 }
 

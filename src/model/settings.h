@@ -24,6 +24,8 @@ struct ModelSettings {
   float lora_dropout = 0;
   bool untie_head = false;       ///< The files hold a head that differs from the tied embedding.
   bool frozen = false;           ///< Nothing trains: the job only loads and evaluates.
+  bool scores = false;           ///< As in Architecture, whatever the config says.
+  bool dropout = true;           ///< Or else there is none, in the model or its adapter.
   std::int64_t vocabulary = 0;   ///< Unless 0, it replaces the config's; words may be added.
   std::optional<float> balance;  ///< The balancing loss's coefficient, in place of the config's.
 

@@ -2,7 +2,6 @@
 
 #include "ops/kinds/collectives.h"
 #include "ops/kinds/convert.h"
-#include "ops/kinds/zero.h"
 
 namespace trimtab {
 namespace {
@@ -45,8 +44,7 @@ View own_columns(const Pass& pass, View whole) {
 View among_zeros(Pass& pass, const View& own) {
   const int ranks = pass.model.partition.tensor_ranks;
   if (ranks == 1) return own;
-  const View whole = pass.beside(own.columns(0, own.cols * ranks), ".whole");
-  pass.builder.emit<ops::Zero>({.out = whole});
+  const View whole = pass.filled(pass.beside(own.columns(0, own.cols * ranks), ".whole"));
   pass.builder.emit<ops::Convert>({.in = own, .out = own_columns(pass, whole)});
   return whole;
 }

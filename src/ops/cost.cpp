@@ -3,8 +3,9 @@
 namespace trimtab {
 
 double Batch::rows_of(const View& view) const {
-  const int64_t counts[] = {view.rows.capacity, tokens, supervised, rows,
-                            ceil_div(tokens, tensor_ranks)};
+  const int64_t counts[] = {
+      view.rows.capacity, tokens, supervised, rows, ceil_div(tokens, tensor_ranks),
+      sequence_tokens};
   return static_cast<double>(counts[static_cast<std::size_t>(view.rows.symbol)]);
 }
 

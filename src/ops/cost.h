@@ -10,6 +10,7 @@ struct Contents {
   int64_t supervised = 0;
   int64_t rows = 0;
   int64_t pairs = 0;  ///< Of a token and one at or before it in its row.
+  int64_t sequence_tokens = tokens;
 };
 
 /// Those contents, in a tensor group whose ranks have a share of the tokens each.

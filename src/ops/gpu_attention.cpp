@@ -16,11 +16,6 @@ constexpr int64_t kGridLimit = 65535;
 
 }  // namespace
 
-bool flash_takes(const ops::AttentionShape& shape) {
-  const int64_t dim = shape.attrs.head_dim;
-  return shape.q.dtype != DType::F32 && (dim <= 192 || dim == 256);
-}
-
 ops::AttentionShape attention_shape(const Op& op) {
   return op.is<ops::Attention>() ? ops::AttentionShape::of(op.as<ops::Attention>())
                                  : ops::AttentionShape::of(op.as<ops::AttentionBackward>());
@@ -34,7 +29,7 @@ ops::AttentionWorkspace ops::AttentionShape::on_gpu() const {
       needed.library_bytes += tensor_bytes(bytes, Device::Cuda);
     return needed;
   };
-  const bool flash = flash_takes(*this);
+  const bool flash = flash_takes();
   AttentionWorkspace needed = with(flash);
   if (!flash || q.dtype != DType::F16) return needed;
   // A plan does not know its GPU, and those before sm_80 have fp16 but no flash attention.
@@ -50,13 +45,14 @@ AttentionPieces::AttentionPieces(const ops::AttentionShape& shape, bool flash)
       flash_(flash),
       backward_(shape.dout),
       tokens_(shape.q.rows.capacity),
+      keys_(shape.k.rows.capacity),
       longest_row_(shape.attrs.longest_row) {
   const int64_t head_dim = shape.attrs.head_dim;
   dim = round_up(head_dim, kAlignment);
   group = shape.q.cols / shape.k.cols;
 
   const int64_t all = shape.k.cols / head_dim;
-  const int64_t fitting = (flash ? kFlashElements : kEfficientElements) / (tokens_ * group * dim);
+  const int64_t fitting = (flash ? kFlashElements : kEfficientElements) / (keys_ * group * dim);
   kv_heads = ceil_div(all, ceil_div(all, std::max<int64_t>(1, fitting)));
 
   // Flash's backward pads each row by a block, and the other library pads it to the longest.
@@ -74,19 +70,19 @@ ops::GpuAttentionParts<int64_t> AttentionPieces::scratch() const {
   };
   const auto dense = [&](const View& view) { return aligned(view) && view.stride == heads * dim; };
   const auto copy = [&](bool as_it_is, int64_t count) {
-    return as_it_is ? 0 : tokens_ * count * dim * size_of(shape_.q.dtype) / 4;
+    return as_it_is ? 0 : count * dim * size_of(shape_.q.dtype) / 4;
   };
   // Memory-efficient attention needs a key and value head for each query head.
   const bool shared = flash_ || group == 1;
   ops::GpuAttentionParts<int64_t> parts{
-      .starts = shape_.row_ends.rows.capacity + 1,
-      .q = copy(aligned(shape_.q), heads),
-      .k = copy(shared && aligned(shape_.k), shared ? kv_heads : heads),
-      .v = copy(shared && aligned(shape_.v), shared ? kv_heads : heads)};
+      .starts = (shape_.key_ends ? 2 : 1) * (shape_.row_ends.rows.capacity + 1),
+      .q = copy(aligned(shape_.q), tokens_ * heads),
+      .k = copy(shared && aligned(shape_.k), keys_ * (shared ? kv_heads : heads)),
+      .v = copy(shared && aligned(shape_.v), keys_ * (shared ? kv_heads : heads))};
   if (!backward_) return parts;
   const int64_t places = flash_ ? tokens_ : rows * round_up(longest_row_, kLogsumexpUnit);
-  parts.out = copy(dense(shape_.out), heads);
-  parts.dout = copy(dense(shape_.dout), heads);
+  parts.out = copy(dense(shape_.out), tokens_ * heads);
+  parts.dout = copy(dense(shape_.dout), tokens_ * heads);
   parts.logsumexp = heads * places;
   return parts;
 }
@@ -95,15 +91,16 @@ std::vector<int64_t> AttentionPieces::tensors() const {
   const int64_t size = size_of(shape_.q.dtype);
   const int64_t heads = kv_heads * group;
   const int64_t q = tokens_ * heads * dim;
-  const int64_t k = tokens_ * kv_heads * dim;
+  const int64_t k = keys_ * kv_heads * dim;
+  const int64_t repeated = size * k * group;  // the bytes of dk or dv for each query head
   const int64_t statistics = 4 * tokens_ * heads;
-  const int64_t indices = 32 * tokens_;  // the few integers for each token that place it in a row
+  const int64_t indices = 32 * keys_;  // the few integers for each token that place it in a row
   if (flash_ && !backward_) return {size * q, statistics, indices};
   // Flash's backward allocates dq, dk and dv; an fp32 row sum and an fp32 dq, both padded; and with
   // grouped heads, dk and dv again for each query head.
   if (flash_) {
     const int64_t padded = 4 * (tokens_ + kQueryBlock * rows) * heads;
-    const int64_t ungrouped = group == 1 ? 0 : size * q;
+    const int64_t ungrouped = group == 1 ? 0 : repeated;
     const int64_t accumulator = padded * round_up(dim, dim <= 128 ? 32 : 64);
     return {size * q, size * k, size * k, padded, accumulator, ungrouped, ungrouped, indices};
   }
@@ -119,7 +116,7 @@ std::vector<int64_t> AttentionPieces::tensors() const {
   const int64_t dq_tiles = rows * heads * round_up(longest_row_, kQueryBlock) * round_up(dim, 64);
   const int64_t splits = size == 4 ? 0 : std::max<int64_t>(200, rows * heads);
   const int64_t tiles = 4 * (dq_tiles + dq_tiles / 1024 + 2 * splits * 64 * round_up(dim, 128));
-  return {size * q,   size * q,   size * q, widened,   widened,     4 * q,
+  return {size * q,   repeated,   repeated, widened,   widened,     std::max(4 * q, size * k),
           statistics, statistics, tiles,    logsumexp, 16 * places, indices};
 }
 

@@ -6,9 +6,6 @@
 
 namespace trimtab {
 
-/// Whether flash attention takes the op's dtype and head size, on every GPU from sm_80.
-bool flash_takes(const ops::AttentionShape& shape);
-
 /// Of an attention op, forward or backward.
 ops::AttentionShape attention_shape(const Op& op);
 
@@ -39,6 +36,7 @@ class AttentionPieces {
   bool flash_;
   bool backward_;
   int64_t tokens_;
+  int64_t keys_;
   int64_t longest_row_;
 };
 

@@ -7,8 +7,8 @@
 namespace trimtab {
 
 /// A count that is known only when a micro-batch runs. `TokenShare` is a rank's equal share of the
-/// tokens of its tensor group.
-enum class Symbol : std::uint8_t { None, Tokens, Supervised, Rows, TokenShare };
+/// tokens of its tensor group. In `SequenceTokens`, a prefix that sequences share counts for each.
+enum class Symbol : std::uint8_t { None, Tokens, Supervised, Rows, TokenShare, SequenceTokens };
 
 /// A set of ranks, as one of them sees it. `KeyValue` is those of its tensor group that hold the
 /// same key and value head. `Expert` and `ExpertData` divide the data axis: the first are the ranks

@@ -237,7 +237,9 @@ Adapter Adapter::create(const LoraRequest& request, const Model& model,
   }
   require_plain_beside_parameters(config, model);
   config["peft_type"] = "LORA";
-  config["task_type"] = "CAUSAL_LM";
+  config["task_type"] = model.score.empty() ? "CAUSAL_LM" : "SEQ_CLS";
+  if (!model.score.empty() && !contains(saved_by(config["modules_to_save"], model), kScoreModule))
+    config["modules_to_save"].push_back(kScoreModule);
   config["fan_in_fan_out"] = model.architecture.transposed;
   for (const Json& name : config["modules_to_save"]) {
     if (!saved_by(Json::array({name}), model).empty()) continue;

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/checksum.h"
 #include "core/text.h"
 
 namespace trimtab {
@@ -79,6 +80,13 @@ Facts adapter_identity_of(const Pretrained& model) {
   }
   if (model.resized()) facts["the vocabulary's size"] = model.vocabulary();
   return facts;
+}
+
+Json adapter_checksum(const Pretrained& model) {
+  const std::optional<AdapterFiles>& adapter = model.adapter_files();
+  if (!adapter) return {};
+  const File file = File::open(adapter->weights);
+  return hex(checksum(file, 0, file.size()));
 }
 
 Facts without_config(const Facts& facts) {

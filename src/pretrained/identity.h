@@ -14,6 +14,8 @@ Facts identity_of(Pretrained& model, int threads, const Team& team = {});
 Facts sampled_identity_of(Pretrained& model);
 /// What is at its default is left out, as it is in checkpoints from before it could be set.
 Facts adapter_identity_of(const Pretrained& model);
+/// Of the weights of the adapter that it starts from; null for none.
+Json adapter_checksum(const Pretrained& model);
 
 /// For a model that a script has loaded: Transformers respells its config.
 Facts without_config(const Facts& facts);

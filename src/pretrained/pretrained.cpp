@@ -45,6 +45,8 @@ Pretrained::Pretrained(ModelFiles files, std::optional<AdapterFiles> adapter, Me
       console_(std::move(console)),
       settings_{.config = files_.config.dump(), .frozen = method_.frozen} {
   in_context(Path(files_.folder) / file_name::kConfig, [&] { stored_ = build_model(settings_); });
+  settings_.scores = scores();
+  if (settings_.scores) stored_ = build_model(settings_);
   resolve_added_tokens();
   resolve();
   if (stored_.quantisation != Quantisation::None && method_.load_in_4bit == true &&
@@ -57,6 +59,21 @@ Pretrained::Pretrained(ModelFiles files, std::optional<AdapterFiles> adapter, Me
   } catch (const InputError&) {
     return;  // the config has to do for now: the error comes when the weights are needed
   }
+}
+
+bool Pretrained::scores() const {
+  const bool of_adapter = adapter_files_ && field(adapter_files_->config, "task_type") == "SEQ_CLS";
+  const bool in_files = of_adapter || stored_.architecture.scores;
+  if (in_files && method_.scores == false) {
+    throw InputError(cat(of_adapter ? adapter_files_->name : files_.name,
+                         " is a reward model, which predicts no words; give --objective reward, "
+                         "or name a language model"));
+  }
+  if (method_.scores != true) return in_files;
+  if (adapter_files_ && !of_adapter && !(in_files && method_.frozen)) {
+    throw InputError(cat("the adapter ", adapter_files_->name, " has no score head", kMergeFirst));
+  }
+  return true;
 }
 
 void Pretrained::resolve_added_tokens() {
@@ -99,7 +116,8 @@ void Pretrained::resolve() {
     }
   }
   settings_.quantisation = quantisation();
-  settings_.balance = method_.balance;
+  settings_.balance = settings_.scores ? method_.balance.value_or(0) : method_.balance;
+  settings_.dropout = method_.dropout;
   model_ = build_model(settings_);
 }
 
@@ -179,7 +197,7 @@ const WeightSource& Pretrained::weights(bool fetch) {
                                         : adapter_files_->weights};
   }
   auto weights = std::make_shared<const WeightSource>(settings_, files, of_adapter);
-  if (weights->base().unties_head()) {
+  if (weights->base().unties_head() && !settings_.scores) {
     console_(Severity::Note,
              "the config ties the head to the embedding, but they differ: both are kept");
     settings_.untie_head = true;
@@ -219,7 +237,9 @@ std::optional<Pretrained> Pretrained::changed_original() const {
     const bool narrowed = dtype() != original.dtype() && dtype() != DType::F32;
     const bool other_size =
         stored_.architecture.vocabulary != original.stored_.architecture.vocabulary;
-    if (narrowed || other_size || stored_.quantisation != Quantisation::None) return original;
+    const bool other_head = stored_.architecture.scores != original.stored_.architecture.scores;
+    if (narrowed || other_size || other_head || stored_.quantisation != Quantisation::None)
+      return original;
   } catch (const InputError&) {
     return {};
   }

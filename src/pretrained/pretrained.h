@@ -24,7 +24,10 @@ struct Method {
   std::optional<bool> nested_quant;
   std::string dtype = "float32";  ///< With bfloat16 or float16, frozen weights are rounded to it.
   AddedTokens tokens;
-  std::optional<float> balance;  ///< As in ModelSettings.
+  std::optional<float> balance;  ///< As in ModelSettings, as is the next.
+  bool dropout = true;
+  /// Whether the job needs a score head, or one for words. Left out, the files decide.
+  std::optional<bool> scores;
 };
 
 /// A model with its adapter, added tokens and quantisation, and where its weights come from.
@@ -73,6 +76,7 @@ class Pretrained {
 
  private:
   void resolve();
+  [[nodiscard]] bool scores() const;
   void resolve_added_tokens();
   [[nodiscard]] Quantisation quantisation() const;
   [[nodiscard]] int64_t vocabulary_with(const Adapter& adapter) const;

@@ -65,6 +65,10 @@ void untie(Json& config) {
     config["text_config"]["tie_word_embeddings"] = false;
 }
 
+std::string classifier_of(const std::string& name) {
+  return name.substr(0, std::min(name.rfind("For"), name.rfind("LMHead"))) + kClassifierSuffix;
+}
+
 Json model_config(const Pretrained& model, DType dtype, std::optional<bool> use_cache) {
   Json config = with_dtype(model.files().config, dtype);
   config.erase("quantization_config");  // a merge writes what was quantised in full
@@ -72,6 +76,11 @@ Json model_config(const Pretrained& model, DType dtype, std::optional<bool> use_
   if (model.resized()) text["vocab_size"] = model.vocabulary();
   if (use_cache) text["use_cache"] = *use_cache;
   if (model.settings().untie_head) untie(config);
+  if (const Architecture& a = model.model().architecture; a.scores) {
+    config["architectures"] = Json::array({classifier_of(a.transformers_class)});
+    config["id2label"] = {{"0", "LABEL_0"}};
+    config["label2id"] = {{"LABEL_0", 0}};
+  }
   return config;
 }
 
@@ -118,6 +127,9 @@ Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging
     provenance_.settings = model.base_settings();
   } else {
     config_ = with_tokens(model_config(model, dtype, settings.use_cache), stop_ids, pad_id);
+    // Transformers scores the last token that is not the text model's padding.
+    if (model.settings().scores && config_.contains("text_config") && !pad_id.is_null())
+      config_["text_config"]["pad_token_id"] = pad_id;
   }
   provenance_.settings = merged(provenance_.settings, settings.of_rows);
 }

@@ -8,7 +8,9 @@ namespace trimtab {
 namespace {
 
 std::string_view name_of(Axis axis) {
-  constexpr std::string_view kNames[] = {"data", "tensor", "key_value", "world"};
+  constexpr std::string_view kNames[] = {"data",  "tensor", "key_value",
+                                         "world", "expert", "expert_data"};
+  static_assert(std::size(kNames) == kAxes);
   return kNames[index_of(axis)];
 }
 

@@ -6,7 +6,7 @@
 #include "pretrained/identity.h"
 #include "run/adapter_base.h"
 #include "run/output_folder.h"
-#include "run/saved_run.h"
+#include "run/run.h"
 
 namespace trimtab {
 namespace {
@@ -54,7 +54,8 @@ void export_saved_run(const Path& checkpoint, const Path& folder, const SaveSett
 
   save_result(folder, bytes, [&](const Path& to) {
     for (const ListedFile& document : manifest.documents) {
-      if (document.name != file_name::kAdapterWeights && document.name != kUnchangedName)
+      if (document.name != file_name::kAdapterWeights && document.name != kUnchangedName &&
+          !document.name.starts_with(kReferencePrefix))
         write_copy(to / document.name, File::open(checkpoint / document.name));
     }
     const char* name = adapter ? file_name::kAdapterConfig : file_name::kConfig;

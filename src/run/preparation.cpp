@@ -55,6 +55,12 @@ void Run::prepare(RunInputs inputs) {
   inputs_.train.facts.update({{"seed", inputs_.settings.seed},
                               {"shuffle", inputs_.settings.shuffle},
                               {"packing", bin > 0 ? Json(bin) : Json(false)}});
+  if (const ObjectiveSettings& objective = inputs_.job.objective;
+      objective.kind != ObjectiveKind::Sft) {
+    constexpr std::array kNames{"sft", "dpo", "kto", "reward"};
+    inputs_.train.facts = merged({{"the objective", kNames.at(index_of(objective.kind))}},
+                                 merged(inputs_.train.facts, reference_facts()));
+  }
   inputs_.save.seed = inputs_.settings.seed;
   inputs_.checks.unfused = unfused_for(inputs_.job, console_);
   plan_for_next_checkpoint();
@@ -112,19 +118,26 @@ void Run::make_job_plan() {
   // All that grows with the data exists before the plan measures the runtime.
   if (inputs_.train.file) sampler_ = std::make_unique<Sampler>(*inputs_.train.file, settings);
   choose_plan(request);
+  if (inputs_.reference) {
+    unanimously([&] {
+      reference_job_ =
+          std::make_unique<Job>(add_reference(*plan_, *inputs_.model, *inputs_.reference));
+    });
+  }
   inputs_.on_plan(plan_.get());
   unanimously([&] { require_fit(*plan_); });
 }
 
 void Run::choose_plan(const JobRequest& request) {
+  const Lengths lengths = inputs_.lengths();
   const auto plan_for = [&](const JobRequest& job, bool advising) {
     plan_.reset();
     plan_ = std::make_unique<Plan>(
-        make_plan(job, *inputs_.model, inputs_.lengths, {&team_}, console_, advising));
+        make_plan(job, *inputs_.model, lengths, {&team_}, console_, advising));
   };
   // Nodes may have other budgets and disks than rank 0, whose settings the checkpoint holds.
   const Json earlier = team_.from_leader(
-      [&] { return resumed_ ? resumed_->choices(request, inputs_.lengths.longest) : Json(); });
+      [&] { return resumed_ ? resumed_->choices(request, lengths.longest) : Json(); });
   const bool has_disk = team_.all(request.nvme_path && is_writable_folder(*request.nvme_path));
   if (!earlier.empty() && (has_disk || !LayoutSettings::of(earlier).offloads_to_disk())) {
     JobRequest as_before = request;
@@ -168,6 +181,7 @@ void Run::identify_job() {
        {"settings", inputs_.settings_record(decided_settings())},
        {"earlier_folders", earlier_folders(resumed_.get())}},
       inputs_.reading);
+  if (inputs_.job.objective.has_reference()) job_["first_adapter"] = adapter_checksum(model);
   if (resumed_) unanimously([&] { require_continuation(); });
   if (folder_ && team_.leads()) require_disk_space();
 }
@@ -254,6 +268,17 @@ void Run::load() {
   }
 }
 
+void Run::start_session() {
+  const Job& job = plan_->job();
+  offload_files_ =
+      std::make_unique<OffloadFiles>(job, team_, plan_->request.nvme_path.value_or(""));
+  const RankResources resources{communicators_of(team_, job.program.mesh), offload_files_->paths()};
+  team_.sharing_damage([&] {
+    session_ = std::make_unique<Session>(job, inputs_.model->weights(), inputs_.settings, resources,
+                                         resumed_ ? &resumed_->state() : nullptr, inputs_.checks);
+  });
+}
+
 void Run::load_state() {
   if (folder_ && team_.leads()) {
     folder_->claim();
@@ -264,15 +289,8 @@ void Run::load_state() {
   }
   team_.barrier();  // no rank loads before the plan is on record
 
-  const Job& job = plan_->job();
   own_memory_ = std::make_unique<OwnMemory>(plan_->request);
-  offload_files_ =
-      std::make_unique<OffloadFiles>(job, team_, plan_->request.nvme_path.value_or(""));
-  const RankResources resources{communicators_of(team_, job.program.mesh), offload_files_->paths()};
-  team_.sharing_damage([&] {
-    session_ = std::make_unique<Session>(job, inputs_.model->weights(), inputs_.settings, resources,
-                                         resumed_ ? &resumed_->state() : nullptr, inputs_.checks);
-  });
+  inputs_.job.objective.has_reference() ? start_with_reference() : start_session();
 
   Progress& progress = session_->progress();
   const int64_t best_step = progress.best_step;

@@ -51,7 +51,8 @@ std::vector<double> rehearse(const Target& target, DType dtype,
   std::vector<double> losses;
   for (int64_t step = 1; step <= 4; ++step)
     losses.push_back(session.train_step(rows, sampler.rows_of(step - 1), step, 1e-3).loss);
-  losses.push_back(evaluate(session, rows, [](int64_t) { return true; }).value_or(0));
+  const auto go_on = [](int64_t) { return true; };
+  losses.push_back(evaluate(session, rows, go_on).value_or(Means{})[kLoss].value());
   return losses;
 }
 

@@ -54,9 +54,14 @@ std::unique_ptr<SavedRun> Run::to_resume() const {
   return nullptr;
 }
 
-Json evaluation_metrics(double loss) {
+Json evaluation_metrics(const Means& means, const ObjectiveSettings& objective) {
+  const double loss = means.at(kLoss).value();
+  Json metrics{{"eval_loss", loss}};
   // JSON has no infinity.
-  return {{"eval_loss", loss}, {"eval_perplexity", loss < 700 ? Json(std::exp(loss)) : Json()}};
+  if (objective.kind == ObjectiveKind::Sft)
+    metrics["eval_perplexity"] = loss < 700 ? Json(std::exp(loss)) : Json();
+  for (const auto& [name, mean] : means) metrics["eval_" + name] = mean.value();
+  return metrics;
 }
 
 Json Run::evaluate(const std::function<void(int64_t, int64_t)>& on_batch) {
@@ -65,7 +70,8 @@ Json Run::evaluate(const std::function<void(int64_t, int64_t)>& on_batch) {
     on_batch(done, rows.size());
     return true;
   };
-  return evaluation_metrics(trimtab::evaluate(*session_, rows, go_on).value_or(0));
+  return evaluation_metrics(trimtab::evaluate(*session_, rows, go_on).value_or(Means{}),
+                            inputs_.job.objective);
 }
 
 void Run::write_together(const std::function<void(const OutputFolder::Writer&)>& publish,
@@ -94,6 +100,7 @@ std::optional<std::string> Run::save_checkpoint() {
                        if (const auto& unchanged = saver_->format().unchanged;
                            team_.leads() && !unchanged.empty())
                          write_unchanged(folder / kUnchangedName, unchanged);
+                       if (team_.leads()) write_reference(folder);
                        session_->save_checkpoint(folder, to_line(job_));
                      });
     });

@@ -21,8 +21,13 @@ struct OutputSettings {
 };
 
 struct Rows {
-  std::shared_ptr<const RowFile> file;  ///< None if the job has no such rows.
+  std::shared_ptr<RowFile> file;  ///< None if the job has no such rows.
   Facts facts = Json::object();
+
+  void open(const std::string& path, const Pretrained& model, const ObjectiveSettings& objective) {
+    file = std::make_shared<RowFile>(path, model.vocabulary(), objective,
+                                     model.model().architecture.causal_up_to());
+  }
 };
 
 struct RunInputs {
@@ -32,7 +37,8 @@ struct RunInputs {
   SaveSettings save;
   Rows train;
   Rows eval;
-  Lengths lengths;
+  /// Frozen. Without it, an objective's reference is the model as it starts.
+  std::shared_ptr<Pretrained> reference;
   /// How the front has read the rows, which it needs to know again when the run resumes.
   Json reading{{"first_reading", false}, {"template_date", nullptr}};
   Checks checks;
@@ -41,6 +47,13 @@ struct RunInputs {
   std::function<void(const Plan*)> on_plan = [](const Plan*) {};
   /// Completes what the engine has decided to all settings as they are used.
   std::function<Json(const Json&)> settings_record = [](const Json& decided) { return decided; };
+  /// The progress of the reference pass, which is a part of loading.
+  std::function<void(int64_t rows_done, int64_t rows)> on_reference = [](int64_t, int64_t) {};
+
+  [[nodiscard]] Lengths lengths() const {
+    return train.file ? Lengths::of(*train.file, eval.file.get())
+                      : Lengths::of(*eval.file, nullptr);
+  }
 };
 
 /// Who hears of a run's progress, between steps and on any rank. The run waits for it.
@@ -108,6 +121,7 @@ class Run {
 
  private:
   class Training;
+  class Reference;
 
   [[nodiscard]] Json find_checkpoints();
   void plan_for_next_checkpoint();
@@ -119,6 +133,12 @@ class Run {
   void require_continuation() const;
   void require_disk_space() const;
   void load_state();
+  void start_session();
+  /// What tells one reference from another, where the model's identity does not.
+  [[nodiscard]] Facts reference_facts();
+  /// As `start_session`, and finds or computes the reference of all rows that the run will use.
+  void start_with_reference();
+  void write_reference(const Path& checkpoint) const;
   [[nodiscard]] bool keeps_best() const;
 
   /// Rank 0 opens a folder by `publish`, and all write into it.
@@ -138,6 +158,7 @@ class Run {
   std::unique_ptr<SavedRun> resumed_;
   std::unique_ptr<Sampler> sampler_;
   std::unique_ptr<Plan> plan_;
+  std::unique_ptr<Job> reference_job_;
   std::unique_ptr<Saver> saver_;
   Facts identity_;  ///< Of the model: found once, though one checkpoint may give way to another.
   Json job_;        ///< What a checkpoint records of it.
@@ -151,6 +172,9 @@ class Run {
   std::atomic<bool> loaded_ = false;
 };
 
-Json evaluation_metrics(double loss);
+Json evaluation_metrics(const Means& means, const ObjectiveSettings& objective);
+
+/// Of a checkpoint's files that hold the reference; `train` or `eval` follows.
+inline constexpr std::string_view kReferencePrefix = "reference.";
 
 }  // namespace trimtab

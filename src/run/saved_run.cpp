@@ -26,10 +26,31 @@ void require_equal(const Facts& facts, const Facts& recorded, const Path& path,
 
 Json recipe_in(const Json& settings) {
   Json recipe;
-  for (const char* name :
-       {"learning_rate", "lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs",
-        "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "lora_dropout",
-        "router_aux_loss_coef", "bf16", "fp16", "dtype"})
+  for (const char* name : {"learning_rate",
+                           "lr_scheduler_type",
+                           "warmup_steps",
+                           "max_steps",
+                           "num_train_epochs",
+                           "weight_decay",
+                           "adam_beta1",
+                           "adam_beta2",
+                           "adam_epsilon",
+                           "max_grad_norm",
+                           "lora_dropout",
+                           "router_aux_loss_coef",
+                           "bf16",
+                           "fp16",
+                           "dtype",
+                           "beta",
+                           "loss_type",
+                           "loss_weights",
+                           "label_smoothing",
+                           "f_divergence_type",
+                           "f_alpha_divergence_coef",
+                           "discopop_tau",
+                           "desirable_weight",
+                           "undesirable_weight",
+                           "center_rewards_coefficient"})
     recipe[name] = field(settings, name);
   for (const char* key : {"optimizer", "scheduler"})
     recipe[cat("DeepSpeed's ", key)] = field(field(settings, "deepspeed"), key);

@@ -18,6 +18,7 @@ Json metrics_of(const StepReport& report) {
                {"learning_rate", report.learning_rate},
                {"tokens", report.tokens},
                {"tokens_per_second", report.tokens_per_second}};
+  for (const auto& [name, mean] : report.metrics) metrics[name] = mean.value();
   if (report.aux_loss) metrics["aux_loss"] = *report.aux_loss;
   if (const std::optional<ExpertLoad>& load = report.expert_load)
     metrics.update({{"expert_load_busiest", load->busiest}, {"expert_load_idlest", load->idlest}});
@@ -129,8 +130,9 @@ class Run::Training {
     listener_.on_log(report, metrics);
   }
 
-  void evaluated(int64_t step, double loss, bool scheduled) {
-    const Json metrics = merged({{"step", step}}, evaluation_metrics(loss));
+  void evaluated(int64_t step, const Means& means, bool scheduled) {
+    const Json metrics =
+        merged({{"step", step}}, evaluation_metrics(means, run_.inputs_.job.objective));
     keep_folder([&] { folder_->log(metrics); });
     listener_.on_evaluated(metrics);
     if (!scheduled && run_.inputs_.settings.keep_best) {

@@ -59,8 +59,12 @@ Arenas::Arenas(const Program& program, const MemoryPlan& plan, int rank, const A
 }
 
 int64_t Arenas::present(Extent extent, const Sizes& sizes) const {
-  const int64_t values[] = {extent.capacity, sizes.tokens, sizes.supervised, sizes.rows,
-                            sizes.tokens / program_.mesh.size(Axis::Tensor)};
+  const int64_t values[] = {extent.capacity,
+                            sizes.tokens,
+                            sizes.supervised,
+                            sizes.rows,
+                            sizes.tokens / program_.mesh.size(Axis::Tensor),
+                            sizes.sequence_tokens};
   const int64_t value = values[index_of(extent.symbol)];
   if (value > extent.capacity) {
     throw InvalidProgram(

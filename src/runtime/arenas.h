@@ -15,6 +15,7 @@ struct Sizes {
   int64_t tokens = 0;
   int64_t supervised = 0;
   int64_t rows = 0;
+  int64_t sequence_tokens = 0;
 };
 
 /// Paths of empty files that hold the arenas which are shared or on disk. The data-parallel ranks

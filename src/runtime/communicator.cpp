@@ -137,6 +137,17 @@ void Communicator::all_reduce(const Matrix& sum) const {
   });
 }
 
+void Communicator::sum_on_host(std::span<double> values) const {
+  constexpr int64_t kPiece = 8192;
+  for (int64_t first = 0; first < std::ssize(values); first += kPiece) {
+    const int64_t count = std::min(kPiece, std::ssize(values) - first);
+    const at::Tensor here = aten::tensor({values.data() + first, DType::F64, 1, count, count});
+    const at::Tensor there = here.to(group_->device);
+    all_reduce({there.data_ptr(), DType::F64, 1, count, count});
+    here.copy_(there);
+  }
+}
+
 void Communicator::barrier() const { static_cast<void>(any(false)); }
 
 bool Communicator::any(bool holds) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,8 @@ class Communicator {
   /// `part` becomes the rank's own part of the sum of the wholes.
   void reduce_scatter(const Matrix& whole, const Matrix& part, const Scratch& received) const;
   void all_reduce(const Matrix& sum) const;
-  /// These two wait in any case.
+  /// These three wait in any case.
+  void sum_on_host(std::span<double> values) const;
   void barrier() const;
   [[nodiscard]] bool any(bool holds) const;
 

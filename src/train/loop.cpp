@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/stopwatch.h"
 #include "core/text.h"
@@ -71,11 +72,13 @@ class Loop {
 
     ++progress_.unlogged_steps;
     progress_.unlogged_loss += result.loss;
+    progress_.unlogged_metrics += result.metrics;
     unlogged_tokens_ += tokens;
     unlogged_seconds_ += seconds;
     if (!due(settings_.log)) return;
     report.loss = progress_.unlogged_loss / static_cast<double>(progress_.unlogged_steps);
     report.tokens_per_second = unlogged_tokens_ / unlogged_seconds_;
+    report.metrics = std::exchange(progress_.unlogged_metrics, {});
     events_.on_log(report);
     progress_.unlogged_steps = 0;
     progress_.unlogged_loss = unlogged_tokens_ = unlogged_seconds_ = 0;
@@ -88,8 +91,8 @@ class Loop {
         events_.on_evaluating(done, eval_rows_->size());
         return !stops();
       };
-      if (const std::optional<double> loss = evaluate(session_, *eval_rows_, go_on))
-        save |= record(*loss);
+      if (const std::optional<Means> means = evaluate(session_, *eval_rows_, go_on))
+        save |= record(*means);
     }
     if (events_.requests && !progress_.evaluation_pending) follow_requests(save);
     const bool ends_with_one =
@@ -110,8 +113,8 @@ class Loop {
       ask();
       if (wanted.evaluate && !wanted.stop && evaluated_step_ != step && eval_rows_ != nullptr) {
         evaluated_step_ = step;
-        const auto loss = evaluate(session_, *eval_rows_, [](int64_t) { return true; });
-        events_.on_evaluated(step, loss.value_or(0), /*scheduled=*/false);
+        const auto means = evaluate(session_, *eval_rows_, [](int64_t) { return true; });
+        events_.on_evaluated(step, means.value_or(Means{}), /*scheduled=*/false);
         ask();
       }
       if (step > first_step_ && (save || wanted.save)) {
@@ -129,10 +132,11 @@ class Loop {
   }
 
   /// Returns whether the weights have to be kept, as the best so far.
-  bool record(double loss) {
+  bool record(const Means& means) {
+    const double loss = means.at(kLoss).value();
     progress_.evaluation_pending = false;
     evaluated_step_ = progress_.step;
-    events_.on_evaluated(progress_.step, loss, /*scheduled=*/true);
+    events_.on_evaluated(progress_.step, means, /*scheduled=*/true);
     const bool best =
         settings_.keep_best && (progress_.best_step == 0 || loss < progress_.best_loss);
     if (best) std::tie(progress_.best_step, progress_.best_loss) = std::pair(progress_.step, loss);
@@ -156,37 +160,48 @@ class Loop {
 
 }  // namespace
 
-std::optional<double> evaluate(Session& session, const RowFile& file,
-                               const std::function<bool(int64_t)>& go_on) {
+std::optional<Means> evaluate(Session& session, const RowFile& file,
+                              const std::function<bool(int64_t)>& go_on) {
   const int64_t batch_size = session.settings().eval_batch_size;
-  double loss = 0;
-  int64_t supervised = 0;
+  Means means;
   for (int64_t first = 0; first < file.size(); first += batch_size) {
     if (!go_on(first)) return {};
     RowList rows(static_cast<std::size_t>(std::min(batch_size, file.size() - first)));
     std::iota(rows.begin(), rows.end(), first);
-    loss += session.loss_sum(file, rows);
-    for (const int64_t row : rows) supervised += file.supervised(row);
+    means += session.evaluate(file, rows);
   }
-  if (const int64_t step = session.progress().step; !std::isfinite(loss)) {
+  if (const int64_t step = session.progress().step; !std::isfinite(means[kLoss].sum)) {
     if (step > 0) throw Diverged(cat("the evaluation loss after step ", step, " is not finite; "));
     throw Error(
         "the evaluation loss is not finite; check the model's weights for NaN and infinity");
   }
-  return loss / static_cast<double>(std::max<int64_t>(supervised, 1));
+  return means;
 }
 
 void judge_last_update(Session& session, Sampler& sampler) {
   Progress& progress = session.progress();
   if (progress.sound_step == progress.step) return;
   const RowList rows = sampler.rows_of(progress.sound_step);  // whose loss was usual
-  int64_t supervised = 0;
-  for (const int64_t row : rows) supervised += sampler.rows().supervised(row);
-  const double loss = session.loss_sum(sampler.rows(), rows) /
-                      static_cast<double>(std::max<int64_t>(supervised, 1));
+  const double loss = session.evaluate(sampler.rows(), rows).at(kLoss).value();
   if (!std::isfinite(loss))
     throw Diverged(cat("the loss after step ", progress.step, " is not finite; "));
   if (is_usual(loss, session.vocabulary(), progress)) went_well(loss, progress.step, progress);
+}
+
+RowList rows_to_come(Sampler& sampler, const RunSettings& settings, int64_t done) {
+  const int64_t size = sampler.rows().size();
+  // Two epochs' steps hold a whole one.
+  const int64_t end =
+      std::min(total_steps(sampler, settings), done + 2 * sampler.steps_per_epoch());
+  std::vector<bool> comes(index_of(size));
+  for (int64_t step = done; step < end; ++step) {
+    for (const int64_t row : sampler.rows_of(step)) comes[index_of(row)] = true;
+  }
+  RowList rows;
+  for (int64_t row = 0; row < size; ++row) {
+    if (comes[index_of(row)]) rows.push_back(row);
+  }
+  return rows;
 }
 
 Remainder remainder_of(const Sampler& sampler, const RunSettings& settings, int64_t done) {

@@ -27,11 +27,11 @@ struct Requests {
 /// the run.
 struct Events {
   std::function<void(const StepReport&)> on_step;
-  /// At each logging interval; loss and speed cover the steps since the last call.
+  /// At each logging interval; loss, metrics and speed cover the steps since the last call.
   std::function<void(const StepReport&)> on_log;
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating;
-  /// The loss is per supervised token. Only a `scheduled` evaluation can be the best.
-  std::function<void(int64_t step, double loss, bool scheduled)> on_evaluated;
+  /// Only a `scheduled` evaluation can be the best.
+  std::function<void(int64_t step, const Means& means, bool scheduled)> on_evaluated;
   /// Asks for a checkpoint, perhaps twice. Saving the final model is left to the caller.
   std::function<void(int64_t step)> on_save;
   /// Asked between steps and between evaluation batches. If any rank says so, all save and stop.
@@ -44,14 +44,17 @@ struct Events {
   std::function<void(int64_t step)> before_step;
 };
 
-/// The loss per supervised token. Before each batch `go_on` is told the rows done; if it says no,
-/// which it has to on all ranks alike, there is no result.
-std::optional<double> evaluate(Session& session, const RowFile& file,
-                               const std::function<bool(int64_t)>& go_on);
+/// The loss and the objective's metrics. Before each batch `go_on` is told the rows done; if it
+/// says no, which it has to on all ranks alike, there is no result.
+std::optional<Means> evaluate(Session& session, const RowFile& file,
+                              const std::function<bool(int64_t)>& go_on);
 
 /// No step follows a run's last update, so a forward pass says whether `sound_step` can be that
 /// step. It throws if the loss is not finite.
 void judge_last_update(Session& session, Sampler& sampler);
+
+/// Those that the run trains from `done` steps on, sorted.
+RowList rows_to_come(Sampler& sampler, const RunSettings& settings, int64_t done);
 
 /// What is left of a run after `done` steps.
 struct Remainder {

@@ -22,13 +22,10 @@ RowCost row_cost(const Architecture& a) {
           .per_supervised = static_cast<double>(a.vocabulary * a.hidden)};
 }
 
-StepCounts counts_of(const RowFile& file, const RowList& rows) {
-  StepCounts counts;
-  for (const int64_t row : rows) {
-    counts.tokens += file.length(row);
-    counts.supervised += file.supervised(row);
-  }
-  return counts;
+int64_t total(const RowFile& file, const RowList& rows, int64_t (RowFile::*of)(int64_t) const) {
+  int64_t sum = 0;
+  for (const int64_t row : rows) sum += (file.*of)(row);
+  return sum;
 }
 
 bool meets_along_data_axis(const Segment& segment) {
@@ -77,29 +74,42 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
 
 double Session::run(std::size_t segment) {
   const Stopwatch watch;
-  const Sizes sizes{std::ssize(batch_[Input::Ids]), std::ssize(batch_[Input::Labels]),
-                    std::ssize(batch_[Input::RowEnds])};
+  const Sizes sizes{batch_.count(Input::Ids), batch_.count(Input::Labels),
+                    batch_.count(Input::RowEnds), batch_.count(Input::Sources)};
   Profile* profile =
       job_.program.segments[segment].phase == Phase::Train ? profile_.get() : nullptr;
   if (profile != nullptr) profile->begin_segment(segment);
-  const auto host = [this](const Call& call) {
-    if (call.op.is<ops::Feed>()) {
-      const auto feed = call.as<ops::Feed>();
-      std::ranges::copy(batch_[feed.attrs.input], feed.out.row<std::int32_t>(0));
-    } else if (const auto fetch = call.as<ops::Fetch>();
-               fetch.attrs.result == Result::ExpertLoads) {
-      expert_load_ = load_of({fetch.value.row<float>(0), index_of(fetch.value.cols)});
-    } else {
-      results_[index_of(fetch.attrs.result)] = *fetch.value.row<double>(0);
-    }
-  };
-  executor_.run(segment, sizes, scalars_, host, profile);
+  executor_.run(segment, sizes, scalars_, [this](const Call& call) { serve(call); }, profile);
   if (profile != nullptr) {
     int64_t pairs = 0;
     for (const std::int32_t position : batch_[Input::Positions]) pairs += position + 1;
-    profile->end_segment({sizes.tokens, sizes.supervised, sizes.rows, pairs});
+    profile->end_segment(
+        {sizes.tokens, sizes.supervised, sizes.rows, pairs, sizes.sequence_tokens});
   }
   return watch.seconds();
+}
+
+void Session::serve(const Call& call) {
+  if (call.op.is<ops::Feed>()) {
+    const auto feed = call.as<ops::Feed>();
+    if (feed.attrs.input == Input::Weights) {
+      losses_->write_weights(*packed_, scaler_ ? scaler_->scale() : 1, feed.out.row<float>(0));
+    } else {
+      std::ranges::copy(batch_[feed.attrs.input], feed.out.row<std::int32_t>(0));
+    }
+    return;
+  }
+  const auto fetch = call.as<ops::Fetch>();
+  const Result result = fetch.attrs.result;
+  if (result == Result::ExpertLoads) {
+    expert_load_ = load_of({fetch.value.row<float>(0), index_of(fetch.value.cols)});
+  } else if (result == Result::TokenValues) {
+    losses_->take_values(*packed_, fetch.value.row<float>(0));
+  } else if (result == Result::TokenHits) {
+    losses_->take_hits(*packed_, fetch.value.row<float>(0));
+  } else {
+    sums_.at(index_of(result)) = *fetch.value.row<double>(0);
+  }
 }
 
 Profile& Session::start_profile(std::size_t most_spans) {
@@ -122,38 +132,79 @@ double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
   double seconds = 0;
   for (const RowList& packed : own) {
     batch_.fill(file, packed, key);
+    packed_ = &packed;
     seconds += run(&packed == &own.back() ? last_segment : segment);
   }
   return seconds;
 }
 
+double Session::forward(const RowFile& file, const RowList& rows) {
+  const std::size_t segment = job_.segments.eval_micro_batch;
+  const double seconds = run(job_.segments.eval_begin);
+  return seconds + run_micro_batches(segment, segment, file, rows, 0);
+}
+
+double Session::begin_rows(const RowFile& file, const RowList& rows, int64_t batch_rows) {
+  const auto* preference = dynamic_cast<const Preference*>(job_.objective.get());
+  if (preference == nullptr) return 0;
+  const ObjectiveSettings& settings = job_.settings.objective;
+  losses_ = std::make_unique<RowLosses>(*preference, settings, file, rows, batch_rows);
+  if (!settings.estimates_kl()) return 0;
+  RowList mismatched = rows;
+  for (int64_t& row : mismatched) row = file.kl_row(row);
+  const double seconds = forward(file, mismatched);
+  share_losses();
+  return seconds;
+}
+
+void Session::share_losses() {
+  losses_->share([&](std::span<double> notes) {
+    const Communicator* all = resources_.along(Axis::World);
+    if (job_.program.mesh.index(Axis::Tensor, resources_.rank()) != 0) std::ranges::fill(notes, 0);
+    if (all != nullptr) all->sum_on_host(notes);
+  });
+}
+
+Means Session::end_rows(const RowFile& file, const RowList& rows, bool by_rows) {
+  if (losses_) {
+    share_losses();
+    return losses_->means(by_rows);
+  }
+  const auto supervised = static_cast<double>(total(file, rows, &RowFile::supervised));
+  return {{kLoss, {sums_[index_of(Result::LossSum)], supervised}},
+          {"mean_token_accuracy", {sums_[index_of(Result::HitSum)], supervised}}};
+}
+
 StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t step,
                                double learning_rate) {
   StepResult result;
-  const StepCounts counts = counts_of(file, rows);
-  result.tokens = counts.tokens;
-  const double denominator = job_.objective->denominator(counts);
+  const double waited = executor_.waiting_seconds();
+  result.seconds.forward_backward = begin_rows(file, rows, job_.settings.objective.batch_rows);
+  result.tokens = total(file, rows, &RowFile::length);
+  const auto supervised =
+      static_cast<double>(std::max<int64_t>(total(file, rows, &RowFile::supervised), 1));
+  const auto sequences = static_cast<double>(file.sequences() * std::ssize(rows));
   if (scaler_) result.loss_scale = scaler_->scale();
   const double scale = result.loss_scale.value_or(1);
-  scalars_ = {.loss_scale = static_cast<float>(scale / denominator),
+  scalars_ = {.loss_scale = losses_ ? 1 : static_cast<float>(scale / supervised),
               .learning_rate = learning_rate,
               .step = progress_.updates + 1,
-              .row_scale = static_cast<float>(scale / static_cast<double>(rows.size()))};
+              .row_scale = static_cast<float>(scale / sequences)};
 
   if (profile_) profile_->begin_step(step);
   const SegmentIds& segments = job_.segments;
-  const double waited = executor_.waiting_seconds();
-  result.seconds.forward_backward = run(segments.begin);
+  result.seconds.forward_backward += run(segments.begin);
   result.seconds.forward_backward +=
       run_micro_batches(segments.micro_batch, segments.last_micro_batch, file, rows, step);
   result.seconds.reduce = run(segments.reduce);
-  result.loss = results_[index_of(Result::LossSum)] / denominator;
+  result.metrics = end_rows(file, rows, /*by_rows=*/false);
+  result.loss = result.metrics.extract(kLoss).mapped().value();
   result.expert_load = expert_load_;
   if (const float weight = job_.model.architecture.experts.balance.value_or(0); weight > 0) {
-    result.aux_loss = results_[index_of(Result::BalanceSum)] / static_cast<double>(rows.size());
+    result.aux_loss = sums_[index_of(Result::BalanceSum)] / sequences;
     result.loss += weight * *result.aux_loss;
   }
-  const double norm = std::sqrt(results_[index_of(Result::GradientSquares)]) / scale;
+  const double norm = std::sqrt(sums_[index_of(Result::GradientSquares)]) / scale;
 
   if (std::isfinite(result.loss) && std::isfinite(norm)) {
     const double limit = settings_.max_grad_norm;
@@ -179,12 +230,20 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
   return result;
 }
 
-double Session::loss_sum(const RowFile& file, const RowList& rows) {
-  run(job_.segments.eval_begin);
-  run_micro_batches(job_.segments.eval_micro_batch, job_.segments.eval_micro_batch, file, rows, 0);
+Means Session::evaluate(const RowFile& file, const RowList& rows) {
+  begin_rows(file, rows, job_.settings.objective.eval_batch_rows);
+  forward(file, rows);
   run(job_.segments.eval_reduce);
   meter_.record(Phase::Eval);
-  return results_[index_of(Result::LossSum)];
+  return end_rows(file, rows, /*by_rows=*/true);
+}
+
+void Session::compute_reference(RowFile& file, const RowList& rows) {
+  begin_rows(file, rows, std::ssize(rows));
+  forward(file, rows);
+  share_losses();
+  losses_->write_reference(file.reference());
+  meter_.record(Phase::Load);
 }
 
 void Session::barrier() const {

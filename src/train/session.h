@@ -12,6 +12,7 @@
 #include "runtime/executor.h"
 #include "runtime/memory_meter.h"
 #include "train/loss_scaler.h"
+#include "train/row_losses.h"
 
 namespace trimtab {
 
@@ -38,6 +39,7 @@ struct StepResult {
   StepTimes seconds;
   std::optional<double> aux_loss;  ///< The balancing loss, which `loss` has times its coefficient.
   std::optional<ExpertLoad> expert_load;
+  Means metrics;  ///< What the objective logs besides its loss.
 };
 
 /// What guards against the engine's own faults.
@@ -67,8 +69,11 @@ class Session {
   StepResult train_step(const RowFile& file, const RowList& rows, int64_t step,
                         double learning_rate);
 
-  /// The summed loss of the rows' supervised tokens.
-  double loss_sum(const RowFile& file, const RowList& rows);
+  /// The loss and the objective's metrics, in a form that can be added to those of other rows.
+  Means evaluate(const RowFile& file, const RowList& rows);
+
+  /// Takes the weights as they are now for the reference of these rows.
+  void compute_reference(RowFile& file, const RowList& rows);
 
   /// Each rank streams its own part of what trains into a folder that all of them can reach, as
   /// the files that Transformers or PEFT loads.
@@ -89,9 +94,17 @@ class Session {
  private:
   /// Runs a segment on the current micro-batch, and returns the seconds that it took.
   double run(std::size_t segment);
+  void serve(const Call& call);
   /// The rank's last micro-batch, which is empty if it has none, runs `last_segment`.
   double run_micro_batches(std::size_t segment, std::size_t last_segment, const RowFile& file,
                            const RowList& rows, int64_t step);
+  /// For a preference objective, starts `losses_` anew. If that needs a forward pass of its own
+  /// before any backward, it runs that, and returns its seconds.
+  double begin_rows(const RowFile& file, const RowList& rows, int64_t batch_rows);
+  /// What has come of the rows since, on all ranks. The sums have to be fetched.
+  Means end_rows(const RowFile& file, const RowList& rows, bool by_rows);
+  double forward(const RowFile& file, const RowList& rows);
+  void share_losses();
   void load_part(const Call& call, const WeightSource& weights, const Checkpoint* checkpoint) const;
   /// Runs a segment of the save phase, and hands `sink` the fp32 values of each piece that it
   /// stores.
@@ -110,7 +123,9 @@ class Session {
   Progress progress_;
   std::optional<LossScaler> scaler_;
   StepScalars scalars_;
-  std::array<double, 3> results_{};
+  const RowList* packed_ = nullptr;  ///< The rows of the micro-batch that runs.
+  std::unique_ptr<RowLosses> losses_;
+  std::array<double, kSums> sums_{};
   std::optional<ExpertLoad> expert_load_;
 };
 

@@ -112,7 +112,7 @@ TEST_CASE("steady phases allocate nothing beside the plan but their list of rows
           for (int64_t step = 6; step <= 10; ++step) session.train_step(file, rows, step, 1e-3);
         });
         const int64_t kept = live_bytes - before;
-        const int64_t evaluating = heap_rise([&] { session.loss_sum(file, rows); });
+        const int64_t evaluating = heap_rise([&] { session.evaluate(file, rows); });
         std::filesystem::create_directory(path);
         const int64_t saving = heap_rise([&] { session.save_model(path, {"model", DType::BF16}); });
         std::filesystem::remove_all(path);

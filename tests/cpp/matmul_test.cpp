@@ -186,15 +186,15 @@ TEST_CASE("a head in slices gives what the whole head gives") {
   const auto slice = [&](const Operand& matrix, int64_t i) {
     return Operand{matrix.values.slice(0, kEdges[i], kEdges[i + 1]), matrix.dtype};
   };
-  const Operand statistics = tokens(rows, 6);
+  const Operand statistics = tokens(rows, 9);
   for (int64_t i = 0; i < 3; ++i) {
-    statistics.values.narrow(1, 2 * i, 2)
+    statistics.values.narrow(1, 3 * i, 3)
         .copy_(check_sets<ops::HeadStatistics>({.x = x,
                                                 .weight = slice(weight, i),
                                                 .u = u,
                                                 .b = slice(b, i),
                                                 .labels = labels,
-                                                .statistics = tokens(rows, 2)},
+                                                .statistics = tokens(rows, 3)},
                                                {0.25F, kEdges[i]})
                    .statistics);
   }
@@ -240,7 +240,7 @@ TEST_CASE("a narrow head in slices, and one that only evaluates") {
       Operand logsumexp = tokens(9, 1);
       logsumexp.values =
           check_sets<ops::HeadStatistics>(
-              {.x = x, .weight = weight, .labels = labels, .statistics = tokens(9, 2)}, slice)
+              {.x = x, .weight = weight, .labels = labels, .statistics = tokens(9, 3)}, slice)
               .statistics.narrow(1, 0, 1);
       check_sets<ops::HeadBackward>({.x = x,
                                      .weight = weight,

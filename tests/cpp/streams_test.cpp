@@ -65,7 +65,7 @@ std::vector<double> results(const Job& job, const MakeStreams& make_streams) {
   } catch (const Error&) {  // a loss that is not finite, or a kernel that refuses damaged inputs
     return {};
   }
-  numbers.push_back(session.loss_sum(file, rows));
+  numbers.push_back(session.evaluate(file, rows).at(kLoss).sum);
   return numbers;
 }
 

@@ -39,6 +39,9 @@ class Gradients:
             if balance:
                 routed = model(torch.tensor([row["input_ids"]]), output_router_logits=True)
                 loss += balance * routed.aux_loss / len(batch)
+        self._take(model, loss)
+
+    def _take(self, model, loss):
         loss.backward()
         self._loss = loss.item()
         self._start = {name: p for name, p in model.named_parameters() if p.grad is not None}

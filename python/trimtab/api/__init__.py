@@ -1,1 +1,1 @@
-"""SFTTrainer and SFTConfig. The ranks are child processes, which the script serves."""
+"""The trainers and their configs. The ranks are child processes, which the script serves."""

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from trimtab.errors import InputError
 from trimtab.settings import config
 from trimtab.settings.config import SETTINGS, settings_with
 from trimtab.settings.entries import setting_of
+from trimtab.settings.objectives import DEFAULTS
 from trimtab.settings.problems import Problems
 from trimtab.settings.sources import Entry, checked
 from trimtab.settings.traits import Trait
@@ -28,6 +29,7 @@ class SFTConfig(config.SFTConfig):
     metric_for_best_model = "eval_loss"
     greater_is_better = False
 
+    _objective: ClassVar[str | None] = None  # that of the class, for all but this one
     _written: dict[str, Any]
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -49,32 +51,49 @@ class SFTConfig(config.SFTConfig):
 
     def _take(self, settings: dict[str, Any]) -> None:
         problems, written = Problems(), {}
+        if own := self._objective:
+            if settings.get("objective", own) != own:
+                raise InputError(f"the objective of a {type(self).__name__} is {own}; leave it out")
+            settings = settings | {"objective": own}
         for name, value in settings.items():
             with problems.noting():
                 written[name] = plain(value, name)
-        values = checked(_entries(written), problems)
+        values = checked(self._entries(written), problems)
         # As checked, they have lost any secret.
         written |= {name: values[name] for name in ("deepspeed", "run_name") if name in values}
-        fields = vars(config.SFTConfig(**values, given=frozenset(values)))
+        defaults = DEFAULTS[values.get("objective", "sft")]
+        fields = vars(config.SFTConfig(**defaults | values, given=frozenset(values)))
         vars(self).clear()
         fields |= dict.fromkeys(_BY_THE_MACHINE - values.keys())
         vars(self).update(written | fields, _written=written)
 
     def entries(self) -> list[Entry]:
-        return _entries(self._written)
+        return self._entries(self._written)
+
+    def _entries(self, written: dict[str, Any]) -> list[Entry]:
+        name = type(self).__name__
+        return [Entry(key, value, origin=f"{name}'s {key}") for key, value in written.items()]
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS}
+
+
+class DPOConfig(SFTConfig):
+    _objective = "dpo"
+
+
+class KTOConfig(SFTConfig):
+    _objective = "kto"
+
+
+class RewardConfig(SFTConfig):
+    _objective = "reward"
 
 
 def _differs_from_default(name: str, value: Any) -> bool:
     if name in _BY_THE_MACHINE:
         return value is not None
     return name not in SETTINGS or value != SETTINGS[name].default
-
-
-def _entries(written: dict[str, Any]) -> list[Entry]:
-    return [Entry(key, value, origin=f"SFTConfig's {key}") for key, value in written.items()]
 
 
 def plain(value: Any, name: str) -> Any:

@@ -47,7 +47,7 @@ _QUANTISATION = {
 }
 
 
-def of_lora(peft_config: Any) -> list[Entry]:
+def of_lora(peft_config: Any, objective: str) -> list[Entry]:
     if not any(kind.__name__ == "LoraConfig" for kind in type(peft_config).__mro__) or (
         peft_config.peft_type != "LORA"
     ):
@@ -67,7 +67,7 @@ def of_lora(peft_config: Any) -> list[Entry]:
             problems.add(
                 f"peft_config's {name} cannot be {value!r}; {_ADVICE.get(name, _OTHERWISE)}"
             )
-    checked(entries, problems)
+    checked([*entries, Entry("objective", objective)], problems)
     return entries
 
 

@@ -5,14 +5,14 @@ from typing import Any
 from trimtab.settings.problems import Problems
 
 _LOSS = (
-    "the loss is cross-entropy on the tokens that completion_only_loss, assistant_only_loss, "
-    "response_template or a labels column choose"
+    "the loss is that of loss_type, and for sft is on the tokens that completion_only_loss, "
+    "assistant_only_loss, response_template or a labels column choose"
 )
 _OPTIMIZER = (
     "the optimizer is AdamW, by optim, learning_rate, weight_decay, lr_scheduler_type and "
     "warmup_steps"
 )
-_METRICS = "logits never exist whole; eval_strategy gives eval_loss and eval_perplexity"
+_METRICS = "logits never exist whole; eval_strategy gives eval_loss and the objective's metrics"
 _BATCHES = "batches follow per_device_train_batch_size, shuffle and packing"
 
 _ARGUMENTS = {
@@ -40,21 +40,21 @@ _METHODS = {
 }
 
 
-def refuse_arguments(**arguments: Any) -> None:
+def refuse_arguments(trainer: object, **arguments: Any) -> None:
     problems = Problems()
     for name, value in arguments.items():
         if value is not None and value != (None, None):
-            advice = _ARGUMENTS.get(name, "if it is a setting, give it to SFTConfig")
-            problems.add(f"SFTTrainer cannot take {name}: {advice}")
+            advice = _ARGUMENTS.get(name, "if it is a setting, give it to args")
+            problems.add(f"{type(trainer).__name__} cannot take {name}: {advice}")
     problems.report()
 
 
 def refuse_overrides(trainer: object) -> None:
-    """SFTTrainer has none of these, so any that the object has is the script's."""
+    """No trainer has any of these, so any that the object has is the script's."""
     problems = Problems()
     for name, advice in _METHODS.items():
         if hasattr(trainer, name):
             problems.add(f"{type(trainer).__name__}.{name} would never be called: {advice}")
     with problems.noting():
-        refuse_arguments(**{name: getattr(trainer, name, None) for name in _ARGUMENTS})
+        refuse_arguments(trainer, **{name: getattr(trainer, name, None) for name in _ARGUMENTS})
     problems.report()

@@ -1,4 +1,4 @@
-"""One call of SFTTrainer's, as it reaches the child process that carries it out."""
+"""One call of a trainer's, as it reaches the child process that carries it out."""
 
 import importlib
 import json
@@ -28,6 +28,7 @@ class Request:
     local_rank: int  # of the rank that answers to this script
     speaks: bool
     steers: bool
+    reference: tuple[str | None, str | None, str | None] | None = None  # as in Handover
 
     @staticmethod
     def folder() -> Path:

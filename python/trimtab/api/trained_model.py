@@ -14,10 +14,15 @@ _PIECE = 2**22  # elements that are rounded at once
 
 def load(name: str, revision: str | None = None, dtype: str = "auto", **options: Any) -> Any:
     """A multimodal model comes with its towers, and so with the names that its adapters have."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    import transformers
 
-    multimodal = hasattr(AutoConfig.from_pretrained(name, revision=revision), "text_config")
-    kind: Any = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+    task = "ImageTextToText" if hasattr(config, "text_config") else "CausalLM"
+    if "num_labels" in options or any(
+        "Classification" in kind for kind in config.architectures or ()
+    ):
+        task = "SequenceClassification"
+    kind = getattr(transformers, f"AutoModelFor{task}")
     return kind.from_pretrained(name, revision=revision, dtype=dtype, **options)
 
 
@@ -34,8 +39,9 @@ def load_base(name: str, revision: str | None, settings: dict[str, Any], output:
 
     dtype = settings["dtype"] if settings["dtype"] in ("bfloat16", "float16") else "auto"
     config = AutoConfig.from_pretrained(name, revision=revision)
+    head: dict[str, Any] = {"num_labels": 1} if settings["objective"] == "reward" else {}
     if not settings["load_in_4bit"] or hasattr(config, "quantization_config"):
-        return load(name, revision, dtype)
+        return load(name, revision, dtype, **head)
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError(
             "the adapter was trained on a base in NF4, which Transformers loads with "
@@ -54,7 +60,7 @@ def load_base(name: str, revision: str | None, settings: dict[str, Any], output:
         # A list replaces the default, which is the head.
         llm_int8_skip_modules=[*whole, "lm_head", "embed_out"],
     )
-    return load(name, revision, dtype, quantization_config=method)
+    return load(name, revision, dtype, quantization_config=method, **head)
 
 
 def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:
@@ -118,11 +124,11 @@ def _take_special_tokens(model: Any, output: Path) -> None:
     base = base_of(model)
     for saved, targets in (
         ((generation, config), [base.config, base.config.get_text_config()]),
-        ((config, generation), [base.generation_config, model.generation_config]),
+        ((config, generation), [getattr(own, "generation_config", None) for own in (base, model)]),
     ):
         for key in ("eos_token_id", "pad_token_id"):
             for value in (document[key] for document in saved if document.get(key) is not None):
-                for target in targets:
+                for target in filter(None, targets):
                     setattr(target, key, value)
 
 

@@ -1,13 +1,14 @@
-"""SFTTrainer, with TRL's arguments."""
+"""What all trainers do, and SFTTrainer, with TRL's arguments."""
 
 import copy
 import math
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from trimtab import hub, trackers
 from trimtab.api import driver, loaded_model, peft_settings, refusals, trained_model
@@ -37,8 +38,11 @@ class TrainOutput(NamedTuple):
     metrics: dict[str, float]
 
 
-class SFTTrainer:
+class Trainer:
     """Under a launcher, every rank's script makes the same calls. See docs/python.md."""
+
+    _config_class: ClassVar[type[SFTConfig]] = SFTConfig
+    ref_model: Any = None
 
     def __init__(
         self,
@@ -57,14 +61,15 @@ class SFTTrainer:
         **refused: Any,
     ) -> None:
         """`model` is a hub name, a folder, or a loaded Transformers or PEFT model."""
-        refusals.refuse_arguments(data_collator=data_collator, **refused)
+        refusals.refuse_arguments(self, data_collator=data_collator, **refused)
         refusals.refuse_overrides(self)
-        if args is not None and not isinstance(args, SFTConfig):
+        if args is not None and not isinstance(args, self._config_class):
+            own = self._config_class.__name__
             kind = f"{type(args).__module__}.{type(args).__name__}"
-            raise InputError(f"args is a {kind}; give the same settings to trimtab.SFTConfig")
+            raise InputError(f"args is a {kind}; give the same settings to trimtab.{own}")
         if tokenizer is not None and processing_class not in (None, tokenizer):
             raise InputError("tokenizer and processing_class both name the tokenizer; keep one")
-        self.args = args or SFTConfig()
+        self.args = args or self._config_class()
         self._tokenizer = tokenizer if processing_class is None else processing_class
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func
@@ -88,7 +93,9 @@ class SFTTrainer:
         self._callbacks = Callbacks(self.state, self._tokenizer)
         for callback in callbacks or ():
             self.add_callback(callback)
-        self._own = [] if peft_config is None else peft_settings.of_lora(peft_config)
+        self._own = (
+            [] if peft_config is None else peft_settings.of_lora(peft_config, self.args.objective)
+        )
         if quantization_config is not None:
             self._own += peft_settings.of_quantisation(quantization_config)
         terminal.mute(False)
@@ -96,6 +103,7 @@ class SFTTrainer:
         self._spooled_with = self._row_settings()
         self._rows = self._spool(self._datasets)
         self._own += self._model_entries(model, peft_config is not None)
+        self._own += self._reference_entries()
         self._tokenizer_folder = self._write_tokenizer()
         if self._tokenizer is None and (name := self._origin.get("model_name_or_path")):
             # As in TRL, it has by default the tokenizer of the place that it came from.
@@ -126,7 +134,7 @@ class SFTTrainer:
         if self._output and not (resume_from_checkpoint or config.resume_from_checkpoint):
             self._notice(
                 f"train starts again from the given model; to go on from {self._output}, give that "
-                "to a new SFTTrainer, or resume from a checkpoint"
+                "to a new trainer, or resume from a checkpoint"
             )
         callbacks, reporting, started = self._callbacks, self._reporting(config), time.monotonic()
         self._run(self._request("train", entries, self._rows), [*reporting, callbacks])
@@ -142,7 +150,7 @@ class SFTTrainer:
     def evaluate(
         self, eval_dataset: Rows | None = None, *, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """The loss and perplexity of the model that `train` has saved, or else of the given one."""
+        """The loss and metrics of the model that `train` has saved, or else of the given one."""
         config, rows = self._resolve(), self._rows
         saved = subject.as_settings(str(self._output) if self._output else None, [])
         flags, superseded = saved.flags, saved.superseded
@@ -155,10 +163,15 @@ class SFTTrainer:
         entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
         entries += [Entry(name, words[0]) for name, words in flags]
         reporting = self._reporting(config)
-        found = self._run(self._request("evaluate", entries, rows, replaced))
+        start = (config.model_name_or_path, config.model_revision, config.adapter_name_or_path)
+        found = self._run(
+            replace(self._request("evaluate", entries, rows, replaced), reference=start)
+        )
 
         metrics = {
-            f"{metric_key_prefix}_{name}": found[f"eval_{name}"] for name in ("loss", "perplexity")
+            metric_key_prefix + name.removeprefix("eval"): value
+            for name, value in found.items()
+            if name.startswith("eval_")
         }
         for tracker in reporting:
             tracker.on_evaluate(metrics | {"step": self.state.global_step})
@@ -231,7 +244,10 @@ class SFTTrainer:
                 loaded_model.check(self._loaded, self._resolve().use_peft)
                 loaded_model.write(self._loaded, self._folder)
             self._write_tokenizer()
-        with parked([self._loaded, self._model]):
+        reference = self.ref_model if "ref_model_name_or_path" in self._origin else None
+        if reference is not None and self._output is None:
+            loaded_model.write(reference, self._folder / "reference")
+        with parked([self._loaded, self._model, reference]):
             return driver.run(request, listeners)
 
     def _take_result(self, config: resolved.SFTConfig) -> None:
@@ -273,6 +289,8 @@ class SFTTrainer:
 
     def _spool(self, datasets: dict[str, Rows | None]) -> dict[str, SpooledRows]:
         args, formatter = self.args, self._formatter
+        if formatter and args.objective != "sft":
+            raise InputError(f"formatting_func makes text rows, which {args.objective} cannot use")
         if formatter and (args.dataset_name or args.eval_dataset_name):
             raise InputError(
                 "formatting_func is for train_dataset and eval_dataset; for rows that are named, "
@@ -297,6 +315,11 @@ class SFTTrainer:
         loaded_model.check(
             model, has_peft_config or args.use_peft or bool(args.adapter_name_or_path)
         )
+        if args.objective == "reward" and not hasattr(loaded_model.base_of(model), "score"):
+            raise InputError(
+                "the model has no score head; give it by name, or load it with "
+                "AutoModelForSequenceClassification and num_labels=1"
+            )
         if loaded_model.has_adapter(model) and (has_peft_config or args.adapter_name_or_path):
             other = "peft_config" if has_peft_config else "adapter_name_or_path"
             raise InputError(f"the model has an adapter, and {other} gives another; keep one")
@@ -313,6 +336,21 @@ class SFTTrainer:
             self._origin["model_revision"] = commit
         return [Entry(name, folder, origin="model") for name, folder in written.items()]
 
+    def _reference_entries(self) -> list[Entry]:
+        model, name = self.ref_model, "ref_model_name_or_path"
+        if model is None:
+            return []
+        if isinstance(model, str | os.PathLike):
+            return [Entry(name, os.fspath(model), origin="ref_model")]
+        if not hasattr(model, "save_pretrained") or loaded_model.has_adapter(model):
+            raise InputError(
+                f"ref_model is a {type(model).__name__}; give a hub name, the folder of a model or "
+                "an adapter, or a loaded Transformers model"
+            )
+        self._origin[name] = loaded_model.name_of(model)
+        written = loaded_model.describe(model, self._folder / "reference")
+        return [Entry(name, written["model_name_or_path"], origin="ref_model")]
+
     def _write_tokenizer(self) -> str | None:
         if self._tokenizer is None:
             return None
@@ -321,7 +359,7 @@ class SFTTrainer:
                 f"processing_class is a {type(self._tokenizer).__name__}; give a Transformers "
                 "tokenizer or processor"
             )
-        folder = self._folder / ("model" if self._origin else "tokenizer")
+        folder = self._folder / ("model" if self._loaded is not None else "tokenizer")
         for earlier in hub.tokenizer_files(folder):
             earlier.unlink()
         try:
@@ -399,3 +437,7 @@ class SFTTrainer:
             self._rank_info.rank == 0,
             bool(self._callbacks.all),
         )
+
+
+class SFTTrainer(Trainer):
+    """Supervised tuning."""

@@ -1,4 +1,4 @@
-"""A call of SFTTrainer's, as each rank runs it. It is no command for people."""
+"""A call of a trainer's, as each rank runs it. It is no command for people."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from trimtab.cli.train import train
 from trimtab.data.memory_rows import SpooledRows
 from trimtab.errors import DoesNotFitError, InputError, writing
 from trimtab.host.terminal import notice
+from trimtab.hub.provenance import Reference
 from trimtab.launch.team import Team
 from trimtab.report.plan_text import print_plan
 from trimtab.settings.config import SFTConfig
@@ -70,6 +71,7 @@ def _handover(request: Request, evaluating: bool) -> Handover:
         rows.get("eval") if evaluating else None,
         Path(request.tokenizer) if request.tokenizer else None,
         request.origin,
+        Reference(*request.reference) if request.reference else None,
     )
 
 

@@ -29,6 +29,7 @@ class Command:
     with_subject: Callable[[str | None, Flags], subject.Settings] | None = None
     settings: Collection[str] | None = None  # if it takes only some
     check: Check | None = None
+    objective: str | None = None  # for which it is `train`
 
     def parser(self, name: str) -> FlagParser:
         parser = FlagParser(
@@ -76,6 +77,17 @@ COMMANDS = {
     "train": Command(
         "Fine-tune a model: print the plan, train, evaluate and save.", check=start.check_training
     ),
+    **{
+        name: Command(
+            f"train --objective {name}: {what}.", check=start.check_training, objective=name
+        )
+        for name, what in (
+            ("sft", "supervised tuning"),
+            ("dpo", "prefer the chosen answer of each pair"),
+            ("kto", "learn from answers that are labelled good or bad"),
+            ("reward", "a model that scores answers, from pairs"),
+        )
+    },
     "ray": Command(
         "Run train on nnodes nodes of a Ray cluster, and resume it after a lost worker.",
         options={
@@ -93,7 +105,7 @@ COMMANDS = {
         html=f"Also write the plan as a page, to this file or to {_OF_A_PAGE}.",
     ),
     "eval": Command(
-        "Print the loss and perplexity of a model, an adapter or a checkpoint.",
+        "Print the loss and metrics of a model, an adapter or a checkpoint.",
         f"[FOLDER] {_USAGE}",
         switches={"json": "Print them as JSON."},
         with_subject=subject.for_eval,

@@ -45,6 +45,10 @@ def _dispatch(arguments: list[str]) -> None:
         )
     elif "-h" in rest or "--help" in rest:
         print(COMMANDS[name].help(name), end="")
+    elif objective := COMMANDS[name].objective:
+        if any(word.partition("=")[0] == "--objective" for word in rest):
+            raise InputError(f"the command {name} and --objective both name one; keep one")
+        start.run("train", [*rest, f"--objective={objective}"], partial(_load, "train"))
     elif name in ("train", "eval"):
         start.run(name, rest, partial(_load, name))
     elif name == "doctor":

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from trimtab.cli import reference
 from trimtab.cli.handover import Handover
 from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
@@ -12,7 +13,7 @@ from trimtab.host.terminal import notice, say, size_text
 from trimtab.hub.provenance import OF_ROWS, Provenance
 from trimtab.launch import agreement, site
 from trimtab.launch.team import Team
-from trimtab.report.progress import RunProgress
+from trimtab.report.progress import ReferenceProgress, RunProgress
 from trimtab.settings import for_engine
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.subject import ONLY_FOR_TRAINING
@@ -38,9 +39,11 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
         config = replace(config, **{name: recorded[name] for name in unset if name in recorded})
     inputs = for_engine.inputs(config, site.request_of(config, team))
     with handover.dataset(config, model, evaluating=True) as dataset:
-        inputs.eval.open(dataset.path(split), model.vocabulary)
+        inputs.eval.open(dataset.path(split), model.pretrained, inputs.job.objective)
     inputs.model, inputs.eval.facts = model.pretrained, dataset.facts(split)
-    inputs.lengths = engine.Lengths(*dataset.lengths(split))
+    if own_reference := reference.of_evaluation(config, model, handover):
+        inputs.reference = own_reference
+    inputs.on_reference = (progress := ReferenceProgress(shown)).show
     job = engine.Run(None, team.for_engine(), for_engine.console)
     job.prepare(inputs)
     summary = dataset.splits[split]
@@ -49,10 +52,13 @@ def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> 
             say(line)
         say(f"Planned peak {size_text(job.peak_bytes)}")
 
-    job.load()
+    with progress:
+        job.load()
     with RunProgress("eval", job.own_memory.now, visible=shown) as bar:
         metrics: dict[str, Any] = job.evaluate(bar.evaluating)
     loss = metrics["eval_loss"]
     if shown:
-        say(f"eval_loss {loss:.6f}  eval_perplexity {metrics['eval_perplexity'] or math.inf:.4f}")
+        others = {name: math.inf if value is None else value for name, value in metrics.items()}
+        del others["eval_loss"]
+        say("  ".join([f"eval_loss {loss:.6f}", *(f"{k} {v:.4f}" for k, v in others.items())]))
     return metrics | {"rows": summary.rows, "supervised_tokens": summary.supervised}

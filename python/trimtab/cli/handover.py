@@ -6,6 +6,7 @@ from pathlib import Path
 from trimtab.cli.source_model import SourceModel
 from trimtab.data.dataset import Dataset
 from trimtab.data.memory_rows import SpooledRows
+from trimtab.hub.provenance import Reference
 from trimtab.settings.config import SFTConfig
 
 
@@ -17,6 +18,7 @@ class Handover:
     # For the settings that name a temporary copy of a loaded model: what to record instead. For one
     # from the hub, also its commit as model_revision.
     origin: dict[str, str | None] = field(default_factory=dict)
+    reference: Reference | None = None  # for an evaluation: the model as it was before training
 
     def model(self, config: SFTConfig, frozen: bool = False) -> SourceModel:
         has_rows = self.train_rows is not None or self.eval_rows is not None

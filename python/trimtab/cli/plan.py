@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trimtab.cli import reference
 from trimtab.cli.handover import Handover
 from trimtab.data.preview import pieces
-from trimtab.data.row_file import Tokens, read_rows
+from trimtab.data.row_file import Tokens, read_examples
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.engine import engine
 from trimtab.host.terminal import notice
@@ -15,6 +16,7 @@ from trimtab.launch import site
 from trimtab.report.plan_text import print_plan
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.for_engine import LAYOUT, console
+from trimtab.settings.rules import evaluates
 
 _ROWS_SHOWN = 2
 
@@ -28,21 +30,28 @@ class Planned(NamedTuple):
 
 def plan_of(config: SFTConfig, handover: Handover) -> Planned:
     model = handover.model(config)
+    request = site.request_of(config, None)
+    inputs = engine.RunInputs()  # whose rows count as runtime, as they do in a run
     if config.dataset_name is not None or handover.train_rows:
         with (
             handover.dataset(config, model) as dataset,
             Path(dataset.path("train")).open("rb") as file,
         ):
-            lengths = engine.Lengths(*dataset.lengths())
-            rows = list(itertools.islice(read_rows(file), _ROWS_SHOWN))
+            inputs.train.open(dataset.path("train"), model.pretrained, request.objective)
+            if evaluates(config) and "eval" in dataset.splits:
+                inputs.eval.open(dataset.path("eval"), model.pretrained, request.objective)
+            examples = itertools.islice(read_examples(file, config), _ROWS_SHOWN)
+            lengths, rows = inputs.lengths(), [row for one in examples for row in one.sequences]
     else:
         assert config.max_length is not None
-        lengths, rows = engine.Lengths(config.max_length, config.max_length, 1), []
+        lengths, rows = engine.Lengths.up_to(config.max_length, request.objective), []
     if config.resume_from_checkpoint:
         notice(
             "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"
         )
-    plan = engine.plan_on_paper(site.request_of(config, None), model.pretrained, lengths, console)
+    plan = engine.plan_on_paper(request, model.pretrained, lengths, console)
+    if own_reference := reference.of_training(config, model):
+        plan.add_reference(model.pretrained, own_reference)
     return Planned(plan, plan.record(model.pretrained), model.tokenizer_folder, rows)
 
 

@@ -25,6 +25,7 @@ class SourceModel:
         tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
         origin: Mapping[str, str | None] | None = None,  # as a Handover has it
         merging: bool = False,
+        words: int = 0,  # to which the vocabulary grows, if the settings add no tokens
     ) -> None:
         assert config.model_name_or_path is not None
         tokenizer |= any(
@@ -38,11 +39,15 @@ class SourceModel:
         self.provenance = Provenance.of(adapter.folder) if adapter else Provenance()
         # The tokenizer that the model, with its adapter, was trained with.
         has_own = adapter and (adapter.folder / "tokenizer_config.json").is_file()
-        self.folder = model.folder
+        self.folder, self.commit = model.folder, model.commit
         self.tokenizer_folder = (
             tokenizer_folder or (adapter if adapter and has_own else model).folder
         )
         adapter_files = _adapter_files(adapter, self.provenance, frozen) if adapter else None
+        self.as_trained: dict[str, Any] = adapter_files.settings if adapter_files else {}
+        method = _method(config, frozen, self.tokenizer_folder)
+        method.tokens.size = method.tokens.size or words
+        method.scores = None if merging else config.objective == "reward"
         if merging or not frozen:  # only what is saved needs these
             files.generation = _generation(model.folder)
             if adapter and adapter_files:
@@ -50,7 +55,7 @@ class SourceModel:
         self.pretrained = engine.Pretrained(
             files,
             adapter_files,
-            _method(config, frozen, self.tokenizer_folder),
+            method,
             _origin(origin or {}),
             console,
         )
@@ -89,7 +94,7 @@ def _method(config: SFTConfig, frozen: bool, tokenizer_folder: Path) -> engine.M
     method.frozen, method.use_peft, method.dtype = frozen, config.use_peft, config.dtype
     method.load_in_4bit = if_given("load_in_4bit")
     method.nested_quant = if_given("use_bnb_nested_quant")
-    method.balance = config.router_aux_loss_coef
+    method.balance, method.dropout = config.router_aux_loss_coef, not config.disable_dropout
     method.lora.settings = {name: getattr(config, name) for name in LORA_SETTINGS}
     method.lora.given = [name for name in LORA_SETTINGS if name in config.given]
     method.lora.rules.first_matches, method.lora.rules.intended = first_matches, intended

@@ -5,13 +5,15 @@ import functools
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from trimtab import trackers
+from trimtab.cli import reference
 from trimtab.cli.handover import Handover
+from trimtab.cli.source_model import SourceModel
 from trimtab.cli.training import Training
 from trimtab.data import resumed_rows
 from trimtab.data.saved_tokenizer import add_tokenizer
@@ -21,8 +23,9 @@ from trimtab.launch import agreement, site, visibility
 from trimtab.launch.spawn import EVENTS
 from trimtab.launch.team import Team
 from trimtab.report.plan_text import print_plan
+from trimtab.report.progress import ReferenceProgress
 from trimtab.settings import for_engine
-from trimtab.settings.config import BATCH_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.config import BATCH_SETTINGS, LOSS_SETTINGS, SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates, unused_settings
 from trimtab.settings.sources import INPUT_PATHS
 from trimtab.trackers.listeners import EventWriter, Listener
@@ -62,6 +65,8 @@ def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> 
     model = handover.model(_pinned(config, earlier.job["settings"] if earlier else {}))
     inputs.model = pretrained = model.pretrained
     pretrained.require_fits_origin()
+    if own_reference := reference.of_training(config, model):
+        inputs.reference = own_reference
     config = replace(config, template_date=team.from_leader(date.today().isoformat))
     read = functools.partial(handover.dataset, model=model)
     config, dataset = (
@@ -79,16 +84,32 @@ def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> 
     inputs.on_plan = show
     inputs.settings_record = lambda decided: _as_used(config, decided) | handover.origin
     inputs.reading = {"first_reading": config.first_reading, "template_date": dataset.template_date}
-    inputs.lengths = engine.Lengths(*dataset.lengths())
+    inputs.job.objective = objective = for_engine.objective(config)  # with a checkpoint's batches
+    if config.objective != "sft":
+        inputs.reading |= {"batch_rows": config.rows_per_batch}
     with contextlib.ExitStack() as opened:
         with dataset:
             inputs.train.facts, inputs.eval.facts = dataset.facts("train"), dataset.facts("eval")
-            inputs.train.open(dataset.path("train"), model.vocabulary)
+            inputs.train.open(dataset.path("train"), pretrained, objective)
             if evaluates(config):
-                inputs.eval.open(dataset.path("eval"), model.vocabulary)
+                inputs.eval.open(dataset.path("eval"), pretrained, objective)
         add_tokenizer(inputs.save, config, model.tokenizer_folder, dataset, opened, model.folder)
+        inputs.save.of_rows |= _of_objective(config, model, handover)
+        inputs.on_reference = opened.enter_context(ReferenceProgress()).show
         job.prepare(inputs)
         job.load()
+
+
+def _of_objective(config: SFTConfig, model: SourceModel, handover: Handover) -> dict[str, Any]:
+    """What `eval` needs to give the loss that training reported, wherever the result goes."""
+    if config.objective == "sft":
+        return {}
+    unused = unused_settings(config)
+    found = {name: getattr(config, name) for name in LOSS_SETTINGS if name not in unused}
+    if config.has_reference:
+        own = reference.record(config, model, handover)
+        found["reference"] = own and asdict(own)
+    return found
 
 
 def _pinned(config: SFTConfig, before: dict[str, Any]) -> SFTConfig:

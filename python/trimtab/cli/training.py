@@ -93,8 +93,8 @@ class Training:
 
     def _logged(self, report: engine.StepReport, metrics: Metrics) -> None:
         self._tell(lambda to: to.on_log(dict(metrics)))
-        self._bar.log(report, metrics.get("seconds", {}))
+        self._bar.log(report, metrics)
 
     def _evaluated(self, metrics: Metrics) -> None:
         self._tell(lambda to: to.on_evaluate(dict(metrics)))
-        self._bar.evaluated(metrics["step"], metrics["eval_loss"])
+        self._bar.evaluated(metrics)

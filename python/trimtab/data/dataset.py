@@ -67,11 +67,15 @@ class Dataset:
             sources = _sources(config, spooled, evaluating)
             self.files = {name: source.describe() for name, source in sources.items()}
             descriptors = [rows.file.fileno() for rows in spooled.values()]
-            self._entry = _tokenise(config, tokenizer_folder, self.vocabulary, sources, descriptors)
+            self._entry = _tokenise(
+                config, tokenizer_folder, self.vocabulary, sources, descriptors, not evaluating
+            )
         result = self._entry.result
         self.splits = {name: Summary(**summary) for name, summary in result["splits"].items()}
         self.eos_token_id: int | None = result["eos_token_id"]
-        self.pad_token_id: int | None = result["pad_token_id"]  # of the setting pad_token
+        # Of the setting pad_token, or that by which a reward model finds a sequence's end.
+        self.pad_token_id: int | None = result["padding"][0]
+        self.pad_token: str | None = result["padding"][1]
         # The tokens that end a reply of the split `train`, the most frequent first.
         self.stop_token_ids: list[int] = [token for token, _ in result["stop_tokens"]]
         self.stop_token: str | None = next((text for _, text in result["stop_tokens"]), None)
@@ -95,12 +99,6 @@ class Dataset:
             return {}
         summary, digest = self.splits[split], self._entry.digests[split][:16]
         return {f"the {split} data": f"{summary.rows} rows, {summary.tokens} tokens, hash {digest}"}
-
-    def lengths(self, only: str | None = None) -> tuple[int, float, float]:
-        """The longest row, the mean one and the supervised share, of training or `only` a split."""
-        summary = self.splits[only or "train"]
-        longest = summary.longest if only else max(one.longest for one in self.splits.values())
-        return longest, summary.tokens / summary.rows, summary.supervised / summary.tokens
 
     def describe(self) -> list[str]:
         lines = []
@@ -139,10 +137,17 @@ def _sources(
 
 
 def _tokenise(
-    config: SFTConfig, folder: Path, vocabulary: int, sources: dict[str, Source], spooled: list[int]
+    config: SFTConfig,
+    folder: Path,
+    vocabulary: int,
+    sources: dict[str, Source],
+    spooled: list[int],
+    trains: bool,
 ) -> cache.Entry:
     settings = {name: getattr(config, name) for name in SETTINGS_USED}
-    if config.test_size is None:
+    settings["batch_rows"] = config.rows_per_batch if config.estimates_kl else None
+    trains |= config.objective != "kto"  # whose rows alone are ordered for that
+    if config.test_size is None and config.objective != "kto":
         del settings["seed"]
 
     def inputs() -> Any:
@@ -159,7 +164,14 @@ def _tokenise(
         template = config.prompt_format in PROMPT_FORMATS or read_template_file(
             Path(config.prompt_format)
         )
-        return [settings, vocabulary, files, template, Tokenizer(folder, config).fingerprint()]
+        return [
+            settings,
+            trains,
+            vocabulary,
+            files,
+            template,
+            Tokenizer(folder, config).fingerprint(),
+        ]
 
     def build(files: cache.Files) -> Any:
         return child.call(
@@ -169,6 +181,7 @@ def _tokenise(
             vocabulary,
             sources,
             {name: cache.path_of(file) for name, file in files.items()},
+            trains,
             descriptors=[*spooled, *(file.fileno() for file in files.values())],
         )
 

@@ -38,6 +38,17 @@ class Dropped:
     reason: str
 
 
+@dataclass(frozen=True)
+class Judged:
+    """The chosen and the rejected answer, or a labelled one. Each follows its prompt."""
+
+    sequences: Sequence[Draft] | Sequence[Tokens]
+    mark: float  # a margin, or a label
+
+
+Converted = Tokens | Draft | Judged | Dropped
+
+
 def tokenise(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Tokens]:
     tokens: dict[int, Tokens] = {}
     for from_template in (False, True):

@@ -47,7 +47,7 @@ def is_learned(fields: Row, owner: str) -> bool:
     learned = True
     for name in WEIGHTS:
         if name in fields and not is_empty(value := fields[name]):
-            if (weight := _number(value)) not in (0, 1):
+            if (weight := as_number(value)) not in (0, 1):
                 raise RowError(
                     f'the "{name}" of {owner} is {excerpt(value)}, but a token is supervised '
                     f"or not; write 1 or 0, or {way_out(name)}"
@@ -56,7 +56,7 @@ def is_learned(fields: Row, owner: str) -> bool:
     return learned
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """In a table, it comes as text."""
     word = str(value).strip().lower()
     try:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from trimtab.data import instructions, messages, token_ids
 from trimtab.data.chat import Chats
-from trimtab.data.drafts import Draft, Dropped
+from trimtab.data.drafts import Converted, Draft, Dropped, Judged
 from trimtab.data.fields import DropFields, is_empty, is_learned, way_out
 from trimtab.data.first_messages import FirstReading
 from trimtab.data.instructions import CONTEXTS, RESPONSES, TemplateFile
-from trimtab.data.row_file import Tokens
 from trimtab.data.rows import Row, RowError, string, unpacked
 from trimtab.data.stops import Stops
 from trimtab.data.tokenizer import Tokenizer
@@ -19,12 +18,17 @@ from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 from trimtab.settings.values import PROMPT_FORMATS
 
-_CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT conversations"}
-_COLUMNS = ("input_ids", "labels", "instruction", "prompt", *CONTEXTS, *RESPONSES, *_CONVERSATIONS)
+CONVERSATIONS = {"messages": "messages", "conversations": "ShareGPT conversations"}
+_COLUMNS = ("input_ids", "labels", "instruction", "prompt", *CONTEXTS, *RESPONSES, *CONVERSATIONS)
 _PROMPTING = (*messages.SYSTEMS, "history", *messages.FOR_TEMPLATES)
 _REPLIES = ("chosen", "answer", *RESPONSES)
 _THOUGHTS = ("reasoning", "thinking", "thought", "cot", "complex_cot", "chain_of_thought")
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high", "none")
+_FORMS = (
+    "text, prompt and completion, messages, conversations, instruction and output or response, or "
+    "input_ids"
+)
+_EMPTY = "with an empty completion"
 _MEDIA: tuple[str, ...] = ("images", "videos", "audios", "image", "video", "audio")
 _MEDIA += ("pixel_values", "pixel_values_videos", "input_features")  # as a processor gives them
 
@@ -33,7 +37,7 @@ _MEDIA += ("pixel_values", "pixel_values_videos", "input_features")  # as a proc
 class Form:
     description: str
     columns: tuple[str, ...]  # all that it reads
-    convert: Callable[[Row], Tokens | Draft | Dropped]
+    convert: Callable[[Row], Converted]
 
 
 def _if_empty(row: Row, *names: str) -> str | None:
@@ -82,7 +86,7 @@ class Forms:
             return self._instruction_form(row)
         if "prompt" in row and "completion" in row:
             return self._completion_form(row)
-        if name := next((name for name in _CONVERSATIONS if name in row), None):
+        if name := next((name for name in CONVERSATIONS if name in row), None):
             return self._conversation_form(name)
         # TRL trains on the text column of Alpaca rows that have one.
         wants_text = "text" in row and not config.completion_only_loss
@@ -90,7 +94,7 @@ class Forms:
             return self._instruction_form(row)
         return self._text_form(row)
 
-    def convert(self, form: Form, row: Row) -> Tokens | Draft | Dropped:
+    def convert(self, form: Form, row: Row) -> Converted:
         """Also heeds the columns that mean the same in every form."""
         if not self._reading.checks:
             return form.convert(row)
@@ -98,16 +102,21 @@ class Forms:
         if not is_learned(rest, "this row"):
             return Dropped("with a weight of 0")
         self._refuse_unplaced(rest, _MEDIA, "only text is trained, but this row has")
-        # As LlamaFactory and TRL mark a bad reply.
+        self._refuse_bad_replies(form, rest)
+        converted = form.convert(row)
+        first = converted.sequences[0] if isinstance(converted, Judged) else converted
+        if isinstance(first, Draft):
+            self._refuse_thoughts(rest, first.text)
+        return converted
+
+    def _refuse_bad_replies(self, form: Form, rest: Row) -> None:
+        """As LlamaFactory and TRL mark them."""
         for name in ("kto_tag", "label") if "completion" in form.columns else ("kto_tag",):
             if str(rest.get(name)).strip().lower() == "false":
                 raise RowError(
-                    f'"{name}" is false, which marks a reply to avoid; remove such rows, or to '
-                    f"train on them, {way_out(name)}"
+                    f'"{name}" is false, which marks a reply to avoid; give --objective kto, '
+                    f"remove such rows, or to train on them, {way_out(name)}"
                 )
-        if isinstance(converted := form.convert(row), Draft):
-            self._refuse_thoughts(rest, converted.text)
-        return converted
 
     def take_unused_fields(self) -> list[str]:
         """The metadata of messages that the chat template has left out since the last call."""
@@ -208,15 +217,18 @@ class Forms:
             chat = self._reading.chat(row, prompt, rest)
             chat = chat if self._masks_prompt else chat._replace(prompt_turns=0)
             return self._chats.draft(chat, assistant_only)
-        text = string(row, "prompt")
-        whole = text + self._tokenizer.ended(string(row, "completion"))
+        return self._text_completion(row, string(row, "prompt"), string(row, "completion"))
+
+    def _text_completion(self, row: Row, text: str, completion: str) -> Draft:
+        whole = text + self._tokenizer.ended(completion)
+        renaming = " completion=output" * (self._config.objective == "sft")
         why = (
-            "without --dataset_columns prompt=instruction completion=output, which makes a chat of "
+            f"without --dataset_columns prompt=instruction{renaming}, which makes a chat of "
             "the row, a prompt is trained as it is, and lacks"
         )
         self._refuse_unplaced(row, (*_PROMPTING, *self._contexts), why, whole)
         prompt_text = text if self._masks_prompt else None
-        return Draft(whole, prompt=prompt_text, note=_if_empty(row, "completion"))
+        return Draft(whole, prompt=prompt_text, note=None if completion else _EMPTY)
 
     def _conversation_form(self, name: str) -> Form:
         assistant_only = self._config.assistant_only_loss
@@ -235,7 +247,7 @@ class Forms:
                 self._refuse_unplaced(row, _REPLIES, why, said)
             return self._chats.draft(self._reading.chat(row, [], turns), assistant_only)
 
-        description = f"{_CONVERSATIONS[name]}, with loss on {loss}"
+        description = f"{CONVERSATIONS[name]}, with loss on {loss}"
         return Form(description, (name, *messages.COLUMNS), convert)
 
     def _text_form(self, row: Row) -> Form:
@@ -271,14 +283,15 @@ class Forms:
             return f"dataset_text_field is {self._text_field}, which is not among {columns}"
         if self._config.response_template is not None:
             return f"response_template is for text rows, but text is not among {columns}"
+        if {"chosen", "rejected"} <= row.keys():
+            return (
+                f"{columns} are those of a pair, which is for --objective dpo, kto or reward; sft "
+                f"takes {_FORMS}, as with --dataset_columns chosen=completion"
+            )
         for name, value in row.items():
             if isinstance(value, list) and value and isinstance(value[0], dict):
                 return (
                     f'{columns} fit no form of row; if "{name}" holds messages, add '
                     f"--dataset_columns {name}=messages, and if it holds the rows, save it alone"
                 )
-        return (
-            f"{columns} fit no form of row; expected text, prompt and completion, messages, "
-            "conversations, instruction and output or response, or input_ids. dataset_columns "
-            "renames columns"
-        )
+        return f"{columns} fit no form of row; expected {_FORMS}. dataset_columns renames columns"

@@ -4,19 +4,21 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from trimtab.data.drafts import Draft, Dropped, tokenise
+from trimtab.data.drafts import Converted, Draft, Dropped, Judged, tokenise
 from trimtab.data.fields import WEIGHTS
 from trimtab.data.forms import Form, Forms
-from trimtab.data.row_file import NO_LABEL, Tokens, write_row
+from trimtab.data.preferences import PreferenceForms
+from trimtab.data.row_file import NO_LABEL, Tokens
 from trimtab.data.rows import Placed, Row, RowError
 from trimtab.data.sources import Source
 from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
+from trimtab.data.writers import EQUAL, MADE_EQUAL, LabelledWriter, PairWriter, ScoredWriter, Writer
 from trimtab.errors import InputError, writing
 from trimtab.settings.config import SFTConfig, settings_with
 from trimtab.settings.traits import Trait
@@ -28,37 +30,11 @@ _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**18
 
 
-class _Split:
-    def __init__(self, config: SFTConfig, file: BinaryIO, stops: Stops | None = None) -> None:
-        self._config = config
-        self._file = file
-        self._stops = stops
-        self.summary = Summary()
-
-    def add(self, row: Tokens, draft: Draft | None) -> None:
-        summary, limit = self.summary, self._config.max_length
-        overlong = limit is not None and len(row.ids) > limit
-        kept = Tokens(row.ids[:limit], row.labels[:limit]) if overlong else row
-        if overlong and self._config.overlong == "drop":
-            summary.dropped[f"longer than max_length {limit}"] += 1
-        elif (supervised := kept.supervised) == 0:
-            where = f" within max_length {limit}" if overlong else ""
-            summary.dropped[f"with no supervised token{where}"] += 1
-        else:
-            write_row(self._file, kept)
-            summary.rows += 1
-            summary.tokens += len(kept.ids)
-            summary.supervised += supervised
-            summary.longest = max(summary.longest, len(kept.ids))
-            summary.truncated += overlong
-            if self._stops:
-                self._stops.add(row, draft)
-
-
 class _Waiting(NamedTuple):
-    draft: Draft
+    drafts: Sequence[Draft]
+    mark: float
     place: str
-    split: _Split
+    split: Writer
 
 
 class _Preparer:
@@ -71,7 +47,8 @@ class _Preparer:
         }
         self.tokenizer = Tokenizer(folder, config)
         self.stops = Stops(self.tokenizer)
-        self._forms = Forms(config, self.tokenizer, self.stops)
+        forms = Forms if config.objective == "sft" else PreferenceForms
+        self._forms = forms(config, self.tokenizer, self.stops)
         self._batch: list[_Waiting] = []
         self._batch_characters = 0
 
@@ -95,7 +72,7 @@ class _Preparer:
             taken[index] = True
         return lambda index: index < len(taken) and bool(taken[index])
 
-    def read(self, source: Source, summary: Summary, split_of: Callable[[int], _Split]) -> None:
+    def read(self, source: Source, summary: Summary, split_of: Callable[[int], Writer]) -> None:
         form: Form | None = None
         columns: dict[str, None] = {}
         skipped: Counter[str] = Counter()
@@ -136,34 +113,58 @@ class _Preparer:
         kept = {name: value for name, value in row.items() if name not in self._renamed}
         return kept | {new: row[old] for old, new in self._renamed.items() if old in row}
 
-    def _take(self, row: Tokens | Draft | Dropped, place: str, split: _Split) -> None:
+    def _take(self, row: Converted, place: str, split: Writer) -> None:
         if isinstance(row, Dropped):
             split.summary.dropped[row.reason] += 1
-        elif isinstance(row, Tokens):
-            self._add(row, place, split)
-        else:
-            if row.note:
-                split.summary.notes[row.note] += 1
-            self._batch.append(_Waiting(row, place, split))
-            self._batch_characters += len(row.text)
-            if len(self._batch) == _BATCH_ROWS or self._batch_characters > _BATCH_CHARACTERS:
-                self._tokenise_batch()
+            return
+        parts, mark = (row.sequences, row.mark) if isinstance(row, Judged) else ([row], 0)
+        drafts = [part for part in parts if isinstance(part, Draft)]
+        if not drafts:
+            tokens = [part for part in parts if isinstance(part, Tokens)]
+            self._add(tokens, _Waiting([], mark, place, split))
+            return
+        for note in {draft.note for draft in drafts if draft.note}:
+            split.summary.notes[note] += 1
+        self._batch.append(_Waiting(drafts, mark, place, split))
+        self._batch_characters += sum(len(draft.text) for draft in drafts)
+        if len(self._batch) == _BATCH_ROWS or self._batch_characters > _BATCH_CHARACTERS:
+            self._tokenise_batch()
 
     def _tokenise_batch(self) -> None:
-        rows = tokenise([waiting.draft for waiting in self._batch], self.tokenizer)
-        for row, (draft, place, split) in zip(rows, self._batch, strict=True):
-            self._add(row, place, split, draft)
+        rows = iter(
+            tokenise([d for waiting in self._batch for d in waiting.drafts], self.tokenizer)
+        )
+        for waiting in self._batch:
+            self._add([next(rows) for _ in waiting.drafts], waiting)
         self._batch, self._batch_characters = [], 0
 
-    def _add(self, row: Tokens, place: str, split: _Split, draft: Draft | None = None) -> None:
-        used = set(row.labels) - {NO_LABEL} | set(row.ids)
-        for token in (min(used, default=0), max(used, default=0)):
-            if not 0 <= token < self._vocabulary:
-                raise InputError(
-                    f"{place}: token id {token} is outside the model's vocabulary, 0 to "
-                    f"{self._vocabulary - 1}; use the tokenizer that belongs to this model"
-                )
-        split.add(row, draft)
+    def _add(self, rows: list[Tokens], of: _Waiting) -> None:
+        for row in rows:
+            used = set(row.labels) - {NO_LABEL} | set(row.ids)
+            for token in (min(used, default=0), max(used, default=0)):
+                if not 0 <= token < self._vocabulary:
+                    raise InputError(
+                        f"{of.place}: token id {token} is outside the model's vocabulary, 0 to "
+                        f"{self._vocabulary - 1}; use the tokenizer that belongs to this model"
+                    )
+        of.split.add(rows, of.drafts or [None] * len(rows), of.mark)
+
+    def padding(self) -> tuple[int | None, str | None]:
+        """The padding token for the saved model, if that is to have another than its source."""
+        config = self._config
+        if not (config.pad_token or (config.objective == "reward" and self.tokenizer.exists)):
+            return None, None
+        backend = self.tokenizer.backend
+        token = backend.pad_token or self.tokenizer.end_token
+        return backend.convert_tokens_to_ids(token), token
+
+    def writer(self, file: BinaryIO, trains: bool) -> Writer:
+        config, stops = self._config, self.stops if trains else None
+        if config.objective == "reward":
+            return ScoredWriter(config, file, self.padding()[0])
+        if config.objective == "kto":
+            return LabelledWriter(config, file, stops, shuffles=trains)
+        return (PairWriter if config.objective == "dpo" else Writer)(config, file, stops)
 
 
 def prepare(
@@ -172,6 +173,7 @@ def prepare(
     vocabulary: int,
     given: dict[str, list[Any]],
     outputs: dict[str, str],
+    trains: bool,
 ) -> dict[str, Any]:
     """Writes the sources `given` to the train and eval `outputs`. Runs in a child process."""
     config = SFTConfig(**settings)
@@ -182,11 +184,13 @@ def prepare(
         Path(outputs["train"]).open("wb") as first,
         Path(outputs["eval"]).open("wb") as second,
     ):
-        train, held = _Split(config, first, preparer.stops), _Split(config, second)
+        train, held = preparer.writer(first, trains), preparer.writer(second, False)
         is_held = preparer.held_out(sources["train"])
         preparer.read(sources["train"], train.summary, lambda i: held if is_held(i) else train)
         if "eval" in sources:
             preparer.read(sources["eval"], held.summary, lambda _: held)
+        train.finish()
+        held.finish()
 
     summaries = {"train": train.summary}
     if "eval" in sources or config.test_size is not None:
@@ -194,14 +198,22 @@ def prepare(
     for name, summary in summaries.items():
         if summary.rows == 0:
             raise _nothing_left(config, sources.get(name, sources["train"]), name, summary)
+    _require_a_difference(sources["train"], train.summary)
     overridden = config.eos_token is not None or config.chat_template_path is not None
     return {
         "splits": {name: vars(summary) for name, summary in summaries.items()},
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,
-        "pad_token_id": preparer.tokenizer.backend.pad_token_id if config.pad_token else None,
+        "padding": preparer.padding(),
         "stop_tokens": list(preparer.stops.found().items()),
         "never_stops": preparer.stops.fault,
     }
+
+
+def _require_a_difference(source: Source, summary: Summary) -> None:
+    notes = summary.notes
+    if notes.get(EQUAL, 0) + notes.get(MADE_EQUAL, 0) == summary.rows:
+        advice = "raise max_length" if MADE_EQUAL in notes else "check its columns"
+        raise InputError(f"the two answers of every pair in {source.label} are equal; {advice}")
 
 
 def _nothing_left(config: SFTConfig, source: Source, split: str, summary: Summary) -> InputError:

@@ -7,12 +7,12 @@ from trimtab.data.tokenizer import Tokenizer
 from trimtab.host.terminal import plain
 
 
-def pieces(row: Tokens, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+def pieces(row: Tokens, tokenizer: Tokenizer, start: int = 0) -> list[tuple[str, bool]]:
     """Each run of tokens, and whether it is supervised. Without a tokenizer, they show as ids."""
     supervised = [i > 0 and label != NO_LABEL for i, label in enumerate(row.labels)]
     found = []
     for marked, pairs in itertools.groupby(
-        zip(supervised, row.ids, strict=True), lambda pair: pair[0]
+        zip(supervised[start:], row.ids[start:], strict=True), lambda pair: pair[0]
     ):
         ids = [token for _, token in pairs]
         text = tokenizer.backend.decode(ids) if tokenizer.exists else " ".join(map(str, ids))

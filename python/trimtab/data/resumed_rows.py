@@ -24,6 +24,7 @@ def read(
     if not checkpoint.is_of_first_release:
         day = job["template_date"] or config.template_date
         config = replace(config, first_reading=job["first_reading"], template_date=day)
+        config = replace(config, batch_rows=job.get("batch_rows"))
         return config, read_with(config)
 
     readable = config

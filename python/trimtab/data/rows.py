@@ -88,20 +88,20 @@ def as_text(value: Any) -> str | None:
     return str(int(value) if is_whole(value) else value)
 
 
-def _given(row: Row, name: str) -> Any:
+def present(row: Row, name: str) -> Any:
     if name not in row:
         raise RowError(f'"{name}" is missing or null; every row needs the columns of the first')
     return row[name]
 
 
 def column(row: Row, name: str, kind: type, expected: str) -> Any:
-    value = unpacked(_given(row, name))
+    value = unpacked(present(row, name))
     if not isinstance(value, kind):
         raise RowError(f'"{name}" must be {expected}, but is {excerpt(value)}')
     return value
 
 
 def string(row: Row, name: str) -> str:
-    if (text := as_text(_given(row, name))) is None:
+    if (text := as_text(present(row, name))) is None:
         raise RowError(f'"{name}" must be a string or a number, but is {excerpt(row[name])}')
     return text

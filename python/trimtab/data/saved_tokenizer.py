@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,8 +47,11 @@ def add_tokenizer(
         save.stop_ids = list(dict.fromkeys(token for token in stops if token is not None))
         save.pad_id = dataset.pad_token_id
         of_rows = {
-            "eos_token": _name_tokens(files, config, dataset.stop_token),
+            "eos_token": _name_tokens(
+                files, replace(config, pad_token=dataset.pad_token), dataset.stop_token
+            ),
             "template_date": dataset.template_date,
+            "batch_rows": config.estimates_kl and config.rows_per_batch,
         }
         save.of_rows = {name: value for name, value in of_rows.items() if value}
     save.tokenizer = {name: path_of(_as_file(name, files[name], opened)) for name in files}

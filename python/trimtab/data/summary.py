@@ -12,7 +12,6 @@ class Summary:
     rows: int = 0
     tokens: int = 0
     supervised: int = 0
-    longest: int = 0
     truncated: int = 0
     dropped: dict[str, int] = field(default_factory=Counter)  # by reason
     notes: dict[str, int] = field(default_factory=Counter)  # other things that were counted

@@ -24,9 +24,9 @@ def label_columns(config: SFTConfig, first: Row) -> list[str]:
 
 
 def tokens_of(config: SFTConfig, sources: list[str], row: Row) -> Tokens:
-    ids = labels = _integers(row, "input_ids")
+    ids = labels = integers(row, "input_ids")
     if "labels" in sources:
-        labels = _integers(row, "labels", len(ids))
+        labels = integers(row, "labels", len(ids))
     else:
         for name in ("labels", *(() if config.first_reading else _masks(config))):
             if name in row and name not in sources:
@@ -34,11 +34,11 @@ def tokens_of(config: SFTConfig, sources: list[str], row: Row) -> Tokens:
                     f'this row has "{name}", but the first has none; give them in all or none'
                 )
         for name in sources:
-            mask = _integers(row, name, len(ids))
+            mask = integers(row, name, len(ids))
             labels = [label if keep else NO_LABEL for label, keep in zip(labels, mask, strict=True)]
     if "attention_mask" not in row:
         return Tokens(ids, labels)
-    mask = _integers(row, "attention_mask", len(ids))
+    mask = integers(row, "attention_mask", len(ids))
     if not {0, 1}.issuperset(mask) and not config.first_reading:
         raise RowError(
             "attention_mask has other numbers than 0 and 1, as for rows that are already packed; "
@@ -51,7 +51,7 @@ def tokens_of(config: SFTConfig, sources: list[str], row: Row) -> Tokens:
     return Tokens(ids[start:end], labels[start:end])
 
 
-def _integers(row: Row, name: str, length: int | None = None) -> list[int]:
+def integers(row: Row, name: str, length: int | None = None) -> list[int]:
     items: list[int] = column(row, name, list, "a list of whole numbers")
     kinds = {int, bool} if "mask" in name else {int}
     if not kinds.issuperset(map(type, items)):

@@ -99,6 +99,8 @@ class Tokenizer:
         # Tokenizing takes over 100 bytes a character, so of a long text only a start is read: one
         # that reaches far enough past max_length for the cut not to change the tokens kept.
         limit = self._config.max_length
+        if limit and self._config.objective == "kto":  # an answer also follows another's prompt
+            limit *= 2
         enough = max(map(len, texts), default=0) if limit is None else limit + _MARGIN_TOKENS
         characters = 8 * enough
         done: dict[int, Encoded] = {}

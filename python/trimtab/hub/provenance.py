@@ -1,6 +1,6 @@
 """How a saved model, adapter or checkpoint was trained, as far as its folder says."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +11,25 @@ from trimtab.host.files import read_json_object
 
 RUN_SETTINGS = "training_config.json"
 # The settings that the saved tokenizer needs to write the rows as training did.
-OF_ROWS = ("eos_token", "template_date")
+OF_ROWS = ("eos_token", "template_date", "batch_rows")
 _KINDS = {
     "load_in_4bit": bool,
     "use_bnb_nested_quant": bool,
     "dtype": str,
     "eos_token": str,
     "template_date": str,
+    "batch_rows": int,
 }
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What dpo or kto holds a model against."""
+
+    model: str | None = None  # None for the base of the adapter that is judged
+    revision: str | None = None
+    adapter: str | None = None
+    grows: bool = False  # to the vocabulary of a model with added tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,11 @@ class Provenance:
             )
         return own
 
+    @property
+    def reference(self) -> Reference | None:
+        found = self.settings.get("reference")
+        return Reference(**found) if found else None
+
     def _wrong_field(self) -> str | None:
         if not isinstance(self.step, int | None):
             return "step"
@@ -52,6 +68,12 @@ class Provenance:
         for name, kind in _KINDS.items():
             if name in self.settings and not isinstance(self.settings[name], kind):
                 return name
+        try:
+            names = astuple(self.reference or Reference())[:-1]
+        except TypeError:
+            return "reference"
+        if not all(isinstance(name, str | None) for name in names):
+            return "reference"
         try:
             date.fromisoformat(self.settings.get("template_date", str(date.min)))
         except ValueError:

@@ -13,6 +13,14 @@ Series = dict[int, float | None]  # by step; None where the value is no finite n
 _NAMES = (
     *("loss", "eval_loss", "tokens_per_second", "learning_rate", "grad_norm", "epoch"),
     *("aux_loss", "expert_load_busiest", "expert_load_idlest"),
+    *(
+        prefix + name
+        for prefix in ("", "eval_")
+        for name in (
+            *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies", "kl"),
+            *("accuracy", "margin", "mean_token_accuracy"),
+        )
+    ),
 )
 _BEYOND_FP32 = 1e39
 

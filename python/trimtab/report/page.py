@@ -24,8 +24,23 @@ from trimtab.settings.config import SETTINGS
 # A row's text in pieces, each with whether it is supervised.
 Row = Sequence[tuple[str, bool]]
 
+
+def _both(name: str) -> dict[str, str]:
+    return {"train": name, "eval": f"eval_{name}"}
+
+
 _CURVES = {
-    "Loss": ("loss, nats a supervised token", {"train": "loss", "eval": "eval_loss"}),
+    "Loss": ("loss, nats a supervised token", _both("loss")),
+    "Accuracy": ("pairs whose chosen answer is ahead", _both("rewards/accuracies")),
+    "Accuracy of the scores": ("pairs whose chosen answer is ahead", _both("accuracy")),
+    "Margin": ("reward of the chosen, less the rejected", _both("rewards/margins")),
+    "Margin of the scores": ("score of the chosen, less the rejected", _both("margin")),
+    "Rewards": (
+        "beta times the log-ratio",
+        {"chosen": "rewards/chosen", "rejected": "rewards/rejected"},
+    ),
+    "KL divergence": ("from the reference, nats an answer", _both("kl")),
+    "Token accuracy": ("supervised tokens that are predicted", _both("mean_token_accuracy")),
     "Throughput": ("tokens a second, all ranks", {"train": "tokens_per_second"}),
     "Gradient norm": ("norm before clipping", {"train": "grad_norm"}),
     "Learning rate": ("learning rate", {"train": "learning_rate"}),
@@ -44,6 +59,8 @@ def plan_page(plan: PlanRecord, settings: dict[str, Any], rows: Sequence[Row] = 
 def run_page(run: Run) -> str:
     metrics, curves = run.metrics, {}
     for heading, (title, names) in _CURVES.items():
+        if heading == "Loss" and run.settings.get("objective", "sft") != "sft":
+            title = "loss of a row"
         series = {label: metrics.series[name] for label, name in names.items()}
         if chart := charts.curves(title, series, metrics.last_step, from_zero=heading != "Loss"):
             curves[heading] = chart

@@ -14,9 +14,10 @@ _WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
 
 def print_plan(record: Record, plan: engine.Plan, config: SFTConfig) -> None:
     job, settings, rank = record["job"], record["settings"], record["ranks"][0]
+    method = f"{config.objective}, " * (config.objective != "sft") + job["method"]
     say(f"Model  {config.model_name_or_path}: {job['family']}, {job['parameters']:,} parameters")
     say(
-        f"Job    {job['method']} of {job['trainable_parameters']:,} parameters, "
+        f"Job    {method} of {job['trainable_parameters']:,} parameters, "
         f"{'fp16' if config.fp16 else 'bf16' if config.bf16 else 'fp32'} on {config.device}, "
         f"{job['rows_per_step']} {'bins' if config.packing else 'rows'} a step"
     )

@@ -1,14 +1,68 @@
 """Shows a run as it goes: a bar on a terminal, and a line for each log entry anywhere."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from trimtab.engine import engine
-from trimtab.host.terminal import out, plain, say, size_text
+from trimtab.host.terminal import out, plain, say, seconds_text, size_text
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def _bar(visible: bool) -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=out,
+        expand=True,
+        transient=True,
+        refresh_per_second=2,
+        disable=out.quiet or not (visible and out.is_terminal),
+    )
+
+
+def _accuracy(metrics: Mapping[str, Any], prefix: str = "") -> str:
+    """The share of pairs whose chosen answer is ahead."""
+    names = (prefix + name for name in ("rewards/accuracies", "accuracy"))
+    return "".join(f"  {prefix}accuracy {metrics[name]:.3f}" for name in names if name in metrics)
+
+
+class ReferenceProgress(contextlib.ExitStack):
+    """Shows nothing until there are rows to compute."""
+
+    def __init__(self, visible: bool = True) -> None:
+        super().__init__()
+        self._visible = visible
+        self._bar = _bar(visible)
+        self._task = self._bar.add_task("reference", status="")
+        self._started = self._told = 0.0
+
+    def show(self, done: int, rows: int) -> None:
+        now = time.monotonic()
+        if done == 0:
+            self._started = self._told = now
+            self._say(f"Computing the reference's log-probabilities of {rows:,} rows")
+            if not self._bar.disable:
+                self.enter_context(self._bar)
+        left = timedelta(seconds=round((now - self._started) * (rows - done) / max(done, 1)))
+        status = f"{done:,}/{rows:,} rows" + f"  {left} left" * bool(done)
+        self._bar.update(self._task, total=rows, completed=done, status=status)
+        if done == rows:
+            self.close()
+            self._say(f"The reference took {seconds_text(now - self._started)}")
+        elif self._bar.disable and now - self._told > _SECONDS_BETWEEN_LINES:
+            self._told = now
+            self._say(f"reference {status}")
+
+    def _say(self, text: str) -> None:
+        if self._visible:
+            say(text)
 
 
 class RunProgress:
@@ -17,16 +71,7 @@ class RunProgress:
     ) -> None:
         self._label = plain(label)
         self._memory = memory
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=None),
-            TextColumn("{task.fields[status]}", markup=False),
-            console=out,
-            expand=True,
-            transient=True,
-            refresh_per_second=2,
-            disable=out.quiet or not (visible and out.is_terminal),
-        )
+        self._bar = _bar(visible)
         self._task = self._bar.add_task(self._label, total=None, status="")
         self._started = 0.0
         self._steps_before = steps_before
@@ -63,14 +108,16 @@ class RunProgress:
             status=self._status(report),
         )
 
-    def log(self, report: engine.StepReport, seconds: dict[str, float]) -> None:
+    def log(self, report: engine.StepReport, metrics: Mapping[str, Any]) -> None:
+        seconds = metrics.get("seconds", {})
         parts = "".join(f"  {name} {1000 * value:,.0f} ms" for name, value in seconds.items())
-        say(f"step {self._status(report)}{parts}")
+        say(f"step {self._status(report)}{_accuracy(metrics)}{parts}")
 
     def evaluating(self, rows_done: int, rows: int) -> None:
         self._bar.update(self._task, description=f"eval {rows_done}/{rows}")
 
-    def evaluated(self, step: int, loss: float) -> None:
-        say(f"step {step}  eval_loss {loss:.4f}")
+    def evaluated(self, metrics: Mapping[str, Any]) -> None:
+        step, loss = metrics["step"], metrics["eval_loss"]
+        say(f"step {step}  eval_loss {loss:.4f}{_accuracy(metrics, 'eval_')}")
         if step == self._steps_before:
             self._started = time.monotonic()

@@ -29,7 +29,7 @@ _UNDERSTOOD = (_DEFAULTS.keys() - {"peft_type"}) | {
 # Keys with the values that mean plain LoRA. Other initialisations also rewrite the base model.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 

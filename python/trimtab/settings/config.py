@@ -25,6 +25,26 @@ def _with_total_batch(c: "SFTConfig") -> Reason:
     return c.total_train_batch_size is not None and "total_train_batch_size is given"
 
 
+def _without_batches(c: "SFTConfig") -> Reason:
+    has_batches = c.objective != "sft" and c.rows_per_batch == c.per_device_train_batch_size
+    return not has_batches and _with_total_batch(c)
+
+
+def _unless_for(*objectives: str) -> Callable[["SFTConfig"], Reason]:
+    return lambda c: c.objective not in objectives and f"the objective is {c.objective}"
+
+
+def _without_loss(*names: str) -> Callable[["SFTConfig"], Reason]:
+    return lambda c: (
+        _unless_for("dpo")(c)
+        or (set(names).isdisjoint(c.loss_type or ()) and f"loss_type has no {' or '.join(names)}")
+    )
+
+
+def _without_dropout(c: "SFTConfig") -> Reason:
+    return _without_lora(c) or (c.disable_dropout and "disable_dropout is true")
+
+
 def _with_deepspeed_schedule(c: "SFTConfig") -> Reason:
     schedule = c.recipe.schedule
     return schedule is not None and f"the DeepSpeed JSON's {schedule.kind} replaces it"
@@ -222,13 +242,13 @@ class SFTConfig:
     max_length: int | None = _setting(
         1024,
         v.integer(2, 2**24),
-        "The most tokens in a row. In a file, null means no limit.",
+        "The most tokens in a row, or in each sequence of a pair. In a file, null means no limit.",
         Trait.TOKENS | Trait.KEPT_BY_EVAL,
     )
     overlong: str = _setting(
         "truncate",
         v.choice("truncate", "drop"),
-        "What happens to longer rows: truncate or drop.",
+        "What happens to longer rows: truncate, or drop, the default for reward.",
         Trait.TOKENS | Trait.KEPT_BY_EVAL,
         unused=lambda c: c.max_length is None and "max_length is null",
     )
@@ -239,7 +259,11 @@ class SFTConfig:
         Trait.TRAINING_ONLY,
     )
     shuffle: bool = _setting(
-        True, v.boolean, "Shuffle each epoch; false keeps the file's order.", Trait.TRAINING_ONLY
+        True,
+        v.boolean,
+        "Shuffle each epoch; false keeps the file's order. For kto it is false, and the rows are "
+        "shuffled once.",
+        Trait.TRAINING_ONLY,
     )
 
     use_peft: bool = _setting(
@@ -254,7 +278,11 @@ class SFTConfig:
         unused=_without_lora,
     )
     lora_dropout: float = _setting(
-        0.05, v.number(0, 1), "Dropout on each adapter's input.", Trait.LORA, unused=_without_lora
+        0.05,
+        v.number(0, 1),
+        "Dropout on each adapter's input.",
+        Trait.LORA,
+        unused=_without_dropout,
     )
     lora_target_modules: list[str] | str | None = _setting(
         None,
@@ -297,12 +325,110 @@ class SFTConfig:
         None, v.location, "Start from this PEFT adapter, with its LoRA settings."
     )
 
+    objective: str = _setting(
+        "sft",
+        v.choice("sft", "dpo", "kto", "reward"),
+        "What is minimised: sft, dpo, kto or reward.",
+        Trait.TOKENS | Trait.LOSS,
+        section="Objective",
+    )
+    loss_type: list[str] | None = _setting(
+        None,
+        v.words,
+        "For dpo one or more of sigmoid (the default), hinge, ipo, robust, apo_zero, apo_down, "
+        "sft, sigmoid_norm, exo_pair, nca_pair, bco_pair, sppo_hard, discopop and udpo. For kto, "
+        "kto (the default) or apo_zero_unpaired. For sft, nll.",
+        Trait.LOSS,
+    )
+    loss_weights: list[float] | None = _setting(
+        None,
+        v.numbers,
+        "One for each loss_type; by default 1.",
+        Trait.LOSS,
+        unused=_unless_for("dpo"),
+    )
+    beta: float = _setting(
+        0.1,
+        v.number(positive=True),
+        "The higher, the closer the model stays to the reference.",
+        Trait.LOSS,
+        unused=_unless_for("dpo", "kto"),
+    )
+    ref_model_name_or_path: str | None = _setting(
+        None,
+        v.location,
+        "A model, or an adapter's folder, to be the reference in place of the starting weights.",
+        unused=_unless_for("dpo", "kto"),
+    )
+    label_smoothing: float = _setting(
+        0,
+        v.number(0, 1),
+        "The share of pairs whose label is taken to be wrong.",
+        Trait.LOSS,
+        unused=_without_loss("robust", "exo_pair", "udpo"),
+    )
+    ld_alpha: float | None = _setting(
+        None,
+        v.number(),
+        "The weight of the tokens by which one answer is longer than the other.",
+        Trait.LOSS,
+        unused=_unless_for("dpo"),
+    )
+    f_divergence_type: str = _setting(
+        "reverse_kl",
+        v.choice("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"),
+        "reverse_kl, forward_kl, js_divergence or alpha_divergence.",
+        Trait.LOSS,
+        unused=_unless_for("dpo"),
+    )
+    f_alpha_divergence_coef: float = _setting(
+        0.5,
+        v.number(),
+        "The alpha of alpha_divergence.",
+        Trait.LOSS,
+        unused=lambda c: (
+            _unless_for("dpo")(c)
+            or (
+                c.f_divergence_type != "alpha_divergence"
+                and f"the divergence is {c.f_divergence_type}"
+            )
+        ),
+    )
+    discopop_tau: float = _setting(
+        0.05,
+        v.number(positive=True),
+        "The temperature of discopop.",
+        Trait.LOSS,
+        unused=_without_loss("discopop"),
+    )
+    desirable_weight: float = _setting(
+        1,
+        v.number(),
+        "Of the loss of rows whose label is true.",
+        Trait.LOSS,
+        unused=_unless_for("kto"),
+    )
+    undesirable_weight: float = _setting(
+        1,
+        v.number(),
+        "Of the loss of rows whose label is false.",
+        Trait.LOSS,
+        unused=_unless_for("kto"),
+    )
+    center_rewards_coefficient: float | None = _setting(
+        None,
+        v.number(),
+        "The weight of a loss that draws the sum of a pair's rewards to 0.",
+        Trait.LOSS,
+        unused=_unless_for("reward"),
+    )
+
     per_device_train_batch_size: int = _setting(
         8,
         v.integer(1, 2**18),
         "Rows in a batch.",
         Trait.BATCH | Trait.TRAINING_ONLY,
-        unused=_with_total_batch,
+        unused=_without_batches,
         section="Training",
     )
     gradient_accumulation_steps: int = _setting(
@@ -329,7 +455,10 @@ class SFTConfig:
         -1, v.integer(-1), "If positive, replaces num_train_epochs.", Trait.TRAINING_ONLY
     )
     learning_rate: float = _setting(
-        2e-5, v.number(), "The peak learning rate.", Trait.TRAINING_ONLY
+        2e-5,
+        v.number(),
+        "The peak learning rate. For dpo and kto 1e-6, and for reward 1e-4.",
+        Trait.TRAINING_ONLY,
     )
     lr_scheduler_type: str = _setting(
         "linear",
@@ -374,6 +503,12 @@ class SFTConfig:
         None,
         v.number(),
         "The weight of the loss that balances experts. By default the model's; 0 turns it off.",
+        Trait.TRAINING_ONLY,
+    )
+    disable_dropout: bool = _setting(
+        False,
+        v.boolean,
+        "Turn off the model's and LoRA's dropout. True for dpo, kto and reward.",
         Trait.TRAINING_ONLY,
     )
     seed: int = _setting(
@@ -590,6 +725,7 @@ class SFTConfig:
         8,
         v.integer(),
         "Evaluation rows that are packed together; it does not change the memory.",
+        Trait.KEPT_BY_EVAL,
         # A script that has handed rows over can still ask for an evaluation.
         unused=lambda c: "eval" not in c.rows_in_memory and _without_evaluation(c),
     )
@@ -650,6 +786,9 @@ class SFTConfig:
     template_date: str | None = None
     """The day that a chat template takes for today, as 2025-01-31. A run keeps its first."""
 
+    batch_rows: int | None = None
+    """The rows of a batch, as an earlier run of these weights had them."""
+
     rows_in_memory: frozenset[str] = frozenset()
     """The splits, train and eval, whose rows a script has handed over."""
 
@@ -668,6 +807,20 @@ class SFTConfig:
         return self.total_train_batch_size or rows
 
     @property
+    def rows_per_batch(self) -> int:
+        """Those that share KTO's KL term, or the mean of DPO's sft loss."""
+        size, total = self.per_device_train_batch_size, self.total_train_batch_size
+        return self.batch_rows or (total if total and total % size else size)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective in ("dpo", "kto")
+
+    @property
+    def estimates_kl(self) -> bool:
+        return self.objective == "kto" and self.loss_type == ["kto"]
+
+    @property
     def bin_tokens(self) -> int | None:
         """With packing, the size of what a batch counts instead of rows."""
         return self.max_length if self.packing else None
@@ -683,6 +836,7 @@ def settings_with(traits: Trait) -> tuple[str, ...]:
 
 BATCH_SETTINGS = settings_with(Trait.BATCH)
 LORA_SETTINGS = settings_with(Trait.LORA)
+LOSS_SETTINGS = settings_with(Trait.LOSS)
 
 
 def evaluates(config: SFTConfig) -> bool:

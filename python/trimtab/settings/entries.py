@@ -154,6 +154,7 @@ def _translated(entry: Entry, problems: Problems) -> Iterator[Entry]:
 
 
 def add_values(entries: dict[str, Entry], given: Given) -> None:
+    objective = str(entries["objective"].value).strip().lower() if "objective" in entries else "sft"
     for name, entry in entries.items():
         with given.problems.noting(name):
             if entry.value is None:
@@ -162,7 +163,7 @@ def add_values(entries: dict[str, Entry], given: Given) -> None:
             elif name in SETTINGS:
                 value = _parse(entry)
                 given.add(name, value, f"{entry.place} is {shown(value)}")
-            elif name in FIXED and not has_fixed_value(name, entry.value):
+            elif name in FIXED and not has_fixed_value(name, entry.value, objective):
                 raise entry.error(f"cannot be {entry.shown}: {FIXED[name][1]}")
 
 

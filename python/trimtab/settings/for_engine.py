@@ -4,8 +4,8 @@ import os
 
 from trimtab.engine import engine
 from trimtab.host.terminal import notice, say, warn
-from trimtab.settings.config import SFTConfig
-from trimtab.settings.rules import checkpoint_limit, gpus_have_bf16
+from trimtab.settings.config import LOSS_SETTINGS, SFTConfig
+from trimtab.settings.rules import checkpoint_limit, gpus_have_bf16, unused_settings
 
 # The settings that change only memory and speed, and that the engine chooses if they are left out.
 LAYOUT = (
@@ -35,6 +35,19 @@ def _stream_order() -> int | None:
     return int(word) if word.isdigit() else None
 
 
+def objective(config: SFTConfig) -> engine.ObjectiveSettings:
+    settings = engine.ObjectiveSettings()
+    settings.kind = engine.ObjectiveKind[config.objective]
+    settings.batch_rows = config.rows_per_batch
+    settings.eval_batch_rows = config.per_device_eval_batch_size
+    settings.loss_types = config.loss_type or []
+    unused = unused_settings(config)
+    for name in set(LOSS_SETTINGS) - {"objective", "loss_type", *unused}:
+        if (value := getattr(config, name)) is not None:
+            setattr(settings, name, value)
+    return settings
+
+
 def request(config: SFTConfig, threads: int) -> engine.JobRequest:
     """But for its machine."""
     job = engine.JobRequest()
@@ -51,6 +64,7 @@ def request(config: SFTConfig, threads: int) -> engine.JobRequest:
         config.recipe.decoupled_decay,
         config.recipe.decay_all,
     )
+    job.objective = objective(config)
     job.nodes, job.ranks_per_node = config.nnodes, config.nproc_per_node
     given = config.given.intersection(LAYOUT)
     job.layout = engine.LayoutSettings.of({name: getattr(config, name) for name in given})

@@ -106,6 +106,8 @@ SPEED_ONLY = frozenset(
         "logging_nan_inf_filter",
         "pad_to_multiple_of",
         "padding_free",
+        "precompute_ref_batch_size",
+        "precompute_ref_log_probs",
         "prediction_loss_only",
         "remove_unused_columns",
         "skip_memory_metrics",
@@ -123,6 +125,7 @@ PARALLELISM = (
     "sequence_parallel only"
 )
 _ONLY_NF4 = "weights are quantised to NF4 only, by load_in_4bit"
+_FIXED_REFERENCE = "the reference is computed once, before the first step"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
@@ -138,7 +141,10 @@ FIXED: dict[str, tuple[str, str]] = {
         "a resumed run goes on at its row, and skipping to it takes no time",
     ),
     "use_dora": ("false", "adapters are plain LoRA"),
-    "lora_task_type": ("causal_lm", "trimtab trains causal language models"),
+    "lora_task_type": (
+        "causal_lm",
+        "trimtab trains causal language models, and with reward seq_cls too",
+    ),
     "load_in_8bit": ("false", _ONLY_NF4),
     "bnb_4bit_quant_type": ("nf4", _ONLY_NF4),
     "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
@@ -159,11 +165,16 @@ FIXED: dict[str, tuple[str, str]] = {
     "group_by_length": ("false", "rows are never padded, so grouping them saves nothing"),
     "label_smoothing_factor": ("0", _PLAIN_LOSS),
     "neftune_noise_alpha": ("none", _PLAIN_LOSS),
-    "loss_type": ("nll", _PLAIN_LOSS),
+    "use_weighting": ("false", "pairs are not weighed by the policy's own probabilities"),
+    "sync_ref_model": ("false", _FIXED_REFERENCE),
+    "ref_model_mixup_alpha": ("0.6", _FIXED_REFERENCE),
+    "ref_model_sync_steps": ("512", _FIXED_REFERENCE),
 }
 
 
-def has_fixed_value(name: str, value: Any) -> bool:
+def has_fixed_value(name: str, value: Any, objective: str) -> bool:
+    if name == "lora_task_type" and objective == "reward" and str(value).lower() == "seq_cls":
+        return True
     if name == "metric_for_best_model" and value == "loss":  # Transformers' short form
         return True
     words = value if isinstance(value, list) else [value]

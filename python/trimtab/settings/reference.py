@@ -19,7 +19,7 @@ _INTRODUCTION = """\
 <!-- Written by `make docs` from python/trimtab/settings/. -->
 
 Every setting is a flag, a key of the YAML or JSON file given as `--config`, and a field of
-[`SFTConfig`](python.md). Flags win over the file.
+[`SFTConfig`](python.md) and of the other trainers' configs. Flags win over the file.
 Input paths in a file are tried beside the file first, and a `null` counts as left out,
 except for `max_length`. Booleans are `--x`, `--x true` or `--x false`. `-` and `_` are alike in
 names. Sizes take `MiB`, `GiB`, `MB` and `GB`. Settings with TRL's names have TRL's meaning.

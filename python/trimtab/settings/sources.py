@@ -12,7 +12,7 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.host import gpu
 from trimtab.host.terminal import notice
-from trimtab.settings import accelerate, values
+from trimtab.settings import accelerate, objectives, values
 from trimtab.settings.chat_template import with_borrowed_template
 from trimtab.settings.config import SETTINGS, SFTConfig, settings_with
 from trimtab.settings.config_file import read_settings
@@ -113,6 +113,7 @@ def _resolved(
 ) -> SFTConfig:
     given = Given(problems)
     add_values(entries, given)
+    objectives.apply(given)
     _add_ranks(given)
     accelerate.add_settings(given)
     document = None

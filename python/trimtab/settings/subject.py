@@ -12,7 +12,7 @@ from trimtab.errors import InputError
 from trimtab.host.terminal import notice
 from trimtab.hub.provenance import Provenance, run_settings
 from trimtab.settings import accelerate, values
-from trimtab.settings.config import LORA_SETTINGS, SETTINGS, settings_with
+from trimtab.settings.config import LORA_SETTINGS, LOSS_SETTINGS, SETTINGS, settings_with
 from trimtab.settings.config_file import read_settings
 from trimtab.settings.entries import setting_of
 from trimtab.settings.flags import Flags
@@ -25,7 +25,7 @@ _OF_A_BASE = ("model_name_or_path", "model_revision", "load_in_4bit")
 # What `eval` takes from the run that saved its subject. The saved tokenizer has the rest.
 _CHOOSING_ROWS = settings_with(Trait.CHOOSES_ROWS)
 _READING_ROWS = settings_with(Trait.READS_ROWS)
-_OF_A_RUN = settings_with(Trait.CHOOSES_ROWS | Trait.READS_ROWS | Trait.KEPT_BY_EVAL)
+_OF_A_RUN = settings_with(Trait.CHOOSES_ROWS | Trait.READS_ROWS | Trait.KEPT_BY_EVAL | Trait.LOSS)
 _NAMING_ROWS = ("dataset_name", "eval_dataset_name")
 _HOLDING_OUT = ("eval_dataset_name", "test_size", "dataset_test_split")
 # Each of the run's settings gives way to these of the user's, with which it could clash.
@@ -111,6 +111,8 @@ def _stated(flagged: dict[str, list[str]]) -> dict[str, Any]:
 def _as_trained(subject: str, stated: dict[str, Any]) -> dict[str, Any]:
     """The settings that give the loss that training reported, less any that the user's replace."""
     run = run_settings(Path(subject)) | Provenance.of(Path(subject)).settings
+    if str(stated.get("objective", own := run.get("objective", "sft"))).lower() != own:
+        run = {name: run[name] for name in run.keys() - {*LOSS_SETTINGS, "overlong"}}
     found = {
         name: run[name]
         for name in (*_OF_A_RUN, *["dtype"] * _is_adapter(subject))

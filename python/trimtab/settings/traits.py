@@ -12,10 +12,11 @@ class Trait(Flag):
     AUTOMATIC = auto()  # left out, it is chosen for the machine
     PER_NODE = auto()  # may differ between nodes
 
-    # `eval` takes these three kinds from the run that saved its subject.
+    # `eval` takes these four kinds from the run that saved its subject.
     CHOOSES_ROWS = auto()  # unless other rows are named
     READS_ROWS = auto()  # says what a row's columns mean, and so changes its tokens
     KEPT_BY_EVAL = auto()
+    LOSS = auto()  # describes the objective
     TOKENS = auto()  # changes the cache's token rows in another way than READS_ROWS
 
     TRAINING_ONLY = auto()  # `eval` has no use for it

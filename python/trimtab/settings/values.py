@@ -177,6 +177,18 @@ def module_names(value: Any) -> list[str]:
     return names
 
 
+def words(value: Any) -> list[str]:
+    given = [text(word) for word in (value if isinstance(value, list) else [value])]
+    if not (found := " ".join(given).lower().replace(",", " ").split()):
+        raise ValueError("expected at least one")
+    return found
+
+
+def numbers(value: Any) -> list[float]:
+    given = value if isinstance(value, list) else [value]
+    return [number(-_LARGEST)(word) for word in words([str(item) for item in given])]
+
+
 def renaming(value: Any) -> dict[str, str]:
     """A mapping, or `old=new` words."""
     if isinstance(value, dict):
@@ -225,4 +237,4 @@ def trackers(value: Any) -> list[str] | str:
     return names[0]
 
 
-LIST_PARSERS = (modules, module_names, renaming, tokens, trackers)
+LIST_PARSERS = (modules, module_names, renaming, tokens, trackers, words, numbers)

@@ -3,6 +3,7 @@
 
 #include "kernels/aten/tensors.h"
 #include "kernels/aten/tiled_attention.h"
+#include "ops/gpu_attention.h"
 
 namespace trimtab::aten {
 namespace {
@@ -123,7 +124,8 @@ void attention_backward(const AttentionBackwardCall& call) {
 
 template <class Kind, KernelOf<Kind> kByLibrary>
 void attend(const CallOf<Kind>& call) {
-  call.attrs.beyond_libraries() ? attend_in_tiles(call) : kByLibrary(call);
+  attention_shape(*call.op).beyond_libraries(Device::Cpu) ? attend_in_tiles(call)
+                                                          : kByLibrary(call);
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ namespace trimtab::aten {
 namespace {
 
 constexpr int64_t kCausalFromTopLeft = 1;
+constexpr int64_t kCausalFromBottomRight = 2;
 
 /// Some key heads, with their query heads, of some rows. Its tensors are [tokens, heads, dim].
 struct Piece {
@@ -33,6 +34,7 @@ struct Piece {
   int64_t first_kv_head;
   int64_t kv_heads;
   at::Tensor starts;  ///< Of each row, and the end of the last.
+  at::Tensor key_starts;
   bool has_first_row;
 
   [[nodiscard]] int64_t tokens() const { return call.q.rows; }
@@ -41,6 +43,10 @@ struct Piece {
   [[nodiscard]] int64_t head_dim() const { return call.attrs.head_dim; }
   [[nodiscard]] double scale() const { return call.attrs.score_scale(); }
   [[nodiscard]] int64_t longest() const { return std::min(call.attrs.longest_row, tokens()); }
+  [[nodiscard]] int64_t most_keys() const { return std::min(call.attrs.longest_row, call.k.rows); }
+  [[nodiscard]] int64_t efficient_mask() const {
+    return call.key_ends ? kCausalFromBottomRight : kCausalFromTopLeft;
+  }
   /// The keys that a query sees, its own included, if they are limited.
   [[nodiscard]] std::optional<int64_t> window() const {
     const int64_t keys = call.attrs.window;
@@ -68,7 +74,7 @@ struct Piece {
 
     const int64_t cols = source.size(1) * repeats * sizes.dim;
     const at::Tensor copy =
-        tensor(part.matrix(tokens(), cols, matrix.dtype)).unflatten(1, {-1, repeats, sizes.dim});
+        tensor(part.matrix(matrix.rows, cols, matrix.dtype)).unflatten(1, {-1, repeats, sizes.dim});
     if (sizes.dim != head_dim()) copy.zero_();
     copy.narrow(3, 0, head_dim()).copy_(source.unsqueeze(2));
     return copy.flatten(1, 2);
@@ -90,40 +96,43 @@ struct Piece {
 
   /// Beyond the piece's rows a result holds whatever the allocator left there. Earlier tokens are
   /// kept from that, and later ones are written again by their own piece.
-  void write(const Matrix& matrix, const at::Tensor& found) const {
+  void write(const Matrix& matrix, const at::Tensor& found, const at::Tensor& from) const {
     const int64_t width = std::min(found.size(2), head_dim());
     at::Tensor target = own(matrix, width);
     if (has_first_row) {
       target.copy_(found.narrow(2, 0, width));
     } else {
-      const at::Tensor reached = count_to(tokens()).ge(starts.narrow(0, 0, 1)).view({-1, 1, 1});
+      const at::Tensor reached = count_to(matrix.rows).ge(from.narrow(0, 0, 1)).view({-1, 1, 1});
       at::where_out(target, reached, found.narrow(2, 0, width), target);
     }
   }
+  void write(const Matrix& matrix, const at::Tensor& found) const { write(matrix, found, starts); }
 };
 
 template <class Body>
 void for_pieces(const AttentionCall& call, bool flash, const Body& body) {
   if (call.q.rows == 0) return;
   const AttentionPieces sizes(attention_shape(*call.op), flash);
+  const int64_t rows = call.row_ends.rows;
   const at::Tensor starts =
-      tensor(call.scratch.gpu.starts.matrix(1, call.row_ends.rows + 1, DType::I32))
-          .squeeze(0)
-          .zero_();
-  starts.narrow(0, 1, call.row_ends.rows).copy_(tensor(call.row_ends).squeeze(1));
+      tensor(call.scratch.gpu.starts.matrix(call.key_ends ? 2 : 1, rows + 1, DType::I32)).zero_();
+  starts[0].narrow(0, 1, rows).copy_(tensor(call.row_ends).squeeze(1));
+  if (call.key_ends) starts[1].narrow(0, 1, rows).copy_(tensor(call.key_ends).squeeze(1));
   const int64_t kv_heads = call.k.cols / call.attrs.head_dim;
   for (int64_t head = 0; head < kv_heads; head += sizes.kv_heads) {
-    for (int64_t row = 0; row < call.row_ends.rows; row += sizes.rows) {
-      body(Piece{call, sizes, head, std::min(sizes.kv_heads, kv_heads - head),
-                 starts.slice(0, row, row + sizes.rows + 1), row == 0});
+    for (int64_t row = 0; row < rows; row += sizes.rows) {
+      const at::Tensor own = starts.slice(1, row, row + sizes.rows + 1);
+      body(Piece{call, sizes, head, std::min(sizes.kv_heads, kv_heads - head), own[0], own[-1],
+                 row == 0});
     }
   }
 }
 
 /// Told that no row has more than one token, flash attention takes its path for decoding.
-int64_t flash_longest(const Piece& piece) { return std::max<int64_t>(piece.longest(), 2); }
+int64_t flash_longest(int64_t tokens) { return std::max<int64_t>(tokens, 2); }
 
-/// Flash attention is either causal, or counts the keys on each side of a query's own.
+/// Flash attention is either causal, or counts the keys on each side of a query's own. Both ways, a
+/// row's last query goes with its last key.
 struct FlashMask {
   bool causal;
   std::optional<int64_t> left;
@@ -140,8 +149,9 @@ FlashMask flash_mask(const Piece& piece) {
 void flash_forward(const Piece& piece) {
   const FlashMask mask = flash_mask(piece);
   const auto results = at::_flash_attention_forward(
-      piece.queries(), piece.keys(), piece.values(), piece.starts, piece.starts,
-      flash_longest(piece), flash_longest(piece), /*dropout_p=*/0, mask.causal,
+      piece.queries(), piece.keys(), piece.values(), piece.starts, piece.key_starts,
+      flash_longest(piece.longest()), flash_longest(piece.most_keys()), /*dropout_p=*/0,
+      mask.causal,
       /*return_debug_mask=*/false, piece.scale(), mask.left, mask.right);
   piece.write(piece.call.out, std::get<0>(results));
   piece.write(piece.call.logsumexp, std::get<1>(results).t().unsqueeze(2));
@@ -155,11 +165,12 @@ void flash_backward(const Piece& piece, const AttentionBackwardCall& call) {
   const at::Tensor no_seed = at::empty({2}, by_head.options().dtype(at::kUInt64));
   const auto [dqueries, dkeys, dvalues] = at::_flash_attention_backward(
       piece.gradient(call.dout), piece.queries(), piece.keys(), piece.values(), piece.result(),
-      by_head, piece.starts, piece.starts, flash_longest(piece), flash_longest(piece),
+      by_head, piece.starts, piece.key_starts, flash_longest(piece.longest()),
+      flash_longest(piece.most_keys()),
       /*dropout_p=*/0, mask.causal, no_seed, no_seed, piece.scale(), mask.left, mask.right);
   piece.write(call.dq, dqueries);
-  piece.write(call.dk, dkeys);
-  piece.write(call.dv, dvalues);
+  piece.write(call.dk, dkeys, piece.key_starts);
+  piece.write(call.dv, dvalues, piece.key_starts);
 }
 
 /// From memory-efficient attention's [rows, heads, places] to [tokens, heads, 1].
@@ -193,8 +204,8 @@ void efficient_forward(const Piece& piece) {
   const int64_t group = piece.sizes.group;
   const auto results = at::_efficient_attention_forward(
       piece.queries().unsqueeze(0), piece.keys(group).unsqueeze(0),
-      piece.values(group).unsqueeze(0), /*bias=*/{}, piece.starts, piece.starts, piece.longest(),
-      piece.longest(), /*dropout_p=*/0, kCausalFromTopLeft,
+      piece.values(group).unsqueeze(0), /*bias=*/{}, piece.starts, piece.key_starts,
+      piece.longest(), piece.most_keys(), /*dropout_p=*/0, piece.efficient_mask(),
       /*compute_log_sumexp=*/true, piece.scale(), /*seqlen_k=*/{}, piece.window());
   piece.write(piece.call.out, std::get<0>(results).squeeze(0));
   piece.write(piece.call.logsumexp, logsumexp_by_token(piece, std::get<1>(results)));
@@ -207,23 +218,23 @@ void efficient_backward(const Piece& piece, const AttentionBackwardCall& call) {
   const auto [dqueries, dkeys, dvalues, dbias] = at::_efficient_attention_backward(
       piece.gradient(call.dout).unsqueeze(0), piece.queries().unsqueeze(0),
       piece.keys(group).unsqueeze(0), piece.values(group).unsqueeze(0),
-      /*bias=*/{}, piece.result().unsqueeze(0), piece.starts, piece.starts, piece.longest(),
-      piece.longest(), logsumexp_by_row(piece, call.logsumexp), /*dropout_p=*/0, no_seed, no_seed,
-      kCausalFromTopLeft, /*bias_requires_grad=*/false, piece.scale(), /*num_splits_key=*/{},
+      /*bias=*/{}, piece.result().unsqueeze(0), piece.starts, piece.key_starts, piece.longest(),
+      piece.most_keys(), logsumexp_by_row(piece, call.logsumexp), /*dropout_p=*/0, no_seed, no_seed,
+      piece.efficient_mask(), /*bias_requires_grad=*/false, piece.scale(), /*num_splits_key=*/{},
       piece.window());
   piece.write(call.dq, dqueries.squeeze(0));
-  piece.write(call.dk, dkeys.squeeze(0).unflatten(1, {-1, group}).sum(2));
-  piece.write(call.dv, dvalues.squeeze(0).unflatten(1, {-1, group}).sum(2));
+  piece.write(call.dk, dkeys.squeeze(0).unflatten(1, {-1, group}).sum(2), piece.key_starts);
+  piece.write(call.dv, dvalues.squeeze(0).unflatten(1, {-1, group}).sum(2), piece.key_starts);
 }
 
 template <bool kHasFlash>
 bool by_flash(const Context& context) {
-  return kHasFlash && flash_takes(attention_shape(*context.op));
+  return kHasFlash && attention_shape(*context.op).flash_takes();
 }
 
 template <bool kHasFlash>
 void attention(const AttentionCall& call) {
-  if (call.attrs.beyond_libraries()) {
+  if (attention_shape(*call.op).beyond_libraries(Device::Cuda)) {
     attend_in_tiles(call);
     return;
   }
@@ -233,7 +244,7 @@ void attention(const AttentionCall& call) {
 
 template <bool kHasFlash>
 void attention_backward(const AttentionBackwardCall& call) {
-  if (call.attrs.beyond_libraries()) {
+  if (attention_shape(*call.op).beyond_libraries(Device::Cuda)) {
     attend_in_tiles(call);
     return;
   }

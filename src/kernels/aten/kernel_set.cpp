@@ -1,5 +1,6 @@
 // The aten set's table, and its ops on whole buffers: copies, sums and the optimizer.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/sqrt.h>
@@ -99,6 +100,13 @@ void adamw(const CallOf<ops::AdamW>& call) {
 
 }  // namespace
 }  // namespace aten
+
+std::vector<float> first_normals_of_torch(std::uint64_t seed, int64_t count, double deviation) {
+  std::vector<float> values(index_of(count));
+  aten::tensor({values.data(), DType::F32, 1, count, count})
+      .normal_(0, deviation, at::detail::createCPUGenerator(seed));
+  return values;
+}
 
 KernelSet aten_kernels() {
   KernelSet set{"aten"};

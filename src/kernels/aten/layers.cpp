@@ -188,7 +188,7 @@ void rope(const CallOf<ops::Rope>& call) {
 void scale(const CallOf<ops::Scale>& call) {
   for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
     const at::Tensor y = widened(block(call.in), call.scratch.first).mul_(call.attrs.scale);
-    if (call.factor) y.mul_(tensor(call.factor));
+    if (call.factor) y.mul_(tensor(call.factor.rows > 1 ? block(call.factor) : call.factor));
     if (call.attrs.shift != 0) y.add_(call.attrs.shift);
     if (call.addend) y.add_(widened(block(call.addend), call.scratch.second));
     tensor(block(call.out)).copy_(y);

@@ -23,12 +23,13 @@ void with_gradient(const head::Chunk& chunk, void (*body)(const head::Chunk&)) {
       const at::Tensor z = tensor(block(chunk.logits)).div_(chunk.softcap).tanh_();
       const at::Tensor slopes = widened(block(chunk.logits), chunk.slopes).square_().neg_().add_(1);
       z.mul_(chunk.softcap);
-      body({block(chunk.logits),
-            {},
-            block(chunk.labels),
-            block(chunk.per_token),
-            chunk.first_word,
-            chunk.scale});
+      body({.logits = block(chunk.logits),
+            .labels = block(chunk.labels),
+            .per_token = block(chunk.per_token),
+            .first_word = chunk.first_word,
+            .scale = chunk.scale,
+            .hits = block(chunk.hits),
+            .weights = block(chunk.weights)});
       z.mul_(slopes);
     });
   } else {
@@ -74,6 +75,7 @@ struct Primitives {
       const at::Tensor target = z.sub_(z.amax(1, /*keepdim=*/true)).gather(1, index);
       const at::Tensor total = z.exp_().sum(1, /*keepdim=*/true);
       tensor(chunk.per_token).copy_(total.log().sub_(target));
+      if (chunk.hits) tensor(chunk.hits).copy_(target.ge(0));
       z.div_(total).scatter_(1, index, z.gather(1, index).sub_(1)).mul_(chunk.scale);
     });
   }
@@ -83,6 +85,7 @@ struct Primitives {
     const at::Tensor out = tensor(chunk.per_token);
     const auto [index, outside] = within(chunk.labels, chunk.first_word, chunk.logits.cols);
     out.narrow(1, 1, 1).copy_(z.gather(1, index.to(at::kLong))).masked_fill_(outside, 0);
+    out.narrow(1, 2, 1).copy_(z.amax(1, /*keepdim=*/true));
     out.narrow(1, 0, 1).copy_(consume_logsumexp(z));
   }
 
@@ -94,6 +97,7 @@ struct Primitives {
       const at::Tensor index = narrow_index.to(at::kLong);
       z.scatter_(1, index, z.gather(1, index).sub_(outside.logical_not().to(at::kFloat)))
           .mul_(chunk.scale);
+      if (chunk.weights) z.mul_(tensor(chunk.weights));
     });
   }
 };
@@ -128,11 +132,14 @@ bool start_in_place(const Gemm& gemm) {
 
 void head_combine(const CallOf<ops::HeadCombine>& call) {
   for_row_blocks(call.scratch.first, call.statistics, [&](const auto& block) {
-    const at::Tensor pairs =
-        widened(block(call.statistics), call.scratch.first).unflatten(1, {-1, 2});
+    const at::Tensor all = widened(block(call.statistics), call.scratch.first)
+                               .unflatten(1, {-1, ops::HeadStatistics::kWidth});
     const at::Tensor total =
-        tensor(block(call.logsumexp)).copy_(consume_logsumexp(pairs.select(2, 0)));
-    tensor(block(call.losses)).copy_(total).sub_(pairs.select(2, 1).sum(1, /*keepdim=*/true));
+        tensor(block(call.logsumexp)).copy_(consume_logsumexp(all.select(2, 0)));
+    const at::Tensor target = all.select(2, 1).sum(1, /*keepdim=*/true);
+    tensor(block(call.losses)).copy_(total).sub_(target);
+    if (call.hits)
+      tensor(block(call.hits)).copy_(target.ge_(all.select(2, 2).amax(1, /*keepdim=*/true)));
   });
 }
 

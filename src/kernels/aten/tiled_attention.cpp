@@ -30,9 +30,12 @@ class TiledAttention {
         keys_(copy(by_head(call.k), parts_.keys)),
         values_(copy(by_head(call.v), parts_.values)) {
     const at::Tensor ends = tensor(call.row_ends).squeeze(1);
-    index_ = at::arange(tokens_, ends.options());
-    const at::Tensor row = at::searchsorted(ends, index_, /*out_int32=*/true, /*right=*/true);
-    row_starts_ = at::cat({ends.new_zeros({1}), ends}).index_select(0, row).unsqueeze(1);
+    const at::Tensor key_ends = tensor(key_ends_of(call)).squeeze(1);
+    index_ = at::arange(call.k.rows, ends.options());
+    const at::Tensor queries = index_.slice(0, 0, tokens_);
+    const at::Tensor row = at::searchsorted(ends, queries, /*out_int32=*/true, /*right=*/true);
+    row_starts_ = at::cat({ends.new_zeros({1}), key_ends}).index_select(0, row).unsqueeze(1);
+    own_keys_ = key_ends.sub(ends).index_select(0, row).add_(queries).unsqueeze(1);
   }
 
   void forward() {
@@ -76,6 +79,7 @@ class TiledAttention {
     begin_ = end_;
     end_ = std::min(tokens_, begin_ + parts_.queries.floats / call_.q.cols);
     first_key_ = std::max<int64_t>(0, begin_ - reach_ + 1);
+    end_key_ = end_ + call_.k.rows - tokens_;
     return begin_ < tokens_;
   }
 
@@ -100,7 +104,7 @@ class TiledAttention {
   }
   /// What the tile reaches of the keys or values, as [key heads, tokens, width].
   [[nodiscard]] at::Tensor seen(const at::Tensor& all) const {
-    return all.squeeze(1).slice(1, first_key_, end_);
+    return all.squeeze(1).slice(1, first_key_, end_key_);
   }
 
   [[nodiscard]] at::Tensor product(const at::Tensor& a, const at::Tensor& b,
@@ -111,8 +115,8 @@ class TiledAttention {
 
   /// A key that a query does not see scores minus infinity. There is a mask only with dropout.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> scores_and_mask(const at::Tensor& queries) const {
-    const at::Tensor key = index_.slice(0, first_key_, end_);
-    const at::Tensor query = index_.slice(0, begin_, end_).unsqueeze(1);
+    const at::Tensor key = index_.slice(0, first_key_, end_key_);
+    const at::Tensor query = own_keys_.slice(0, begin_, end_);
     at::Tensor positions = room(parts_.positions, {query.size(0), key.size(0)}, DType::I32);
     at::sub_out(positions, key, row_starts_.slice(0, begin_, end_));
     const at::Tensor hidden = positions.lt(0);
@@ -138,11 +142,13 @@ class TiledAttention {
   double scale_;
   at::Tensor keys_;
   at::Tensor values_;
-  at::Tensor index_;       ///< Of each token.
-  at::Tensor row_starts_;  ///< For each token, the index at which its row starts.
+  at::Tensor index_;       ///< Of each key.
+  at::Tensor row_starts_;  ///< For each query, the index of its row's first key.
+  at::Tensor own_keys_;    ///< And that of its own.
   int64_t begin_ = 0;      ///< The tile's first query.
   int64_t end_ = 0;
   int64_t first_key_ = 0;
+  int64_t end_key_ = 0;
 };
 
 }  // namespace

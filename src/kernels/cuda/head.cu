@@ -54,13 +54,15 @@ template <class T, int N>
 __device__ void write_gradient(const head::Chunk& chunk, const Softmax& softmax) {
   if (!given(chunk.dlogits)) return;
   const int64_t label = label_of_row(chunk);
-  const float share = chunk.scale / softmax.total;
+  const float scale =
+      chunk.scale * (given(chunk.weights) ? element<float>(chunk.weights, blockIdx.x) : 1);
+  const float share = scale / softmax.total;
   const float per_cap = chunk.softcap > 0 ? 1 / chunk.softcap : 0;
   for_row_packs<N>(chunk.logits.cols, [&](int64_t j) {
     const Floats<N> z = logits_at<N>(chunk, j);
     store<T>(chunk.dlogits, blockIdx.x, j, Floats<N>::of([&](int n) {
                const float of_cap = z[n] * per_cap;
-               return (expf(z[n] - softmax.top) * share - (j + n == label ? chunk.scale : 0)) *
+               return (expf(z[n] - softmax.top) * share - (j + n == label ? scale : 0)) *
                       (1 - of_cap * of_cap);
              }));
   });
@@ -71,8 +73,10 @@ __global__ void __launch_bounds__(kRowThreads) cross_entropy_kernel(head::Chunk 
   // Read before the softmax's barriers, after which the gradient may overwrite it.
   const float target = logit_of_label(chunk);
   const Softmax softmax = softmax_of_row<N>(chunk);
-  if (threadIdx.x == 0)
+  if (threadIdx.x == 0) {
     element<float>(chunk.per_token, blockIdx.x) = logf(softmax.total) + (softmax.top - target);
+    if (given(chunk.hits)) element<float>(chunk.hits, blockIdx.x) = target >= softmax.top ? 1 : 0;
+  }
   write_gradient<T, N>(chunk, softmax);
 }
 
@@ -82,6 +86,7 @@ __global__ void __launch_bounds__(kRowThreads) statistics_kernel(head::Chunk chu
   if (threadIdx.x != 0) return;
   element<float>(chunk.per_token, blockIdx.x, 0) = softmax.top + logf(softmax.total);
   element<float>(chunk.per_token, blockIdx.x, 1) = logit_of_label(chunk);
+  element<float>(chunk.per_token, blockIdx.x, 2) = softmax.top;
 }
 
 template <class T, int N>

@@ -95,8 +95,9 @@ void rope(const CallOf<ops::Rope>& call) {
 template <class T, int N>
 __global__ void scale_kernel(Matrix in, Matrix factor, Matrix addend, Matrix out,
                              ScaleAttrs attrs) {
-  const float scale = attrs.scale * (given(factor) ? element<float>(factor, 0) : 1);
   for_own_packs<N>(in.rows, in.cols, [&](int64_t i, int64_t j) {
+    const float scale =
+        attrs.scale * (given(factor) ? element<float>(factor, factor.rows > 1 ? i : 0) : 1);
     const Floats<N> y = load<T, N>(in, i, j) * scale - -attrs.shift;
     store<T>(out, i, j, given(addend) ? y + load<T, N>(addend, i, j) : y);
   });

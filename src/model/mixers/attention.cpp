@@ -1,11 +1,11 @@
 #include "model/mixers/attention.h"
 
 #include "core/text.h"
+#include "model/attend.h"
 #include "model/linear.h"
 #include "model/module_builder.h"
 #include "model/norm.h"
 #include "ops/kinds/activation.h"
-#include "ops/kinds/attention.h"
 #include "ops/kinds/convert.h"
 #include "ops/kinds/dropout.h"
 #include "ops/kinds/heads.h"
@@ -113,14 +113,14 @@ class Attention final : public Mixer {
     }
     saved.out = builder.activation_like(prefix_ + "attended", saved.seen[Query]);
     saved.logsumexp = builder.activation(prefix_ + "logsumexp", DType::F32, projected.rows, heads_);
-    builder.emit<ops::Attention>({.q = saved.seen[Query],
-                                  .k = saved.seen[Key],
-                                  .v = saved.seen[Value],
-                                  .row_ends = pass.inputs.row_ends,
-                                  .out = saved.out,
-                                  .logsumexp = saved.logsumexp,
-                                  .head_keys = head_keys(pass)},
-                                 attrs(pass));
+    trimtab::attend(pass,
+                    {.q = saved.seen[Query],
+                     .k = saved.seen[Key],
+                     .v = saved.seen[Value],
+                     .out = saved.out,
+                     .logsumexp = saved.logsumexp,
+                     .head_keys = head_keys(pass)},
+                    attrs(pass));
     if (const View sinks = pass.weights.value(sinks_))
       builder.emit<ops::Sinks>({.sinks = sinks, .out = saved.out, .logsumexp = saved.logsumexp});
     return saved;
@@ -155,18 +155,18 @@ class Attention final : public Mixer {
     Heads dseen = after_norms(pass, draw.heads);
     const View dshared = takes() ? room_for_shared(pass) : View{};
     if (dshared) dseen = {dseen[Query], of_shared(dshared, Key), of_shared(dshared, Value)};
-    builder.emit<ops::AttentionBackward>({.q = saved.seen[Query],
-                                          .k = saved.seen[Key],
-                                          .v = saved.seen[Value],
-                                          .row_ends = pass.inputs.row_ends,
-                                          .out = saved.out,
-                                          .logsumexp = saved.logsumexp,
-                                          .dout = dout,
-                                          .dq = dseen[Query],
-                                          .dk = dseen[Key],
-                                          .dv = dseen[Value],
-                                          .head_keys = head_keys(pass)},
-                                         attrs(pass));
+    trimtab::attend_backward(pass,
+                             {.q = saved.seen[Query],
+                              .k = saved.seen[Key],
+                              .v = saved.seen[Value],
+                              .out = saved.out,
+                              .logsumexp = saved.logsumexp,
+                              .dout = dout,
+                              .dq = dseen[Query],
+                              .dk = dseen[Key],
+                              .dv = dseen[Value],
+                              .head_keys = head_keys(pass)},
+                             attrs(pass));
     if (spec_.sharing != Sharing::None) {
       View& of_later = pass.keys_and_values.at(spec_.shared_as).gradient;
       for (const Part part : {Key, Value}) {
@@ -236,7 +236,7 @@ class Attention final : public Mixer {
       pass.builder.emit<ops::Rope>({.x = x, .table = pass.rope_table(rope)},
                                    {.inverse = inverse, .head_dim = spec_.head_dim});
     };
-    const Rope plain = pass.longest_row > spec_.rope.context
+    const Rope plain = pass.longest_sequence > spec_.rope.context
                            ? Rope{spec_.rope.frequencies, spec_.rope.scale, spec_.rope.context,
                                   spec_.rope.long_frequencies}
                            : Rope{spec_.rope.frequencies, spec_.rope.scale};
@@ -250,8 +250,8 @@ class Attention final : public Mixer {
 
   [[nodiscard]] AttentionAttrs attrs(const Pass& pass) const {
     return {.head_dim = spec_.head_dim,
-            .longest_row = pass.longest_row,
-            .window = spec_.window < pass.longest_row ? spec_.window : 0,
+            .longest_row = pass.longest_sequence,
+            .window = spec_.window < pass.longest_sequence ? spec_.window : 0,
             .dropout = pass.training ? dropout_.probability : 0,
             .scale = spec_.scale,
             .softcap = spec_.softcap};

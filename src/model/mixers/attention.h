@@ -55,6 +55,9 @@ struct AttentionSpec final : MixerSpec {
   std::unique_ptr<Mixer> build(ModuleBuilder& modules, const std::string& prefix) const override;
   [[nodiscard]] bool divides_among(int64_t tensor_ranks) const override;
   [[nodiscard]] int kv_copies(int tensor_ranks) const override;
+  [[nodiscard]] int64_t causal_up_to() const override {
+    return rope.long_frequencies.empty() ? INT64_MAX : rope.context;
+  }
   [[nodiscard]] MixerCost cost(int64_t hidden) const override;
   [[nodiscard]] std::string summary() const override;
 };

@@ -2,6 +2,7 @@
 
 #include "model/linear.h"
 #include "model/module_builder.h"
+#include "model/sequences.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/column_sum.h"
 #include "ops/kinds/convolution.h"
@@ -35,7 +36,9 @@ class GatedConvolution final : public Mixer {
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = c, .up = steps.convolved, .dout = d, .din = c, .dup = d}, kProduct);
               const View dproduct = pass.beside(d, ".product");
-              convolution_.backward(pass, steps.product, d, dproduct);
+              const View dall = room_by_sequence(pass, dproduct);
+              convolution_.backward(pass, steps.product, by_token_backward(pass, d), dall);
+              sum_copies(pass, dall, dproduct);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = b, .up = own, .dout = dproduct, .din = b, .dup = own}, kProduct);
               return linear_backward(pass, in_, input(), wide.reduced, wide.y);
@@ -58,7 +61,8 @@ class GatedConvolution final : public Mixer {
     const auto [b, c, x] = thirds(wide);
     Steps steps{.product = pass.beside(x, ".product"), .gated = pass.beside(x, ".gated")};
     pass.builder.emit<ops::Activate>({.in = b, .up = x, .out = steps.product}, kProduct);
-    steps.convolved = convolution_.forward(pass, steps.product);
+    steps.product = by_sequence(pass, steps.product);
+    steps.convolved = by_token(pass, convolution_.forward(pass, steps.product));
     pass.builder.emit<ops::Activate>({.in = c, .up = steps.convolved, .out = steps.gated},
                                      kProduct);
     return steps;
@@ -74,7 +78,7 @@ class GatedConvolution final : public Mixer {
 View Convolution::forward(Pass& pass, const View& x) const {
   const View y = pass.beside(x, ".convolved");
   pass.builder.emit<ops::Convolution>({.in = x,
-                                       .positions = pass.inputs.positions,
+                                       .positions = pass.inputs.sequence_positions,
                                        .weight = pass.weights.value(filters),
                                        .bias = pass.weights.value(bias),
                                        .out = y});
@@ -82,7 +86,7 @@ View Convolution::forward(Pass& pass, const View& x) const {
 }
 
 void Convolution::backward(Pass& pass, const View& x, const View& dy, const View& dx) const {
-  const View positions = pass.inputs.positions;
+  const View positions = pass.inputs.sequence_positions;
   if (const View dfilters = pass.weights.gradient(filters)) {
     pass.builder.emit<ops::ConvolutionGradient>(
         {.in = x, .positions = positions, .dout = dy, .dweight = dfilters});

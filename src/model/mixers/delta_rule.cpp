@@ -7,6 +7,7 @@
 #include "model/mixers/convolution.h"
 #include "model/module_builder.h"
 #include "model/norm.h"
+#include "model/sequences.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/delta_rule.h"
 
@@ -49,11 +50,13 @@ class DeltaRule final : public Mixer {
 
   Mixed forward(Pass& pass, const View& x, const Onto& onto) const override {
     const LinearResult wide = linear_forward(pass, in_, x);
-    const Prepared in = prepare(pass, wide.y);
-    const View result = pass.builder.activation_like(prefix_ + "result", in.v);
-    pass.builder.emit<ops::DeltaRule>({in.q, in.k, in.v, in.log_decay, in.beta,
-                                       pass.inputs.positions, pass.inputs.row_ends, result},
-                                      attrs(pass));
+    const Prepared in = prepare(pass, by_sequence(pass, wide.y));
+    const View of_sequences = pass.builder.activation_like(prefix_ + "result", in.v);
+    pass.builder.emit<ops::DeltaRule>(
+        {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
+         pass.inputs.sequence_ends, of_sequences},
+        attrs(pass));
+    const View result = by_token(pass, of_sequences);
     const LinearResult out = linear_forward(pass, out_, finish(pass, wide.y, result).gated, onto);
     return {out.y, [this, &pass, wide, result, out](const View& dy, const Mixed::Input& input) {
               const View dwide = pass.beside(wide.y, ".gradient");
@@ -63,7 +66,11 @@ class DeltaRule final : public Mixer {
                   {.in = z(wide.y), .up = end.normed, .dout = d, .din = z(dwide), .dup = d});
               const View dresult = pass.beside(result, ".gradient");
               norm_heads_backward(pass, norm_, end.saved, d, dresult);
-              rule_backward(pass, wide.y, dresult, dwide);
+              const View dall = room_by_sequence(pass, dwide);
+              rule_backward(pass, by_sequence(pass, wide.y), by_token_backward(pass, dresult),
+                            dall);
+              for (const auto part : {&DeltaRule::qkv, &DeltaRule::b, &DeltaRule::a})
+                sum_copies(pass, (this->*part)(dall), (this->*part)(dwide));
               return linear_backward(pass, in_, input(), wide.reduced, dwide);
             }};
   }
@@ -105,11 +112,12 @@ class DeltaRule final : public Mixer {
   [[nodiscard]] View a(const View& wide) const { return wide.columns(wide.cols - heads_, heads_); }
 
   [[nodiscard]] DeltaRuleAttrs attrs(const Pass& pass) const {
-    return {key_dim_, pass.longest_row};
+    return {key_dim_, pass.longest_sequence};
   }
 
   View per_head(Pass& pass, const char* name) const {
-    return pass.builder.activation(prefix_ + name, DType::F32, pass.inputs.ids.rows, heads_);
+    return pass.builder.activation(prefix_ + name, DType::F32, pass.inputs.sequence_positions.rows,
+                                   heads_);
   }
 
   Prepared prepare(Pass& pass, const View& wide) const {
@@ -145,8 +153,8 @@ class DeltaRule final : public Mixer {
     const View dlog_decay = per_head(pass, "dlog_decay");
     const View dlog_beta = per_head(pass, "dlog_beta");
     pass.builder.emit<ops::DeltaRuleBackward>(
-        {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.positions, pass.inputs.row_ends,
-         dresult, dq, dk, v(dqkv), dlog_decay, dlog_beta},
+        {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
+         pass.inputs.sequence_ends, dresult, dq, dk, v(dqkv), dlog_decay, dlog_beta},
         attrs(pass));
     pass.builder.emit<ops::DeltaGatesBackward>(
         {a(wide), b(wide), pass.weights.value(log_rate_), pass.weights.value(time_bias_),

@@ -1,10 +1,10 @@
 #include "model/mixers/latent_attention.h"
 
 #include "core/text.h"
+#include "model/attend.h"
 #include "model/linear.h"
 #include "model/module_builder.h"
 #include "model/norm.h"
-#include "ops/kinds/attention.h"
 #include "ops/kinds/heads.h"
 
 namespace trimtab {
@@ -82,30 +82,30 @@ class LatentAttention final : public Mixer {
     rotate(pass, seen, /*inverse=*/false);
     const View attended = pass.room(prefix_ + "attended", pass.dtype, x.rows, width());
     const View logsumexp = pass.room(prefix_ + "logsumexp", DType::F32, x.rows, heads_);
-    pass.builder.emit<ops::Attention>({.q = third(seen, 0),
-                                       .k = third(seen, 1),
-                                       .v = third(seen, 2),
-                                       .row_ends = pass.inputs.row_ends,
-                                       .out = attended,
-                                       .logsumexp = logsumexp},
-                                      attrs(pass));
+    attend(pass,
+           {.q = third(seen, 0),
+            .k = third(seen, 1),
+            .v = third(seen, 2),
+            .out = attended,
+            .logsumexp = logsumexp},
+           attrs(pass));
     const LinearResult out = linear_forward(pass, out_, resized(pass, attended), onto);
 
     return {out.y, [=, this, &pass](const View& dy, const Mixed::Input& input) {
               const View dout =
                   linear_backward(pass, out_, resized(pass, attended), out.reduced, dy);
               const View dseen = pass.beside(seen, ".gradient");
-              pass.builder.emit<ops::AttentionBackward>({.q = third(seen, 0),
-                                                         .k = third(seen, 1),
-                                                         .v = third(seen, 2),
-                                                         .row_ends = pass.inputs.row_ends,
-                                                         .out = attended,
-                                                         .logsumexp = logsumexp,
-                                                         .dout = resized(pass, dout),
-                                                         .dq = third(dseen, 0),
-                                                         .dk = third(dseen, 1),
-                                                         .dv = third(dseen, 2)},
-                                                        attrs(pass));
+              attend_backward(pass,
+                              {.q = third(seen, 0),
+                               .k = third(seen, 1),
+                               .v = third(seen, 2),
+                               .out = attended,
+                               .logsumexp = logsumexp,
+                               .dout = resized(pass, dout),
+                               .dq = third(dseen, 0),
+                               .dk = third(dseen, 1),
+                               .dv = third(dseen, 2)},
+                              attrs(pass));
               rotate(pass, dseen, /*inverse=*/true);
               const auto zeros = [&](const View& like) {
                 return pass.filled(pass.beside(like, ".gradient"));
@@ -179,7 +179,7 @@ class LatentAttention final : public Mixer {
   }
 
   [[nodiscard]] AttentionAttrs attrs(const Pass& pass) const {
-    return {.head_dim = head_dim_, .longest_row = pass.longest_row, .scale = spec_.scale};
+    return {.head_dim = head_dim_, .longest_row = pass.longest_sequence, .scale = spec_.scale};
   }
 
   LatentAttentionSpec spec_;

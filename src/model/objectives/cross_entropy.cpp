@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "model/head.h"
 #include "model/objective.h"
 #include "ops/kinds/sum.h"
@@ -9,15 +7,12 @@ namespace {
 
 class TokenCrossEntropy final : public Objective {
  public:
-  View emit_loss(Pass& pass, const View& stream, const View& loss_sum) const override {
-    const HeadResult head = head_forward(pass, stream);
-    pass.builder.emit<ops::Sum>({.in = head.losses, .total = loss_sum}, {},
-                                {.copies = pass.model.partition.tensor_ranks});
-    return pass.training ? head.backward() : View{};
-  }
-
-  [[nodiscard]] double denominator(const StepCounts& counts) const override {
-    return static_cast<double>(std::max<int64_t>(counts.supervised, 1));
+  View emit_loss(Pass& pass, const View& stream, const LossSums& sums) const override {
+    const HeadResult head = head_forward(pass, stream, /*weighed=*/false);
+    const Placement once{.copies = pass.model.partition.tensor_ranks};
+    pass.builder.emit<ops::Sum>({.in = head.values, .total = sums.loss}, {}, once);
+    pass.builder.emit<ops::Sum>({.in = head.hits, .total = sums.hits}, {}, once);
+    return pass.training ? head.backward({}) : View{};
   }
 };
 

@@ -18,8 +18,6 @@ struct AttentionAttrs {
   [[nodiscard]] double score_scale() const {
     return scale > 0 ? scale : 1 / std::sqrt(static_cast<double>(head_dim));
   }
-  /// No library's attention takes a given dropout mask, or a soft cap.
-  [[nodiscard]] bool beyond_libraries() const { return dropout > 0 || softcap > 0; }
 };
 
 namespace ops {
@@ -97,18 +95,31 @@ struct AttentionShape {
   View k;
   View v;
   View row_ends;
+  View key_ends;
   View out;
   View dout;  ///< Left out in the forward.
 
   static AttentionShape of(const auto& op) {
-    AttentionShape shape{op.attrs, op.q, op.k, op.v, op.row_ends, op.out};
+    AttentionShape shape{op.attrs, op.q, op.k, op.v, op.row_ends, op.key_ends, op.out};
     if constexpr (requires { op.dout; }) shape.dout = op.dout;
     return shape;
   }
 
+  /// Whether flash attention takes the dtype and head size, on every GPU from sm_80.
+  [[nodiscard]] bool flash_takes() const {
+    return q.dtype != DType::F32 && (attrs.head_dim <= 192 || attrs.head_dim == 256);
+  }
+  /// No library's attention takes a given dropout mask, or a soft cap. Only a GPU's take more keys
+  /// than queries, and of those only flash attention is sound with a window too.
+  [[nodiscard]] bool beyond_libraries(Device device) const {
+    if (attrs.dropout > 0 || attrs.softcap > 0) return true;
+    const bool surely_flash = q.dtype == DType::BF16 && flash_takes();
+    return key_ends && (device == Device::Cpu || (attrs.window > 0 && !surely_flash));
+  }
+
   [[nodiscard]] AttentionWorkspace workspace(const Target& target) const {
     if (!is_aten(target)) return {{.cpu = by_cpu_set(target.threads)}};
-    if (attrs.beyond_libraries()) return in_tiles(target.device);
+    if (beyond_libraries(target.device)) return in_tiles(target.device);
     return target.device == Device::Cpu ? by_aten(target.threads) : on_gpu();
   }
 
@@ -130,7 +141,7 @@ struct AttentionShape {
     // Narrow queries are copied, and in the backward narrow weights too.
     const int64_t strips = std::max(block * padded_stride(attrs.head_dim),
                                     if_backward(span * padded_stride(ceil_div(block, 2))));
-    const int64_t per_head = if_backward(q.rows.capacity * q.cols);
+    const int64_t per_head = if_backward(k.rows.capacity * q.cols);
     return {.keys = panels,
             .values = panels,
             .strips = q.dtype == DType::F32 ? 0 : shares(threads, strips),
@@ -170,13 +181,14 @@ struct AttentionShape {
   [[nodiscard]] AttentionWorkspace in_tiles(Device device) const {
     const int64_t tokens = q.rows.capacity;
     const int64_t heads = q.cols / attrs.head_dim;
-    const int64_t reach = keys_seen(1);
+    const int64_t keys = k.rows.capacity;
+    const int64_t reach = key_ends ? keys : keys_seen(1);
     const int64_t queries =
         std::clamp<int64_t>(block_elements(device) / (heads * (reach + tile::kAtenRows)), 1,
                             std::min(tokens, tile::kAtenRows));
-    const int64_t pairs = queries * std::min(tokens, reach + queries - 1);
+    const int64_t pairs = queries * std::min(keys, reach + queries - 1);
     const int64_t block = queries * q.cols;
-    const int64_t all = tokens * k.cols;
+    const int64_t all = keys * k.cols;
     const TiledAttentionParts<int64_t> parts{
         .queries = block,
         .keys = all,
@@ -191,8 +203,9 @@ struct AttentionShape {
         .dvalues = if_backward(all)};
     // What a query does not see, integers that place each token in its row, and sums for each head.
     int64_t library_bytes = 0;
-    for (const int64_t bytes : {pairs, pairs, 4 * tokens, 4 * tokens, 4 * tokens, 4 * tokens + 4,
-                                4 * heads * queries, 4 * heads * queries})
+    for (const int64_t bytes :
+         {pairs, pairs, 4 * tokens, 4 * tokens, 4 * tokens, 4 * tokens + 4, 4 * tokens, 4 * tokens,
+          4 * keys, 4 * heads * queries, 4 * heads * queries})
       library_bytes += tensor_bytes(bytes, device);
     return {{.tiled = parts}, library_bytes};
   }
@@ -203,6 +216,9 @@ struct AttentionShape {
 
 /// Causal attention within each packed row. Heads share keys and values in groups. Dropout masks a
 /// query's weights by its head's own of the head_keys, with the positions in the row for channels.
+///
+/// With `key_ends`, rows end there among the keys and values, and a row's queries are its last
+/// tokens. The longest row then counts keys.
 struct Attention : Definition {
   static constexpr std::string_view kName = "attention";
   using Attrs = AttentionAttrs;
@@ -215,6 +231,7 @@ struct Attention : Definition {
     T out = operand<T>("out", Write);
     T logsumexp = operand<T>("logsumexp", Write);
     T head_keys = operand<T>("head_keys", Read, kOptional);
+    T key_ends = operand<T>("key_ends", Read, kOptional);
   };
   template <class T>
   using Parts = AttentionParts<T>;
@@ -226,13 +243,14 @@ struct Attention : Definition {
         head_dim > 0 && op.k.cols > 0 && op.k.cols % head_dim == 0 && op.q.cols % op.k.cols == 0,
         "q and k must hold whole heads, and k's must divide q's",
         {{"q.cols", op.q.cols}, {"k.cols", op.k.cols}, {"head_dim", head_dim}});
-    require(longest_row > 0 && longest_row <= tokens.capacity,
+    require(longest_row > 0 && longest_row <= op.k.rows.capacity,
             "the longest row must fit the token capacity",
-            {{"longest_row", longest_row}, {"capacity", tokens.capacity}});
+            {{"longest_row", longest_row}, {"capacity", op.k.rows.capacity}});
     expect_real("q", op.q);
-    expect("k", op.k, op.q.dtype, tokens, op.k.cols);
+    expect("k", op.k, op.q.dtype, op.key_ends ? op.k.rows : tokens, op.k.cols);
     expect_like("v", op.v, op.k);
     expect("row_ends", op.row_ends, DType::I32, {op.row_ends.rows.capacity, Symbol::Rows}, 1);
+    expect_like("key_ends", op.key_ends, op.row_ends);
     expect_like("out", op.out, op.q);
     expect("logsumexp", op.logsumexp, DType::F32, tokens, op.q.cols / head_dim);
     expect_probability(dropout);
@@ -271,6 +289,7 @@ struct AttentionBackward : Attention {
     T dk = operand<T>("dk", Write);
     T dv = operand<T>("dv", Write);
     T head_keys = operand<T>("head_keys", Read, kOptional);
+    T key_ends = operand<T>("key_ends", Read, kOptional);
   };
 
   static void check(const auto& op) {

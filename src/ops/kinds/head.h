@@ -130,7 +130,8 @@ struct OnLogits : Definition {
   }
 };
 
-/// Each row's cross-entropy, and the gradients of the losses' sum times the step's loss scale.
+/// Each row's cross-entropy, and the gradients of the losses' sum times the step's loss scale. A
+/// hit is 1 where no logit is above the label's, and else 0.
 struct HeadLoss : OnLogits {
   static constexpr std::string_view kName = "head_loss";
   template <class T>
@@ -141,6 +142,7 @@ struct HeadLoss : OnLogits {
     T b = operand<T>("b", Read, kOptional);
     T labels = operand<T>("labels", Read);
     T losses = operand<T>("losses", Write);
+    T hits = operand<T>("hits", Write, kOptional);
     T dx = operand<T>("dx", Write, kOptional);
     T dweight = operand<T>("dweight", Update, kOptional);
     T du = operand<T>("du", Write, kOptional);
@@ -150,13 +152,16 @@ struct HeadLoss : OnLogits {
   static void check(const auto& op) {
     expect_inputs(op);
     expect("losses", op.losses, DType::F32, op.x.rows, 1);
+    expect_like("hits", op.hits, op.losses);
     expect_gradients(op, op.x.dtype);
   }
 };
 
 /// The first step for a head that is present a slice at a time. Of each slice's logits: the
-/// logarithm of their sum of exponentials, and the label's logit if it is among them, else 0.
+/// logarithm of their sum of exponentials; the label's logit if it is among them, else 0; and the
+/// highest.
 struct HeadStatistics : OnLogits {
+  static constexpr int64_t kWidth = 3;
   static constexpr std::string_view kName = "head_statistics";
   template <class T>
   struct Operands {
@@ -170,11 +175,11 @@ struct HeadStatistics : OnLogits {
 
   static void check(const auto& op) {
     expect_inputs(op);
-    expect("statistics", op.statistics, DType::F32, op.x.rows, 2);
+    expect("statistics", op.statistics, DType::F32, op.x.rows, kWidth);
   }
 };
 
-/// Joins those pairs, which lie side by side.
+/// Joins those of all slices, which lie side by side.
 struct HeadCombine : Definition {
   static constexpr std::string_view kName = "head_combine";
   template <class T>
@@ -182,22 +187,25 @@ struct HeadCombine : Definition {
     T statistics = operand<T>("statistics", Read);
     T logsumexp = operand<T>("logsumexp", Write);
     T losses = operand<T>("losses", Write);
+    T hits = operand<T>("hits", Write, kOptional);
   };
   template <class T>
   using Parts = Blocks<T>;
 
   static void check(const auto& op) {
     expect("statistics", op.statistics, DType::F32, op.statistics.rows,
-           round_up(op.statistics.cols, 2));
+           round_up(op.statistics.cols, HeadStatistics::kWidth));
     expect("logsumexp", op.logsumexp, DType::F32, op.statistics.rows, 1);
     expect_like("losses", op.losses, op.logsumexp);
+    expect_like("hits", op.hits, op.logsumexp);
   }
   static Parts<int64_t> scratch(const auto& op, const Target& target) {
     return row_blocks(1, op.statistics, target);
   }
 };
 
-/// Computes a slice's logits again, and adds its share to each gradient, all in fp32.
+/// Computes a slice's logits again, and adds its share to each gradient, all in fp32. Each row's
+/// loss counts as much as its weight says.
 struct HeadBackward : OnLogits {
   static constexpr std::string_view kName = "head_backward";
   template <class T>
@@ -208,6 +216,7 @@ struct HeadBackward : OnLogits {
     T b = operand<T>("b", Read, kOptional);
     T labels = operand<T>("labels", Read);
     T logsumexp = operand<T>("logsumexp", Read);
+    T weights = operand<T>("weights", Read, kOptional);
     T dx = operand<T>("dx", Update, kOptional);
     T dweight = operand<T>("dweight", Update, kOptional);
     T du = operand<T>("du", Update, kOptional);
@@ -217,6 +226,7 @@ struct HeadBackward : OnLogits {
   static void check(const auto& op) {
     expect_inputs(op);
     expect("logsumexp", op.logsumexp, DType::F32, op.x.rows, 1);
+    expect_like("weights", op.weights, op.logsumexp);
     expect_gradients(op, DType::F32);
   }
 };

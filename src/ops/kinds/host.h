@@ -15,11 +15,33 @@ enum class Input : std::uint8_t {
   SupervisedIndex,
   SupervisedKeys,
   Labels,
+  Places,
+  SequenceEnds,
+  Sources,
+  SequencePositions,
+  Weights,  ///< Of each supervised token in the backward. It follows from the TokenValues.
 };
-inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Labels) + 1;
+inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Weights);
+
+/// What an input has an entry for.
+constexpr Symbol symbol_of(Input input) {
+  using enum Input;
+  if (input == RowEnds || input == SequenceEnds) return Symbol::Rows;
+  if (input == Sources || input == SequencePositions) return Symbol::SequenceTokens;
+  return input < SupervisedIndex || input == Places ? Symbol::Tokens : Symbol::Supervised;
+}
 
 /// The numbers that the training loop reads back.
-enum class Result : std::uint8_t { LossSum, GradientSquares, BalanceSum, ExpertLoads };
+enum class Result : std::uint8_t {
+  LossSum,
+  HitSum,  ///< The supervised tokens whose label has the highest logit.
+  GradientSquares,
+  BalanceSum,
+  ExpertLoads,
+  TokenValues,  ///< What the head gives for each supervised token of the micro-batch.
+  TokenHits,
+};
+inline constexpr std::size_t kSums = static_cast<std::size_t>(Result::ExpertLoads);
 
 /// What a load or store moves of its parameters is this, or a slot of the optimizer's by its name.
 inline constexpr std::string_view kWeightsSlot = "weights";
@@ -57,14 +79,13 @@ struct Feed : Definition {
   static void check(const auto& op) {
     const Input input = op.attrs.input;
     const bool keys = input == Input::Keys || input == Input::SupervisedKeys;
-    Symbol symbol = input >= Input::SupervisedIndex ? Symbol::Supervised : Symbol::Tokens;
-    if (input == Input::RowEnds) symbol = Symbol::Rows;
-    expect("out", op.out, DType::I32, {op.out.rows.capacity, symbol}, keys ? 2 : 1);
+    expect("out", op.out, input == Input::Weights ? DType::F32 : DType::I32,
+           {op.out.rows.capacity, symbol_of(input)}, keys ? 2 : 1);
     expect_contiguous("out", op.out);
   }
 };
 
-/// Gives one number, or the loads of all experts, to the training loop.
+/// Gives a result to the training loop.
 struct Fetch : Definition {
   static constexpr std::string_view kName = "fetch";
   static constexpr Runner kRunner = Runner::Host;
@@ -75,8 +96,15 @@ struct Fetch : Definition {
   };
 
   static void check(const auto& op) {
-    const bool loads = op.attrs.result == Result::ExpertLoads;
-    expect("value", op.value, loads ? DType::F32 : DType::F64, kOneRow, loads ? op.value.cols : 1);
+    const Result result = op.attrs.result;
+    if (result > Result::ExpertLoads) {
+      expect("value", op.value, DType::F32, {op.value.rows.capacity, Symbol::Supervised}, 1);
+    } else if (result == Result::ExpertLoads) {
+      expect("value", op.value, DType::F32, kOneRow, op.value.cols);
+    } else {
+      expect("value", op.value, DType::F64, kOneRow, 1);
+    }
+    expect_contiguous("value", op.value);
   }
 };
 

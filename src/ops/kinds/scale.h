@@ -11,7 +11,7 @@ struct ScaleAttrs {
 
 namespace ops {
 
-/// out = in scale factor + shift + addend. The factor is one number in memory.
+/// out = in scale factor + shift + addend. The factor is one number in memory, or one for each row.
 struct Scale : Definition {
   static constexpr std::string_view kName = "scale";
   using Attrs = ScaleAttrs;
@@ -27,7 +27,7 @@ struct Scale : Definition {
 
   static void check(const auto& op) {
     expect_real("in", op.in);
-    expect("factor", op.factor, DType::F32, kOneRow, 1);
+    expect("factor", op.factor, DType::F32, op.factor.rows.fixed() ? kOneRow : op.in.rows, 1);
     expect_like("addend", op.addend, op.in);
     expect_like("out", op.out, op.in);
   }

@@ -42,43 +42,62 @@ void require_aligned(const Tensor& heads) {
   TORCH_CHECK(heads.stride(0) % 8 == 0 && heads.stride(1) % 8 == 0);
 }
 
-/// Causal attention on [tokens, heads, dim], within the rows that `starts` names.
+/// Causal attention on [tokens, heads, dim], within the rows that `starts` names. A row's last
+/// query goes with its last key.
 struct Attention {
   Tensor q;
   Tensor k;
   Tensor v;
   Tensor starts;
+  Tensor key_starts;
   int64_t longest;
+  int64_t most_keys;
   double scale;
   int64_t window;  ///< The keys that a query sees, its own included; 0 for all.
 
   [[nodiscard]] int64_t rows() const { return starts.size(0) - 1; }
   [[nodiscard]] int64_t start(int64_t row) const { return starts.const_data_ptr<int>()[row]; }
   [[nodiscard]] int64_t length(int64_t row) const { return start(row + 1) - start(row); }
+  [[nodiscard]] int64_t keys(int64_t row) const {
+    return key_starts.const_data_ptr<int>()[row + 1] - key_starts.const_data_ptr<int>()[row];
+  }
+  [[nodiscard]] Tensor of_keys(const Tensor& all, int64_t row) const {
+    return all.narrow(0, key_starts.const_data_ptr<int>()[row], keys(row))
+        .transpose(0, 1)
+        .unsqueeze(0);
+  }
+  [[nodiscard]] Tensor read_keys(const Tensor& all, int64_t row) const {
+    return of_keys(all, row).to(at::kFloat).repeat_interleave(q.size(1) / all.size(1), 1);
+  }
   /// As [1, heads, tokens, dim].
   [[nodiscard]] Tensor of(const Tensor& tokens, int64_t row) const {
     return tokens.narrow(0, start(row), length(row)).transpose(0, 1).unsqueeze(0);
   }
   [[nodiscard]] Tensor read(const Tensor& tokens, int64_t row) const {
-    return of(tokens, row).to(at::kFloat).repeat_interleave(q.size(1) / tokens.size(1), 1);
+    return of(tokens, row).to(at::kFloat);
   }
 
-  [[nodiscard]] std::optional<Tensor> mask(int64_t row) const {
-    if (window == 0) return {};
-    return at::full({length(row), length(row)}, -INFINITY, at::kFloat).tril_(-window);
+  [[nodiscard]] Tensor mask(int64_t row) const {
+    const int64_t earlier = keys(row) - length(row);
+    const Tensor seen = at::full({length(row), keys(row)}, 1, at::kFloat).tril_(earlier);
+    return (window > 0 ? seen.triu_(earlier - window + 1) : seen).log_();
   }
 
   void validate(bool flash) const {
     for (const Tensor& heads : {q, k, v}) require_aligned(heads);
     TORCH_CHECK(k.dtype() == q.dtype() && v.dtype() == q.dtype() && k.sizes() == v.sizes());
-    TORCH_CHECK(starts.scalar_type() == at::kInt && starts.dim() == 1 && starts.is_contiguous());
+    for (const Tensor& one : {starts, key_starts}) {
+      TORCH_CHECK(one.scalar_type() == at::kInt && one.sizes().equals({rows() + 1}) &&
+                  one.is_contiguous());
+    }
     TORCH_CHECK(rows() > 0 && rows() <= 65535);
-    for (int64_t row = 0; row < rows(); ++row) TORCH_CHECK(length(row) <= longest);
+    for (int64_t row = 0; row < rows(); ++row)
+      TORCH_CHECK(length(row) <= longest && keys(row) <= most_keys);
     if (flash) {
       TORCH_CHECK(q.element_size() == 2 && q.size(2) <= 256 && q.size(1) % k.size(1) == 0);
       TORCH_CHECK(longest > 1, "the path for decoding");
     } else {
-      TORCH_CHECK(q.size(1) == k.size(1) && longest <= q.size(0));
+      TORCH_CHECK(q.size(1) == k.size(1) && longest <= q.size(0) && most_keys <= k.size(0));
     }
   }
 
@@ -87,7 +106,7 @@ struct Attention {
     const Uncounted uncounted;
     for (int64_t row = 0; row < rows(); ++row) {
       const auto [attended, statistics] = at::_scaled_dot_product_flash_attention_for_cpu(
-          read(q, row), read(k, row), read(v, row), 0, true, mask(row), scale);
+          read(q, row), read_keys(k, row), read_keys(v, row), 0, false, mask(row), scale);
       of(out, row).copy_(attended);
       logsumexp(row).copy_(statistics[0]);
     }
@@ -102,16 +121,18 @@ struct Attention {
       TORCH_CHECK(heads.is_contiguous() && heads.sizes() == q.sizes() &&
                   heads.dtype() == q.dtype());
     }
-    std::array<Tensor, 3> gradients;
-    for (Tensor& gradient : gradients) gradient = unwritten(q.sizes(), q.scalar_type());
+    const auto room = [&](const Tensor& like) {
+      return unwritten({like.size(0), q.size(1), q.size(2)}, q.scalar_type());
+    };
+    std::array gradients{room(q), room(k), room(v)};
     const Uncounted uncounted;
     for (int64_t row = 0; row < rows(); ++row) {
       const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-          read(dout, row), read(q, row), read(k, row), read(v, row), read(out, row),
-          logsumexp(row).unsqueeze(0), 0, true, mask(row), scale);
+          read(dout, row), read(q, row), read_keys(k, row), read_keys(v, row), read(out, row),
+          logsumexp(row).unsqueeze(0), 0, false, mask(row), scale);
       of(gradients[0], row).copy_(dq);
-      of(gradients[1], row).copy_(dk);
-      of(gradients[2], row).copy_(dv);
+      of_keys(gradients[1], row).copy_(dk);
+      of_keys(gradients[2], row).copy_(dv);
     }
     return gradients;
   }
@@ -138,12 +159,13 @@ struct Arguments {
 Attention flash_of(const Arguments& in) {
   TORCH_CHECK(in["is_causal"].toBool() || in["window_size_right"].toOptional<int64_t>() == 0);
   TORCH_CHECK(in["dropout_p"].toDouble() == 0);
-  TORCH_CHECK(in.tensor("cum_seq_q").equal(in.tensor("cum_seq_k")) && in["max_q"] == in["max_k"]);
   Attention attention{in.tensor("query"),
                       in.tensor("key"),
                       in.tensor("value"),
                       in.tensor("cum_seq_q"),
+                      in.tensor("cum_seq_k"),
                       in["max_q"].toInt(),
+                      in["max_k"].toInt(),
                       in["scale"].toDouble(),
                       in["window_size_left"].toOptional<int64_t>().value_or(-1) + 1};
   attention.validate(/*flash=*/true);
@@ -181,14 +203,16 @@ void flash_backward(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 Attention efficient_of(const Arguments& in) {
-  TORCH_CHECK(in["custom_mask_type"].toInt() == 1 && in["dropout_p"].toDouble() == 0);
-  TORCH_CHECK(in.tensor("cu_seqlens_q").equal(in.tensor("cu_seqlens_k")) &&
-              in["max_seqlen_q"] == in["max_seqlen_k"]);
+  const bool square = in.tensor("cu_seqlens_q").equal(in.tensor("cu_seqlens_k"));
+  const int64_t mask = in["custom_mask_type"].toInt();
+  TORCH_CHECK((mask == 2 || (mask == 1 && square)) && in["dropout_p"].toDouble() == 0);
   Attention attention{in.batch_of_one("query"),
                       in.batch_of_one("key"),
                       in.batch_of_one("value"),
                       in.tensor("cu_seqlens_q"),
+                      in.tensor("cu_seqlens_k"),
                       in["max_seqlen_q"].toInt(),
+                      in["max_seqlen_k"].toInt(),
                       in["scale"].toDouble(),
                       in["window_size"].toOptional<int64_t>().value_or(0)};
   attention.validate(/*flash=*/false);

@@ -22,10 +22,13 @@ inline void on_logits(Formula& f) {
   const Exact target =
       only(logits, is_label).moved([](const at::Tensor& t) { return t.sum(1, /*keepdim=*/true); });
   const Exact total = f.is<ops::HeadBackward>() ? f.in("logsumexp") : logsumexp(logits);
-  f.write("statistics", joined({total, target}, 1));
+  const Exact top = logits.moved([](const at::Tensor& t) { return t.amax(1, /*keepdim=*/true); });
+  f.write("statistics", joined({total, target, top}, 1));
+  f.write("hits", Exact::given(target.value >= top.value));
   f.write("losses", total - target);
 
   Exact dlogits = (exp(logits - total) - Exact::given(is_label)) * kTrialScalars.loss_scale;
+  if (f.has("weights")) dlogits = dlogits * f.in("weights");
   dlogits = (softcap > 0 ? dlogits * slope_of_cap(logits, softcap) : dlogits).kept_as(f.narrow());
   if (f.has("dx")) f.add_to("dx", Terms::of(dlogits, f.in("weight")));
   if (f.has("dweight")) f.add_to("dweight", Terms::of(dlogits.transposed(), f.in("x")));
@@ -34,10 +37,12 @@ inline void on_logits(Formula& f) {
 }
 
 inline void head_combine(Formula& f) {
-  const at::Tensor pairs = f.values("statistics").unflatten(1, {-1, 2});
-  const Exact total = logsumexp(Exact::given(pairs.select(2, 0)));
+  const at::Tensor all = f.values("statistics").unflatten(1, {-1, ops::HeadStatistics::kWidth});
+  const Exact total = logsumexp(Exact::given(all.select(2, 0)));
+  const Exact target = row_sum(Exact::given(all.select(2, 1)));
   f.write("logsumexp", total);
-  f.write("losses", total - row_sum(Exact::given(pairs.select(2, 1))));
+  f.write("losses", total - target);
+  f.write("hits", Exact::given(target.value >= all.select(2, 2).amax(1, /*keepdim=*/true)));
 }
 
 inline DType head_narrow(const Example& example) { return example["x"].dtype; }
@@ -57,6 +62,7 @@ inline void head_case(Checker& c, float softcap) {
                         .b = b,
                         .labels = c.indices(c.sizes.words),
                         .losses = c.per_token(),
+                        .hits = c.per_token(),
                         .dx = x,
                         .dweight = dweight,
                         .du = u,
@@ -71,17 +77,20 @@ inline void head_case(Checker& c, float softcap) {
                                                  .u = u,
                                                  .b = b,
                                                  .labels = labels,
-                                                 .statistics = c.per_token(2)},
+                                                 .statistics = c.per_token(3)},
                                                 slice)
                          .statistics.narrow(1, 0, 1);
-  c.run<ops::HeadCombine>(
-      {.statistics = c.per_token(6), .logsumexp = logsumexp, .losses = logsumexp});
+  c.run<ops::HeadCombine>({.statistics = c.per_token(9),
+                           .logsumexp = logsumexp,
+                           .losses = logsumexp,
+                           .hits = logsumexp});
   c.run<ops::HeadBackward>({.x = x,
                             .weight = weight,
                             .u = u,
                             .b = b,
                             .labels = labels,
                             .logsumexp = logsumexp,
+                            .weights = c.per_token(),
                             .dx = c.per_token(kHidden),
                             .dweight = dweight,
                             .du = c.per_token(kRank),

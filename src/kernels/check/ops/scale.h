@@ -16,6 +16,7 @@ inline void scale_cases(Checker& c) {
   c.run<ops::Scale>({.in = in_place(x), .out = x}, {0.3F, 1});
   c.run<ops::Scale>({.in = x, .factor = c.fixed(1, 1), .addend = c.tokens(c.sizes.width), .out = x},
                     {1.7F});
+  c.run<ops::Scale>({.in = in_place(x), .factor = c.per_token(), .out = x});
 }
 
 inline OpChecks scale_checks() { return {{{ops::Scale::kName, scale}}, scale_cases}; }

@@ -33,9 +33,9 @@ struct Range {
 
 /// One query head's [tokens, head_dim] of the dkeys or dvalues scratch.
 Matrix per_head(const AttentionCall& call, const Scratch& part, int64_t head) {
-  const Matrix& q = call.q;
+  const int64_t keys = call.k.rows;
   const int64_t dim = call.attrs.head_dim;
-  return part.matrix(q.rows * (q.cols / dim), dim).row_block(head * q.rows, q.rows);
+  return part.matrix(keys * (call.q.cols / dim), dim).row_block(head * keys, keys);
 }
 
 std::array<float, kSpan> row_dots(const Matrix& a, const Matrix& b) {
@@ -59,16 +59,23 @@ class Task {
     dim_ = call.attrs.head_dim;
     const int64_t row = index / (call.q.cols / dim_);
     head_ = index % (call.q.cols / dim_);
-    first_ = row == 0 ? 0 : *call.row_ends.row<std::int32_t>(row - 1);
-    length_ = *call.row_ends.row<std::int32_t>(row) - first_;
+    const auto part_of = [&](const Matrix& ends) {
+      return Range{row == 0 ? 0 : *ends.row<std::int32_t>(row - 1), *ends.row<std::int32_t>(row)};
+    };
+    const Range queries = part_of(call.row_ends);
+    const Range keys = part_of(key_ends_of(call));
+    length_ = keys.size();
+    asking_ = {length_ - queries.size(), length_};
+    first_ = queries.end - length_;
+    first_held_ = keys.begin;
     scale_ = static_cast<float>(call.attrs.score_scale());
     const int64_t shared_head = head_ / (call.q.cols / call.k.cols);
-    keys_ = call.k.block(first_, length_, shared_head * dim_, dim_);
-    values_ = call.v.block(first_, length_, shared_head * dim_, dim_);
+    keys_ = call.k.block(first_held_, length_, shared_head * dim_, dim_);
+    values_ = call.v.block(first_held_, length_, shared_head * dim_, dim_);
   }
 
   void forward() const {
-    Range{0, length_}.for_parts(kSpan, [&](Range span) {
+    asking_.for_parts(kSpan, [&](Range span) {
       const Matrix sums = zero_sums(span);
       std::array<Softmax, kSpan> softmaxes;
       for_key_spans(span, [&](Range held) {
@@ -97,11 +104,11 @@ class Task {
 
   /// Leaves this head's share of the keys' and values' gradients in scratch.
   void backward(const Matrix& dout, const Matrix& dq) const {
-    const Matrix dkeys = per_head(call_, parts_.dkeys, head_).row_block(first_, length_);
-    const Matrix dvalues = per_head(call_, parts_.dvalues, head_).row_block(first_, length_);
+    const Matrix dkeys = per_head(call_, parts_.dkeys, head_).row_block(first_held_, length_);
+    const Matrix dvalues = per_head(call_, parts_.dvalues, head_).row_block(first_held_, length_);
     for (const Matrix& total : {dkeys, dvalues})
       std::fill_n(total.row<float>(0), length_ * dim_, 0.0F);
-    Range{0, length_}.for_parts(kSpan, [&](Range span) {
+    asking_.for_parts(kSpan, [&](Range span) {
       const Matrix sums = zero_sums(span);
       const std::array<float, kSpan> means = row_dots(mine(dout, span), mine(call_.out, span));
       for_key_spans(span, [&](Range held) {
@@ -274,8 +281,10 @@ class Task {
   int thread_;
   int64_t dim_;
   int64_t head_;
-  int64_t first_;
+  int64_t first_;       ///< Where position 0 would lie among all queries.
+  int64_t first_held_;  ///< Where it lies among all keys.
   int64_t length_;
+  Range asking_{};  ///< The positions that have a query.
   float scale_;
   Matrix keys_;
   Matrix values_;

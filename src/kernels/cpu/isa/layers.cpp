@@ -67,9 +67,10 @@ void rope(const CallOf<ops::Rope>& call) {
 }
 
 void scale(const CallOf<ops::Scale>& call) {
-  const Vec factor(call.attrs.scale * (call.factor ? *call.factor.row<float>(0) : 1));
   const Vec shift(call.attrs.shift);
   for_rows(call.in, [&]<class T>(T, int64_t i) {
+    const Vec factor(call.attrs.scale *
+                     (call.factor ? *call.factor.row<float>(i % call.factor.rows) : 1));
     const T* in = call.in.row<T>(i);
     const T* extra = call.addend ? call.addend.row<T>(i) : nullptr;
     T* out = call.out.row<T>(i);

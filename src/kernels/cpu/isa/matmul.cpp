@@ -9,6 +9,7 @@ namespace {
 struct Exponentials {
   float total;
   float logsumexp;
+  float top;
 };
 
 /// Of the distances of `x` from its largest. With `replacing`, they take its place.
@@ -31,7 +32,11 @@ Exponentials exponentiate(float* x, int64_t count, bool replacing) {
     });
     total += sum_lanes(run);
   }
-  return {static_cast<float>(total), top + std::log(static_cast<float>(total))};
+  return {static_cast<float>(total), top + std::log(static_cast<float>(total)), top};
+}
+
+float scale_of(const head::Chunk& chunk, int64_t i) {
+  return chunk.scale * (chunk.weights ? *chunk.weights.row<float>(i) : 1);
 }
 
 /// Writes a token's row of dlogits, which lies over its logits, from what `scaled` makes of those.
@@ -45,7 +50,7 @@ void write_gradient(const head::Chunk& chunk, int64_t i, const auto& scaled) {
     const Vec of_capped = scaled(logits) - Vec(less);
     return softcap > 0 ? of_capped * slope_of_cap(logits, softcap) : of_capped;
   };
-  const Vec of_label = gradient(Vec(has_label ? z[label] : 0), chunk.scale);
+  const Vec of_label = gradient(Vec(has_label ? z[label] : 0), scale_of(chunk, i));
   for_vectors(chunk.logits.cols, [=](int64_t j, auto lanes) {
     store(out + j, gradient(load(z + j, lanes), 0), lanes);
   });
@@ -54,9 +59,10 @@ void write_gradient(const head::Chunk& chunk, int64_t i, const auto& scaled) {
 
 template <class T>
 void write_gradient(const head::Chunk& chunk, int64_t i, float logsumexp) {
-  write_gradient<T>(chunk, i, [total = Vec(logsumexp), scale = Vec(chunk.scale)](const Vec& z) {
-    return exp_flushed(z - total) * scale;
-  });
+  write_gradient<T>(chunk, i,
+                    [total = Vec(logsumexp), scale = Vec(scale_of(chunk, i))](const Vec& z) {
+                      return exp_flushed(z - total) * scale;
+                    });
 }
 
 float* capped_logits(const head::Chunk& chunk, int64_t i) {
@@ -69,8 +75,9 @@ void cross_entropy(const head::Chunk& chunk) {
     float* z = capped_logits(chunk, i);
     const float target = z[*chunk.labels.row<std::int32_t>(i)];
     // A cap's slope follows from the logits, which then have to stay.
-    const auto [total, logsumexp] = exponentiate(z, chunk.logits.cols, chunk.softcap == 0);
+    const auto [total, logsumexp, top] = exponentiate(z, chunk.logits.cols, chunk.softcap == 0);
     *chunk.per_token.row<float>(i) = logsumexp - target;
+    if (chunk.hits) *chunk.hits.row<float>(i) = target >= top ? 1 : 0;
     if (!chunk.dlogits) return;
     const Vec factor(chunk.scale / total);
     chunk.softcap > 0 ? write_gradient<T>(chunk, i, logsumexp)
@@ -84,7 +91,9 @@ void statistics(const head::Chunk& chunk) {
     float* out = chunk.per_token.row<float>(i);
     const int64_t label = *chunk.labels.row<std::int32_t>(i) - chunk.first_word;
     out[1] = label >= 0 && label < chunk.logits.cols ? z[label] : 0;
-    out[0] = exponentiate(z, chunk.logits.cols, /*replacing=*/false).logsumexp;
+    const Exponentials found = exponentiate(z, chunk.logits.cols, /*replacing=*/false);
+    out[0] = found.logsumexp;
+    out[2] = found.top;
   });
 }
 
@@ -112,17 +121,21 @@ struct Primitives {
 
 void head_combine(const CallOf<ops::HeadCombine>& call) {
   for_rows(call.statistics, [&](auto /*type*/, int64_t i) {
-    const float* pairs = call.statistics.row<float>(i);
-    float top = pairs[0];
-    for (int64_t j = 0; j < call.statistics.cols; j += 2) top = std::max(top, pairs[j]);
+    constexpr int64_t kWidth = ops::HeadStatistics::kWidth;
+    const float* all = call.statistics.row<float>(i);
+    float top = all[0];
+    for (int64_t j = 0; j < call.statistics.cols; j += kWidth) top = std::max(top, all[j]);
     double total = 0;
     float target = 0;
-    for (int64_t j = 0; j < call.statistics.cols; j += 2) {
-      total += std::exp(pairs[j] - top);
-      target += pairs[j + 1];
+    float highest = all[2];
+    for (int64_t j = 0; j < call.statistics.cols; j += kWidth) {
+      total += std::exp(all[j] - top);
+      target += all[j + 1];
+      highest = std::max(highest, all[j + 2]);
     }
     *call.logsumexp.row<float>(i) = top + static_cast<float>(std::log(total));
     *call.losses.row<float>(i) = *call.logsumexp.row<float>(i) - target;
+    if (call.hits) *call.hits.row<float>(i) = target >= highest ? 1 : 0;
   });
 }
 

@@ -1,0 +1,20 @@
+#pragma once
+
+// The two sequences of a pair share their prefix, whose tokens a micro-batch holds once. What runs
+// along a sequence gets copies of them. Where nothing is shared, these functions emit nothing.
+
+#include "model/pass.h"
+
+namespace trimtab {
+
+/// x with a row for each token of each sequence.
+View by_sequence(Pass& pass, const View& x);
+/// Room for the gradient of that, which `sum_copies` takes to `dx`.
+View room_by_sequence(Pass& pass, const View& dx);
+void sum_copies(Pass& pass, const View& of_sequences, const View& dx);
+
+/// x with a row for each token again, from the first sequence that has it.
+View by_token(Pass& pass, const View& x);
+View by_token_backward(Pass& pass, const View& dy);
+
+}  // namespace trimtab
