@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dpo_contenders import DpoBench
 from flops import useful_flops
 from harness import (
     Python,
@@ -205,6 +206,8 @@ class Bench:
         host = {"offload_param": "cpu", "offload_optimizer": "cpu"}
         defaults = {"per_device_train_batch_size": BATCH}
         trl, trimtab = self._trl, self._trimtab
+        pairs = (self._sizes.steps + 1, BATCH)
+        dpo = DpoBench(lora.model, self._dataset, pairs, self._folder, self._timeout)
         return {
             "LoRA, TRL at its defaults": partial(trl, lora, defaults),
             "LoRA, TRL padding-free": partial(trl, lora, PADDING_FREE),
@@ -231,6 +234,9 @@ class Bench:
             **self._of_family("Gemma 3"),
             **self._of_experts("experts LoRA", "float32"),
             **self._of_experts("experts LoRA in bf16", "bfloat16"),
+            **dpo.contenders("DPO with LoRA", LORA, "float32"),
+            **dpo.contenders("DPO with LoRA in bf16", LORA, "bfloat16"),
+            **dpo.contenders("full DPO", None, "float32"),
             "fp32 matmul, before long rows": partial(self._matmul, "float32"),
             "long rows, trimtab": self._long_rows,
             **self._on_two_ranks("LoRA", self._two_ranks),

@@ -41,6 +41,7 @@ class TrimtabRun(Run):
     own_peak_mib: float  # by trimtab's count, which on a GPU is of the GPU's memory
     estimated_seconds: float  # of a step
     last_step_ended: float  # seconds after the command started
+    loading_seconds: float  # from the plan to the first step
 
 
 def script(name: str, *arguments: object) -> list[str]:
@@ -96,13 +97,16 @@ class Python:
             peak = self.run(["-m", "trimtab", "train", "--config", str(job)])
             steps = read_lines(out / "metrics.jsonl")
             ranks = json.loads((out / "memory.json").read_text())["ranks"]
+            seconds = [step["tokens"] / step["tokens_per_second"] for step in steps]
+            ended = (out / "metrics.jsonl").stat().st_mtime
             return TrimtabRun(
-                [step["tokens"] / step["tokens_per_second"] for step in steps],
+                seconds,
                 [step["loss"] for step in steps],
                 peak,
                 max(rank["measured_bytes"] for rank in ranks) / 2**20,
                 json.loads((out / "plan.json").read_text())["estimate"]["step_seconds"],
-                (out / "metrics.jsonl").stat().st_mtime - started,
+                ended - started,
+                ended - sum(seconds) - (out / "plan.json").stat().st_mtime,
             )
 
 

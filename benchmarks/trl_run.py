@@ -17,6 +17,17 @@ from trl import SFTConfig, SFTTrainer
 
 from harness import read_lines
 
+COMMON = {
+    "optim": "adamw_torch_fused",
+    "num_train_epochs": 1,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "bf16": False,
+}
+
 
 class StepTimer(TrainerCallback):
     """Times each step from the end of the one before, so that collating counts too."""
@@ -45,18 +56,7 @@ def train(job: dict[str, Any], report: Path, **placement: Any) -> SFTTrainer:
         model = PeftModel.from_pretrained(base, job["adapter"], is_trainable=True)
     trainer = SFTTrainer(
         model,
-        args=SFTConfig(
-            output_dir=str(report.parent),
-            optim="adamw_torch_fused",
-            num_train_epochs=1,
-            train_sampling_strategy="sequential",
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **placement,
-            **{"bf16": False} | job["settings"],
-        ),
+        args=SFTConfig(str(report.parent), **placement, **COMMON | job["settings"]),
         train_dataset=Dataset.from_list(read_lines(Path(job["rows"]))),
         peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"] else None,
         callbacks=[timer],

@@ -121,6 +121,14 @@ def _of_experts(job: str, same_loss: float) -> Target:
     return Target(job, [*goals, _estimated(own)])
 
 
+def _of_dpo(job: str, same_loss: float = SAME_LOSS) -> Target:
+    own = f"{job}, trimtab"
+    rivals = tuple(f"{job}, TRL {way}" for way in ("accumulating", "batched", "precomputing"))
+    faster = Goal("3.5 times TRL at its fastest", own, SPEED, rivals, 3.5, same_loss=same_loss)
+    smaller = Goal("half of TRL's least peak", own, PEAK, rivals, most=0.5, same_loss=None)
+    return Target(job, [faster, smaller])
+
+
 def _half(wording: str, own: str, rivals: tuple[str, ...], same_loss: float = SAME_LOSS) -> Goal:
     imports = ("imports, trimtab", "imports, TRL")
     return Goal(wording, own, PEAK, rivals, most=0.5, same_loss=same_loss, imports=imports)
@@ -181,6 +189,9 @@ TARGETS = {
     "gemma3-bf16": Target("Gemma 3 LoRA in bf16", _in_bf16(2.5, "Gemma 3 LoRA")),
     "experts": _of_experts("experts LoRA", SAME_LOSS),
     "experts-bf16": _of_experts("experts LoRA in bf16", SAME_LOSS_IN_BF16),
+    "dpo": _of_dpo("DPO with LoRA"),
+    "dpo-bf16": _of_dpo("DPO with LoRA in bf16", SAME_LOSS_IN_BF16),
+    "dpo-full": _of_dpo("full DPO"),
     "lora-bf16": Target("LoRA in bf16", _in_bf16(4, "LoRA")),
     "wide-bf16": Target(
         "wide LoRA in bf16",

@@ -18,6 +18,7 @@ SETTINGS = {
     "per_device_eval_batch_size": 4,
     "max_steps": 10,
     "learning_rate": 3e-4,
+    "adam_epsilon": 1e-6,  # or else a gradient that cancels to its rounding takes a whole step
     "max_length": 90,
     "train_sampling_strategy": "sequential",
     "logging_steps": 1,
@@ -105,7 +106,12 @@ def pairs_of_ids():
     ]
 
 
-ONE_DPO_STEP = ONE_STEP | {"objective": "dpo", "loss_type": ["sigmoid", "sft"], "beta": 0.3}
+ONE_STEP_OF_PAIRS = ONE_STEP | {"micro_batch_tokens": 190}
+ONE_DPO_STEP = ONE_STEP_OF_PAIRS | {
+    "objective": "dpo",
+    "loss_type": ["sigmoid", "sft"],
+    "beta": 0.3,
+}
 
 
 class DpoGradients(Gradients):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from families import EXPERTS, MODELS, by_turns, save_model, text_layers
-from gradients import ONE_STEP
 from layouts import spread
 from preferences import (
     ONE_DPO_STEP,
+    ONE_STEP_OF_PAIRS,
     DpoGradients,
     RewardGradients,
     balance_of,
@@ -85,13 +85,15 @@ def test_dpo_with_experts_on_two_ranks(workers, case, tmp_path, layout):
 @pytest.mark.parametrize("name", MODELS | EXPERTS)
 def test_a_reward_model_loads_in_transformers(trimtab, folder_of, pairs_file, tmp_path, name):
     base = folder_of(name)
-    job = ONE_STEP | {"model_name_or_path": base, "dataset_name": pairs_file}
+    job = ONE_STEP_OF_PAIRS | {"model_name_or_path": base, "dataset_name": pairs_file}
     job |= {"objective": "reward", "center_rewards_coefficient": 0.1, "poison_buffers": True}
     out = trimtab.train(job, output_dir=tmp_path / "out")
     assert read_json(out / "config.json")["architectures"][0].endswith("SequenceClassification")
     if has_scorer(base):
-        torch.manual_seed(42)
-        RewardGradients(load_scorer(base), pairs_of_ids()).check(out, load_scorer(out))
+        start = load_scorer(base)
+        torch.manual_seed(42)  # anew, as Transformers draws for a tower first
+        start.score.weight.data.normal_(std=0.08)
+        RewardGradients(start, pairs_of_ids()).check(out, load_scorer(out))
     else:  # Transformers has no such class for this family
         rows = {"dataset_name": pairs_file, "objective": "reward"}
         assert trimtab.loss(model_name_or_path=out, **rows) != trimtab.loss(

@@ -94,7 +94,8 @@ def test_ten_steps(trimtab, models, tmp_path, name, lora):
     job = job_of(objective, base, tmp_path, train, held, adapter_name_or_path=adapter, **changes)
     out = trimtab.train(job, micro_batch_tokens=300)
     check_logs(metrics(out, "step"), theirs.state.log_history)
-    assert distance(opened(base, out) if lora else opened(out), theirs.model, start) < 1e-3
+    print(gap := distance(opened(base, out) if lora else opened(out), theirs.model, start))
+    assert gap < 1e-3
     last = metrics(out, "eval_loss")[-1]["eval_loss"]
     name = "adapter_name_or_path" if lora else "model_name_or_path"
     assert trimtab.loss(**{name: out}) == pytest.approx(last, rel=1e-5)

@@ -36,6 +36,28 @@ def test_lora_fits_without_offload(trimtab, public_data, name, quantised, gib):
     assert rank["device_bytes"] + rank["runtime_bytes"] <= gib * GIB
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
+def test_preferences_fit_a_small_gpu(trimtab, public_data, objective):
+    settings = ON_A_GPU | {"load_in_4bit": True, "per_device_train_batch_size": 2}
+    settings |= {"objective": objective, "device_memory": "10GiB"}
+    plan = trimtab.plan(model_name_or_path=public_data / "models" / "Llama-3.1-8B", **settings)
+    assert plan["job"]["longest_row"] == (2048 if objective == "kto" else 4096)
+    assert plan["ranks"][0]["device_bytes"] + plan["ranks"][0]["runtime_bytes"] <= 10 * GIB
+
+
+@pytest.mark.parametrize("name", ["Llama-3.2-1B", "Qwen3.5-9B"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_dpo_plans_the_memory_of_sft(trimtab, public_data, name, lora):
+    settings = ON_A_GPU | {"use_peft": lora, "micro_batch_tokens": 4096}
+    settings |= {"model_name_or_path": public_data / "models" / name, "device_memory": "200GiB"}
+    sft, dpo = (
+        trimtab.plan(**settings, gradient_checkpointing=True, objective=objective)["ranks"][0]
+        for objective in ("sft", "dpo")
+    )
+    print(sft["device_bytes"] / GIB, dpo["device_bytes"] / GIB)
+    assert dpo["device_bytes"] <= 1.1 * sft["device_bytes"]
+
+
 NESTED = {"load_in_4bit": True, "use_bnb_nested_quant": True}
 
 

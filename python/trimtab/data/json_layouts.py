@@ -85,7 +85,7 @@ def _survey_member(
     of_numbers = kind == "[" and (inner.isdigit() or inner == "-")
     if is_column and kind != "{" and (kind != "[" or inner == "{"):
         return None
-    if of_numbers and key.strip().lower() == "input_ids":
+    if of_numbers and is_column and key.strip().lower().endswith("_ids"):
         return None
     may_hold_rows = inner == "{" or (
         not of_numbers and (is_column or after_column or key == "data")
