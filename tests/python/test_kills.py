@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from preferences import pairs
 from processes import start_training, train_command, wait_until
-from support import column, weights_of
+from support import column, weights_of, write_rows
 from trimtab.engine import engine
 
 pytestmark = pytest.mark.long
@@ -49,7 +50,10 @@ def run_until_killed(settings, rng):
     )
 
 
-def test_kills(request, workers, job, tmp_path):
+@pytest.mark.parametrize("objective", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
+def test_kills(request, workers, job, tmp_path, objective):
+    if objective == "dpo":
+        job |= {"objective": "dpo", "dataset_name": write_rows(tmp_path / "pairs.jsonl", pairs(40))}
     job |= {
         "max_steps": 30,
         "save_steps": 1,

@@ -1,9 +1,13 @@
 """SmolLM2-135M-Instruct, by its hub name, on Dolly."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from reference import load, mean_loss
-from support import column, read_json, train_within_plan
+from reference import load, mean_loss, supervised
+from support import column, metrics, read_json, train_within_plan
 
 pytestmark = pytest.mark.long
 
@@ -50,3 +54,24 @@ def test_a_default_fine_tune_keeps_its_gain_in_bf16(trimtab, real_model, public_
     before, after = column(out, "eval_loss")
     held = [row for row in trimtab.rows(**data) if row["split"] == "eval"]
     assert before - mean_loss(load(out), held) >= 0.97 * (before - after) > 0.01
+
+
+@pytest.mark.slow
+def test_dpo_learns_a_rule_and_peft_gives_its_rewards(trimtab, real_model, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "dpo"
+    rows = subprocess.run([sys.executable, example / "pairs.py"], capture_output=True, check=True)
+    (tmp_path / "pairs.jsonl").write_bytes(rows.stdout)
+    data = {"config": example / "job.yaml", "dataset_name": tmp_path / "pairs.jsonl"}
+    out = tmp_path / "out"
+    train_within_plan(data | {"use_peft": True, "loss_type": "sigmoid", "output_dir": out})
+    print(last := metrics(out, "eval_loss")[-1])
+    assert last["eval_rewards/accuracies"] > 0.8
+
+    held = [row for row in trimtab.rows(**data) if row["split"] == "eval"]
+    model = load(real_model, out)
+    for side in ("chosen", "rejected"):
+        own = [row[side] for row in held]
+        with model.disable_adapter():
+            before = mean_loss(model, own)
+        reward = 0.1 * (before - mean_loss(model, own)) * supervised(own) / len(own)
+        assert last[f"eval_rewards/{side}"] == pytest.approx(reward, abs=1e-4)

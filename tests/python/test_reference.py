@@ -9,7 +9,15 @@ import torch
 
 from preferences import check_same_run, labelled, load_scorer, pairs
 from reference import make_adapter
-from support import column, make_model, metrics, read_json, weights_of, write_rows
+from support import (
+    column,
+    make_model,
+    metrics,
+    read_json,
+    train_within_plan,
+    weights_of,
+    write_rows,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
@@ -162,3 +170,27 @@ def test_no_order_of_a_gpus_streams_changes_a_bit(workers, job, tmp_path):
     for order in range(2):
         out = workers.train(job | {"output_dir": tmp_path / str(order)}, 2, order=order)
         assert weights_of(out) == weights_of(expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_dpo_peaks_as_sft_does(tmp_path, lora):
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6}
+    make_model("qwen2", vocab_size=20000, **sizes).save_pretrained(tmp_path / "model")
+    job = {"model_name_or_path": tmp_path / "model", "use_peft": lora, "max_steps": 1}
+    job |= {"micro_batch_tokens": 1024, "gradient_checkpointing": False, "save_strategy": "no"}
+    ids = list(range(3, 345))
+    rows = {
+        "sft": {"input_ids": (ids * 3)[:1024]},
+        "dpo": {"prompt_ids": ids[1:], "chosen_ids": ids[1:], "rejected_ids": ids[:-1]},
+    }
+    (sft, sft_plan), (dpo, dpo_plan) = (
+        train_within_plan(
+            job
+            | {"objective": name, "output_dir": tmp_path / name}
+            | {"dataset_name": write_rows(tmp_path / f"{name}.jsonl", [row])}
+        )
+        for name, row in rows.items()
+    )
+    assert dpo <= 1.1 * sft
+    assert dpo_plan <= 1.1 * sft_plan
