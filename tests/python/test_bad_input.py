@@ -72,7 +72,8 @@ def test_damaged_weights(refused, model, header, expected):
     ("changes", "expected"),
     [
         ({"model_type": "falcon"}, "gpt2, gpt_neox, gpt_oss"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "only LlamaForCausalLM"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "only LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "with one label"),
         ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_parameters.short_factor" is'),
         ({"rope_parameters": {"rope_type": "linear"}}, '"rope_parameters.factor" is missing'),
         ({"rope_scaling": {"type": "dynamic"}}, '"rope_scaling.type" is "dynamic"'),

@@ -41,6 +41,7 @@ def test_defaults_are_those_of_trl():
         "optim",
         "eval_strategy",
         "use_cache",
+        "loss_type",  # a list here
     }
     shared = (set(vars(ours)) & set(theirs)) - own
     assert len(shared) > 25

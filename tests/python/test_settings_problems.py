@@ -92,7 +92,7 @@ def test_a_script_hears_all_at_once():
         r=0, use_dora=True, target_modules=["q_proj"], layers_to_transform=0, task_type="SEQ_CLS"
     )
     with pytest.raises(InputError) as caught:
-        peft_settings.of_lora(lora)
+        peft_settings.of_lora(lora, "sft")
     assert_lists(
         str(caught.value), "r is 0", "use_dora", "layers_to_transform cannot be 0", "task_type"
     )

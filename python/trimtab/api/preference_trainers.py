@@ -28,12 +28,12 @@ class _WithReference(Trainer):
 
 
 class DPOTrainer(_WithReference):
-    _config_class = DPOConfig
+    config_class = DPOConfig
 
 
 class KTOTrainer(_WithReference):
-    _config_class = KTOConfig
+    config_class = KTOConfig
 
 
 class RewardTrainer(Trainer):
-    _config_class = RewardConfig
+    config_class = RewardConfig

@@ -40,11 +40,11 @@ _METHODS = {
 }
 
 
-def refuse_arguments(trainer: object, **arguments: Any) -> None:
-    problems = Problems()
+def refuse_arguments(trainer: Any, **arguments: Any) -> None:
+    problems, config = Problems(), trainer.config_class.__name__
     for name, value in arguments.items():
         if value is not None and value != (None, None):
-            advice = _ARGUMENTS.get(name, "if it is a setting, give it to args")
+            advice = _ARGUMENTS.get(name, f"if it is a setting, give it to {config}")
             problems.add(f"{type(trainer).__name__} cannot take {name}: {advice}")
     problems.report()
 

@@ -41,7 +41,7 @@ class TrainOutput(NamedTuple):
 class Trainer:
     """Under a launcher, every rank's script makes the same calls. See docs/python.md."""
 
-    _config_class: ClassVar[type[SFTConfig]] = SFTConfig
+    config_class: ClassVar[type[SFTConfig]] = SFTConfig
     ref_model: Any = None
 
     def __init__(
@@ -63,13 +63,13 @@ class Trainer:
         """`model` is a hub name, a folder, or a loaded Transformers or PEFT model."""
         refusals.refuse_arguments(self, data_collator=data_collator, **refused)
         refusals.refuse_overrides(self)
-        if args is not None and not isinstance(args, self._config_class):
-            own = self._config_class.__name__
+        if args is not None and not isinstance(args, self.config_class):
+            own = self.config_class.__name__
             kind = f"{type(args).__module__}.{type(args).__name__}"
             raise InputError(f"args is a {kind}; give the same settings to trimtab.{own}")
         if tokenizer is not None and processing_class not in (None, tokenizer):
             raise InputError("tokenizer and processing_class both name the tokenizer; keep one")
-        self.args = args or self._config_class()
+        self.args = args or self.config_class()
         self._tokenizer = tokenizer if processing_class is None else processing_class
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func

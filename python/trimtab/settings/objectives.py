@@ -17,7 +17,7 @@ LOSS_TYPES = {
 }
 # Where TRL's differ from those of supervised tuning.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "sft": {},
+    "sft": {"loss_type": ["nll"]},
     "dpo": {"learning_rate": 1e-6, "disable_dropout": True, "loss_type": ["sigmoid"]},
     "kto": {"learning_rate": 1e-6, "disable_dropout": True, "loss_type": ["kto"], "shuffle": False},
     "reward": {"learning_rate": 1e-4, "disable_dropout": True, "overlong": "drop"},
