@@ -15,6 +15,7 @@ _SETTINGS = {
     "lora_dropout": "lora_dropout",
     "target_modules": "lora_target_modules",
     "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
     "bias": "lora_bias",
     "modules_to_save": "lora_modules_to_save",
     "target_parameters": "lora_target_parameters",
@@ -37,7 +38,7 @@ _ADVICE = {
     "lora_bias": "bias (the setting lora_bias) trains the model's own biases",
     "loftq_config": "load_in_4bit quantises the model, and the factors start as usual",
 }
-_OTHERWISE = "leave it out: trimtab trains plain LoRA, or rsLoRA with use_rslora"
+_OTHERWISE = "leave it out: trimtab trains plain LoRA, rsLoRA and DoRA"
 
 _QUANTISATION = {
     "load_in_4bit": "load_in_4bit",

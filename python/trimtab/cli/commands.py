@@ -110,13 +110,22 @@ COMMANDS = {
         switches={"json": "Print them as JSON."},
         with_subject=subject.for_eval,
     ),
+    "generate": Command(
+        "Print the replies of a model, an adapter or a checkpoint, or chat with it.",
+        "[FOLDER] [--prompt TEXT | --dataset_name FILE] [--SETTING VALUE ...]",
+        switches={"json": "Print a line for each reply, with output_ids, text and stop."},
+        with_subject=subject.for_generate,
+    ),
+    "convert": Command(
+        "Print an Axolotl or LlamaFactory YAML as a trimtab config.", "FILE", settings=()
+    ),
     "data": Command(
         "Print length statistics, and rows as they will be trained.",
         switches={"json": "Print every kept row as a line with input_ids and labels."},
     ),
     "export": Command(
-        "Write a checkpoint as a Transformers or PEFT folder.",
-        "CHECKPOINT --output_dir FOLDER [--merge]",
+        "Write a checkpoint as a Transformers or PEFT folder, or any result as GGUF.",
+        "CHECKPOINT --output_dir FOLDER [--merge | --format gguf]",
         switches={
             "merge": "Fold the adapter, of a checkpoint or a PEFT folder, into its base model."
         },

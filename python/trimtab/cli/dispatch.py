@@ -49,7 +49,7 @@ def _dispatch(arguments: list[str]) -> None:
         if any(word.partition("=")[0] == "--objective" for word in rest):
             raise InputError(f"the command {name} and --objective both name one; keep one")
         start.run("train", [*rest, f"--objective={objective}"], partial(_load, "train"))
-    elif name in ("train", "eval"):
+    elif name in ("train", "eval", "generate"):
         start.run(name, rest, partial(_load, name))
     elif name == "doctor":
         start.run(name, rest, lambda words: (load_doctors_config(parse_flags(words)), set()))
@@ -59,7 +59,7 @@ def _dispatch(arguments: list[str]) -> None:
         importlib.import_module("trimtab.cli.ray").run(found["flags"], options)
     elif (info := launched()) is None or info.rank == 0:  # one answer is enough
         html = COMMANDS[name].html and COMMANDS[name].parser(name).read(rest).html
-        parsed = (rest,) if name == "report" else _load(name, rest)
+        parsed = (rest,) if name in ("report", "convert") else _load(name, rest)
         # Imported late: help and bad settings should not wait for torch.
         run = importlib.import_module(f"trimtab.cli.{name}").run
         run(*parsed, **({"html": html} if html else {}))

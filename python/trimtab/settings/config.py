@@ -8,11 +8,17 @@ from trimtab.settings import values as v
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
 from trimtab.settings.recipe import Recipe
+from trimtab.settings.schedules import SCHEDULES
 from trimtab.settings.traits import Trait
 
 Reason = str | Literal[False]
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_ADAMW = (
+    *("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "adamw"),
+    "paged_adamw_32bit",
+)
+ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit")
 _STRATEGY = v.choice("no", "steps", "epoch")
 _OFFLOAD = v.choice("none", "cpu", "nvme", no="none")
 
@@ -124,13 +130,19 @@ class SFTConfig:
     load_in_4bit: bool = _setting(
         False,
         v.boolean,
-        "Hold the layers' frozen matrices in NF4. With use_peft, this is QLoRA.",
+        "Hold the layers' frozen matrices in 4 bits. With use_peft, this is QLoRA.",
         Trait.EXPORT,
+    )
+    bnb_4bit_quant_type: str = _setting(
+        "nf4",
+        v.choice("nf4", "fp4"),
+        "bitsandbytes' nf4 or fp4.",
+        unused=lambda c: not c.load_in_4bit and "load_in_4bit is false",
     )
     use_bnb_nested_quant: bool = _setting(
         False,
         v.boolean,
-        "Quantise NF4's scales too, which saves 0.37 bits a weight.",
+        "Quantise the scales too, which saves 0.37 bits a weight.",
         unused=lambda c: not c.load_in_4bit and "load_in_4bit is false",
     )
     random_weights: bool = _setting(
@@ -307,6 +319,13 @@ class SFTConfig:
         Trait.LORA,
         unused=_without_lora,
     )
+    use_dora: bool = _setting(
+        False,
+        v.boolean,
+        "Also train the length of each output's weights (DoRA).",
+        Trait.LORA,
+        unused=_without_lora,
+    )
     lora_bias: str = _setting(
         "none",
         v.choice("none", "all", "lora_only", no="none"),
@@ -462,8 +481,15 @@ class SFTConfig:
     )
     lr_scheduler_type: str = _setting(
         "linear",
-        v.choice("linear", "cosine", "constant", "constant_with_warmup"),
-        "linear, cosine, constant or constant_with_warmup.",
+        v.choice(*SCHEDULES),
+        f"One of Transformers': {', '.join(SCHEDULES)}.",
+        Trait.TRAINING_ONLY,
+        unused=_with_deepspeed_schedule,
+    )
+    lr_scheduler_kwargs: dict[str, Any] | None = _setting(
+        None,
+        v.keywords,
+        'That schedule\'s own arguments, as in {"min_lr_rate": 0.1}.',
         Trait.TRAINING_ONLY,
         unused=_with_deepspeed_schedule,
     )
@@ -476,8 +502,9 @@ class SFTConfig:
     )
     optim: str = _setting(
         "adamw_torch",
-        v.choice("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "adamw"),
-        "Any spelling of 32-bit AdamW; all run the same update.",
+        v.choice(*_ADAMW, *ADAMW_8BIT),
+        "Any spelling of 32-bit AdamW, or with 8-bit state adamw_8bit, adamw_bnb_8bit or "
+        "paged_adamw_8bit. Nothing is paged; see offload_optimizer.",
         Trait.TRAINING_ONLY,
         unused=lambda c: c.recipe.decay_all and "the DeepSpeed JSON's optimizer replaces it",
     )
@@ -503,6 +530,13 @@ class SFTConfig:
         None,
         v.number(),
         "The weight of the loss that balances experts. By default the model's; 0 turns it off.",
+        Trait.TRAINING_ONLY,
+    )
+    neftune_noise_alpha: float | None = _setting(
+        None,
+        v.number(),
+        "Add uniform noise to the embeddings in training, of up to this over the root of a row's "
+        "tokens times the hidden size.",
         Trait.TRAINING_ONLY,
     )
     disable_dropout: bool = _setting(
@@ -770,8 +804,50 @@ class SFTConfig:
         "By default the source's dtype for a model, and float32 for an adapter.",
         Trait.TRAINING_ONLY | Trait.EXPORT,
     )
+    format: str = _setting(
+        "safetensors",
+        v.choice("safetensors", "gguf"),
+        "What `export` writes: safetensors, or gguf for llama.cpp and Ollama.",
+        Trait.EXPORT | Trait.OF_A_COMMAND,
+    )
+    quantization: str | None = _setting(
+        None,
+        v.choice("f32", "bf16", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"),
+        "The type of a GGUF file's matrices: f32, bf16 (the default), f16, q8_0, q5_1, q5_0, q4_1 "
+        "or q4_0.",
+        Trait.EXPORT | Trait.OF_A_COMMAND,
+    )
     use_cache: bool | None = _setting(
         None, v.boolean, "For a saved model's config.json; by default the source's value stays."
+    )
+
+    prompt: str | None = _setting(
+        None,
+        v.exact_text,
+        "What `generate` replies to: a user's message, or without a chat template, a text's start.",
+        Trait.OF_A_COMMAND,
+        section="Generation",
+    )
+    max_new_tokens: int = _setting(
+        256, v.integer(1, 2**24), "The most tokens in a reply.", Trait.GENERATION
+    )
+    temperature: float = _setting(
+        0, v.number(), "Of sampling; 0 takes the likeliest token.", Trait.GENERATION
+    )
+    top_k: int = _setting(
+        0, v.integer(0), "Sample among this many likeliest tokens; 0 for all.", Trait.GENERATION
+    )
+    top_p: float = _setting(
+        1,
+        v.share,
+        "Sample among the fewest likeliest tokens that have this probability.",
+        Trait.GENERATION,
+    )
+    eval_samples: int = _setting(
+        0,
+        v.integer(0, 1024),
+        "At each evaluation, reply to this many of its rows, in samples.jsonl and the report.",
+        Trait.TRAINING_ONLY,
     )
 
     given: frozenset[str] = frozenset()

@@ -124,7 +124,6 @@ PARALLELISM = (
     "ranks divide a job by zero_stage, tensor_parallel_size, expert_parallel_size and "
     "sequence_parallel only"
 )
-_ONLY_NF4 = "weights are quantised to NF4 only, by load_in_4bit"
 _FIXED_REFERENCE = "the reference is computed once, before the first step"
 _PLAIN_LOSS = "the loss is plain cross-entropy"
 
@@ -140,13 +139,11 @@ FIXED: dict[str, tuple[str, str]] = {
         "false",
         "a resumed run goes on at its row, and skipping to it takes no time",
     ),
-    "use_dora": ("false", "adapters are plain LoRA"),
     "lora_task_type": (
         "causal_lm",
         "trimtab trains causal language models, and with reward seq_cls too",
     ),
-    "load_in_8bit": ("false", _ONLY_NF4),
-    "bnb_4bit_quant_type": ("nf4", _ONLY_NF4),
+    "load_in_8bit": ("false", "weights are quantised to 4 bits only, by load_in_4bit"),
     "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
     "truncation_mode": ("keep_start", "a long row keeps its start, or see overlong"),
     "shuffle_dataset": ("false", "the setting for this is shuffle"),
@@ -164,7 +161,6 @@ FIXED: dict[str, tuple[str, str]] = {
     "dataloader_drop_last": ("false", "an epoch's last rows are always trained"),
     "group_by_length": ("false", "rows are never padded, so grouping them saves nothing"),
     "label_smoothing_factor": ("0", _PLAIN_LOSS),
-    "neftune_noise_alpha": ("none", _PLAIN_LOSS),
     "use_weighting": ("false", "pairs are not weighed by the policy's own probabilities"),
     "sync_ref_model": ("false", _FIXED_REFERENCE),
     "ref_model_mixup_alpha": ("0.6", _FIXED_REFERENCE),

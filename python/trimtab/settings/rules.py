@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trimtab.host import gpu
 from trimtab.host.terminal import notice
+from trimtab.settings import schedules
 from trimtab.settings.config import (
     BATCH_SETTINGS,
     LORA_SETTINGS,
@@ -84,6 +85,9 @@ def reconcile(config: SFTConfig, problems: Problems) -> SFTConfig:
             "max_length is null, but packing, or a plan without data, needs a number",
             [] if config.packing else ["dataset_name"],
         )
+    with problems.noting("lr_scheduler_kwargs"):
+        if not (config.recipe.schedule or problems.doubts(["lr_scheduler_type"])):
+            schedules.arguments(config.lr_scheduler_type, config.lr_scheduler_kwargs)
     if config.max_steps == 0:
         refuse("max_steps is 0; give a positive number, or -1 to count epochs instead")
 
@@ -140,6 +144,7 @@ def _uses_lora(config: SFTConfig, problems: Problems) -> bool:
             problems.add("adapter_name_or_path is given, but use_peft is false; keep one")
         return True
     asks_nothing = {"lora_bias": config.lora_bias == "none"}
+    asks_nothing["use_dora"] = not config.use_dora
     asks_nothing["lora_modules_to_save"] = not config.lora_modules_to_save
     asks_nothing["lora_target_parameters"] = not config.lora_target_parameters
     lora = [name for name in LORA_SETTINGS if name in config.given and not asks_nothing.get(name)]

@@ -90,6 +90,13 @@ def for_eval(subject: str | None, flags: Flags) -> Settings:
     return found._replace(recorded=recorded)
 
 
+def for_generate(subject: str | None, flags: Flags) -> Settings:
+    """Of the run's settings, it takes those that say how the model computes and reads a row."""
+    found = for_eval(subject, flags)
+    kept = ("dtype", "bf16", "fp16", *_READING_ROWS)
+    return found._replace(recorded={k: v for k, v in found.recorded.items() if k in kept})
+
+
 def _stated(flagged: dict[str, list[str]]) -> dict[str, Any]:
     """What the user sets, by flags, a --config file or Accelerate."""
     written: dict[Any, Any] = {}

@@ -21,4 +21,6 @@ class Trait(Flag):
 
     TRAINING_ONLY = auto()  # `eval` has no use for it
     EXPORT = auto()  # `export` takes it
+    GENERATION = auto()  # `generate` and eval_samples take it
+    OF_A_COMMAND = auto()  # training has no use for it
     DOCTOR = auto()  # `doctor` takes it

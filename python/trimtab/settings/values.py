@@ -65,6 +65,13 @@ def location_or_object(value: Any) -> str | dict[str, Any]:
     return value
 
 
+def keywords(value: Any) -> dict[str, Any]:
+    found = location_or_object(value) if isinstance(value, str | dict) else None
+    if not isinstance(found, dict):
+        raise ValueError('expected an object, such as {"name": 1}')
+    return found
+
+
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_LEVELS + 1):
@@ -105,6 +112,12 @@ def number(
         return int(parsed) if parsed.is_integer() else parsed
 
     return parse
+
+
+def share(value: Any) -> float:
+    if (parsed := number(positive=True)(value)) > 1:
+        raise ValueError("expected a number above 0 and up to 1")
+    return parsed
 
 
 def integer(least: int = 1, most: int = _LARGEST) -> Callable[[Any], int]:
