@@ -67,11 +67,11 @@ def serving(name, files, kind="datasets", refuse=lambda path: None):
 
 
 @contextlib.contextmanager
-def serving_model(monkeypatch, cache, name, files, refuse=lambda path: None):
+def serving_model(monkeypatch, cache, name, files, refuse=lambda path: None, kind="models"):
     """Points the client of this process at the server, with an empty cache."""
     from huggingface_hub import constants, hf_api
 
-    with serving(name, files, "models", refuse) as address:
+    with serving(name, files, kind, refuse) as address:
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -109,7 +109,7 @@ def test_a_setting_without_effect_gets_a_notice(capsys, line, name):
         ({"seed": [1, 2]}, "takes one value"),
         ({"per_device_train_batch_size": 0}, "expected a whole number from 1"),
         ({"device_memory": 24}, "with its unit"),
-        ({"optim": "paged_adamw_8bit"}, "expected one of adamw_torch"),
+        ({"optim": "lion_8bit"}, "expected one of adamw_torch"),
         ({"max_length": 8, "max_seq_length": 9}, "the same setting"),
         ({"resume_from_checkpoint": "absent"}, "there is no checkpoint"),
         ({"load_best_model_at_end": True}, "needs evaluation"),

@@ -30,8 +30,8 @@ def assert_lists(message, *expected):
 
 def test_one_launch_reports_the_problems_of_every_source(trimtab, environment):
     Path("job.yaml").write_text(
-        "sample_packing: true\nlearning_rate: fast\nuse_dora: true\nbf16: true\nlora_r: 8\n"
-        "model_init_kwargs: {device_map: auto, low_cpu_mem_usage: true}\ndeepspeed: ds.json\n"
+        "sample_packing: true\nlearning_rate: fast\nignore_data_skip: true\nbf16: true\n"
+        "lora_r: 8\nmodel_init_kwargs: {num_labels: 2, rope_theta: 1}\ndeepspeed: ds.json\n"
     )
     content = zero(stage=2, overlap_com=True, zero_quantized_weights=True) | adam("Lamb")
     Path("ds.json").write_text(json.dumps(content))
@@ -43,9 +43,9 @@ def test_one_launch_reports_the_problems_of_every_source(trimtab, environment):
         outcome.err,
         "job.yaml: sample_packing is not a setting; did you mean packing?",
         'job.yaml: learning_rate is "fast"',
-        "use_dora cannot be true",
-        "cannot hold device_map",
-        "cannot hold low_cpu_mem_usage",
+        "ignore_data_skip cannot be true",
+        "cannot hold num_labels",
+        "cannot hold rope_theta",
         "--seed needs a value",
         '--optim is "sgd"',
         "gradient_clipping is much",
@@ -89,12 +89,12 @@ def test_a_script_hears_all_at_once():
     assert_lists(str(caught.value), "mean max_length?", "seed is -1", "optim is a", "one precision")
 
     lora = LoraConfig(
-        r=0, use_dora=True, target_modules=["q_proj"], layers_to_transform=0, task_type="SEQ_CLS"
+        r=0, lora_bias=True, target_modules=["q_proj"], layers_to_transform=0, task_type="SEQ_CLS"
     )
     with pytest.raises(InputError) as caught:
         peft_settings.of_lora(lora, "sft")
     assert_lists(
-        str(caught.value), "r is 0", "use_dora", "layers_to_transform cannot be 0", "task_type"
+        str(caught.value), "r is 0", "lora_bias", "layers_to_transform cannot be 0", "task_type"
     )
 
 
@@ -116,7 +116,7 @@ def test_what_would_change_the_result_gets_no_mere_notice():
         **{"max_lenght": "max_length", "LearningRate": "learning_rate", "eval_step": "eval_steps"},
         **{"gradient_acumulaton_steps": "gradient_accumulation_steps", "use_cpus": "use_cpu"},
         **dict.fromkeys(["min_length", "bos_token", "adam_beta3", "load_in_2bit", "fp32", "fp8"]),
-        **dict.fromkeys(["datasets", "max_new_tokens", "train_on_inputs", "saves_per_epoch"]),
+        **dict.fromkeys(["dataset_dir", "max_tokens", "train_on_inputs", "saves_per_epoch"]),
         **dict.fromkeys(["lora_target_linear", "pad_to_sequence_len", "template", "stage"]),
     }.items(),
 )

@@ -291,7 +291,7 @@ class Trainer:
         args, formatter = self.args, self._formatter
         if formatter and args.objective != "sft":
             raise InputError(f"formatting_func makes text rows, which {args.objective} cannot use")
-        if formatter and (args.dataset_name or args.eval_dataset_name):
+        if formatter and (args.dataset_name or args.datasets or args.eval_dataset_name):
             raise InputError(
                 "formatting_func is for train_dataset and eval_dataset; for rows that are named, "
                 "give prompt_format a template file"

@@ -15,7 +15,7 @@ from trimtab.data.summary import Summary, summary_lines
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 from trimtab.host import child
-from trimtab.settings.chat_template import read_template_file
+from trimtab.settings.chat_template import read_template_file, template_name
 from trimtab.settings.config import SETTINGS, SFTConfig
 from trimtab.settings.rules import evaluates
 from trimtab.settings.values import PROMPT_FORMATS
@@ -108,7 +108,7 @@ class Dataset:
 
 
 def _refuse_clashes(config: SFTConfig, has_train_rows: bool, has_eval_rows: bool) -> None:
-    named = ("dataset_name", "dataset_config", "dataset_train_split")
+    named = ("datasets", "dataset_name", "dataset_config", "dataset_train_split")
     held = ("eval_dataset_name", "dataset_test_split", "test_size")
     clashes = {
         "train_dataset": named if has_train_rows else (),
@@ -136,6 +136,15 @@ def _sources(
     return sources
 
 
+def _identity(source: Source) -> list[Any]:
+    """All that decides its rows, wherever its files lie."""
+    return [
+        source._replace(label="", files=[], parts=[]),
+        [(path.suffixes[-2:], cache.fingerprint(path)) for path in map(Path, source.files)],
+        [_identity(part) for part in source.parts],
+    ]
+
+
 def _tokenise(
     config: SFTConfig,
     folder: Path,
@@ -151,16 +160,7 @@ def _tokenise(
         del settings["seed"]
 
     def inputs() -> Any:
-        files = {
-            name: [
-                source._replace(label="", files=[]),
-                *(
-                    (path.suffixes[-2:], cache.fingerprint(path))
-                    for path in map(Path, source.files)
-                ),
-            ]
-            for name, source in sources.items()
-        }
+        files = {name: _identity(source) for name, source in sources.items()}
         template = config.prompt_format in PROMPT_FORMATS or read_template_file(
             Path(config.prompt_format)
         )
@@ -188,6 +188,6 @@ def _tokenise(
     try:
         return cache.fetch(inputs, ["train", "eval"], build)
     except child.OutOfTimeError:
-        name = f"the chat template of {config.chat_template_path or config.model_name_or_path}"
-        name = name if config.prompt_format in PROMPT_FORMATS else config.prompt_format
+        built_in = config.prompt_format in PROMPT_FORMATS
+        name = template_name(config) if built_in else config.prompt_format
         raise template_limits.refusal(name, template_limits.TOO_SLOW) from None

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trimtab.data import formats, split_names, splits
-from trimtab.data.splits import Folder, Found
+from trimtab.data.splits import Folder, Found, Options
 from trimtab.errors import InputError, reason_of
 from trimtab.host.terminal import notice
 
 _LISTING = "trimtab-listing.json"  # in the hub's cache, for when the hub is out of reach
 
 
-def download(name: str, config: str | None, wanted: list[str]) -> Found:
+def download(name: str, config: str | None, wanted: list[str], options: Options) -> Found:
     """Only the splits `wanted` get their files."""
     import huggingface_hub as hub
     from huggingface_hub import constants
@@ -35,7 +35,7 @@ def download(name: str, config: str | None, wanted: list[str]) -> Found:
         try:
             commit, names = json.loads(kept.read_bytes())
         except (OSError, ValueError):
-            return _downloaded_by_datasets(name, config, error)
+            return _downloaded_by_datasets(name, config, options, error)
         unreachable = error
 
     def fetch(file: str) -> Path:
@@ -57,9 +57,9 @@ def download(name: str, config: str | None, wanted: list[str]) -> Found:
 
     has_script = f"{name.rpartition('/')[2]}.py" in names
     if has_script or not any(map(formats.holds_rows, names)):
-        return splits.convert(name, config)
-    if (found := splits.choose(Folder(name, names, fetch), config, wanted)) is None:
-        return splits.convert(name, config)
+        return splits.convert(name, config, options)
+    if (found := splits.choose(Folder(name, names, fetch), config, wanted, options)) is None:
+        return splits.convert(name, config, options)
     files, skipped = {}, found.skipped
     for split, every in found.splits.items():
         own = split_names.of_one_format(every)
@@ -75,10 +75,12 @@ def download(name: str, config: str | None, wanted: list[str]) -> Found:
     return Found(files, skipped)
 
 
-def _downloaded_by_datasets(name: str, config: str | None, error: Exception) -> Found:
+def _downloaded_by_datasets(
+    name: str, config: str | None, options: Options, error: Exception
+) -> Found:
     split_names.import_datasets().config.HF_HUB_OFFLINE = True
     try:
-        return splits.convert(name, config)
+        return splits.convert(name, config, options)
     except InputError:
         raise _refusal(name, error) from None
 

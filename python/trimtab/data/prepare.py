@@ -1,19 +1,19 @@
 """Tokenises a job's rows into row files, and counts what happened to each row."""
 
-import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trimtab.data.drafts import Converted, Draft, Dropped, Judged, tokenise
 from trimtab.data.fields import WEIGHTS
 from trimtab.data.forms import Form, Forms
+from trimtab.data.mixture import Share, shares
 from trimtab.data.preferences import PreferenceForms
 from trimtab.data.row_file import NO_LABEL, Tokens
-from trimtab.data.rows import Placed, Row, RowError
+from trimtab.data.rows import Row, RowError
 from trimtab.data.sources import Source
 from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
@@ -49,19 +49,19 @@ class _Preparer:
         self.stops = Stops(self.tokenizer)
         forms = Forms if config.objective == "sft" else PreferenceForms
         self._forms = forms(config, self.tokenizer, self.stops)
+        self._known = self._forms.columns | self._renamed.keys()
         self._batch: list[_Waiting] = []
         self._batch_characters = 0
 
-    def _rows(self, source: Source, notes: Counter[str]) -> Iterator[Placed]:
-        known = self._forms.columns | self._renamed.keys()
-        return itertools.islice(source.rows(known, notes), self._config.max_samples)
+    def shares(self, source: Source) -> list[Share]:
+        return shares(source, self._known, self._config.max_samples)
 
-    def held_out(self, source: Source) -> Callable[[int], bool]:
+    def held_out(self, source: Source, parts: list[Share]) -> Callable[[int], bool]:
         """Whether test_size takes the row of an index."""
         size = self._config.test_size
         if size is None:
             return lambda _: False
-        taken = bytearray(sum(1 for _ in self._rows(source, Counter())))
+        taken = bytearray(sum(part.count(self._known) for part in parts))
         count = math.ceil(size * len(taken)) if size < 1 else int(size)
         if count >= len(taken):
             raise InputError(
@@ -72,40 +72,59 @@ class _Preparer:
             taken[index] = True
         return lambda index: index < len(taken) and bool(taken[index])
 
-    def read(self, source: Source, summary: Summary, split_of: Callable[[int], Writer]) -> None:
-        form: Form | None = None
+    def read(
+        self,
+        source: Source,
+        parts: list[Share],
+        summary: Summary,
+        split_of: Callable[[int], Writer],
+    ) -> None:
+        """Each part has the form of its own first row."""
         columns: dict[str, None] = {}
+        unused: dict[str, None] = {}
+        forms: dict[str, None] = {}
+        counts: list[int] = []
         skipped: Counter[str] = Counter()
         drop = self._forms.drop
         left_out = Counter(dict.fromkeys(drop.names, 0))
-        for index, (place, original) in enumerate(self._rows(source, skipped)):
-            try:
-                row = drop.kept(self._rename(original))
-                form = form or self._forms.choose(row)
-                self._take(self._forms.convert(form, row), place, split_of(index))
-            except RowError as error:
-                raise InputError(f"{place}: {error}") from None
-            columns |= dict.fromkeys(original)
-            left_out.update(drop.met)
-            drop.met.clear()
+        everywhere = {*drop.names, *(() if self._config.first_reading else WEIGHTS)}
+        for part in parts:
+            form: Form | None = None
+            own: dict[str, None] = {}
+            counts.append(0)
+            for index, (place, original) in enumerate(part.rows(self._known, skipped), sum(counts)):
+                try:
+                    row = drop.kept(self._rename(original))
+                    form = form or self._forms.choose(row)
+                    self._take(self._forms.convert(form, row), place, split_of(index))
+                except RowError as error:
+                    raise InputError(f"{place}: {error}") from None
+                own |= dict.fromkeys(original)
+                counts[-1] += 1
+                left_out.update(drop.met)
+                drop.met.clear()
+            if form is not None:
+                used = {*form.columns, *everywhere}
+                unused |= {name: None for name in own if self._renamed.get(name, name) not in used}
+                columns |= own
+                forms[form.description] = None
+            elif part.start != part.stop:
+                raise InputError(f"{part.source.label} has no rows")
         self._tokenise_batch()
-        if form is None:
-            raise InputError(f"{source.label} has no rows")
         if missing := [
             old for old, new in self._renamed.items() if not {old, new} & columns.keys()
         ]:
             raise InputError(
                 f"dataset_columns renames {missing[0]}, but {source.label} has no such column"
             )
-        summary.form = form.description
+        summary.form = "; and ".join(forms)
+        if len(parts) > 1:
+            summary.form += f"; a mixture of {' + '.join(f'{count:,}' for count in counts)} rows"
         summary.notes |= skipped
         summary.notes.update(
             {f"with {name} left out by drop_fields": n for name, n in left_out.items()}
         )
-        used = {*form.columns, *drop.names, *(() if self._config.first_reading else WEIGHTS)}
-        summary.unused_columns = [
-            name for name in columns if self._renamed.get(name, name) not in used
-        ] + self._forms.take_unused_fields()
+        summary.unused_columns = [*unused, *self._forms.take_unused_fields()]
 
     def _rename(self, row: Row) -> Row:
         if not self._renamed:
@@ -177,7 +196,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Writes the sources `given` to the train and eval `outputs`. Runs in a child process."""
     config = SFTConfig(**settings)
-    sources = {name: Source(*source) for name, source in given.items()}
+    sources = {name: Source.of_json(source) for name, source in given.items()}
     preparer = _Preparer(config, Path(folder), vocabulary)
     with (
         writing(f"the tokenised rows in {Path(outputs['train']).resolve().parent}"),
@@ -185,10 +204,11 @@ def prepare(
         Path(outputs["eval"]).open("wb") as second,
     ):
         train, held = preparer.writer(first, trains), preparer.writer(second, False)
-        is_held = preparer.held_out(sources["train"])
-        preparer.read(sources["train"], train.summary, lambda i: held if is_held(i) else train)
-        if "eval" in sources:
-            preparer.read(sources["eval"], held.summary, lambda _: held)
+        parts = preparer.shares(source := sources["train"])
+        is_held = preparer.held_out(source, parts)
+        preparer.read(source, parts, train.summary, lambda i: held if is_held(i) else train)
+        if other := sources.get("eval"):
+            preparer.read(other, preparer.shares(other), held.summary, lambda _: held)
         train.finish()
         held.finish()
 
@@ -199,7 +219,7 @@ def prepare(
         if summary.rows == 0:
             raise _nothing_left(config, sources.get(name, sources["train"]), name, summary)
     _require_a_difference(sources["train"], train.summary)
-    overridden = config.eos_token is not None or config.chat_template_path is not None
+    overridden = any((config.eos_token, config.chat_template, config.chat_template_path))
     return {
         "splits": {name: vars(summary) for name, summary in summaries.items()},
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,

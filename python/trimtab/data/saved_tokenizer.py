@@ -15,7 +15,7 @@ from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
 from trimtab.errors import writing
 from trimtab.host.files import read_json_object
-from trimtab.settings.chat_template import read_template
+from trimtab.settings.chat_template import given_template
 from trimtab.settings.config import SFTConfig
 
 _TEMPLATE = "chat_template.jinja"
@@ -38,8 +38,8 @@ def add_tokenizer(
     """
     originals = tokenizer_files(config, folder)
     files: Files = {name: opened.enter_context(file) for name, file in originals.items()}
-    if config.chat_template_path:
-        files[_TEMPLATE] = read_template(config.chat_template_path).encode()
+    if (template := given_template(config)) is not None:
+        files[_TEMPLATE] = template.encode()
     _add_processor(files, folder, model_folder or folder)
     if dataset:
         named = [dataset.eos_token_id] if config.eos_token is not None else []

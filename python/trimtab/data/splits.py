@@ -18,6 +18,8 @@ from trimtab.host.files import read_json_object, read_text
 MOST_FILES = 100_000
 LARGEST_CARD, MOST_CARD_VALUES = 4 * 2**20, 500_000
 
+Options = dict[str, Any]  # data_dir and data_files, which choose files in place of the card
+
 _PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version"}
 
 
@@ -39,11 +41,11 @@ class Folder(NamedTuple):
         return Folder(f"{self.label}/{folder}", names, lambda n: self.fetch(f"{folder}/{n}"))
 
 
-def of_folder(name: str, config: str | None, wanted: list[str]) -> Found:
+def of_folder(name: str, config: str | None, wanted: list[str], options: Options) -> Found:
     """`wanted` are the names of the splits to train and to evaluate on."""
     folder = Folder(name, _list(Path(name)), Path(name).joinpath)
-    if (found := choose(folder, config, wanted)) is None:
-        return convert(name, config)
+    if (found := choose(folder, config, wanted, options)) is None:
+        return convert(name, config, options)
     splits = {split: [str(Path(name, n)) for n in names] for split, names in found.splits.items()}
     return Found(splits, found.skipped)
 
@@ -68,10 +70,15 @@ def _list(root: Path) -> list[str]:
     return sorted(names)
 
 
-def choose(folder: Folder, config: str | None, wanted: list[str]) -> Found | None:
+def choose(folder: Folder, config: str | None, wanted: list[str], options: Options) -> Found | None:
     """None if the card asks for more than a choice of files, which only `datasets` can do."""
     configs = _configs(folder)
-    settings = _config(folder, configs, config) if configs else {"data_dir": config}
+    if options and not config:
+        settings = options
+    else:
+        settings = _config(folder, configs, config) if configs else {"data_dir": config}
+        if options:
+            settings = {key: settings[key] for key in settings.keys() - {"data_files"}} | options
     if ".huggingface.yaml" in folder.names or settings.keys() - _PLAIN_CONFIG:
         return None
     part = posixpath.normpath(str(settings.get("data_dir") or "."))
@@ -79,16 +86,19 @@ def choose(folder: Folder, config: str | None, wanted: list[str]) -> Found | Non
     if part == "." or (part == "default" and not inner.names):
         inner, prefix = folder, ""
     elif not inner.names:
-        raise InputError(f"dataset_config is {part}, but {folder.label} has no folder of that name")
+        setting = "data_dir" if "data_dir" in options else "dataset_config"
+        raise InputError(f"{setting} is {part}, but {folder.label} has no folder of that name")
     if patterns := settings.get("data_files"):
-        if (splits := _by_patterns(inner, patterns)) is None:
+        place = "data_files" if "data_files" in options else f"{inner.label}/README.md"
+        if (splits := _by_patterns(inner, patterns, place)) is None:
             return None
     else:
         splits = _saved(inner) or _by_names(inner, wanted)
     used = {name for names in splits.values() for name in names}
     skipped = [name for name in inner.names if split_names.is_listed(name) and name not in used]
     chosen = {split: [prefix + name for name in names] for split, names in splits.items()}
-    return Found(chosen, skipped if len(configs) < 2 else [])  # else they are other configurations
+    is_whole = len(configs) < 2 and "data_files" not in options  # else some are left on purpose
+    return Found(chosen, skipped if is_whole else [])
 
 
 def _configs(folder: Folder) -> Any:
@@ -139,21 +149,21 @@ def _config(folder: Folder, configs: Any, name: str | None) -> dict[str, Any]:
     return dict(configs[name])
 
 
-def _by_patterns(folder: Folder, patterns: Any) -> Splits | None:
+def _by_patterns(folder: Folder, patterns: Any, place: str) -> Splits | None:
     """None if they name files of a format that only `datasets` reads."""
     splits: Splits = {}
     try:
         named = split_names.import_datasets().data_files.sanitize_patterns(patterns)
     except ValueError as error:
-        raise InputError(f"{folder.label}/README.md: {reason_of(error)}") from None
+        raise InputError(f"{place}: {reason_of(error)}") from None
     with split_names.matcher(folder.names) as match:
         for split, parts in named.items():
             found = {pattern: match([pattern]) for pattern in map(str, parts)}
             for pattern, names in found.items():
                 if not names and ("://" in pattern or not glob.has_magic(pattern)):
                     raise InputError(
-                        f"{folder.label}/README.md names {pattern}, which is not a file of "
-                        f"{folder.label}; put it there"
+                        f"{place} names {pattern}, which is not a file of {folder.label}; put it "
+                        "there"
                     )
             if every := [name for names in found.values() for name in names]:
                 splits[split] = split_names.of_one_format(list(filter(formats.holds_rows, every)))
@@ -219,7 +229,7 @@ def _by_names(folder: Folder, wanted: list[str]) -> Splits:
     return splits
 
 
-def convert(name: str, config: str | None) -> Found:
+def convert(name: str, config: str | None, options: Options | None = None) -> Found:
     """Has `datasets` load a folder or a dataset of the hub, into Arrow files of its cache."""
     datasets = split_names.import_datasets()
     child.unhide_torch()
@@ -230,7 +240,7 @@ def convert(name: str, config: str | None) -> Found:
     datasets.config.HF_HUB_OFFLINE |= local
     try:
         path = str(Path(name).absolute()) if local else name  # a folder may be named json
-        splits = datasets.load_dataset(path, config, keep_in_memory=False)
+        splits = datasets.load_dataset(path, config, keep_in_memory=False, **options or {})
     except Exception as error:  # its errors have no common base
         cause = f": {reason_of(error.__cause__)}" if isinstance(error.__cause__, Exception) else ""
         what = "" if local else " is not a file or folder, and"

@@ -14,7 +14,7 @@ from trimtab.data.rows import Row
 from trimtab.data.template_limits import TemplateLimits, failing_on_a_row
 from trimtab.errors import InputError, reason_of
 from trimtab.hub import auto_tokenizer
-from trimtab.settings.chat_template import read_template
+from trimtab.settings.chat_template import given_template, template_name
 from trimtab.settings.config import SFTConfig
 
 Span = tuple[int, int]  # of characters, without its end
@@ -34,8 +34,7 @@ class Tokenizer:
     def __init__(self, folder: Path, config: SFTConfig) -> None:
         self._folder = folder
         self._config = config
-        owner = config.chat_template_path or config.model_name_or_path
-        self._limits = TemplateLimits(f"the chat template of {owner}")
+        self._limits = TemplateLimits(template_name(config))
 
     @property
     def exists(self) -> bool:
@@ -44,10 +43,9 @@ class Tokenizer:
     def fingerprint(self) -> list[Any]:
         """All that decides its tokens, found without loading it. config.json picks its class."""
         paths = hub.tokenizer_files(self._folder) + list(self._folder.glob("config.json"))
-        template = self._config.chat_template_path
         return [
             {str(path.relative_to(self._folder)): cache.fingerprint(path) for path in paths},
-            template and read_template(template),
+            given_template(self._config),
             self._config.eos_token,
             self._config.additional_special_tokens,
         ]
@@ -55,8 +53,8 @@ class Tokenizer:
     @property
     def writes_date(self) -> bool:
         """Whether its chat template may ask for the time, found without loading it."""
-        if path := self._config.chat_template_path:
-            return _CLOCK in read_template(path)
+        if (template := given_template(self._config)) is not None:
+            return _CLOCK in template
         paths = hub.tokenizer_files(self._folder)
         holders = (".jinja", "_config.json", hub.PROCESSOR_TEMPLATE)
         texts = (path.read_bytes() for path in paths if path.name.endswith(holders))
@@ -75,8 +73,8 @@ class Tokenizer:
                         "additional_special_tokens adds one"
                     )
                 setattr(backend, name, token)
-        if path := self._config.chat_template_path:
-            backend.chat_template = read_template(path)
+        if (template := given_template(self._config)) is not None:
+            backend.chat_template = template
         if day := self._config.template_date:
             _stop_clock(datetime.fromisoformat(day))
         return backend

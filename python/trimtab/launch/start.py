@@ -80,7 +80,8 @@ def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
 def check_training(config: SFTConfig, problems: Problems) -> None:
     if config.dataset_name is None:
         problems.add(
-            "no data is named; give --dataset_name a file, a folder or a hub name", ["dataset_name"]
+            "no data is named; give --dataset_name a file, a folder or a hub name",
+            ["dataset_name", "datasets"],
         )
     elif evaluates(config) and not may_have_evaluation_rows(config):
         problems.add(

@@ -1,4 +1,4 @@
-"""chat_template_path: a Jinja file or, as in TRL, another tokenizer to borrow from."""
+"""A chat template that is given: as text, as a file or, as in TRL, as another tokenizer."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +9,20 @@ from trimtab.host import child
 from trimtab.host.files import read_json_object, read_text
 from trimtab.hub import auto_tokenizer
 from trimtab.settings.config import SFTConfig
+from trimtab.settings.values import LARGEST_TEMPLATE
 
-LARGEST_TEMPLATE = 2**20
 _CONFIG = "tokenizer_config.json"
+
+
+def given_template(config: SFTConfig) -> str | None:
+    path = config.chat_template_path
+    return read_template(path) if path else config.chat_template
+
+
+def template_name(config: SFTConfig) -> str:
+    """What messages call the one in use."""
+    owner = config.chat_template_path or config.model_name_or_path
+    return "chat_template" if config.chat_template else f"the chat template of {owner}"
 
 
 def read_template_file(path: Path) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trimtab.settings import mixture
 from trimtab.settings import values as v
 from trimtab.settings.launcher import MOST_RANKS
 from trimtab.settings.presets import GPUS
@@ -154,7 +155,15 @@ class SFTConfig:
         v.location,
         "A JSON Lines, JSON, CSV, TSV or Parquet file, a folder, or a hub name.",
         Trait.CHOOSES_ROWS | Trait.EVALUATION,
+        unused=lambda c: bool(c.datasets) and "datasets is given",
         section="Data",
+    )
+    datasets: list[mixture.Part] | None = _setting(
+        None,
+        mixture.parts,
+        "A mixture: several such names, or entries with TRL's path, name, data_dir, data_files, "
+        "split, columns and fraction.",
+        Trait.CHOOSES_ROWS | Trait.EVALUATION | Trait.PER_NODE,
     )
     dataset_config: str | None = _setting(
         None,
@@ -213,6 +222,9 @@ class SFTConfig:
         "How Alpaca and Dolly rows become text: chat, alpaca, dolly, a template file, or auto, "
         "which is chat if the tokenizer has a chat template.",
         Trait.READS_ROWS | Trait.PER_NODE,
+    )
+    chat_template: str | None = _setting(
+        None, v.template, "Jinja text that replaces the tokenizer's chat template.", Trait.TOKENS
     )
     chat_template_path: str | None = _setting(
         None,

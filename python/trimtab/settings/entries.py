@@ -7,7 +7,7 @@ from typing import Any
 
 from trimtab.errors import InputError, intended
 from trimtab.safe_text import HIDDEN, names_a_secret, up_to_a_secret, without_credentials
-from trimtab.settings import values
+from trimtab.settings import mixture, values
 from trimtab.settings.config import SETTINGS, settings_with
 from trimtab.settings.deepspeed.document import without_free_text
 from trimtab.settings.foreign import (
@@ -75,7 +75,7 @@ def of_flags(flags: Iterable[tuple[str, list[str]]], problems: Problems) -> Iter
         switches = (values.boolean, values.checkpointing, values.location_or_boolean)
         if not words and parse not in (None, *switches):
             problem = "needs a value"
-        elif len(words) > 1 and parse not in (None, *values.LIST_PARSERS):
+        elif len(words) > 1 and parse not in (None, mixture.parts, *values.LIST_PARSERS):
             problem = f"takes one value, but got {len(words)}; quote one that has spaces"
         else:
             yield entry
@@ -126,7 +126,9 @@ def _comparable(value: Any) -> Any:
 
 def _translated(entry: Entry, problems: Problems) -> Iterator[Entry]:
     """Where TRL has other words for a setting, the entry of that setting."""
-    if entry.spelling not in (*TRANSLATED, "model_init_kwargs"):
+    if entry.spelling == "dataset_name" and isinstance(entry.value, list):
+        yield Entry("datasets", entry.value, entry.file, entry.place)
+    elif entry.spelling not in (*TRANSLATED, "model_init_kwargs"):
         yield entry
     elif entry.value is None:
         return
@@ -176,6 +178,10 @@ def _parse(entry: Entry) -> Any:
         return without_credentials(value)
     if entry.name == "deepspeed" and isinstance(value, dict):
         return without_free_text(value)
+    if entry.name == "datasets":
+        return [
+            mixture.located(part, entry.file.parent if entry.file else Path()) for part in value
+        ]
     if entry.name == "prompt_format" and value not in values.PROMPT_FORMATS:
         beside = entry.file.parent / value if entry.file else Path(value)
         return str((beside if beside.exists() else Path(value)).absolute())

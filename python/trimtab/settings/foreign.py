@@ -6,6 +6,7 @@ ALIASES = {
     "max_seq_length": "max_length",
     "evaluation_strategy": "eval_strategy",
     "warmup_ratio": "warmup_steps",
+    "test_split_size": "test_size",
     "torch_dtype": "dtype",
     "activation_checkpointing": "gradient_checkpointing",
 }
@@ -84,6 +85,7 @@ SPEED_ONLY = frozenset(
         "dataloader_pin_memory",
         "dataloader_prefetch_factor",
         "dataset_num_proc",
+        "dataset_streaming",
         "ddp_backend",
         "ddp_broadcast_buffers",
         "ddp_bucket_cap_mb",
@@ -111,6 +113,7 @@ SPEED_ONLY = frozenset(
         "prediction_loss_only",
         "remove_unused_columns",
         "skip_memory_metrics",
+        "streaming",
         "tf32",
         "torch_compile",
         "torch_compile_backend",

@@ -1,6 +1,7 @@
 """What the user gave, through whichever source, and the clash of two that disagree."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ def shown(value: Any) -> str:
     """Of an object, parsed or not, nothing is shown: it may hold a secret under any name."""
     if isinstance(value, list):
         return f"[{', '.join(map(shown, value[:40]))}]"[:80]
-    if isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{")):
+    if isinstance(value, dict) or (isinstance(value, str) and re.match(r"[\s\[]*\{", value)):
         return "{...}" if value else "{}"
     if isinstance(value, str):
         return json.dumps(up_to_a_secret(value[:2000]))[:200]

@@ -53,6 +53,12 @@ def refuse_clashes(given: Given) -> None:
         )
     if given["response_template"] and given["completion_only_loss"] is False:
         refuse(f"{said['response_template']}, but {said['completion_only_loss']}; keep one")
+    if given["chat_template"] and given["chat_template_path"]:
+        refuse(f"{said['chat_template_path']}, but chat_template is given too; keep one")
+    for name in ("dataset_config", "dataset_train_split", "dataset_test_split"):
+        is_of_other = name == "dataset_test_split" and given["eval_dataset_name"]
+        if given["datasets"] and given[name] != SETTINGS[name].default and not is_of_other:
+            refuse(f"{said[name]}, but each of datasets has its own name and split; drop it")
     if given["prompt_format"] != "auto":
         for name in ("response_template", "dataset_text_field"):
             if given[name] != SETTINGS[name].default:
@@ -79,11 +85,13 @@ def reconcile(config: SFTConfig, problems: Problems) -> SFTConfig:
         )
     if config.test_size is not None and config.eval_dataset_name is not None:
         refuse("test_size and eval_dataset_name both choose the evaluation rows; keep one")
+    if config.datasets:  # so that dataset_name alone tells whether rows are named
+        config = replace(config, dataset_name=config.datasets[0]["path"])
     has_rows = config.dataset_name is not None or bool(config.rows_in_memory)
     if config.max_length is None and (config.packing or not has_rows):
         refuse(
             "max_length is null, but packing, or a plan without data, needs a number",
-            [] if config.packing else ["dataset_name"],
+            [] if config.packing else ["dataset_name", "datasets"],
         )
     with problems.noting("lr_scheduler_kwargs"):
         if not (config.recipe.schedule or problems.doubts(["lr_scheduler_type"])):
@@ -170,4 +178,4 @@ def may_have_evaluation_rows(config: SFTConfig) -> bool:
     """Whether a folder or a hub dataset has its dataset_test_split shows when it is read."""
     has_splits = config.dataset_name is not None and not Path(config.dataset_name).is_file()
     named = config.test_size is not None or config.eval_dataset_name is not None
-    return has_splits or named or "eval" in config.rows_in_memory
+    return (has_splits and not config.datasets) or named or "eval" in config.rows_in_memory

@@ -41,6 +41,8 @@ __all__ = [
 ]
 
 DOCTOR_SETTINGS = settings_with(Trait.DOCTOR)
+_CHOOSING_ROWS = settings_with(Trait.CHOOSES_ROWS)
+_WAYS = ({"dataset_name", "datasets"}, {"chat_template", "chat_template_path"})
 
 Check = Callable[[SFTConfig, Problems], None]
 """Adds what a command asks of its settings."""
@@ -60,13 +62,22 @@ def load_config(
     of_run = (Entry(key, recorded[key], origin=f"the run's {key}") for key in recorded)
     entries = named(of_run, problems)
     with problems.noting(*SETTINGS):
-        entries |= named(_file_entries(flags), problems)
+        entries = _over(entries, named(_file_entries(flags), problems))
     entries = {name: entry for name, entry in entries.items() if name not in superseded}
     own = named(of_flags((flag for flag in flags if flag[0] != "config"), problems), problems)
     model, other = (side.get("model_name_or_path") for side in (entries, own))
     if model and other and model.value != other.value:
         entries.pop("model_revision", None)  # which is of the file's model
-    return _resolved(entries | own, problems, (), check)
+    if "datasets" in own:  # the run's way to choose rows is for other rows
+        entries = {k: e for k, e in entries.items() if e.file or k not in _CHOOSING_ROWS}
+    return _resolved(_over(entries, own), problems, (), check)
+
+
+def _over(earlier: dict[str, Entry], later: dict[str, Entry]) -> dict[str, Entry]:
+    """Where two settings are ways to say one thing, a later source's replaces both."""
+    stated = {name for name, entry in later.items() if entry.value is not None}
+    replaced = {name for ways in _WAYS if stated & ways for name in ways}
+    return {name: entry for name, entry in earlier.items() if name not in replaced} | later
 
 
 def _file_entries(flags: Flags) -> list[Entry]:

@@ -17,6 +17,7 @@ Parser = Callable[[Any], Any]
 PROMPT_FORMATS = ("auto", "chat", "alpaca", "dolly")
 TRACKERS = ("tensorboard", "wandb")
 
+LARGEST_TEMPLATE = 2**20
 MOST_LEVELS = 32
 TOO_DEEP = f"lists and objects are nested deeper than the limit of {MOST_LEVELS}"
 
@@ -226,6 +227,14 @@ def exact_text(value: Any) -> str:
     if not isinstance(value, str) or not value or re.search("[\ud800-\udfff]", value):
         raise ValueError('expected text; in a YAML file, put it in "quotes"')
     return value
+
+
+def template(value: Any) -> str:
+    if not re.search(r"\{[{%]", source := exact_text(value)):
+        raise ValueError("expected Jinja text; chat_template_path takes a file or a tokenizer")
+    if len(source.encode()) > LARGEST_TEMPLATE:
+        raise ValueError(f"it is larger than the limit of {LARGEST_TEMPLATE:,} bytes")
+    return source
 
 
 def prompt_format(value: Any) -> str:
