@@ -135,7 +135,7 @@ def _as_trained(subject: str, stated: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_export(subject: str | None, flags: Flags) -> Settings:
-    usage = "trimtab export CHECKPOINT --output_dir FOLDER [--merge]"
+    usage = "trimtab export CHECKPOINT --output_dir FOLDER [--merge | --format gguf]"
     if subject is None or "output_dir" not in _names(flags):
         raise InputError(f"export needs a checkpoint and a folder: {usage}")
     usable = [name for name in EXPORT_SETTINGS if name not in _OF_A_BASE or _is_adapter(subject)]

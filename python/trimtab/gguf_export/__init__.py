@@ -1,0 +1,1 @@
+"""Writes a model as a GGUF file for llama.cpp, with a Modelfile for Ollama."""
