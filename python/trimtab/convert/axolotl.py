@@ -80,7 +80,6 @@ def convert(source: Section) -> None:
     unused += "" if job.objective == "kto" else "kto_* "
     variables = {key: key.upper() for key in (*_VARIABLES, *_VARIABLES_OF_MLFLOW)}
     variables |= {"hf_token": "HF_TOKEN", "hub_token": "HF_TOKEN"}
-    variables |= {"trackio_project_name": "TRACKIO_PROJECT"}
     verdicts = Verdicts(job.objective, _HARMLESS, _SWITCHES, unused, variables, _REMARKS)
 
     def judge(key: str, value: Any) -> Verdict | None:
@@ -275,6 +274,8 @@ def _add_reports(source: Section) -> None:
     job = source.job
     used = [name for name, key in _TRACKERS.items() if source.is_on(f"use_{name}") or key in source]
     job.set(report_to=used or None)
+    if "trackio" in used:
+        source.copy("trackio_space_id", trackio_project_name="project")
     for key in ("wandb_name", "mlflow_run_name", "trackio_run_name"):
         if key in source and "run_name" not in job.settings:
             job.set(run_name=without_credentials(source.take(key, values.text)))

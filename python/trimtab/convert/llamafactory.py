@@ -235,6 +235,8 @@ def _add_reports(source: Section) -> None:
     job.set(report_to="all" if "all" in named else [n for n in named if n in _TRACKERS] or None)
     if not set(named) <= {"all", "none", *_TRACKERS}:
         source.note(Kind.HARMLESS, "report_to", f"trimtab reports to {', '.join(_TRACKERS)}")
+    if {"all", "trackio"} & set(named):
+        source.copy("project", "trackio_space_id")
     if name := source.take("run_name", values.text):
         job.set(run_name=without_credentials(name))
     if source.is_on("push_to_hub"):

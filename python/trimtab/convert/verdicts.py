@@ -9,7 +9,7 @@ from trimtab.settings.foreign import FIXED, SPEED_ONLY, has_fixed_value
 
 # Of Transformers' arguments, which both tools pass on.
 _HARMLESS = """
-    accelerator_config auto_find_batch_size bf16_full_eval cache_dir dataloader_* ddp_* eval_delay
+    auto_find_batch_size bf16_full_eval cache_dir dataloader_* ddp_* eval_delay
     fp16_full_eval full_determinism hub_* include_* local_rank low_cpu_mem_usage
     overwrite_output_dir save_on_each_node save_only_model save_safetensors trackio_*
 """
