@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -34,11 +35,10 @@ def program(name):
 def _library():
     import pytest
 
-    programs = program("llama-server").resolve().parent
-    for path in (programs.parent / "lib/libllama.so", programs / "libllama.so"):
-        if path.is_file():
-            return path
-    return pytest.skip(f"there is no libllama.so with {programs}")
+    prefix = program("llama-server").resolve().parents[1]
+    if not all((prefix / name).is_file() for name in ("lib/libllama.so", "include/llama.h")):
+        pytest.skip(f"the llama.cpp in {prefix} lacks its library or header")
+    return prefix / "lib/libllama.so"
 
 
 def _ask(path, **request):
@@ -58,13 +58,14 @@ def vocabulary(path, texts):
     return _ask(path, texts=texts)
 
 
-@contextlib.contextmanager
-def server(path, *options):
-    """Gives a function that posts to a llama-server on this machine."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [program("llama-server"), "-m", path, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-t", "1", "-c", "512", "-np", "1", "--no-warmup", "--fit", "off", *options]
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(command, port, ready, environment=None):
+    """Gives a function that posts to a server on this machine, once its route `ready` answers."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(route, **body):
@@ -74,17 +75,26 @@ def server(path, *options):
         with opener.open(request, timeout=300) as reply:
             return json.load(reply)
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, **quiet) as process:
         try:
             for _ in range(2400):
-                assert process.poll() is None, "llama-server could not load the file"
+                assert process.poll() is None, f"{command[0]} ended before it was ready"
                 with contextlib.suppress(OSError):
-                    post("health")
+                    post(ready)
                     break
                 time.sleep(0.05)
             yield post
         finally:
-            process.kill()
+            process.terminate()
+
+
+def server(path, *options):
+    """A llama-server of the file, as `serving` gives it."""
+    port = free_port()
+    command = [program("llama-server"), "-m", path, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["-t", "1", "-c", "512", "-np", "1", "--no-warmup", "--fit", "off", *options]
+    return serving(command, port, "health")
 
 
 class _Batch(ctypes.Structure):
@@ -97,8 +107,6 @@ class _Parameters(ctypes.Structure):
 
 def _offsets(library, struct):
     """Where a struct's fields lie, in 32-bit words, by the installed header."""
-    import re
-
     header = (Path(library).parents[1] / "include/llama.h").read_text()
     body = re.sub("//.*", "", header).split(f"struct {struct} {{")[1].split("};")[0]
     found, offset = {}, 0

@@ -129,6 +129,7 @@ def test_a_checkpoint_equals_its_runs_result(trimtab, export, job, use_peft):
     check_logits(of_run, load(job["model_name_or_path"], run) if use_peft else load(run))
 
 
+@pytest.mark.slow
 def test_a_model_in_nf4_is_dequantised(export, model, tmp_path):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -221,9 +222,7 @@ def test_a_tuned_model_replies_alike_and_stops(trimtab, export, real_model, tmp_
     run = trimtab.train(settings, output_dir=tmp_path / "run", save_strategy="no")
     trimtab.ok("export", run, "--merge", save_dtype="bfloat16", output_dir=tmp_path / "merged")
     tokenizer, reference = AutoTokenizer.from_pretrained(run), load(tmp_path / "merged")
-    messages = [
-        {"role": "user", "content": "What is the capital of France? Use  10 words at most."}
-    ]
+    messages = [{"role": "user", "content": "What is the capital of  Italy?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     with llama_cpp_tools.server(export(run)) as post:
         text = post("apply-template", messages=messages)["prompt"]

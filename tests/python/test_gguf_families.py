@@ -95,6 +95,7 @@ VARIANTS = {
     },
 }
 CASES = QUICK | VARIANTS
+SLOW = (*VARIANTS, "gpt_neox in sequence", "gemma4 with keys for values", "linear")
 
 
 def save(folder, name, changes=None, runnable=True, **options):
@@ -144,7 +145,7 @@ def reference(monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.slow] * (case in VARIANTS)) for case in CASES],
+    [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW)) for case in CASES],
 )
 def test_logits_agree(trimtab, tmp_path, reference, case):
     llama_cpp_tools.program("llama-server")
@@ -218,6 +219,7 @@ def test_what_llama_cpp_would_run_differently_is_refused(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_published_configs_are_accepted(public_data):
     for folder in (public_data / "models").iterdir():
         source = Source(folder.name, folder, None)

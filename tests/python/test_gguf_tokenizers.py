@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import shutil
+import subprocess
 
 import gguf
 import pytest
@@ -231,6 +233,31 @@ def test_a_template_keeps_its_special_tokens(trimtab, folder):
     tokenizer.chat_template = "\n{{ bos_token }}{{ pad_token }}" + CHAT_TEMPLATE
     save(folder, tokenizer)
     check_chat(export(trimtab, folder)[0], folder)
+
+
+@pytest.mark.slow
+def test_ollama_renders_chats_alike(trimtab, folder, tmp_path):
+    if not (ollama := shutil.which("ollama")):
+        pytest.skip("ollama is not on PATH")
+    tokenizer = make_tokenizer()
+    odd = '{% raw %}"""\nFROM x {{ .Prompt }} \\n\t\u3000\U0001f999{% endraw %}'
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("</s>", f"</s>{odd}")
+    save(folder, tokenizer)
+    modelfile = export(trimtab, folder)[0].with_name("Modelfile")
+    port = llama_cpp_tools.free_port()
+    own = {"HOME": str(tmp_path), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    own = os.environ | own | {"OLLAMA_MODELS": str(tmp_path / "ollama")}
+    with llama_cpp_tools.serving([ollama, "serve"], port, "api/version", own) as post:
+        subprocess.run([ollama, "create", "tuned", "-f", modelfile], env=own, check=True)
+        for messages in (CHAT[:1], [{"role": "system", "content": "Be brief."}, *CHAT]):
+            wanted = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False
+            )
+            chat = {"model": "tuned", "messages": messages, "stream": False}
+            chat["options"] = {"num_predict": 1, "num_thread": 1}
+            shown = post("api/chat", **chat, _debug_render_only=True)["_debug_info"]
+            assert "<s>" + shown["rendered_template"] == tokenizer.decode(wanted)
+            assert post("api/chat", **chat)["prompt_eval_count"] == len(wanted)
 
 
 def test_a_template_that_ollama_cannot_follow_is_left_out(trimtab, folder):
