@@ -1,5 +1,6 @@
 """A local server that answers as the Hugging Face hub does, for one dataset or model."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -9,10 +10,11 @@ from urllib.parse import unquote, urlsplit
 
 
 @contextlib.contextmanager
-def serving(name, files, kind="datasets", refuse=lambda path: None):
+def serving(name, files, kind="datasets", refuse=lambda path: None, state=None):
     """Gives the server's address. `files` maps paths to bytes, and may change meanwhile.
 
-    `refuse` may give a status and an error's code for a request's path.
+    `refuse` may give a status and an error's code for a request's path. With a `state`, it takes
+    uploads that bring its "token", and keeps there whether it is "private", and its "commits".
     """
     own = f"/{name}" if kind == "models" else f"/{kind}/{name}"
 
@@ -22,11 +24,35 @@ def serving(name, files, kind="datasets", refuse=lambda path: None):
             for path, data in files.items()
         ]
 
+    def take(path, sent, url):
+        if path == "/api/repos/create":
+            asked, existed = json.loads(sent), "private" in state
+            if name not in (f"{asked['organization']}/{asked['name']}", f"me/{asked['name']}"):
+                return 403, {}
+            state.setdefault("private", asked.get("visibility") == "private")
+            return 409 if existed else 200, {"url": url}
+        if path == f"/api/models/{name}/preupload/main":
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [file | mode for file in json.loads(sent)["files"]]}
+        if path != f"/api/models/{name}/commit/main":
+            return 200 if path == "/api/validate-yaml" else 404, {}
+        for line in map(json.loads, sent.splitlines()):
+            if line["key"] == "header":
+                state.setdefault("commits", []).append(line["value"]["summary"])
+            elif line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            else:
+                del files[line["value"]["path"]]
+        return 200, {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = unquote(urlsplit(self.path).path)
             commit = hashlib.sha1(json.dumps(listing()).encode()).hexdigest()
             api, body, error = f"/api/{kind}/{name}", None, "EntryNotFound"
+            if state and self.command == "POST" and "/paths-info/" not in path:
+                self.write(path)
+                return
             if path.startswith(f"{own}/resolve/"):
                 body = files.get(path.split("/resolve/")[1].partition("/")[2])
             elif path.startswith(f"{api}/tree/"):
@@ -37,7 +63,8 @@ def serving(name, files, kind="datasets", refuse=lambda path: None):
                 body = json.dumps([file for file in listing() if file["path"] in asked]).encode()
             elif path == api or path.startswith(f"{api}/revision/"):
                 siblings = [{"rfilename": file} for file in files]
-                body = json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
+                about = {"id": name, "sha": commit, "private": (state or {}).get("private")}
+                body = json.dumps(about | {"siblings": siblings}).encode()
             else:
                 error = "RepoNotFound"
             status = 404 if body is None else 200
@@ -53,6 +80,18 @@ def serving(name, files, kind="datasets", refuse=lambda path: None):
             if self.command != "HEAD":
                 self.wfile.write(body or b"")
 
+        def write(self, path):
+            sent = self.rfile.read(int(self.headers["Content-Length"]))
+            status, answer = (refuse(path) or (200,))[0], {}
+            if self.headers["Authorization"] != f"Bearer {state['token']}":
+                status = 401
+            if status == 200:
+                status, answer = take(path, sent, f"http://{self.headers['Host']}/{name}")
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body := json.dumps(answer).encode())))
+            self.end_headers()
+            self.wfile.write(body)
+
         do_HEAD = do_POST = do_GET
 
         def log_message(self, *_arguments):
@@ -67,11 +106,13 @@ def serving(name, files, kind="datasets", refuse=lambda path: None):
 
 
 @contextlib.contextmanager
-def serving_model(monkeypatch, cache, name, files, refuse=lambda path: None, kind="models"):
+def serving_model(
+    monkeypatch, cache, name, files, refuse=lambda path: None, kind="models", state=None
+):
     """Points the client of this process at the server, with an empty cache."""
     from huggingface_hub import constants, hf_api
 
-    with serving(name, files, kind, refuse) as address:
+    with serving(name, files, kind, refuse, state) as address:
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -43,8 +43,9 @@ def test_a_scripts_settings_hold_none():
         args = SFTConfig(deepspeed=given, run_name=HUB_TOKEN)
         assert args.deepspeed["comet"] == {"enabled": False}
         assert SECRET not in f"{args} {vars(args)} {args.entries()}"
-    with pytest.raises(InputError, match=r"hub_token cannot be \*\*\*: .*HF_TOKEN"):
-        SFTConfig(hub_token=SECRET)
+    args = SFTConfig(hub_token=SECRET)
+    assert args.hub_token == SECRET
+    assert SECRET not in f"{args} {vars(args)} {args.entries()} {args.to_json_string()}"
 
 
 @pytest.mark.parametrize(

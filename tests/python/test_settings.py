@@ -187,7 +187,7 @@ def test_trls_other_words_for_settings(trimtab, job):
     assert (config.shuffle, config.report_to) == (False, ["tensorboard", "wandb"])
     assert "device" in config.given
     trimtab.refuses("train", job | {"use_cpu": True, "device": "cuda"}, "--use_cpu", "keep one")
-    trimtab.refuses("train", job | {"report_to": "mlflow"}, "tensorboard, wandb")
+    trimtab.refuses("train", job | {"report_to": "neptune"}, "trackio, wandb")
 
 
 @pytest.mark.parametrize(("every", "logged"), [(3, [1, 3]), (1, [1, 2, 3])])

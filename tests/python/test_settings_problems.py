@@ -125,14 +125,13 @@ def test_hints(key, meant):
     assert refusal(f"--{key} 1") == f"--{key} is not a setting; {advice}"
 
 
-def test_no_name_of_trls_is_taken_for_a_typo():
-    from trl import ModelConfig, ScriptArguments
+def test_every_name_of_trls_is_known():
+    from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
     from trl import SFTConfig as Theirs
 
     ours = {*SETTINGS, *foreign.ALIASES, *foreign.TRANSLATED, *foreign.FIXED, *foreign.SPEED_ONLY}
     names = {*vars(ModelConfig()), *vars(ScriptArguments()), *Theirs.__dataclass_fields__} - ours
-    assert len(names) > 20
-    assert {name for name in names if intended(name, [*ours, *foreign.COUNTERPARTS])} == set()
+    assert names | (vars(DatasetMixtureConfig()).keys() - ours) == {"model_init_kwargs"}
     assert set(foreign.COUNTERPARTS.values()) <= ours
     assert ours.isdisjoint(foreign.COUNTERPARTS)
 

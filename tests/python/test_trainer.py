@@ -320,9 +320,9 @@ def test_settings_as_scripts_give_them():
     with pytest.raises(InputError, match="SFTConfig's learning_rat is not a setting; did you mean"):
         args.learning_rat = 1
     with pytest.raises(InputError, match="SFTConfig's optim is"):
-        SFTConfig(optim="paged_adamw_8bit")
-    with pytest.raises(InputError, match="cannot hold device_map"):
-        SFTConfig(model_init_kwargs={"device_map": "auto"})
+        SFTConfig(optim="lion_8bit")
+    with pytest.raises(InputError, match="cannot hold num_labels"):
+        SFTConfig(model_init_kwargs={"num_labels": 2})
 
 
 def partly_frozen():
@@ -336,9 +336,9 @@ def partly_frozen():
     [
         ({"data_collator": list}, "data_collator.*response_template"),
         ({"compute_metrics": dict}, "compute_metrics.*eval_loss"),
-        ({"max_seq_length": 8}, "give it to SFTConfig"),
+        ({"num_of_sequences": 8}, "give it to SFTConfig"),
+        ({"max_seq_length": 8, "args": SFTConfig(max_length=9)}, "the same setting"),
         ({"args": {}}, "trimtab.SFTConfig"),
-        ({"peft_config": LoraConfig(use_dora=True)}, "use_dora cannot be True"),
         ({"peft_config": LoraConfig(init_lora_weights=False)}, "init_lora_weights"),
         ({"peft_config": LoraConfig(exclude_modules=["q_proj"])}, "lora_target_modules"),
         ({"peft_config": LoraConfig(task_type="SEQ_CLS")}, "task_type"),
@@ -346,7 +346,8 @@ def partly_frozen():
         ({"peft_config": LoraConfig(r=4), "args": SFTConfig(lora_r=8)}, "r is 4, but .* is 8"),
         ({"train_dataset": iter(FACTS)}, "set max_samples"),
         ({"train_dataset": None}, "give train_dataset"),
-        ({"eval_dataset": {"a": FACTS}}, "eval_dataset is a dict"),
+        ({"eval_dataset": {"text": ["a"]}}, "eval_dataset is a dict"),
+        ({"eval_dataset": {"a": FACTS, "b": FACTS}, "eval_steps": 1}, "has the sets a, b"),
         ({"formatting_func": lambda row: [""]}, "row 1: formatting_func gave a list"),
         ({"args": SFTConfig(eval_steps=1)}, "give eval_dataset"),
         ({"model": partly_frozen}, "model.norm.weight is frozen"),

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
-from trimtab.api.config import plain
+from trimtab.api.plain import plain
 from trimtab.errors import InputError
 from trimtab.host.terminal import notice
+from trimtab.settings import entries as written
+from trimtab.settings.config import SFTConfig
 from trimtab.settings.problems import Problems
 from trimtab.settings.sources import Entry, checked
 
@@ -40,13 +42,6 @@ _ADVICE = {
 }
 _OTHERWISE = "leave it out: trimtab trains plain LoRA, rsLoRA and DoRA"
 
-_QUANTISATION = {
-    "load_in_4bit": "load_in_4bit",
-    "load_in_8bit": "load_in_8bit",
-    "bnb_4bit_quant_type": "bnb_4bit_quant_type",
-    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
-}
-
 
 def of_lora(peft_config: Any, objective: str) -> list[Entry]:
     if not any(kind.__name__ == "LoraConfig" for kind in type(peft_config).__mro__) or (
@@ -72,6 +67,15 @@ def of_lora(peft_config: Any, objective: str) -> list[Entry]:
     return entries
 
 
+def as_lora(config: SFTConfig) -> Any:
+    from peft import LoraConfig
+
+    fields = {name: getattr(config, own) for name, own in _SETTINGS.items() if name != "task_type"}
+    return LoraConfig(
+        **fields, task_type="SEQ_CLS" if config.objective == "reward" else "CAUSAL_LM"
+    )
+
+
 def _meaning(value: Any) -> Any:
     """False and what is empty ask for nothing. 0 does not: it is the number of the first layer."""
     return value if type(value) is int else value or None
@@ -89,16 +93,8 @@ def of_quantisation(quantization_config: Any) -> list[Entry]:
             f"quantization_config is a {type(quantization_config).__name__}; give a "
             "BitsAndBytesConfig, or the setting load_in_4bit"
         )
-    problems = Problems()
-    if quantization_config.llm_int8_skip_modules:
-        problems.add(
-            "quantization_config's llm_int8_skip_modules cannot be set: load_in_4bit quantises "
-            "every linear layer but the head"
-        )
-    entries = [
-        Entry(name, getattr(quantization_config, key), origin=f"quantization_config's {key}")
-        for key, name in _QUANTISATION.items()
-    ]
+    problems, keys = Problems(), quantization_config.to_dict()
+    entries = written.of_quantisation(keys, "quantization_config", problems)
     checked(entries, problems)
     notice("bnb_4bit_compute_dtype has no effect, as bf16 and fp16 set the precision")
     return entries

@@ -14,7 +14,7 @@ class _WithReference(Trainer):
         self,
         model: Any = None,
         ref_model: Any = None,
-        args: DPOConfig | KTOConfig | None = None,
+        args: Any = None,
         data_collator: None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | None = None,

@@ -11,16 +11,16 @@ from trimtab.host import terminal
 from trimtab.host.child import end_with_parent
 from trimtab.launch import spawn, start
 from trimtab.settings.config import SFTConfig
-from trimtab.settings.sources import Entry, config_of
+from trimtab.settings.sources import Entry, config_of, load_doctors_config
 
-COMMAND = "_trainer"
+COMMAND, MEET = "_trainer", "_meeting"
 FOLDER = "TRIMTAB_REQUEST"  # the variable that names a private folder with these files:
 REQUEST, RESULT, EVENTS, REPLIES = "request.json", "result.json", "events", "replies"
 
 
 @dataclass(frozen=True)
 class Request:
-    action: str  # plan, train or evaluate
+    action: str  # plan, train, evaluate or MEET
     settings: list[tuple[str, Any, str | None]]  # key, value and origin
     rows: dict[str, str]  # by split, a path to the spooled rows
     tokenizer: str | None
@@ -45,6 +45,10 @@ class Request:
 
 def serve() -> None:
     request = Request.read()
+    if request.action == MEET:  # which has no job either
+        flags = [(key, [str(value)]) for key, value, _ in request.settings]
+        start.run(MEET, [], lambda _: (load_doctors_config(flags), set()))
+        return
     if request.action != "plan":
         start.run(COMMAND, [], lambda _: (request.config(), set()))
         return

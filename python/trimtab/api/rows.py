@@ -1,25 +1,46 @@
 """A script's datasets, written out for the ranks."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from trimtab.api.config import Config
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError
-from trimtab.settings.config import SFTConfig
 
 Formatter = Callable[[Any], str]
 
 
-def spool(rows: Rows, label: str, config: SFTConfig, formatter: Formatter | None) -> SpooledRows:
-    if isinstance(rows, Iterable) and not isinstance(rows, Mapping | str | bytes):
-        if not isinstance(rows, Sized) and config.max_samples is None:
+def spool(rows: Rows, label: str, config: Config, formatter: Formatter | None) -> SpooledRows:
+    """A list of datasets gives the rows of one after the other."""
+    if _is_dataset(rows):
+        is_list = isinstance(rows, list | tuple) and rows and all(map(_has_rows, rows))
+        parts: list[Any] = list(rows) if is_list else [rows]
+        if config.max_samples is None and not all(isinstance(part, Sized) for part in parts):
             raise InputError(
                 f"{label} has no length and may never end, but all rows are tokenized before the "
                 "first step; set max_samples, or give a list"
             )
+        rows = (row for part in parts for row in itertools.islice(part, config.max_samples))
         if formatter:
             rows = _formatted(rows, label, formatter, config.dataset_text_field)
-    return SpooledRows.of(rows, label, config.max_samples)
+    return SpooledRows.of(rows, label)
+
+
+def _is_dataset(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
+
+
+def _has_rows(value: Any) -> bool:
+    """A list of tokens or of texts is a bad row, not a dataset."""
+    is_plain = isinstance(value, list | tuple)
+    return all(isinstance(row, Mapping) for row in value[:1]) if is_plain else _is_dataset(value)
+
+
+def by_set(rows: Any) -> dict[str, Rows]:
+    """The named sets of an eval_dataset that is a dict of them."""
+    has_sets = isinstance(rows, Mapping) and all(map(_has_rows, rows.values()))
+    return dict(rows) if has_sets else {}
 
 
 def _formatted(rows: Rows, label: str, formatter: Formatter, column: str) -> Iterator[Any]:

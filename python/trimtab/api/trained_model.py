@@ -1,6 +1,7 @@
 """Brings a run's result into the script, as a Transformers or PEFT model."""
 
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from trimtab import hub
 from trimtab.api.loaded_model import base_of, has_adapter
 from trimtab.errors import InputError
 from trimtab.host.files import read_json_object
+from trimtab.settings.config import SFTConfig
 
 _PIECE = 2**22  # elements that are rounded at once
 
@@ -32,9 +34,18 @@ def load_tokenizer(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder)
 
 
-def load_base(name: str, revision: str | None, settings: dict[str, Any], output: Path) -> Any:
-    """As a run with these settings held it, for the adapter in `output`."""
-    from safetensors import safe_open
+def first_tokenizer(config: SFTConfig) -> Any:
+    """The one that a run with these settings starts from, or None."""
+    folders = [hub.open_model(str(config.model_name_or_path), config.model_revision, True).folder]
+    if config.adapter_name_or_path:
+        folders.insert(0, hub.open_adapter(config.adapter_name_or_path).folder)
+    return next((load_tokenizer(own) for own in folders if hub.tokenizer_files(own)), None)
+
+
+def load_base(
+    name: str, revision: str | None, settings: dict[str, Any], whole: Iterable[str]
+) -> Any:
+    """As a run with these settings holds it. The modules `whole` are trained, so not quantised."""
     from transformers import AutoConfig, BitsAndBytesConfig
 
     dtype = settings["dtype"] if settings["dtype"] in ("bfloat16", "float16") else "auto"
@@ -44,23 +55,28 @@ def load_base(name: str, revision: str | None, settings: dict[str, Any], output:
         return load(name, revision, dtype, **head)
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError(
-            "the adapter was trained on a base in NF4, which Transformers loads with "
-            "bitsandbytes; run `pip install bitsandbytes`"
+            "the base is in 4 bits, which Transformers loads with bitsandbytes; "
+            "run `pip install bitsandbytes`"
         )
-    with safe_open(output / hub.ADAPTER_WEIGHTS, "pt") as file:
-        stored = [key.removeprefix("base_model.model.") for key in list(file.keys())]
-    whole = [key.removesuffix(".weight") for key in stored if ".lora_" not in key]
     method = BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
+        bnb_4bit_quant_type=settings["bnb_4bit_quant_type"],
         bnb_4bit_use_double_quant=bool(settings["use_bnb_nested_quant"]),
         bnb_4bit_compute_dtype=(
             "float16" if settings["fp16"] else "bfloat16" if settings["bf16"] else "float32"
         ),
         # A list replaces the default, which is the head.
-        llm_int8_skip_modules=[*whole, "lm_head", "embed_out"],
+        llm_int8_skip_modules=[*whole, "lm_head", "embed_out", "score"],
     )
     return load(name, revision, dtype, quantization_config=method, **head)
+
+
+def whole_modules(adapter: Path) -> list[str]:
+    from safetensors import safe_open
+
+    with safe_open(adapter / hub.ADAPTER_WEIGHTS, "pt") as file:
+        stored = [key.removeprefix("base_model.model.") for key in list(file.keys())]
+    return [key.removesuffix(".weight") for key in stored if ".lora_" not in key]
 
 
 def with_trained_weights(model: Any, output: Path, added_tokens: bool) -> Any:

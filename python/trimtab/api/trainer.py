@@ -11,19 +11,30 @@ from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
 from trimtab import hub, trackers
-from trimtab.api import driver, loaded_model, peft_settings, refusals, trained_model
+from trimtab.api import (
+    arguments,
+    driver,
+    loaded_model,
+    peft_settings,
+    ranks,
+    refusals,
+    trained_model,
+)
 from trimtab.api.callbacks import Callbacks, TrainerState
-from trimtab.api.config import SFTConfig, plain
+from trimtab.api.config import Config, SFTConfig
+from trimtab.api.first_model import FirstModel
 from trimtab.api.parking import parked
+from trimtab.api.plain import plain
+from trimtab.api.publishing import Publisher
 from trimtab.api.request import Request
-from trimtab.api.rows import Formatter, spool
+from trimtab.api.rows import Formatter, by_set, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError, TrimtabError, reason_of
 from trimtab.host import scratch, terminal
 from trimtab.host.files import read_json_object, write_json
 from trimtab.settings import config as resolved
 from trimtab.settings import subject
-from trimtab.settings.launcher import RankInfo, launched
+from trimtab.settings.entries import is_known
 from trimtab.settings.rules import evaluates, may_have_evaluation_rows
 from trimtab.settings.sources import Entry, by_name, config_of
 from trimtab.trackers.listeners import Listener
@@ -41,13 +52,14 @@ class TrainOutput(NamedTuple):
 class Trainer:
     """Under a launcher, every rank's script makes the same calls. See docs/python.md."""
 
-    config_class: ClassVar[type[SFTConfig]] = SFTConfig
+    config_class: ClassVar[type[Config]] = SFTConfig
     ref_model: Any = None
+    is_fsdp_enabled = is_deepspeed_enabled = False  # the script holds no shards
 
     def __init__(
         self,
         model: Any = None,
-        args: SFTConfig | None = None,
+        args: Any = None,
         data_collator: None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | None = None,
@@ -58,31 +70,37 @@ class Trainer:
         quantization_config: Any = None,
         formatting_func: Formatter | None = None,
         tokenizer: Any = None,
-        **refused: Any,
+        **others: Any,
     ) -> None:
-        """`model` is a hub name, a folder, or a loaded Transformers or PEFT model."""
+        """`model` is a hub name, a folder, or a loaded Transformers or PEFT model.
+
+        `args` may also be TRL's config, or Transformers'. As in earlier TRL, `others` are settings.
+        """
+        self._beside = {k: v for k, v in others.items() if is_known(k) and v is not None}
+        refused = {name: value for name, value in others.items() if not is_known(name)}
         refusals.refuse_arguments(self, data_collator=data_collator, **refused)
         refusals.refuse_overrides(self)
-        if args is not None and not isinstance(args, self.config_class):
-            own = self.config_class.__name__
-            kind = f"{type(args).__module__}.{type(args).__name__}"
-            raise InputError(f"args is a {kind}; give the same settings to trimtab.{own}")
+        self.args = self.config_class() if args is None else args
+        self._args = arguments.as_config(self.args, self.config_class, self._beside)
         if tokenizer is not None and processing_class not in (None, tokenizer):
             raise InputError("tokenizer and processing_class both name the tokenizer; keep one")
-        self.args = args or self.config_class()
         self._tokenizer = tokenizer if processing_class is None else processing_class
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._formatter = formatting_func
-        self._rank_info = launched() or RankInfo(0, 1, 0, 1)
+        self._rank_info = ranks.own()
+        self.accelerator = ranks.Accelerator(self._args)
+        self._publisher = Publisher()
         self._scratch = scratch.Folder()
         self._folder = self._scratch.path
         self._loaded = None if isinstance(model, str | os.PathLike) else model
-        self._model = self._loaded  # what `model` gives, or None if that is yet to be loaded
-        self._wrapper: Any = None  # the PEFT model that `train` has put around the loaded one
+        self._first = FirstModel(self._loaded)
+        self._model: Any = None  # what `model` gives after `train`, unless it is yet to be loaded
+        self._wrapper: Any = None  # the PEFT model that `train` has put around the first one
         self._origin: dict[str, str | None] = {}
         self._output: Path | None = None  # once it holds the trained model
         self._trained_with: dict[str, Any] = {}  # that run's settings
         self._trackers: list[Tracker] | None = None
+        self._is_running = False
         self._noticed: list[Entry] | None = None
 
         terminal.mute(self._rank_info.rank > 0)
@@ -93,11 +111,19 @@ class Trainer:
         self._callbacks = Callbacks(self.state, self._tokenizer)
         for callback in callbacks or ():
             self.add_callback(callback)
+        held = getattr(model, "peft_config", {})
+        if list(held.values()) == [peft_config]:  # the script has applied it already
+            peft_config = None
         self._own = (
-            [] if peft_config is None else peft_settings.of_lora(peft_config, self.args.objective)
+            [] if peft_config is None else peft_settings.of_lora(peft_config, self._args.objective)
         )
         if quantization_config is not None:
             self._own += peft_settings.of_quantisation(quantization_config)
+        for own in arguments.shadowing_fields(self.args, self.config_class):
+            if getattr(args, own, None):
+                terminal.notice(
+                    f"{own} is for the script to apply, as {type(args).__name__} adds it"
+                )
         terminal.mute(False)
         self._datasets = {"train": train_dataset, "eval": eval_dataset}
         self._spooled_with = self._row_settings()
@@ -125,6 +151,11 @@ class Trainer:
         config, entries = self._resolve(), self._entries()
         if "train" not in self._rows and config.dataset_name is None:
             raise InputError("there are no rows to train on; give train_dataset or dataset_name")
+        if len(sets := by_set(self.eval_dataset)) > 1 and evaluates(config):
+            raise InputError(
+                f"eval_dataset has the sets {', '.join(map(str, sets))}, but a run evaluates on "
+                "one; give one, or a list to pool them, and call evaluate for each"
+            )
         if evaluates(config) and not may_have_evaluation_rows(config):
             raise InputError(f"evaluation is on, but has no rows; {_NO_EVALUATION_ROWS}")
         if resume_from_checkpoint is not None:
@@ -136,6 +167,8 @@ class Trainer:
                 f"train starts again from the given model; to go on from {self._output}, give that "
                 "to a new trainer, or resume from a checkpoint"
             )
+        if pushes := config.push_to_hub and self.is_world_process_zero():
+            self._publisher.prepare(self._args)
         callbacks, reporting, started = self._callbacks, self._reporting(config), time.monotonic()
         self._run(self._request("train", entries, self._rows), [*reporting, callbacks])
 
@@ -145,12 +178,23 @@ class Trainer:
         callbacks.after_epoch()
         callbacks.on_log(metrics)
         callbacks.call("on_train_end")
+        if pushes:
+            self._publisher.send(self._result(), self._args, "End of training", None)
         return TrainOutput(self.state.global_step, loss, metrics | {"epoch": self.state.epoch})
 
     def evaluate(
-        self, eval_dataset: Rows | None = None, *, metric_key_prefix: str = "eval"
+        self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """The loss and metrics of the model that `train` has saved, or else of the given one."""
+        sets = by_set(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if sets:
+            results = (
+                self.evaluate(own, metric_key_prefix=f"{metric_key_prefix}_{name}")
+                for name, own in sets.items()
+            )
+            return {name: value for result in results for name, value in result.items()}
+        if isinstance(eval_dataset, str):
+            eval_dataset = by_set(self.eval_dataset).get(eval_dataset, eval_dataset)
         config, rows = self._resolve(), self._rows
         saved = subject.as_settings(str(self._output) if self._output else None, [])
         flags, superseded = saved.flags, saved.superseded
@@ -180,24 +224,19 @@ class Trainer:
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Copies what `train` has saved, with the tokenizer. In output_dir it is there already."""
-        if self._output is None:
-            raise InputError(
-                "nothing is trained yet, so there is nothing to save; call train first"
-            )
-        folder = Path(output_dir or self.args.output_dir)
-        if self.is_world_process_zero() and folder.resolve() != self._output.resolve():
+        result, folder = self._result(), Path(output_dir or self.args.output_dir)
+        if self.is_world_process_zero() and folder.resolve() != result.resolve():
             from trimtab.engine import engine  # only here, as it loads torch
 
-            engine.copy_result(self._output, folder)
+            engine.copy_result(result, folder)
 
     @property
     def model(self) -> Any:
         """The Transformers or PEFT model. One that was given by name is loaded when first used."""
-        if self._output is None and self._model is None:
-            raise InputError(
-                "a model that is given by name is loaded only by the ranks, so trainer.model "
-                "exists only after train; trainer.plan() counts the parameters"
-            )
+        if self._is_running and self._loaded is None:
+            raise InputError("during a run the weights are in the engine; see eval_samples")
+        if self._output is None:
+            return self._loaded if self._is_running else self._first.show(self._resolve())
         if self._model is None:
             self._model = self._load_result()
         return self._model
@@ -207,7 +246,51 @@ class Trainer:
         """After `train`, the tokenizer that was saved, with any added tokens."""
         if self._output is not None and hub.tokenizer_files(self._output):
             return trained_model.load_tokenizer(self._output)
+        if self._tokenizer is None:  # from now on, the run takes it as the script leaves it
+            self._tokenizer = trained_model.first_tokenizer(self._resolve())
+            self._tokenizer_folder = self._write_tokenizer()
         return self._tokenizer
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processing_class
+
+    @property
+    def hub_model_id(self) -> str | None:
+        return self._publisher.repository or self._args.hub_model_id
+
+    def create_model_card(self, model_name: str | None = None, **described: Any) -> None:
+        """Writes README.md beside the result. It takes dataset_name and tags too."""
+        folder = self._result()
+        if self.is_world_process_zero():
+            self._publisher.write_card(folder, self._args, model_name=model_name, **described)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        *,
+        private: bool | None = None,
+        **described: Any,
+    ) -> str | None:
+        """Uploads the result and its card, and returns the commit's address. It always waits."""
+        folder, message = self._result(), commit_message or "End of training"
+        self._resolve()
+        if not self.is_world_process_zero():
+            return None
+        self._publisher.prepare(self._args, token, private)
+        return self._publisher.send(folder, self._args, message, token, **described)
+
+    def end(self) -> None:
+        """In Transformers this ends the group of ranks. Here each call has ended its own."""
+
+    def _result(self) -> Path:
+        if self._output is None:
+            raise InputError(
+                "nothing is trained yet, so there is nothing to save; call train first"
+            )
+        return self._output
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
         if self.is_world_process_zero():
@@ -240,6 +323,7 @@ class Trainer:
     def _run(self, request: Request, listeners: Sequence[Listener] = ()) -> dict[str, Any]:
         """Until `train` has changed the loaded model, the ranks get it as it is now."""
         if self._output is None:
+            self._first.withdraw()
             if self._loaded is not None:
                 loaded_model.check(self._loaded, self._resolve().use_peft)
                 loaded_model.write(self._loaded, self._folder)
@@ -247,20 +331,24 @@ class Trainer:
         reference = self.ref_model if "ref_model_name_or_path" in self._origin else None
         if reference is not None and self._output is None:
             loaded_model.write(reference, self._folder / "reference")
-        with parked([self._loaded, self._model, reference]):
-            return driver.run(request, listeners)
+        self._is_running = True
+        try:
+            with parked([self._first.base, self._model, reference]):
+                return driver.run(request, listeners)
+        finally:
+            self._is_running = False
 
     def _take_result(self, config: resolved.SFTConfig) -> None:
         self._output, self._model = Path(config.output_dir).absolute(), None
         self._trained_with = vars(config)
         if (record := self._output / "training_config.json").is_file():
             self._trained_with = vars(config) | read_json_object(record)
-        if self._loaded is None:
+        if (base := self._first.base) is None:
             return
         if self._wrapper is not None:  # the adapter's settings may have changed since
             self._wrapper.unload()
-        model = self._with_trained_weights(self._loaded)
-        self._wrapper = None if model is self._loaded else model
+        model = self._with_trained_weights(base)
+        self._wrapper = None if model is base else model
         is_quantised = hasattr(loaded_model.base_of(model).config, "quantization_config")
         if is_quantised or not self._trained_with["load_in_4bit"]:
             self._model = model
@@ -270,11 +358,12 @@ class Trainer:
         assert output is not None
         if not (output / hub.ADAPTER_CONFIG).is_file():
             return trained_model.load(str(output))
+        whole = trained_model.whole_modules(output)
         if self._loaded is None:
             base = subject.base_of(str(output))
-            model = trained_model.load_base(str(base[0]), base[1], settings, output)
+            model = trained_model.load_base(str(base[0]), base[1], settings, whole)
         else:  # which the run has quantised, and which the script keeps as it was
-            model = trained_model.load_base(str(self._folder / "model"), None, settings, output)
+            model = trained_model.load_base(str(self._folder / "model"), None, settings, whole)
             model.name_or_path = model.config.name_or_path = self._loaded.name_or_path
         return self._with_trained_weights(model)
 
@@ -285,10 +374,10 @@ class Trainer:
 
     def _row_settings(self) -> tuple[Any, ...]:
         """Those that decide what is spooled."""
-        return self.args.max_samples, self._formatter and self.args.dataset_text_field
+        return self._args.max_samples, self._formatter and self._args.dataset_text_field
 
     def _spool(self, datasets: dict[str, Rows | None]) -> dict[str, SpooledRows]:
-        args, formatter = self.args, self._formatter
+        args, formatter = self._args, self._formatter
         if formatter and args.objective != "sft":
             raise InputError(f"formatting_func makes text rows, which {args.objective} cannot use")
         if formatter and (args.dataset_name or args.datasets or args.eval_dataset_name):
@@ -301,6 +390,8 @@ class Trainer:
                 "formatting_func makes text rows, in which completion_only_loss finds no "
                 "completion; give response_template, or rows with prompt and completion"
             )
+        if sets := by_set(datasets.get("eval")):  # of several, `evaluate` takes each in turn
+            datasets = datasets | {"eval": next(iter(sets.values())) if len(sets) == 1 else None}
         return {
             split: spool(rows, f"{split}_dataset", args, formatter)
             for split, rows in datasets.items()
@@ -311,7 +402,7 @@ class Trainer:
         if self._loaded is None:
             name = plain(model, "model")
             return [] if model is None else [Entry("model_name_or_path", name, origin="model")]
-        args = self.args
+        args = self._args
         loaded_model.check(
             model, has_peft_config or args.use_peft or bool(args.adapter_name_or_path)
         )
@@ -371,10 +462,11 @@ class Trainer:
         return str(folder)
 
     def _entries(self) -> list[Entry]:
-        return list(by_name([*self.args.entries(), *self._own]).values())
+        return list(by_name([*self._args.entries(), *self._own]).values())
 
     def _resolve(self) -> resolved.SFTConfig:
         """Anew for each call, as the script may have changed `args`, or assigned a dataset."""
+        self._args = arguments.as_config(self.args, self.config_class, self._beside)
         datasets = {"train": self.train_dataset, "eval": self.eval_dataset}
         changed = {
             split: rows
@@ -398,9 +490,11 @@ class Trainer:
             terminal.mute(False)
         self._noticed = entries
         trackers.chosen(config)
+        shadowed = arguments.shadowing_fields(self.args, self.config_class)
         self._callbacks.args = seen = copy.copy(self.args)
+        used = vars(config) | self._origin
         vars(seen).update(
-            vars(config) | self._origin,
+            {name: used[name] for name in used.keys() - shadowed},
             eval_strategy=config.eval_strategy or "no",
             process_index=self._rank_info.rank,
             local_process_index=self._rank_info.local_rank,
@@ -414,8 +508,9 @@ class Trainer:
             self._trackers = trackers.create(
                 trackers.chosen(config) if self._rank_info.rank == 0 else []
             )
+            used = vars(config) | self._origin
             for tracker in self._trackers:
-                tracker.settings = self._callbacks.args.to_dict()
+                tracker.settings = {name: used[name] for name in resolved.SETTINGS}
         return self._trackers
 
     def _request(

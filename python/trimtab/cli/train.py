@@ -4,14 +4,14 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from trimtab import trackers
-from trimtab.cli import reference
+from trimtab.cli import publish, reference
 from trimtab.cli.handover import Handover
 from trimtab.cli.source_model import SourceModel
 from trimtab.cli.training import Training
@@ -33,11 +33,16 @@ from trimtab.trackers.listeners import EventWriter, Listener
 
 def run(
     config: SFTConfig, _options: set[str], team: Team, listeners: Sequence[Listener] = ()
-) -> None:
+) -> Callable[[], None] | None:
+    """Returns what is left for this rank to do once the others have gone."""
+    repository = publish.prepare(config) if config.push_to_hub and team.leads else None
     if EVENTS in os.environ:
         listeners = [*listeners, EventWriter(int(os.environ[EVENTS]))]
     with trackers.in_child(trackers.chosen(config) if team.leads else []) as reporting:
         train(config, team, [*listeners, *reporting] if team.leads else [], Handover())
+    return (
+        functools.partial(publish.send, Path(config.output_dir), repository) if repository else None
+    )
 
 
 def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover: Handover) -> None:

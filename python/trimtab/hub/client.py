@@ -87,16 +87,16 @@ def failure(error: BaseException, name: str, revision: str | None) -> TrimtabErr
     if status:
         later = "; try again later" if status == 429 or status >= 500 else ""
         answer = next(cause for cause, code in zip(causes, answers, strict=True) if code)
-        return InputError(f"the Hugging Face hub refuses {name} ({_reason(answer)}){later}")
+        return InputError(f"the Hugging Face hub refuses {name} ({reason(answer)}){later}")
     if kinds & {"TransportError", "ConnectionError", "Timeout"}:  # of httpx, and of requests
         return InputError(
             f"{name} is not a folder, nor whole in the hub's cache, and {constants.ENDPOINT} "
-            f"cannot be reached ({_reason(causes[-1])}); check the network"
+            f"cannot be reached ({reason(causes[-1])}); check the network"
         )
-    return InputError(f"{name} could not be fetched from the Hugging Face hub: {_reason(error)}")
+    return InputError(f"{name} could not be fetched from the Hugging Face hub: {reason(error)}")
 
 
-def _reason(error: BaseException) -> str:
+def reason(error: BaseException) -> str:
     """Without the queries of addresses, which hold a download's signature."""
     words = reason_of(Exception(error) if str(error) else Exception(type(error).__name__)).split()
     return " ".join(word.partition("?")[0] if "://" in word else word for word in words)

@@ -50,7 +50,8 @@ def run(command: str, arguments: list[str], parse: Parse) -> None:
 
     team = Team()
     team.connect(config.device)
-    importlib.import_module(f"trimtab.cli.{command}").run(config, options, team)
+    if rest := importlib.import_module(f"trimtab.cli.{command}").run(config, options, team):
+        rest()
 
 
 def _node_of_srun(arguments: list[str], parse: Parse) -> spawn.Node | None:
@@ -135,10 +136,12 @@ def _run_as_rank(
             if problem:
                 raise problem
             group.connect(config.device)
-            module.run(config, options, group)
+            rest = module.run(config, options, group)
             group.leave()
         except BaseException as error:
             group.abort(error)
+    if rest:  # such as an upload, which may take longer than ranks wait
+        rest()
 
 
 def has_launchers_thread_count() -> bool:

@@ -81,9 +81,9 @@ def _with_test_size(c: "SFTConfig") -> Reason:
     return c.test_size is not None and "test_size chooses the evaluation rows"
 
 
-def _without_tensorboard(c: "SFTConfig") -> Reason:
-    is_named = c.report_to == "all" or "tensorboard" in c.report_to
-    return not is_named and "report_to does not name tensorboard"
+def _without_tracker(name: str) -> Callable[["SFTConfig"], Reason]:
+    reason = f"report_to does not name {name}"
+    return lambda c: c.report_to != "all" and name not in c.report_to and reason
 
 
 def _without_checkpoints(c: "SFTConfig") -> Reason:
@@ -727,7 +727,7 @@ class SFTConfig:
     report_to: list[str] | str = _setting(
         "none",
         v.trackers,
-        "Where metrics go besides metrics.jsonl: wandb, tensorboard, or all.",
+        "Where metrics go besides metrics.jsonl: wandb, tensorboard, trackio, mlflow, or all.",
         Trait.TRAINING_ONLY,
     )
     logging_dir: str | None = _setting(
@@ -735,7 +735,21 @@ class SFTConfig:
         v.location,
         "TensorBoard's folder. By default runs, in output_dir.",
         Trait.TRAINING_ONLY | Trait.OUTPUT_PATH | Trait.PER_NODE,
-        unused=_without_tensorboard,
+        unused=_without_tracker("tensorboard"),
+    )
+    project: str = _setting(
+        "huggingface",
+        v.identifier,
+        "trackio's project.",
+        Trait.TRAINING_ONLY,
+        unused=_without_tracker("trackio"),
+    )
+    trackio_space_id: str | None = _setting(
+        None,
+        v.identifier,
+        "The Space of the hub that trackio logs to, in place of this machine.",
+        Trait.TRAINING_ONLY,
+        unused=_without_tracker("trackio"),
     )
     logging_strategy: str = _setting(
         "steps", _STRATEGY, "When to log: no, steps or epoch.", Trait.TRAINING_ONLY
@@ -815,6 +829,18 @@ class SFTConfig:
         v.choice("float32", "bfloat16", "float16", **_DTYPES),
         "By default the source's dtype for a model, and float32 for an adapter.",
         Trait.TRAINING_ONLY | Trait.EXPORT,
+    )
+    push_to_hub: bool = _setting(
+        False, v.boolean, "Write a model card, and upload the result with it.", Trait.TRAINING_ONLY
+    )
+    hub_model_id: str | None = _setting(
+        None, v.identifier, "Its repository; by default output_dir's name.", Trait.TRAINING_ONLY
+    )
+    hub_private_repo: bool | None = _setting(
+        None,
+        v.boolean,
+        "Whether that is private; by default as the hub has it.",
+        Trait.TRAINING_ONLY,
     )
     format: str = _setting(
         "safetensors",

@@ -15,6 +15,7 @@ from trimtab.settings.foreign import (
     COUNTERPARTS,
     FIXED,
     MODEL_INIT_KWARGS,
+    QUANTISATION,
     SPEED_ONLY,
     TRANSLATED,
     has_fixed_value,
@@ -62,6 +63,10 @@ class Entry:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place} {problem}")
+
+
+def is_known(key: str) -> bool:
+    return key in _KNOWN
 
 
 def setting_of(key: str) -> str:
@@ -144,15 +149,33 @@ def _translated(entry: Entry, problems: Problems) -> Iterator[Entry]:
         for key, value in keys.items():
             if value is None:
                 continue
+            if key == "quantization_config":
+                yield from of_quantisation(value, f"{entry.place}'s {key}", problems)
+                continue
             if key in MODEL_INIT_KWARGS:
                 yield Entry(MODEL_INIT_KWARGS[key], value, origin=f"{entry.place}'s {key}")
                 continue
             advice = "see the settings device and load_in_4bit"
             problems.add(
                 f"{entry.place} cannot hold {up_to_a_secret(str(key)[:200])}, only "
-                f"{', '.join(MODEL_INIT_KWARGS)}; "
+                f"{', '.join(MODEL_INIT_KWARGS)}, quantization_config; "
                 f"{_FOR_SECRETS if names_a_secret(str(key)) else advice}"
             )
+
+
+def of_quantisation(keys: Any, place: str, problems: Problems) -> list[Entry]:
+    """`keys` are those of a BitsAndBytesConfig."""
+    if not isinstance(keys, dict) or keys.keys().isdisjoint(("load_in_4bit", "load_in_8bit")):
+        raise InputError(f"{place} is no BitsAndBytesConfig; give one, or the setting load_in_4bit")
+    if keys.get("llm_int8_skip_modules"):
+        problems.add(
+            f"{place}'s llm_int8_skip_modules cannot be set: load_in_4bit quantises every linear "
+            "layer but the head"
+        )
+    keys = {"bnb_4bit_quant_type": "fp4"} | keys  # its default
+    return [
+        Entry(new, keys.get(old), origin=f"{place}'s {old}") for old, new in QUANTISATION.items()
+    ]
 
 
 def add_values(entries: dict[str, Entry], given: Given) -> None:

@@ -71,6 +71,14 @@ MODEL_INIT_KWARGS = {
     "torch_dtype": "dtype",
     "revision": "model_revision",
     **{name: name for name in ("attn_implementation", "use_cache", "trust_remote_code")},
+    **{name: name for name in ("device_map", "low_cpu_mem_usage")},
+}
+# The same for a BitsAndBytesConfig.
+QUANTISATION = {
+    "load_in_4bit": "load_in_4bit",
+    "load_in_8bit": "load_in_8bit",
+    "bnb_4bit_quant_type": "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
 }
 
 # These change how fast TRL runs or what it prints, not its results. They get one notice.
@@ -78,12 +86,17 @@ SPEED_ONLY = frozenset(
     {
         "activation_checkpointing_kwargs",
         "attn_implementation",
+        "auto_find_batch_size",
+        "batch_eval_metrics",
+        "bf16_full_eval",
         "bnb_4bit_quant_storage",
+        "dataloader_in_order",
         "dataloader_multiprocessing_context",
         "dataloader_num_workers",
         "dataloader_persistent_workers",
         "dataloader_pin_memory",
         "dataloader_prefetch_factor",
+        "dataset_kwargs",
         "dataset_num_proc",
         "dataset_streaming",
         "ddp_backend",
@@ -91,27 +104,41 @@ SPEED_ONLY = frozenset(
         "ddp_bucket_cap_mb",
         "ddp_find_unused_parameters",
         "ddp_static_graph",
+        "device_map",
         "disable_tqdm",
         "do_eval",
+        "do_predict",
         "do_train",
+        "enable_jit_checkpoint",
         "eval_accumulation_steps",
+        "eval_do_concat_batches",
         "eval_packing",
+        "eval_use_gather_object",
+        "fp16_full_eval",
+        "full_determinism",
         "gradient_checkpointing_kwargs",
-        "hub_model_id",
-        "hub_private_repo",
+        "hub_always_push",
         "hub_strategy",
+        "ignore_bias_buffers",
+        "include_for_metrics",
         "include_num_input_tokens_seen",
+        "length_column_name",
         "liger_kernel_config",
+        "local_rank",
         "log_level",
         "log_level_replica",
         "log_on_each_node",
         "logging_nan_inf_filter",
+        "low_cpu_mem_usage",
+        "overwrite_output_dir",
         "pad_to_multiple_of",
         "padding_free",
         "precompute_ref_batch_size",
         "precompute_ref_log_probs",
         "prediction_loss_only",
         "remove_unused_columns",
+        "save_on_each_node",
+        "save_only_model",
         "skip_memory_metrics",
         "streaming",
         "tf32",
@@ -132,10 +159,6 @@ _PLAIN_LOSS = "the loss is plain cross-entropy"
 
 # Settings that are accepted only at the value that trimtab has anyway: (value, why no other).
 FIXED: dict[str, tuple[str, str]] = {
-    "save_only_model": (
-        "false",
-        "a checkpoint can always be resumed; export one to keep its weights alone",
-    ),
     "metric_for_best_model": ("eval_loss", "the best model is that of the lowest eval_loss"),
     "greater_is_better": ("false", "the best model is that of the lowest eval_loss"),
     "ignore_data_skip": (
@@ -149,17 +172,25 @@ FIXED: dict[str, tuple[str, str]] = {
     "load_in_8bit": ("false", "weights are quantised to 4 bits only, by load_in_4bit"),
     "packing_strategy": ("bfd", "rows are packed whole, by best-fit decreasing"),
     "truncation_mode": ("keep_start", "a long row keeps its start, or see overlong"),
+    "max_prompt_length": ("none", "only max_length cuts a row, as in today's TRL"),
     "shuffle_dataset": ("false", "the setting for this is shuffle"),
     "average_tokens_across_devices": ("true", "the loss is the mean over all tokens of a step"),
-    "auto_find_batch_size": ("false", "micro-batches are fitted to memory at any batch size"),
+    "optim_args": ("none", "AdamW has only adam_beta1, adam_beta2, adam_epsilon and weight_decay"),
+    "optim_target_modules": ("none", "the one optimizer, AdamW, updates all that is trained"),
+    "restore_callback_states_from_checkpoint": ("false", "no callback's fields are saved"),
+    "debug": ("none", "see the settings profile and poison_buffers"),
     "eval_delay": ("0", "evaluation follows eval_steps from the start"),
     "save_safetensors": ("true", "weights are only written as safetensors"),
     "fsdp": ("none", PARALLELISM),
-    "push_to_hub": ("false", "upload the output folder with `hf upload`"),
+    "fsdp_config": ("none", PARALLELISM),
+    "parallelism_config": ("none", PARALLELISM),
+    "accelerator_config": ("none", "batches follow per_device_train_batch_size on every rank"),
+    "hub_revision": ("main", "the result is uploaded to the main branch"),
+    "trackio_bucket_id": ("none", "trackio chooses the bucket of trackio_space_id"),
+    "trackio_static_space_id": ("none", "no copy of the metrics is published; see `trackio sync`"),
     "hub_token": ("none", "a run's settings are saved with it, so set HF_TOKEN instead"),
     "label_names": ("labels", "the loss is taken on the column labels; see dataset_columns"),
     "trust_remote_code": ("false", "no code from a model's repository is run"),
-    "overwrite_output_dir": ("false", "another run is never overwritten; move it away"),
     "data_seed": ("none", "seed decides the order of the rows too"),
     "dataloader_drop_last": ("false", "an epoch's last rows are always trained"),
     "group_by_length": ("false", "rows are never padded, so grouping them saves nothing"),
@@ -175,6 +206,10 @@ def has_fixed_value(name: str, value: Any, objective: str) -> bool:
     if name == "lora_task_type" and objective == "reward" and str(value).lower() == "seq_cls":
         return True
     if name == "metric_for_best_model" and value == "loss":  # Transformers' short form
+        return True
+    if name == "accelerator_config" and isinstance(value, dict):  # the rest is how batches travel
+        return not (value.get("split_batches") or value.get("gradient_accumulation_kwargs"))
+    if FIXED[name][0] == "none" and (value is False or value in ("", {})):
         return True
     words = value if isinstance(value, list) else [value]
     return all(str(word).lower().removesuffix(".0") == FIXED[name][0] for word in words)

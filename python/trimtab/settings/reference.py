@@ -75,12 +75,14 @@ def markdown() -> str:
     others = ALIASES | {old: new for old, (new, _) in TRANSLATED.items()}
     aliases = ", ".join(f"`{old}` for `{new}`" for old, new in others.items())
     aliases += f". `model_init_kwargs` may hold `{'`, `'.join(MODEL_INIT_KWARGS)}`"
+    aliases += ", `quantization_config`"
     speed_only = ", ".join(f"`{name}`" for name in sorted(SPEED_ONLY))
     lines += ["", _CHECKS, "", "## Settings of other tools", ""]
     lines += [textwrap.fill(f"Other spellings work too: {aliases}.", 100), ""]
     lines += [
         textwrap.fill(
-            f"These change only TRL's speed, log or rounding, and get one notice: {speed_only}.",
+            f"These change only TRL's speed, log, files or rounding, and get one notice: "
+            f"{speed_only}.",
             100,
         )
     ]

@@ -15,7 +15,7 @@ from trimtab.safe_text import without_credentials
 Parser = Callable[[Any], Any]
 
 PROMPT_FORMATS = ("auto", "chat", "alpaca", "dolly")
-TRACKERS = ("tensorboard", "wandb")
+TRACKERS = ("mlflow", "tensorboard", "trackio", "wandb")
 
 LARGEST_TEMPLATE = 2**20
 MOST_LEVELS = 32

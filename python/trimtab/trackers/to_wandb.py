@@ -5,18 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import TrimtabError
-from trimtab.safe_text import plain
-from trimtab.trackers.tracker import Tracker
+from trimtab.trackers.tracker import Tracker, readable
 
 _STEP = "train/global_step"
-
-
-def _readable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {plain(key): _readable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_readable(item) for item in value]
-    return plain(value) if isinstance(value, str) else value
 
 
 class Client(Tracker):
@@ -45,7 +36,7 @@ class Client(Tracker):
                 f"wandb did not start ({str(error).strip().rstrip('.')}); run `wandb login`, or "
                 "set WANDB_MODE=offline"
             ) from None
-        self._run.config.update(_readable(self.settings), allow_val_change=True)
+        self._run.config.update(readable(self.settings), allow_val_change=True)
         self._run.define_metric(_STEP)
         self._run.define_metric("*", step_metric=_STEP, step_sync=True)
 

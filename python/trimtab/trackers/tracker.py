@@ -7,6 +7,15 @@ from trimtab.safe_text import plain
 from trimtab.trackers.listeners import Listener, Metrics
 
 
+def readable(value: Any) -> Any:
+    """Settings, for a client's pages."""
+    if isinstance(value, dict):
+        return {plain(key): readable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [readable(item) for item in value]
+    return plain(value) if isinstance(value, str) else value
+
+
 class Tracker(Listener, ABC):
     """Metrics get Transformers' names, such as train/loss and eval/loss."""
 
@@ -21,10 +30,13 @@ class Tracker(Listener, ABC):
         name = self.settings["run_name"]
         return plain(name) if name else None
 
+    def tag(self, name: str) -> str:
+        return f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}"
+
     def on_log(self, metrics: Metrics) -> None:
         parts = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}
         scalars = {
-            f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": value
+            self.tag(name): value
             for name, value in (metrics | parts).items()
             if name != "step" and isinstance(value, int | float)
         }
