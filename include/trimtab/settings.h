@@ -16,8 +16,8 @@ struct Target {
   int threads = 1;
 };
 
-/// bitsandbytes' 4-bit format, and the same with its scales quantised too.
-enum class Quantisation : std::uint8_t { None, Nf4, NestedNf4 };
+/// bitsandbytes' 4-bit formats, and the same with their scales quantised too.
+enum class Quantisation : std::uint8_t { None, Nf4, NestedNf4, Fp4, NestedFp4 };
 
 struct AdamSettings {
   double beta1 = 0.9;
@@ -26,6 +26,7 @@ struct AdamSettings {
   double weight_decay = 0;
   bool decoupled = true;       ///< Otherwise the decay is added to the gradient, as in plain Adam.
   bool decay_vectors = false;  ///< Whether norm weights and biases decay too.
+  bool eight_bit = false;      ///< The state of matrices takes a byte for each number.
 };
 
 /// The ranks of a job. Those of a node have consecutive numbers, and so have those of a tensor
@@ -52,7 +53,37 @@ struct Distribution {
   bool sequence_parallel = false;  ///< A tensor group divides the residual stream's tokens too.
 };
 
-enum class Schedule : std::uint8_t { Linear, Cosine, Constant, ConstantWithWarmup };
+/// Transformers' schedules of the learning rate.
+enum class Schedule : std::uint8_t {
+  Linear,
+  Cosine,
+  Constant,
+  ConstantWithWarmup,
+  CosineWithRestarts,
+  CosineWithMinLr,
+  CosineWarmupWithMinLr,
+  Polynomial,
+  InverseSqrt,
+  WarmupStableDecay,
+};
+
+enum class Ramp : std::uint8_t { Linear, Cosine, OneMinusSqrt };
+
+/// Their lr_scheduler_kwargs.
+struct ScheduleArguments {
+  std::optional<double> num_cycles;  ///< Left out, 1 with restarts and otherwise 0.5.
+  double min_lr = 0;                 ///< Where a cosine ends, if that is not given as a share.
+  double min_lr_rate = 0;
+  std::optional<double> warmup_lr_rate;
+  double lr_end = 1e-7;
+  double power = 1;
+  std::optional<std::int64_t> timescale;
+  std::int64_t num_decay_steps = 0;
+  std::optional<std::int64_t> num_stable_steps;
+  Ramp warmup_type = Ramp::Linear;
+  Ramp decay_type = Ramp::Cosine;
+  double min_lr_ratio = 0;
+};
 
 /// DeepSpeed's WarmupLR, WarmupDecayLR and WarmupCosineLR.
 struct WarmupSchedule {
@@ -93,6 +124,7 @@ struct RunSettings {
   std::int64_t max_steps = 0;  ///< If positive, replaces `epochs`.
   double learning_rate = 2e-5;
   Schedule schedule = Schedule::Linear;
+  ScheduleArguments schedule_arguments;
   double warmup = 0;                              ///< Steps, or below 1 a fraction of all steps.
   double max_grad_norm = 1;                       ///< 0 turns clipping off.
   std::optional<WarmupSchedule> warmup_schedule;  ///< Replaces the rate, schedule and warm-up.

@@ -68,7 +68,8 @@ std::shared_ptr<Pretrained> open_model(const TrainerSettings& settings) {
   if (settings.random_weights) files.weights = [](bool) { return std::vector<std::string>{}; };
   Method method{.use_peft = settings.lora.has_value(),
                 .load_in_4bit = settings.quantisation != Quantisation::None,
-                .nested_quant = settings.quantisation == Quantisation::NestedNf4};
+                .nested_quant = is_nested(settings.quantisation),
+                .fp4 = is_fp4(settings.quantisation)};
   const LoraSettings lora = settings.lora.value_or(LoraSettings{});  // which a remedy may try
   method.lora.settings = {
       {"lora_r", lora.rank},
@@ -76,6 +77,7 @@ std::shared_ptr<Pretrained> open_model(const TrainerSettings& settings) {
       {"lora_dropout", lora.dropout},
       {"lora_target_modules", lora.targets.empty() ? Json() : Json(lora.targets)},
       {"use_rslora", false},
+      {"use_dora", false},
       {"lora_bias", "none"}};
   return std::make_shared<Pretrained>(std::move(files), std::nullopt, std::move(method));
 }

@@ -10,6 +10,7 @@ void bind_planning(nb::module_& module) {
   nb::class_<LayoutSettings>(module, "LayoutSettings").def_static("of", LayoutSettings::of);
   nb::class_<GpuPreset>(module, "GpuPreset")
       .def(nb::init<std::string, double, double, double, double, double, double>());
+  nb::class_<CacheSize>(module, "CacheSize").def(nb::init<int64_t, int64_t>());
   nb::class_<Lengths>(module, "Lengths").def_static("up_to", Lengths::up_to);
 
   nb::class_<Machine>(module, "Machine")
@@ -32,6 +33,7 @@ void bind_planning(nb::module_& module) {
       .def_rw("compute_dtype", &JobRequest::compute_dtype)
       .def_rw("adam", &JobRequest::adam)
       .def_rw("objective", &JobRequest::objective)
+      .def_rw("cache", &JobRequest::cache)
       .def_rw("nodes", &JobRequest::nodes)
       .def_rw("ranks_per_node", &JobRequest::ranks_per_node)
       .def_rw("layout", &JobRequest::layout)

@@ -22,6 +22,14 @@ void bind_inputs(nb::module_& module) {
       .def_rw("poison", &Checks::poison)
       .def_rw("stream_order", &Checks::stream_order);
 
+  nb::class_<Sampling>(module, "Sampling").def(nb::init<int64_t, double, int64_t, double>());
+  nb::class_<Generation>(module, "Generation")
+      .def(nb::init<std::vector<Tokens>, Sampling, int64_t>());
+  nb::enum_<Stop>(module, "Stop")
+      .value("not_yet", Stop::NotYet)
+      .value("eos", Stop::Eos)
+      .value("length", Stop::Length);
+
   nb::class_<RunInputs>(module, "RunInputs")
       .def(nb::init<>())
       .def_rw("model", &RunInputs::model)
@@ -35,6 +43,7 @@ void bind_inputs(nb::module_& module) {
       .def_rw("on_reference", &RunInputs::on_reference)
       .def_rw("reading", &RunInputs::reading)
       .def_rw("checks", &RunInputs::checks)
+      .def_rw("samples", &RunInputs::samples)
       .def_rw("on_plan", &RunInputs::on_plan)
       .def_rw("settings_record", &RunInputs::settings_record);
 }
@@ -66,6 +75,7 @@ void bind_progress(nb::module_& module) {
       .def_rw("on_log", &Listener::on_log)
       .def_rw("on_evaluating", &Listener::on_evaluating)
       .def_rw("on_evaluated", &Listener::on_evaluated)
+      .def_rw("on_samples", &Listener::on_samples)
       .def_rw("on_save", &Listener::on_save)
       .def_rw("stop_reason", &Listener::stop_reason)
       .def_rw("requests", &Listener::requests)
@@ -123,6 +133,7 @@ void bind_run(nb::module_& module) {
       .def("load", &Run::load, kUnlocked)
       .def("train", &Run::train, kUnlocked)
       .def("evaluate", &Run::evaluate, kUnlocked)
+      .def("generate", &Run::generate, kUnlocked)
       .def("save_checkpoint", &Run::save_checkpoint, kUnlocked)
       .def("restore", &Run::restore, kUnlocked)
       .def("add_files", &Run::add_files, kUnlocked)

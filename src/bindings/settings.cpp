@@ -20,7 +20,30 @@ void bind_settings(nb::module_& module) {
       .value("linear", Schedule::Linear)
       .value("cosine", Schedule::Cosine)
       .value("constant", Schedule::Constant)
-      .value("constant_with_warmup", Schedule::ConstantWithWarmup);
+      .value("constant_with_warmup", Schedule::ConstantWithWarmup)
+      .value("cosine_with_restarts", Schedule::CosineWithRestarts)
+      .value("cosine_with_min_lr", Schedule::CosineWithMinLr)
+      .value("cosine_warmup_with_min_lr", Schedule::CosineWarmupWithMinLr)
+      .value("polynomial", Schedule::Polynomial)
+      .value("inverse_sqrt", Schedule::InverseSqrt)
+      .value("warmup_stable_decay", Schedule::WarmupStableDecay);
+  nb::enum_<Ramp>(module, "Ramp")
+      .value("linear", Ramp::Linear)
+      .value("cosine", Ramp::Cosine)
+      .value("one_minus_sqrt", Ramp::OneMinusSqrt);
+  nb::class_<ScheduleArguments>(module, "ScheduleArguments")
+      .def_rw("num_cycles", &ScheduleArguments::num_cycles)
+      .def_rw("min_lr", &ScheduleArguments::min_lr)
+      .def_rw("min_lr_rate", &ScheduleArguments::min_lr_rate)
+      .def_rw("warmup_lr_rate", &ScheduleArguments::warmup_lr_rate)
+      .def_rw("lr_end", &ScheduleArguments::lr_end)
+      .def_rw("power", &ScheduleArguments::power)
+      .def_rw("timescale", &ScheduleArguments::timescale)
+      .def_rw("num_decay_steps", &ScheduleArguments::num_decay_steps)
+      .def_rw("num_stable_steps", &ScheduleArguments::num_stable_steps)
+      .def_rw("warmup_type", &ScheduleArguments::warmup_type)
+      .def_rw("decay_type", &ScheduleArguments::decay_type)
+      .def_rw("min_lr_ratio", &ScheduleArguments::min_lr_ratio);
   nb::enum_<Severity>(module, "Severity")
       .value("info", Severity::Info)
       .value("note", Severity::Note)
@@ -32,7 +55,7 @@ void bind_settings(nb::module_& module) {
       .def(nb::init<double, bool, std::int64_t, std::int64_t, bool, double, bool>());
   nb::class_<Target>(module, "Target").def(nb::init<Device, Kernels, int>());
   nb::class_<AdamSettings>(module, "AdamSettings")
-      .def(nb::init<double, double, double, double, bool, bool>());
+      .def(nb::init<double, double, double, double, bool, bool, bool>());
   nb::class_<Interval>(module, "Interval").def(nb::init<double, bool>());
 
   nb::enum_<ObjectiveKind>(module, "ObjectiveKind")
@@ -65,6 +88,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("max_steps", &RunSettings::max_steps)
       .def_rw("learning_rate", &RunSettings::learning_rate)
       .def_rw("schedule", &RunSettings::schedule)
+      .def_rw("schedule_arguments", &RunSettings::schedule_arguments)
       .def_rw("warmup", &RunSettings::warmup)
       .def_rw("max_grad_norm", &RunSettings::max_grad_norm)
       .def_rw("warmup_schedule", &RunSettings::warmup_schedule)

@@ -85,8 +85,7 @@ std::vector<std::string> BaseWeights::resolve_quantised(const Parameter& paramet
     const bool expected = is_nf4 ? model.quantisation != Quantisation::None
                                  : model.architecture.stored_format == format &&
                                        (format == PackedFormat::Fp8 || parameter.shape.size() == 3);
-    if (!expected ||
-        (quantised(name)->nested() != (model.quantisation == Quantisation::NestedNf4) && is_nf4))
+    if (!expected || (quantised(name)->nested() != is_nested(model.quantisation) && is_nf4))
       throw InputError(cat(name, " is not quantised as the config's quantization_config says"));
     std::vector<std::string> stored = parts;
     for (const std::string& part : parts)
@@ -95,7 +94,7 @@ std::vector<std::string> BaseWeights::resolve_quantised(const Parameter& paramet
   }
   // bitsandbytes passes over experts, so those are quantised as they are loaded.
   if (!parameter.packed || (parameter.of_experts && !model.architecture.stored_format)) return {};
-  constexpr std::array kNames{"NF4", "MXFP4", "FP8"};
+  constexpr std::array kNames{"4 bits", "MXFP4", "FP8"};
   throw InputError(cat(name, " is not in ", kNames.at(index_of(parameter.packed->format)),
                        ", as the config's quantization_config says"));
 }

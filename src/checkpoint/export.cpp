@@ -1,6 +1,7 @@
 #include "checkpoint/export.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/kernel_set.h"
 #include "ops/cpu_tiles.h"
@@ -53,6 +54,14 @@ std::vector<Merged> merged_tensors(const Model& model) {
   return tensors;
 }
 
+/// Calls body(weight, its output) for these rows of a matrix, which start at `first`.
+void by_output(const Matrix& rows, int64_t first, bool transposed, const auto& body) {
+  for (int64_t i = 0; i < rows.rows; ++i) {
+    for (int64_t j = 0; j < rows.cols; ++j)
+      body(rows.row<float>(i)[j], index_of(transposed ? j : first + i));
+  }
+}
+
 /// Adds adapters' terms to their weights, some rows at a time.
 class Merger {
  public:
@@ -86,7 +95,7 @@ class Merger {
         a = rows_of(model_.parameter(lora->a), i * rank, rank, of_a_);
         if (stacked) b = of_expert(all_b, i, rank);
       }
-      for (int64_t first = 0; first < rows; first += step) {
+      const auto with_term = [&](int64_t first) {
         const Matrix sum = rows_of(one, i * rows + first, std::min(step, rows - first), of_base_);
         if (lora != nullptr && tensor.transposed) {
           add(a.block(0, a.rows, first, sum.rows), b, sum, {true, true, lora->scale});
@@ -95,6 +104,16 @@ class Merger {
                       : rows_of(model_.parameter(lora->b.front()), first, sum.rows, of_b_),
               a, sum, {.alpha = lora->scale});
         }
+        return sum;
+      };
+      const std::vector<double> gains = gains_of(tensor, step, with_term);
+      for (int64_t first = 0; first < rows; first += step) {
+        const Matrix sum = with_term(first);
+        if (!gains.empty()) {
+          by_output(sum, first, tensor.transposed, [&](float& weight, std::size_t output) {
+            weight = static_cast<float>(weight * gains[output]);
+          });
+        }
         writer.write(tensor.name, {(i * rows + first) * sum.cols, sum.rows * sum.cols},
                      sum.row<float>(0));
       }
@@ -102,6 +121,21 @@ class Merger {
   }
 
  private:
+  /// DoRA's, from a pass of its own over the weights with their term. Without it there are none.
+  std::vector<double> gains_of(const Merged& tensor, int64_t step, const auto& with_term) {
+    if (tensor.lora == nullptr || tensor.lora->magnitude.empty()) return {};
+    const Parameter& magnitude = model_.parameter(tensor.lora->magnitude.front());
+    std::vector<double> gains(index_of(magnitude.cols.size));
+    for (int64_t first = 0; first < tensor.base->rows.size; first += step) {
+      by_output(with_term(first), first, tensor.transposed,
+                [&](double weight, std::size_t output) { gains[output] += weight * weight; });
+    }
+    const float* lengths = rows_of(magnitude, 0, 1, of_b_).row<float>(0);
+    for (std::size_t j = 0; j < gains.size(); ++j)
+      gains[j] = gains[j] > 0 ? lengths[j] / std::sqrt(gains[j]) : 0;
+    return gains;
+  }
+
   Matrix rows_of(const Parameter& parameter, int64_t first, int64_t rows, Floats& memory) {
     const int64_t count = rows * parameter.cols.size;
     const Scratch wide = memory(count);

@@ -22,7 +22,8 @@ bool has_infinite_half(const float* values, int64_t count) {
 DType dtype_of(const std::string& tensor, const ModelFormat& format) {
   // The logarithm of a delta rule's rate of decay, which is published in fp32 beside any dtype.
   if (tensor.ends_with(".A_log")) return DType::F32;
-  const bool is_factor = tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight");
+  const bool is_factor = tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight") ||
+                         tensor.ends_with(".lora_magnitude_vector");
   return is_factor ? format.dtype : format.base_dtype.value_or(format.dtype);
 }
 

@@ -15,13 +15,21 @@ constexpr int64_t kBlock = 64;
 constexpr int64_t kNestedBlock = 256;  ///< Of blocks.
 constexpr int64_t kPiece = 256 * 1024;
 constexpr std::uint8_t kZero = 7;
-constexpr const char* kState = ".quant_state.bitsandbytes__nf4";
 
-constexpr std::array<float, 16> kLevels = {
+constexpr std::array<float, 16> kNf4Levels = {
     -1.F,          -0.696192801F, -0.525073051F,  -0.394917488F,
     -0.284441382F, -0.18477343F,  -0.0910500363F, 0.F,
     0.0795802996F, 0.160930201F,  0.246112302F,   0.337915242F,
     0.440709829F,  0.562617004F,  0.722956836F,   1.F};
+/// In ascending order, which bitsandbytes' codes are not.
+constexpr std::array<float, 16> kFp4Levels = {
+    -1, -8.F / 12,    -6.F / 12, -4.F / 12, -3.F / 12, -2.F / 12, -0.0625F / 12, 0,
+    0,  0.0625F / 12, 2.F / 12,  3.F / 12,  4.F / 12,  6.F / 12,  8.F / 12,      1};
+
+std::string state_of(const TensorFiles& files, const std::string& name) {
+  const std::string state = name + ".quant_state.bitsandbytes__";
+  return state + (files.contains(state + "fp4") ? "fp4" : "nf4");
+}
 
 /// 0, 1, and for i up to 6, ±10^(i - 6) times the midpoints of 2^i equal parts of [0.1, 1].
 std::array<float, 256> dynamic_levels() {
@@ -73,9 +81,9 @@ const T& at(const std::vector<T>& values, int64_t index) {
 
 }  // namespace
 
-Nf4Tensor::Nf4Tensor(Values values, int64_t size, bool nested, std::optional<Cut> part)
+Nf4Tensor::Nf4Tensor(Values values, int64_t size, Quantisation kind, std::optional<Cut> part)
     : values_(std::move(values)) {
-  levels_ = kLevels;
+  levels_ = is_fp4(kind) ? kFp4Levels : kNf4Levels;
   zero_code_ = kZero;
   run_ = kBlock;
   if (part) {
@@ -94,7 +102,7 @@ Nf4Tensor::Nf4Tensor(Values values, int64_t size, bool nested, std::optional<Cut
       }
     });
   }
-  if (nested) nest(/*with_offset=*/!part);
+  if (is_nested(kind)) nest(/*with_offset=*/!part);
 }
 
 void Nf4Tensor::nest(bool with_offset) {
@@ -115,19 +123,21 @@ void Nf4Tensor::nest(bool with_offset) {
 }
 
 std::vector<std::string> Nf4Tensor::companions(const TensorFiles& files, const std::string& name) {
-  if (!files.contains(name + kState)) return {};
-  return {name + kState, name + ".absmax", name + ".quant_map", name + ".nested_absmax",
+  const std::string state = state_of(files, name);
+  if (!files.contains(state)) return {};
+  return {state, name + ".absmax", name + ".quant_map", name + ".nested_absmax",
           name + ".nested_quant_map"};
 }
 
 Nf4Tensor::Nf4Tensor(const TensorFiles& files, const std::string& name,
                      const std::vector<int64_t>& shape)
     : stored_codes_(files.raw(name, ceil_div(shape.front() * shape.back(), 2))) {
-  zero_code_ = kZero;
+  const std::string of_state = state_of(files, name);
+  zero_code_ = of_state.ends_with("fp4") ? 0 : kZero;
   run_ = kBlock;
   constexpr int64_t kLongestState = 4096;
   const std::vector<char> text =
-      read_all<char>(files, name + kState, std::min(files.raw(name + kState).bytes, kLongestState));
+      read_all<char>(files, of_state, std::min(files.raw(of_state).bytes, kLongestState));
   const auto state = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto says = [&](const char* key, const nlohmann::json& value) {
     return state.contains(key) && state.at(key) == value;
@@ -167,7 +177,7 @@ void Nf4Tensor::codes(int64_t first, int64_t count, std::uint8_t* out) const {
       const int64_t block = (first + begin) / kBlock;
       const int64_t stop = std::min(end, (block + 1) * kBlock - first);
       const float factor = inverse(at(maxima_, block - first_ / kBlock));
-      for (; begin < stop; ++begin) out[begin] = nearest(kLevels, at(values, begin) * factor);
+      for (; begin < stop; ++begin) out[begin] = nearest(levels_, at(values, begin) * factor);
     }
   });
 }

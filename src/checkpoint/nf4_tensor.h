@@ -4,15 +4,16 @@
 
 #include "checkpoint/packed_tensor.h"
 #include "checkpoint/tensor_files.h"
+#include "model/settings.h"
 
 namespace trimtab {
 
-/// In bitsandbytes' NF4. Its scales are in memory, 1/16 byte for each element.
+/// In bitsandbytes' NF4, or its FP4. Its scales are in memory, 1/16 byte for each element.
 class Nf4Tensor final : public PackedTensor {
  public:
   /// Quantises as bitsandbytes does, after one pass over the values. With `part` it takes only
   /// those elements, and nests scales without an offset, so that no code depends on how it is cut.
-  Nf4Tensor(Values values, int64_t size, bool nested, std::optional<Cut> part = {});
+  Nf4Tensor(Values values, int64_t size, Quantisation kind, std::optional<Cut> part = {});
   /// One that bitsandbytes has stored under this name. Throws an InputError unless it is whole.
   Nf4Tensor(const TensorFiles& files, const std::string& name, const std::vector<int64_t>& shape);
 

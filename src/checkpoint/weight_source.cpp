@@ -4,6 +4,7 @@
 #include <c10/util/Half.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "checkpoint/fp8_tensor.h"
@@ -51,6 +52,13 @@ void initialise(const std::string& name, Initialiser initialiser, std::uint64_t 
   });
 }
 
+void round_to(DType dtype, float* values, int64_t count) {
+  if (dtype == DType::F16)
+    std::transform(values, values + count, values, [](float x) { return float{c10::Half(x)}; });
+  if (dtype == DType::BF16)
+    std::transform(values, values + count, values, [](float x) { return float{c10::BFloat16(x)}; });
+}
+
 /// With biases and whole tables, PEFT also stores the insides of its wrappers.
 bool is_repeated(const std::string& name, const Model& model) {
   const auto has = [&](const std::string& part) { return name.find(part) != std::string::npos; };
@@ -93,6 +101,12 @@ WeightSource::WeightSource(const ModelSettings& settings,
   const Model model = build_model(resolved);
   for (const WordTable* table : {&model.embedding, &model.head})
     word_tables_.push_back(model.parameter(table->slices.front()).base_name);
+  quantisation_ = model.quantisation;
+  transposed_ = model.architecture.transposed;
+  for (const Lora& lora : model.layer_loras) {
+    for (const ParameterId id : lora.weight)
+      with_dora_.emplace(model.parameter(id).base_name, model.parameter(id));
+  }
   stored_words_ = model.stored_vocabulary;
   trained_tokens_ = model.trained_tokens;
   if (!adapter_files_.empty()) resolve_adapter(model);
@@ -223,8 +237,36 @@ void WeightSource::compose(const Parameter& parameter, int64_t first, int64_t co
   });
 }
 
+const std::vector<float>& WeightSource::squares(const std::string& base_name, std::uint64_t seed,
+                                                DType dtype) const {
+  std::vector<float>& squares = squares_[base_name];
+  if (!squares.empty()) return squares;
+  const Parameter& weight = with_dora_.at(base_name);
+  const int64_t rows = weight.shape.front();
+  const int64_t width = weight.shape.back();
+  const int64_t step = ceil_div(tile::kStaging / 4, width);
+  std::vector<float> values(index_of(step * width));
+  std::vector<double> sums(index_of(transposed_ ? width : rows));
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    if (weight.packed) {
+      packed(weight, 0, seed, dtype).dequantise(first * width, count * width, values.data());
+    } else {
+      read_base(weight, first * width, count * width, values.data(), seed);
+      round_to(dtype, values.data(), count * width);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < width; ++j) {
+        const double value = values[index_of(i * width + j)];
+        sums[index_of(transposed_ ? j : first + i)] += value * value;
+      }
+    }
+  }
+  return squares = {sums.begin(), sums.end()};
+}
+
 Matrix WeightSource::read(const Parameter& parameter, const Range& range, const Scratch& staging,
-                          std::uint64_t seed) const {
+                          std::uint64_t seed, DType dtype) const {
   const auto own = in_adapter_.find(parameter.name);
   const StoredTensor* stored = own != in_adapter_.end() ? &own->second : nullptr;
   if (stored == nullptr && parameter.content == Content::Base)
@@ -237,7 +279,14 @@ Matrix WeightSource::read(const Parameter& parameter, const Range& range, const 
   }
   const Matrix piece = staging.matrix(1, range.count);
   range.for_stretches(parameter.shape.back(), [&](int64_t first, int64_t done, int64_t count) {
-    compose(parameter, first, count, piece.row<float>(0) + done, seed);
+    float* out = piece.row<float>(0) + done;
+    const bool is_length = parameter.content == Content::Magnitude && stored == nullptr;
+    if (is_length || parameter.content == Content::Squares) {
+      const float* own = squares(parameter.base_name, seed, dtype).data() + first;
+      std::transform(own, own + count, out, [&](float x) { return is_length ? std::sqrt(x) : x; });
+    } else {
+      compose(parameter, first, count, out, seed);
+    }
   });
   return piece;
 }
@@ -258,16 +307,13 @@ const PackedTensor& WeightSource::packed(const Parameter& parameter, int box, st
   std::unique_ptr<PackedTensor> tensor = base_.quantised(parameter.base_name);
   const auto values = [this, parameter, seed, dtype](int64_t first, int64_t count, float* out) {
     read_base(parameter, first, count, out, seed);
-    if (dtype == DType::F16)
-      std::transform(out, out + count, out, [](float x) { return float{c10::Half(x)}; });
-    if (dtype == DType::BF16)
-      std::transform(out, out + count, out, [](float x) { return float{c10::BFloat16(x)}; });
+    round_to(dtype, out, count);
   };
-  // Of the formats, only NF4 is made from a model's files. The others are for random weights.
+  // Of the formats, only bitsandbytes' are made from a model's files. The others are for random
+  // weights.
   const float usual = std::max(parameter.initialiser.scale, 1e-6F);
   if (layout.format == PackedFormat::Nf4 && (!tensor || tensor->format() != layout.format)) {
-    tensor =
-        std::make_unique<Nf4Tensor>(values, parameter.elements(), layout.nested_block > 0, part);
+    tensor = std::make_unique<Nf4Tensor>(values, parameter.elements(), quantisation_, part);
   } else if (!tensor && layout.format == PackedFormat::Fp8) {
     tensor = std::make_unique<Fp8Tensor>(values, usual);
   } else if (!tensor) {

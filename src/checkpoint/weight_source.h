@@ -20,9 +20,10 @@ class WeightSource {
   [[nodiscard]] const BaseWeights& base() const { return base_; }
 
   /// Puts elements of the parameter's tensor into `staging`. What the files hold quantised is
-  /// dequantised, and nothing else is changed.
+  /// dequantised, and nothing else is changed. `dtype` is that to which the job rounds frozen
+  /// matrices.
   [[nodiscard]] Matrix read(const Parameter& parameter, const Range& range, const Scratch& staging,
-                            std::uint64_t seed) const;
+                            std::uint64_t seed, DType dtype = DType::F32) const;
 
   /// The same for words of a rank's box of a packed parameter. Values are rounded to
   /// `dtype` before they are quantised.
@@ -49,12 +50,20 @@ class WeightSource {
   [[nodiscard]] const std::vector<float>& mean_word(const Parameter& parameter,
                                                     std::uint64_t seed) const;
 
+  /// Of the lengths of each output's weights in a matrix that DoRA adapts, as the job has it.
+  [[nodiscard]] const std::vector<float>& squares(const std::string& base_name, std::uint64_t seed,
+                                                  DType dtype) const;
+
   BaseWeights base_;
   TensorFiles adapter_files_;
   std::map<std::string, StoredTensor> in_adapter_;  ///< By parameter name.
   std::vector<std::string> word_tables_;            ///< By base name.
+  Quantisation quantisation_ = Quantisation::None;
   int64_t stored_words_ = 0;
   std::vector<int64_t> trained_tokens_;
+  bool transposed_ = false;
+  std::map<std::string, Parameter> with_dora_;  ///< By base name, as are the next two.
+  mutable std::map<std::string, std::vector<float>> squares_;
   mutable std::map<std::string, std::vector<float>> mean_words_;
   /// The last that was dequantised and the last that was packed, by base name and which experts.
   mutable std::pair<std::string, std::unique_ptr<PackedTensor>> quantised_;

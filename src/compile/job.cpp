@@ -10,8 +10,10 @@
 #include "memory/overlap_checker.h"
 #include "memory/planner.h"
 #include "memory/race_checker.h"
+#include "model/cache.h"
 #include "model/decoder.h"
 #include "model/embedding.h"
+#include "model/head.h"
 #include "model/layer_inputs.h"
 #include "model/router.h"
 #include "ops/kinds/host.h"
@@ -53,6 +55,7 @@ class Compiler {
     state_.load();
     if (!job_.settings.model.frozen) train();
     evaluate();
+    if (job_.settings.cache.slots > 0) generate();
     job_.segments.save = builder_.begin_segment(Phase::Save, "weights");
     state_.save_weights();
     job_.segments.save_optimizer = builder_.begin_segment(Phase::Save, "optimizer");
@@ -174,12 +177,8 @@ class Compiler {
     weights_.end_layer();
   }
 
-  void evaluate() {
-    job_.segments.eval_begin = builder_.begin_segment(Phase::Eval, "begin");
-    const View sums = accumulators("eval_sums", kSums);
-
-    job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
-    Pass pass = begin_pass(/*training=*/false);
+  /// Returns the residual stream after the last layer.
+  View forward(Pass& pass) {
     View x = embedding_forward(pass);
     layer_inputs_forward(pass, x);
     for (const DecoderLayer& layer : job_.model.layers) {
@@ -187,7 +186,28 @@ class Compiler {
       x = layer_forward(pass, layer, x).y;
     }
     weights_.end_layer();
-    job_.objective->emit_loss(pass, x, loss_sums(sums));
+    return x;
+  }
+
+  void generate() {
+    job_.segments.generate_begin = builder_.begin_segment(Phase::Generate, "begin");
+    job_.segments.generate = builder_.begin_segment(Phase::Generate, "tokens");
+    const CacheSize size = job_.settings.cache;
+    const int multiple = job_.model.partition.token_multiple();
+    Pass pass{builder_,           weights_, job_.model, job_.settings.compute_dtype, size.length,
+              /*training=*/false, {}};
+    feed_cache_inputs(pass, size, round_up(job_.generated_tokens(), multiple));
+    fetch_result(builder_, whole_logits(pass, forward(pass)), Result::Logits);
+    weights_.end_layer();
+  }
+
+  void evaluate() {
+    job_.segments.eval_begin = builder_.begin_segment(Phase::Eval, "begin");
+    const View sums = accumulators("eval_sums", kSums);
+
+    job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
+    Pass pass = begin_pass(/*training=*/false);
+    job_.objective->emit_loss(pass, forward(pass), loss_sums(sums));
     weights_.end_layer();
 
     job_.segments.eval_reduce = builder_.begin_segment(Phase::Eval, "reduce");
@@ -243,8 +263,9 @@ Job without_program(const JobSettings& settings, const Choices& choices) {
           .model = build_model(settings.model, partition),
           .objective = objective_of(settings.objective),
           .optimizer = adamw(settings.adam)};
-  if (const int64_t most = job.model.architecture.positions;
-      0 < most && most < settings.longest_sequence()) {
+  const int64_t most = job.model.architecture.positions;
+  if (most > 0) job.settings.cache.length = std::min(settings.cache.length, most);
+  if (0 < most && most < settings.longest_sequence()) {
     throw InputError(cat("a row has ", settings.longest_sequence(),
                          " tokens, but the model has learned ", most,
                          " positions; set max_length to that or less"));
@@ -253,6 +274,13 @@ Job without_program(const JobSettings& settings, const Choices& choices) {
 }
 
 }  // namespace
+
+int64_t Job::generated_tokens() const {
+  const int64_t usual = settings.target.device == Device::Cpu ? 256 : 2048;
+  const auto [slots, length] = settings.cache;
+  return std::clamp(std::min(usual, settings.micro_batch_tokens.value_or(usual)), slots,
+                    slots * length);
+}
 
 Job draft_state(const JobSettings& settings) {
   Job job = without_program(settings, {settings.longest_row});

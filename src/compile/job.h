@@ -28,6 +28,8 @@ struct SegmentIds {
   std::size_t eval_begin = 0;
   std::size_t eval_micro_batch = 0;
   std::size_t eval_reduce = 0;
+  std::size_t generate_begin = 0;  ///< Clears the cache.
+  std::size_t generate = 0;  ///< Takes tokens into it, and fetches the logits of what follows.
   std::size_t save = 0;
   std::size_t save_optimizer = 0;  ///< Follows `save` for a checkpoint.
 };
@@ -42,6 +44,9 @@ struct Job {
   Program program;
   SegmentIds segments;
   MemoryPlan plan;
+
+  /// Those that generation takes in at once.
+  [[nodiscard]] int64_t generated_tokens() const;
 };
 
 /// Compiles, verifies and plans. It needs no weights, no data and no device.

@@ -20,6 +20,7 @@ struct JobSettings {
   bool simulates_gpu = false;                      ///< As in Program.
   ObjectiveSettings objective = {};
   std::optional<std::int64_t> longest_of_pair = {};  ///< The longest sequence, if rows are pairs.
+  CacheSize cache = {};
 
   [[nodiscard]] std::int64_t longest_sequence() const {
     return longest_of_pair.value_or(longest_row);

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "ops/view.h"
+#include "ops/kinds/byte_state.h"
 
 namespace trimtab {
 
@@ -13,7 +14,8 @@ class Builder;
 /// State that an optimizer keeps for each trained element. It starts as zeros.
 struct Slot {
   std::string name;  ///< In buffers' names and in checkpoints, so it cannot change.
-  DType dtype = DType::F32;
+  /// How that of matrices is stored, if not in fp32. Updates and checkpoints see fp32 either way.
+  std::optional<ByteCode> code = {};
 };
 
 /// Flat views of the same elements, all in one memory.

@@ -33,12 +33,18 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
   if (!group.matrices && group.decays) prefix += "other.";
   if (group.of_experts) prefix += "experts.";
   if (group.copies > 1) prefix += cat(group.partial ? "partial" : "copied", group.copies, ".");
-  const auto add = [&](const std::string& name, DType dtype, Purpose purpose, Home home) {
+  const auto add = [&](const std::string& name, DType dtype, Purpose purpose, Home home,
+                       std::optional<ByteCode> code = {}) {
+    const int64_t own = group.size / home.parts;
     const Scope scope = purpose == Purpose::Gradients ? Scope::Step : Scope::Run;
-    return Stored{
-        builder.add_buffer(
-            {prefix + name, dtype, {1}, group.size / home.parts, purpose, scope, home.arena}),
-        home, builder.program().mesh.data_axis(group.of_experts)};
+    return Stored{builder.add_buffer({prefix + name,
+                                      code ? DType::I32 : dtype,
+                                      {1},
+                                      code ? ops::ByteState::words_for(own) : own,
+                                      purpose,
+                                      scope,
+                                      home.arena}),
+                  home, builder.program().mesh.data_axis(group.of_experts), code};
   };
   const char* frozen = group.packed ? "packed" : "frozen";
   const DType dtype = weights_dtype(group, settings);
@@ -49,8 +55,10 @@ void add_buffers(Builder& builder, ParameterGroup& group, const JobSettings& set
   if (dtype != DType::F32)
     group.master = add("master", DType::F32, Purpose::Optimizer, layout.optimizer);
   group.gradient = add("gradient", DType::F32, Purpose::Gradients, layout.gradients);
-  for (const Slot& slot : slots)
-    group.slots.push_back(add(slot.name, slot.dtype, Purpose::Optimizer, layout.optimizer));
+  for (const Slot& slot : slots) {
+    group.slots.push_back(add(slot.name, DType::F32, Purpose::Optimizer, layout.optimizer,
+                              group.matrices ? slot.code : std::nullopt));
+  }
 }
 
 }  // namespace
@@ -68,6 +76,9 @@ ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSe
              parameter.of_experts}]
         .push_back(id);
   }
+  const bool coded =
+      std::ranges::any_of(slots, [](const Slot& slot) { return slot.code.has_value(); });
+  const int64_t unit = coded ? ops::ByteState::kBlock : kUnit;
   int64_t updated = 0;
   for (const auto& [key, ids] : members) {
     ParameterGroup& group = groups_.emplace_back();
@@ -78,12 +89,12 @@ ParameterStore::ParameterStore(Builder& builder, const Model& model, const JobSe
       places_[index_of(id)] = {groups_.size() - 1, group.size};
       group.size += model.parameter(id).size();
     }
-    if (mesh_.size(Axis::World) > 1)
-      group.size = round_up(group.size, kUnit * mesh_.size(mesh_.data_axis(group.of_experts)));
+    if (mesh_.size(Axis::World) > 1 || coded)
+      group.size = round_up(group.size, unit * mesh_.size(mesh_.data_axis(group.of_experts)));
     add_buffers(builder, group, settings, slots);
     if (group.trainable) updated += group.size / group.optimizer.parts;
   }
-  piece_ = std::max(tile::kStaging, round_up(updated / kMostPieces, kUnit));
+  piece_ = std::max(tile::kStaging, round_up(updated / kMostPieces, unit));
 }
 
 std::size_t ParameterStore::group_of(ParameterId parameter) const {

@@ -14,13 +14,24 @@ namespace trimtab {
 struct Stored {
   View buffer;
   Home home;
-  Axis axis = Axis::Data;  ///< Of the ranks that hold the same parameters.
+  Axis axis = Axis::Data;             ///< Of the ranks that hold the same parameters.
+  std::optional<ByteCode> code = {};  ///< Then the buffer holds words.
 
   explicit operator bool() const { return static_cast<bool>(buffer); }
 
   /// The rank's own among `parts`. What is held in parts has only those.
   [[nodiscard]] View share(int parts) const {
     return parts == home.parts ? buffer : buffer.share(parts, axis);
+  }
+  /// Those that a view of the buffer stands for.
+  [[nodiscard]] int64_t elements(const View& flat) const {
+    return code ? flat.cols / ops::ByteState::kWords * ops::ByteState::kBlock : flat.cols;
+  }
+  /// What holds some of those.
+  [[nodiscard]] View piece(const View& flat, int64_t first, int64_t count) const {
+    using ops::ByteState;
+    return code ? flat.piece(ByteState::words_for(first), 1, ByteState::words_for(count))
+                : flat.piece(first, 1, count);
   }
 };
 

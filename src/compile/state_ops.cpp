@@ -16,6 +16,24 @@ Arena site_of(const Home& home) {
   return home.arena == Arena::Device ? Arena::Device : Arena::Host;
 }
 
+/// Room for the fp32 values of stored state, which is that state itself unless it is coded.
+View room_for_values(Builder& builder, const Stored& stored, const View& near) {
+  if (!stored.code) return near;
+  View like = near.piece(0, 1, stored.elements(near));
+  like.dtype = DType::F32;
+  return buffer_like(builder, like, builder.program().medium(near));
+}
+
+View decoded(Builder& builder, const Stored& stored, const View& near) {
+  const View values = room_for_values(builder, stored, near);
+  if (stored.code) builder.emit<ops::DecodeState>({.words = near, .values = values}, *stored.code);
+  return values;
+}
+
+void encode(Builder& builder, const Stored& stored, const View& values, const View& near) {
+  if (stored.code) builder.emit<ops::EncodeState>({.values = values, .words = near}, *stored.code);
+}
+
 }  // namespace
 
 StateOps::StateOps(Builder& builder, const ParameterStore& store, const Optimizer& optimizer)
@@ -44,17 +62,20 @@ void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored&
   const View own = stored.share(parts);
   const Arena medium = builder_.program().medium(own);
   const Arena site = medium == Arena::Host ? medium : builder_.program().io_arena();
-  for_pieces(own.cols, medium == site ? own.cols : kPiece, [&](const auto& piece) {
-    const View home = piece(own);
+  const int64_t size = stored.elements(own);
+  const int64_t most = stored.code ? store_.piece() : medium == site ? size : kPiece;
+  for_pieces(size, most, [&](const Cutter& piece) {
+    const View home = stored.piece(own, piece.first, piece.count);
     const View near = stand_in(builder_, home, site);
-    const TransferAttrs attrs{group.members, parts, std::string(slot), own.cols,
-                              home.offset - own.offset};
+    const TransferAttrs attrs{group.members, parts, std::string(slot), size, piece.first};
     if (loading) {
-      builder_.emit<ops::Load>({.out = near}, attrs);
+      const View values = room_for_values(builder_, stored, near);
+      builder_.emit<ops::Load>({.out = values}, attrs);
+      encode(builder_, stored, values, near);
       copy(builder_, near, home, Stream::Compute);
     } else {
       copy(builder_, home, near, Stream::Compute);
-      builder_.emit<ops::Store>({.in = near}, attrs);
+      builder_.emit<ops::Store>({.in = decoded(builder_, stored, near)}, attrs);
     }
   });
 }
@@ -186,18 +207,26 @@ void StateOps::step(const ParameterGroup& group, const View& weights) {
   const View gradient = group.gradient.share(group.optimizer.parts);
   const Program& program = builder_.program();
   const bool staged = group.optimizer.arena != site || program.medium(weights) != site ||
-                      program.medium(gradient) != site;
+                      program.medium(gradient) != site || group.slots.front().code;
 
-  for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const auto& piece) {
+  for_pieces(weights.cols, staged ? store_.piece() : weights.cols, [&](const Cutter& piece) {
     const auto fetched = [&](const View& home) { return fetch(builder_, piece(home), site); };
     UpdateOperands at{
         .master = fetched(master), .gradient = fetched(gradient), .decays = group.decays};
-    for (const Stored& slot : group.slots) at.slots.push_back(fetched(slot.buffer));
+    const auto home_of = [&](const Stored& slot) {
+      return slot.piece(slot.buffer, piece.first, piece.count);
+    };
+    std::vector<View> near;
+    for (const Stored& slot : group.slots)
+      at.slots.push_back(
+          decoded(builder_, slot, near.emplace_back(fetch(builder_, home_of(slot), site))));
     if (group.master) at.narrow = stand_in(builder_, piece(weights), site);
     optimizer_.emit_update(builder_, at);
     copy(builder_, at.master, piece(master), Stream::Copy);
-    for (std::size_t i = 0; i < at.slots.size(); ++i)
-      copy(builder_, at.slots[i], piece(group.slots[i].buffer), Stream::Copy);
+    for (std::size_t i = 0; i < at.slots.size(); ++i) {
+      encode(builder_, group.slots[i], at.slots[i], near[i]);
+      copy(builder_, near[i], home_of(group.slots[i]), Stream::Copy);
+    }
     if (group.master) copy(builder_, at.narrow, piece(weights), Stream::Copy);
     builder_.end_stretch();
   });

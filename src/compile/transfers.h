@@ -23,14 +23,19 @@ void prefetch(Builder& builder, const View& from, const View& to, Stream stream)
 void all_gather(Builder& builder, const View& whole, Axis axis);
 void reduce_scatter(Builder& builder, const View& whole, Axis axis);
 
-/// Calls `body` for each piece of at most `limit` among `size` elements, with a function that cuts
-/// that piece from a flat view.
+/// Cuts a piece from a flat view.
+struct Cutter {
+  int64_t first;
+  int64_t count;
+
+  View operator()(const View& flat) const { return flat.piece(first, 1, count); }
+};
+
+/// Calls `body` for each piece of at most `limit` among `size` elements.
 template <class Body>
 void for_pieces(int64_t size, int64_t limit, const Body& body) {
-  for (int64_t first = 0; first < size; first += limit) {
-    const int64_t count = std::min(limit, size - first);
-    body([=](const View& flat) { return flat.piece(first, 1, count); });
-  }
+  for (int64_t first = 0; first < size; first += limit)
+    body(Cutter{first, std::min(limit, size - first)});
 }
 
 }  // namespace trimtab

@@ -11,7 +11,7 @@
 namespace trimtab {
 
 /// Keeps the uses of one seed apart.
-enum class RandomUse : std::uint8_t { Shuffle, Dropout, Initialise, Rounding };
+enum class RandomUse : std::uint8_t { Shuffle, Dropout, Initialise, Rounding, Sampling };
 
 class RandomKey {
  public:

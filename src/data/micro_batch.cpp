@@ -17,12 +17,13 @@ void MicroBatch::append(Input input, RandomKey key) {
   append(input, static_cast<std::uint32_t>(key.bits() >> 32U));
 }
 
-void MicroBatch::append_token(std::int32_t id, int64_t position, RandomKey key) {
+void MicroBatch::append_token(std::int32_t id, int64_t position, int64_t length, RandomKey key) {
   append(Input::Places, count(Input::Sources));
   append(Input::Sources, count(Input::Ids));
   append(Input::SequencePositions, position);
   append(Input::Ids, id);
   append(Input::Positions, position);
+  append(Input::Lengths, length);
   append(Input::Keys, key);
 }
 
@@ -50,7 +51,7 @@ void MicroBatch::append_sequence(const RowFile& file, int64_t row, int which, Ra
       append(Input::SupervisedKeys, key);
       append(Input::Labels, last ? 0 : labels[position + 1]);
     }
-    append_token(ids[position], position, key);
+    append_token(ids[position], position, length, key);
   }
   end_row();
 }
@@ -62,9 +63,32 @@ void MicroBatch::fill(const RowFile& file, const RowList& rows, RandomKey step_k
       append_sequence(file, row, which, step_key.with(row));
   }
   while (count(Input::Ids) % multiple_ != 0) {
-    append_token(0, 0, step_key);
+    append_token(0, 0, 1, step_key);
     end_row();
   }
+}
+
+void MicroBatch::fill(const std::vector<Continuation>& parts, CacheSize cache) {
+  for (auto& array : arrays_) array.clear();
+  const auto add = [&](const Continuation& part, int64_t start) {
+    const int64_t end = part.first + part.count;
+    for (int64_t position = 0; position < end; ++position) append(Input::Sources, start + position);
+    for (int64_t position = part.first; position < end; ++position) {
+      append(Input::Ids, part.sequence[index_of(position)]);
+      append(Input::Positions, position);
+      append(Input::Lengths, std::ssize(part.sequence));
+      append(Input::Slots, part.slot);
+      append(Input::Places, start + position);
+    }
+    end_row();
+  };
+  for (const Continuation& part : parts) {
+    add(part, part.slot * cache.length);
+    if (part.first + part.count == std::ssize(part.sequence))
+      append(Input::SupervisedIndex, count(Input::Ids) - 1);
+  }
+  constexpr std::array<std::int32_t, 1> kPadding{};
+  while (count(Input::Ids) % multiple_ != 0) add({-1, kPadding, 0, 1}, cache.slots * cache.length);
 }
 
 std::vector<RowList> split_into_micro_batches(const RowFile& file, const RowList& rows,

@@ -5,9 +5,18 @@
 #include "core/random.h"
 #include "data/packer.h"
 #include "data/row_file.h"
+#include "model/settings.h"
 #include "ops/kinds/host.h"
 
 namespace trimtab {
+
+/// Some tokens of a sequence in generation, whose earlier ones are in its slot of the cache.
+struct Continuation {
+  int64_t slot;
+  std::span<const std::int32_t> sequence;  ///< All that is known of it.
+  int64_t first;
+  int64_t count;
+};
 
 /// Rows laid end to end, as the arrays that a program is fed.
 ///
@@ -16,6 +25,7 @@ namespace trimtab {
 /// | Ids             | token            | its id                                      |
 /// | Positions       | token            | its place in its own row                    |
 /// | Keys            | token            | two words that its dropout masks follow from|
+/// | Lengths         | token            | that of its whole sequence                  |
 /// | RowEnds         | row              | the index after its last token              |
 /// | SupervisedIndex | supervised token | its index among all tokens                  |
 /// | SupervisedKeys  | supervised token | its Keys                                    |
@@ -28,6 +38,9 @@ namespace trimtab {
 /// | SequenceEnds      | row                 | the index there after its last token    |
 /// | Sources           | token of a sequence | its index among the tokens              |
 /// | SequencePositions | token of a sequence | its place in that                       |
+///
+/// In generation, Places and Sources are rows of the cache, Slots names each token's slot there,
+/// and the last token that is known of a sequence is the supervised one.
 class MicroBatch {
  public:
   /// Reserves room for `capacity` tokens, so that filling never allocates. Rows of one
@@ -37,6 +50,7 @@ class MicroBatch {
   /// A token's key joins `step_key` with its row's number and its position, and so does not depend
   /// on how the step's rows were packed.
   void fill(const RowFile& file, const RowList& rows, RandomKey step_key);
+  void fill(const std::vector<Continuation>& parts, CacheSize cache);
 
   [[nodiscard]] const std::vector<std::int32_t>& operator[](Input input) const {
     return arrays_[static_cast<std::size_t>(input)];
@@ -46,7 +60,7 @@ class MicroBatch {
 
  private:
   void append_sequence(const RowFile& file, int64_t row, int which, RandomKey row_key);
-  void append_token(std::int32_t id, int64_t position, RandomKey key);
+  void append_token(std::int32_t id, int64_t position, int64_t length, RandomKey key);
   void end_row();
   void append(Input input, int64_t value);
   void append(Input input, RandomKey key);

@@ -95,27 +95,33 @@ Needs least_needs(const Job& draft, int64_t capacity) {
   };
   ArenaBytes of_run{};
   ArenaBytes of_step{};
+  ArenaBytes of_cache{};
   for (const Buffer& buffer : program.buffers) {
     if (buffer.scope == Scope::Run) of_run[index_of(buffer.arena)] += bytes_of(buffer);
     if (buffer.scope == Scope::Run ||
         (buffer.scope == Scope::Step && buffer.purpose == Purpose::Gradients))
       of_step[index_of(buffer.arena)] += bytes_of(buffer);
+    if (buffer.scope == Scope::Run ||
+        (buffer.scope == Scope::Step && buffer.purpose == Purpose::Activations))
+      of_cache[index_of(buffer.arena)] += buffer.bytes();
   }
 
   ArenaBytes most = of_step;
   std::vector<bool> born(program.buffers.size());
   for (const Segment& segment : program.segments) {
-    ArenaBytes alive = segment.phase == Phase::Train ? of_step : of_run;
+    const bool generates = segment.phase == Phase::Generate;  // at a capacity of its own
+    ArenaBytes alive = segment.phase == Phase::Train ? of_step : generates ? of_cache : of_run;
     for (const Op& op : segment.ops) {
       for_each_view(op, [&](const View& view) {
         const Buffer& buffer = program.buffer(view.buffer);
         if (buffer.scope != Scope::Segment) return;
         const std::size_t arena = index_of(buffer.arena);
+        const int64_t bytes = generates ? buffer.bytes() : bytes_of(buffer);
         if (op.is<ops::Release>()) {
-          alive[arena] -= bytes_of(buffer);
+          alive[arena] -= bytes;
         } else if (!born[index_of(view.buffer)]) {
           born[index_of(view.buffer)] = true;
-          most[arena] = std::max(most[arena], alive[arena] += bytes_of(buffer));
+          most[arena] = std::max(most[arena], alive[arena] += bytes);
         }
       });
     }

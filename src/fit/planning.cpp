@@ -112,6 +112,7 @@ Job add_reference(Plan& plan, const Pretrained& model, const Pretrained& referen
     }
     JobSettings settings = plan.job().settings;
     settings.model = reference.settings();
+    settings.cache = {};
     settings.source_dtype = reference.frozen_dtype();
     job = compile_job(settings, {plan.job().choices.micro_batch_tokens});
     if (job.program.mesh.size(Axis::KeyValue) != plan.job().program.mesh.size(Axis::KeyValue))

@@ -63,8 +63,9 @@ Json ranks_record(const Plan& plan) {
             {"shared_disk_bytes", shared_disk},
             {"runtime_bytes", plan.runtime_bytes()},
             {"sent_bytes", {{"data", traffic.data}, {"tensor", traffic.tensor}}}};
-  for (std::size_t i = 0; i < kPhases; ++i) {
-    const std::string_view phase = name_of(static_cast<Phase>(i));
+  for (const Phase which : plan.job().program.phases()) {
+    const std::size_t i = index_of(which);
+    const std::string_view phase = name_of(which);
     each["phases"][phase] = memory.phases[i].device_bytes();
     each["purposes"][phase] =
         by_purpose([&](std::size_t purpose) { return memory.phases[i].purpose_bytes[purpose]; });

@@ -4,7 +4,7 @@
 
 #include "core/json.h"
 #include "data/row_file.h"
-#include "trimtab/settings.h"
+#include "model/settings.h"
 
 namespace trimtab {
 
@@ -69,6 +69,7 @@ struct JobRequest {
   DType compute_dtype = DType::F32;
   AdamSettings adam;
   ObjectiveSettings objective;
+  CacheSize cache;
   int nodes = 1;
   int ranks_per_node = 1;
   LayoutSettings layout;

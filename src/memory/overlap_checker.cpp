@@ -82,9 +82,7 @@ void check_overlaps(const Program& program, const MemoryPlan& plan) {
   if (plan.offsets.size() != program.buffers.size()) {
     throw InvalidProgram("the plan is for another program");
   }
-  for (const Phase phase : {Phase::Load, Phase::Train, Phase::Eval, Phase::Save}) {
-    check_phase(program, plan, phase);
-  }
+  for (const Phase phase : program.phases()) check_phase(program, plan, phase);
 }
 
 }  // namespace trimtab

@@ -75,14 +75,16 @@ void read_quantisation(const ConfigReader& config, Architecture& architecture) {
     architecture.stored_format = PackedFormat::Mxfp4;
     return;
   }
+  const std::string type = method.text("bnb_4bit_quant_type", "fp4");
   if (name != "bitsandbytes" || !method.flag("load_in_4bit", method.flag("_load_in_4bit", false)) ||
-      method.text("bnb_4bit_quant_type", "fp4") != "nf4") {
-    config.reject("quantization_config",
-                  "of quantised models only bitsandbytes' NF4, fp8 and gpt-oss's mxfp4 are read; "
-                  "use the original weights");
+      (type != "nf4" && type != "fp4")) {
+    config.reject(
+        "quantization_config",
+        "of quantised models only bitsandbytes' 4 bits, fp8 and gpt-oss's mxfp4 are read; "
+        "use the original weights");
   }
   architecture.quantisation =
-      method.flag("bnb_4bit_use_double_quant", false) ? Quantisation::NestedNf4 : Quantisation::Nf4;
+      quantisation_of(type == "fp4", method.flag("bnb_4bit_use_double_quant", false));
   architecture.unquantised = method.texts("llm_int8_skip_modules");
 }
 

@@ -82,6 +82,8 @@ struct Architecture {
   /// It has a reward model's score head in place of one for words, which then counts as tied.
   bool scores = false;
   float embedding_scale = 1;
+  bool scales_noise =
+      false;  ///< That scale comes after the embedding module, and so after NEFTune.
   float logit_scale = 1;
   float logit_softcap = 0;
   /// If not 0, each layer has an embedding of its own, of so many channels. See layer_inputs.h.

@@ -2,14 +2,17 @@
 
 #include <utility>
 
+#include "model/cache.h"
 #include "model/sequences.h"
 
 namespace trimtab {
 namespace {
 
 void take_sequences(Pass& pass, auto& operands) {
-  operands.k = by_sequence(pass, operands.k);
-  operands.v = by_sequence(pass, operands.v);
+  const auto whole = pass.generates() ? with_earlier_tokens : by_sequence;
+  operands.k = whole(pass, operands.k);
+  operands.v = whole(pass, operands.v);
+  operands.key_ends = pass.cache.key_ends;
   operands.row_ends = pass.inputs.row_ends;
   if (pass.inputs.sources) operands.key_ends = pass.inputs.sequence_ends;
 }

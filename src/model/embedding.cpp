@@ -60,6 +60,11 @@ View embedding_forward(Pass& pass) {
   if (pass.model.positions)
     look_up(pass, *pass.model.positions, pass.inputs.positions, x, /*adding=*/true);
   const View scaled = pass.scaled(x, pass.model.architecture.embedding_scale, /*in_place=*/true);
+  if (pass.training && pass.model.embedding_noise > 0) {
+    pass.builder.emit<ops::AddNoise>({scaled, pass.inputs.keys, pass.inputs.lengths},
+                                     {pass.model.embedding_noise},
+                                     {.copies = pass.model.partition.tensor_ranks});
+  }
   return sum_tokens(pass, pass.dropped(pass.model.embedding_dropout, scaled));
 }
 

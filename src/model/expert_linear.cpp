@@ -122,7 +122,7 @@ LinearResult expert_forward(Pass& pass, const ExpertLinear& linear, const Dispat
     products.multiply(x, a, reduced, /*adds=*/false, products.all(true));
     products.multiply({reduced}, products.b_of(*lora), result.y, std::exchange(adds, true),
                       products.all(true, lora->scale));
-    result.reduced = {reduced};
+    result.adapted = {{reduced}};
   }
   products.for_slices(!linear.transposed, [&](ParameterId slice, const GroupedAttrs& attrs) {
     products.multiply(x, pass.weights.stored(slice), result.y, adds, attrs);
@@ -131,7 +131,8 @@ LinearResult expert_forward(Pass& pass, const ExpertLinear& linear, const Dispat
 }
 
 View expert_backward(Pass& pass, const ExpertLinear& linear, const Dispatched& rows,
-                     const ExpertRows& x, const std::vector<View>& reduced, const ExpertRows& dy) {
+                     const ExpertRows& x, const std::vector<Adapted>& adapted,
+                     const ExpertRows& dy) {
   const Products products(pass, linear, rows);
   const View dx = products.routed(".dx", linear.inputs);
   if (const View dbias = x.by_token ? pass.weights.gradient(linear.bias) : View{})
@@ -139,10 +140,11 @@ View expert_backward(Pass& pass, const ExpertLinear& linear, const Dispatched& r
   if (const std::optional<Lora>& lora = linear.lora) {
     const View db = pass.weights.gradient(lora->b);
     const View by_expert = pass.filled(pass.room(linear.name + ".db", DType::F32, {1}, db.span()));
-    products.accumulate(dy, {reduced.front()}, by_expert, products.all(false, lora->scale));
+    products.accumulate(dy, {adapted.front().reduced}, by_expert, products.all(false, lora->scale));
     pass.builder.emit<ops::Add>({.in = products.transposed(by_expert, products.experts()),
                                  .total = db.piece(0, 1, db.span())});
-    const View dreduced = products.routed(".dreduced", reduced.front().cols / products.slots());
+    const View dreduced =
+        products.routed(".dreduced", adapted.front().reduced.cols / products.slots());
     products.multiply(dy, products.b_of(*lora), dreduced, /*adds=*/false,
                       products.all(false, lora->scale));
     products.accumulate({dreduced}, x, pass.weights.gradient({lora->a}), products.all(false));

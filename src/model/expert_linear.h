@@ -27,7 +27,8 @@ LinearResult expert_forward(Pass& pass, const ExpertLinear& linear, const Dispat
 
 /// Adds to the gradients of what trains, and returns that of x as routed rows.
 View expert_backward(Pass& pass, const ExpertLinear& linear, const Dispatched& rows,
-                     const ExpertRows& x, const std::vector<View>& reduced, const ExpertRows& dy);
+                     const ExpertRows& x, const std::vector<Adapted>& adapted,
+                     const ExpertRows& dy);
 
 /// Adds to the routed rows of y their expert's bias, times their weight.
 void add_weighted_bias(Pass& pass, const ExpertLinear& linear, const Dispatched& rows,

@@ -187,4 +187,31 @@ HeadResult head_forward(Pass& pass, const View& stream, bool weighed) {
           }};
 }
 
+View whole_logits(Pass& pass, const View& stream) {
+  const Model& model = pass.model;
+  const View chosen = supervised_rows(pass, gather_tokens(pass, stream));
+  const View x = pass.scaled(norm_forward(pass, model.final_norm, chosen).y,
+                             model.architecture.logit_scale, /*in_place=*/true);
+  const int ranks = model.partition.tensor_ranks;
+  const View all = pass.builder.add_buffer({.name = "logits",
+                                            .rows = x.rows,
+                                            .width = round_up(model.architecture.vocabulary, ranks),
+                                            .purpose = Purpose::Logits});
+  const View own = own_columns(pass, ranks > 1 ? pass.filled(all) : all);
+  for (const ParameterId slice : model.head.slices) {
+    const Span& words = model.parameter(slice).rows;
+    multiply_weights(pass, {slice}, {.a = x, .out = own.columns(words.skipped, words.size)},
+                     /*transpose_b=*/true);
+  }
+  if (const std::optional<Lora>& lora = model.head.lora) {
+    pass.builder.emit<ops::Matmul>({.a = lora_reduce(pass, *lora, x),
+                                    .b = pass.weights.value(lora->b),
+                                    .addend = own,
+                                    .out = own},
+                                   {.transpose_b = true, .alpha = lora->scale});
+  }
+  pass.builder.all_reduce(all, Axis::Tensor);
+  return all;
+}
+
 }  // namespace trimtab

@@ -23,4 +23,7 @@ struct HeadResult {
 /// `weighed`.
 HeadResult head_forward(Pass& pass, const View& stream, bool weighed);
 
+/// For generation: the supervised tokens' logits, before any cap, as Result::Logits has them.
+View whole_logits(Pass& pass, const View& stream);
+
 }  // namespace trimtab

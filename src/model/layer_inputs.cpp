@@ -34,13 +34,13 @@ class LayerInput final : public Mixer {
     pass.builder.emit<ops::Activate>({.in = gate.y, .up = input, .out = gated}, {spec_.activation});
     const LinearResult out = linear_forward(pass, out_, gated, onto);
     return {out.y, [=, this, &pass](const View& dy, const Mixed::Input& normed) {
-              const View d = linear_backward(pass, out_, gated, out.reduced, dy);
+              const View d = linear_backward(pass, out_, gated, out.adapted, dy);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = gate.y, .up = input, .dout = d, .din = gate.y, .dup = d},
                   {spec_.activation});
               const View dinput = mine(pass, gradient(pass));
               pass.builder.emit<ops::Convert>({.in = with_rows_of(pass, d, dinput), .out = dinput});
-              return linear_backward(pass, gate_, normed(), gate.reduced, gate.y);
+              return linear_backward(pass, gate_, normed(), gate.adapted, gate.y);
             }};
   }
 
@@ -103,7 +103,7 @@ std::function<View(const View&)> layer_inputs_forward(Pass& pass, const View& em
     const View dprojected = pass.beside(dsum, ".projected");
     norm_heads_backward(pass, own.norm, normed, dsum, dprojected);
     const View dx = linear_backward(pass, own.projection, gather_tokens(pass, embedded),
-                                    projected.reduced, dprojected);
+                                    projected.adapted, dprojected);
     pass.builder.emit<ops::Residual>({.x = dx, .addend = dembedded});
     return dx;
   };

@@ -3,6 +3,7 @@
 #include "model/supervised.h"
 #include "model/tensor_group.h"
 #include "ops/kinds/column_sum.h"
+#include "ops/kinds/convert.h"
 #include "ops/kinds/lora.h"
 #include "ops/kinds/packed_matmul.h"
 #include "ops/kinds/residual.h"
@@ -10,64 +11,40 @@
 namespace trimtab {
 namespace {
 
-bool drops(const Pass& pass, const Lora& lora) { return pass.training && lora.dropout > 0; }
-
-/// The op takes the mask of the rank's own channels.
-template <class Kind>
-void emit_dropping(Pass& pass, const Lora& lora, const OperandsOf<Kind>& operands) {
-  pass.builder.emit<Kind>(operands, {lora.dropout, lora.first_dropout_channel},
-                          {.cut = pass.model.parameter(lora.a).cols.cut()});
-}
-
 /// out += alpha a b
 void accumulate(Pass& pass, const View& a, const View& b, const View& out, MatmulAttrs attrs) {
   pass.builder.emit<ops::Matmul>({.a = a, .b = b, .addend = out, .out = out}, attrs);
 }
 
-/// Emits a matmul whose b is these weights, one below the other.
-void multiply_weights(Pass& pass, const Fused& weights, OperandsOf<ops::Matmul> operands,
-                      bool transpose_b) {
-  const std::vector<PackedMatrix> parts = pass.weights.packed(weights);
-  if (parts.empty()) {
-    operands.b = pass.weights.value(weights);
-    pass.builder.emit<ops::Matmul>(operands, {.transpose_b = transpose_b});
-  }
-  int64_t first = 0;
-  for (const PackedMatrix& part : parts) {
-    const auto columns = [&](const View& all) { return all ? all.columns(first, part.rows) : all; };
-    OperandsOf<ops::PackedMatmul> own{operands.a, part.words, operands.bias, operands.addend,
-                                      operands.out};
-    if (transpose_b) {
-      if (own.bias) own.bias = own.bias.piece(first, 1, part.rows);
-      own.addend = columns(own.addend);
-      own.out = columns(own.out);
-    } else {
-      own.a = columns(own.a);
-      operands.bias = {};
-      operands.addend = operands.out;
-    }
-    pass.builder.emit<ops::PackedMatmul>(own, {part.layout, transpose_b});
-    first += part.rows;
-  }
+int64_t outputs_of(const Pass& pass, const Lora& lora) {
+  int64_t outputs = 0;
+  for (const ParameterId b : lora.b) outputs += pass.model.parameter(b).rows.size;
+  return outputs;
 }
 
 int64_t adapted_outputs(const Pass& pass, const Linear& linear) {
   int64_t outputs = 0;
-  for (const Lora& lora : linear.loras) {
-    for (const ParameterId b : lora.b) outputs += pass.model.parameter(b).rows.size;
-  }
+  for (const Lora& lora : linear.loras) outputs += outputs_of(pass, lora);
   return outputs;
 }
 
-/// The outputs, or the rank's term of them, with those of the adapters.
-LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_bias,
-                     const View& addend) {
+bool has_dora(const Linear& linear) {
+  return !linear.loras.empty() && !linear.loras.front().magnitude.empty();
+}
+
+/// An adapter's own of the outputs.
+View outputs_of(const Pass& pass, const Lora& lora, const View& all) {
+  return all.columns(lora.first_output, outputs_of(pass, lora));
+}
+
+LinearResult project_with_lora(Pass& pass, const Linear& linear, const View& x, bool with_bias,
+                               const View& addend) {
   LinearResult result{pass.builder.activation(linear.name, linear.in_fp32 ? DType::F32 : pass.dtype,
                                               x.rows, linear.outputs),
                       {}};
   const auto adapt = [&](bool adding) {
     for (const Lora& lora : linear.loras) {
-      const View reduced = result.reduced.emplace_back(lora_reduce(pass, lora, x));
+      const View reduced = result.adapted.emplace_back(Adapted{lora_reduce(pass, lora, x)}).reduced;
       const View b = pass.weights.value(lora.b);
       const View y = result.y.columns(lora.first_output, b.rows.capacity);
       pass.builder.emit<ops::Matmul>(
@@ -91,12 +68,70 @@ LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_
   return result;
 }
 
+/// The outputs, or the rank's term of them, with those of the adapters.
+LinearResult project(Pass& pass, const Linear& linear, const View& x, bool with_bias,
+                     const View& addend) {
+  if (!has_dora(linear)) return project_with_lora(pass, linear, x, with_bias, addend);
+  LinearResult result = project_with_lora(pass, linear, x, /*with_bias=*/false, {});
+  for (std::size_t i = 0; i < linear.loras.size(); ++i) {
+    const Lora& lora = linear.loras[i];
+    dora_forward(pass, linear, lora, x, outputs_of(pass, lora, result.y), result.adapted[i]);
+  }
+  for (const Projection& projection : linear.projections) {
+    const View y = result.y.columns(projection.first_output, projection.outputs);
+    const View bias = with_bias ? pass.weights.value(projection.bias) : View{};
+    if (bias || addend) pass.builder.emit<ops::Residual>({.x = y, .bias = bias, .addend = addend});
+  }
+  return result;
+}
+
+/// The gradient of the outputs before DoRA's gains, if there are any.
+View before_gains(Pass& pass, const Linear& linear, const std::vector<Adapted>& adapted,
+                  const View& dy) {
+  if (!has_dora(linear)) return dy;
+  const View dz = pass.beside(dy, ".before_gains");
+  if (adapted_outputs(pass, linear) < linear.outputs)
+    pass.builder.emit<ops::Convert>({.in = dy, .out = dz});
+  for (std::size_t i = 0; i < linear.loras.size(); ++i) {
+    const Lora& lora = linear.loras[i];
+    dora_backward(pass, lora, adapted[i], outputs_of(pass, lora, dy), outputs_of(pass, lora, dz));
+  }
+  return dz;
+}
+
 /// Of a layer with one projection.
 View bias_of(Pass& pass, const Linear& linear) {
   return pass.weights.value(linear.projections.front().bias);
 }
 
 }  // namespace
+
+void multiply_weights(Pass& pass, const Fused& weights, OperandsOf<ops::Matmul> operands,
+                      bool transpose_b) {
+  const std::vector<PackedMatrix> parts = pass.weights.packed(weights);
+  if (parts.empty()) {
+    operands.b = pass.weights.value(weights);
+    pass.builder.emit<ops::Matmul>(operands,
+                                   {.transpose_b = transpose_b, .thin = pass.generates()});
+  }
+  int64_t first = 0;
+  for (const PackedMatrix& part : parts) {
+    const auto columns = [&](const View& all) { return all ? all.columns(first, part.rows) : all; };
+    OperandsOf<ops::PackedMatmul> own{operands.a, part.words, operands.bias, operands.addend,
+                                      operands.out};
+    if (transpose_b) {
+      if (own.bias) own.bias = own.bias.piece(first, 1, part.rows);
+      own.addend = columns(own.addend);
+      own.out = columns(own.out);
+    } else {
+      own.a = columns(own.a);
+      operands.bias = {};
+      operands.addend = operands.out;
+    }
+    pass.builder.emit<ops::PackedMatmul>(own, {part.layout, transpose_b, pass.generates()});
+    first += part.rows;
+  }
+}
 
 View lora_reduce(Pass& pass, const Lora& lora, const View& x) {
   const View a = pass.weights.value({lora.a});
@@ -156,25 +191,28 @@ LinearResult linear_forward(Pass& pass, const Linear& linear, const View& input,
 }
 
 View linear_backward(Pass& pass, const Linear& linear, const View& input,
-                     const std::vector<View>& reduced, const View& doutput) {
+                     const std::vector<Adapted>& adapted, const View& doutput) {
   const View x = with_rows_of(pass, input, doutput);
   const View dy =
       pass.dropped(linear.dropout, linear.partial ? gather_tokens(pass, doutput) : doutput);
-  const View dx = linear_backward_term(pass, linear, x, reduced, dy);
+  const View dx = linear_backward_term(pass, linear, x, adapted, dy);
   return with_rows_of(pass, linear.partial ? dx : sum_tokens(pass, dx), input);
 }
 
 View linear_backward_term(Pass& pass, const Linear& linear, const View& x,
-                          const std::vector<View>& reduced, const View& dy) {
+                          const std::vector<Adapted>& adapted, const View& dy) {
   const View dx = pass.builder.activation_like(linear.name + ".dx", x);
+  const View dz = before_gains(pass, linear, adapted, dy);
+  const bool apart = has_dora(linear) && drops(pass, linear.loras.front());
   for (const Projection& projection : linear.projections) {
     const bool transposed = pass.model.architecture.transposed;
-    const View dpart = dy.columns(projection.first_output, projection.outputs);
+    const View dpart = (apart ? dy : dz).columns(projection.first_output, projection.outputs);
     if (const View dweight = pass.weights.gradient(projection.weight))
       accumulate(pass, transposed ? x : dpart, transposed ? dpart : x, dweight,
                  {.transpose_a = true});
     if (const View dbias = pass.weights.gradient(projection.bias))
-      pass.builder.emit<ops::ColumnSum>({.in = dpart, .total = dbias});
+      pass.builder.emit<ops::ColumnSum>(
+          {.in = dy.columns(projection.first_output, projection.outputs), .total = dbias});
     const View addend = projection.first_output == 0 ? View{} : dx;
     multiply_weights(pass, projection.weight, {.a = dpart, .addend = addend, .out = dx},
                      /*transpose_b=*/transposed);
@@ -183,12 +221,14 @@ View linear_backward_term(Pass& pass, const Linear& linear, const View& x,
   for (std::size_t i = 0; i < linear.loras.size(); ++i) {
     const Lora& lora = linear.loras[i];
     const View b = pass.weights.value(lora.b);
-    const View dpart = dy.columns(lora.first_output, b.rows.capacity);
-    accumulate(pass, dpart, reduced[i], pass.weights.gradient(lora.b),
+    const View dpart = outputs_of(pass, lora, dz);
+    const View& reduced = adapted[i].reduced;
+    accumulate(pass, dpart, reduced, pass.weights.gradient(lora.b),
                {.transpose_a = true, .alpha = lora.scale});
-    const View dreduced = pass.builder.activation_like(lora.module + ".dreduced", reduced[i]);
+    const View dreduced = pass.builder.activation_like(lora.module + ".dreduced", reduced);
     pass.builder.emit<ops::Matmul>({.a = dpart, .b = b, .out = dreduced}, {.alpha = lora.scale});
     lora_reduce_backward(pass, lora, x, dreduced, dx);
+    if (apart) dora_dropped_backward(pass, lora, adapted[i], outputs_of(pass, lora, dy), dx);
   }
   return dx;
 }

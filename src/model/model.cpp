@@ -60,7 +60,7 @@ void add_layer(Model& model, ModuleBuilder& modules, const LayerSpec& specs) {
   modules.end_block();
 }
 
-void add_head(Model& model, ModuleBuilder& modules) {
+void add_head(Model& model, ModuleBuilder& modules, bool dora) {
   const Architecture& a = model.architecture;
   const std::string& name = a.names.head;
   model.final_norm = modules.norm(a.names.final_norm, /*partial=*/true);
@@ -69,6 +69,10 @@ void add_head(Model& model, ModuleBuilder& modules) {
   if (a.scores) model.score = {modules.score()};
   if (!lora) return;
   if (a.scores) throw InputError(cat("a reward model has no ", name, " for LoRA to target"));
+  if (dora)
+    throw InputError(
+        cat("use_dora cannot adapt ", name,
+            "; take it out of lora_target_modules, or put it in lora_modules_to_save"));
   if (model.head.lora) {
     throw InputError(cat(name, " cannot have both LoRA and trained tokens; take it out ",
                          "of lora_target_modules, or put it in lora_modules_to_save"));
@@ -82,8 +86,7 @@ std::vector<const Parameter*> Model::tensors() const {
   std::vector<const Parameter*> firsts;
   for (const Parameter& parameter : parameters) {
     const bool first = parameter.rows.of(0).first == 0 && parameter.cols.of(0).first == 0;
-    if (first && parameter.content != Content::TokenPlaces && parameter.content != Content::Buffer)
-      firsts.push_back(&parameter);
+    if (first && parameter.content < Content::TokenPlaces) firsts.push_back(&parameter);
   }
   return firsts;
 }
@@ -94,10 +97,11 @@ Model build_model(const ModelSettings& settings, const Partition& partition) {
   ModuleBuilder modules(model, settings);
   model.embedding = modules.word_table(a.names.embedding, a.hidden);
   if (!a.names.positions.empty()) model.positions = modules.position_table(a.names.positions);
+  model.embedding_noise = settings.noise * (a.scales_noise ? a.embedding_scale : 1);
   model.embedding_dropout = modules.dropout(a.embedding_dropout, a.hidden);
   if (a.layer_input_width > 0) model.layer_inputs = build_layer_inputs(modules, a);
   for (const LayerSpec& layer : a.layer_specs) add_layer(model, modules, layer);
-  add_head(model, modules);
+  add_head(model, modules, settings.dora);
   modules.check_lora_targets();
   std::erase_if(model.architecture.default_lora_targets, [&](const std::string& target) {
     return std::ranges::none_of(model.linear_modules, [&](const std::string& module) {

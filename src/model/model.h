@@ -34,6 +34,10 @@ struct Lora {
   float scale = 1;
   float dropout = 0;
   std::uint32_t first_dropout_channel = 0;
+  // With DoRA, each of these has as many parts as b.
+  Fused weight = {};
+  Fused magnitude = {};
+  Fused squares = {};
 };
 
 /// Outputs of a linear layer whose weights are stored alike, and so take one matmul.
@@ -128,6 +132,7 @@ struct Model {
 
   WordTable embedding;
   std::optional<ParameterId> positions;
+  float embedding_noise = 0;  ///< NEFTune's alpha.
   DropoutAttrs embedding_dropout;
   std::optional<LayerInputs> layer_inputs;
   std::vector<DecoderLayer> layers;

@@ -191,13 +191,16 @@ Linear ModuleBuilder::linear(std::string name, const std::vector<LinearModule>& 
                              Span inputs, bool bias) {
   Linear linear{.name = std::move(name), .partial = inputs.parts > 1};
   std::vector<int64_t> first_outputs;
+  std::vector<Fused> weights;
   for (const LinearModule& module : modules) {
     first_outputs.push_back(linear.outputs);
+    weights.emplace_back();
     for (const Span& outputs : module.outputs) {
       Parameter weight = a_.transposed ? matrix(inputs, outputs) : matrix(outputs, inputs);
       weight.shape[a_.transposed ? 1 : 0] = module.all_outputs();
       const ParameterId id = module.exact ? list_.weight(module.name, weight)
                                           : list_.linear_weight(module.name, weight);
+      weights.back().push_back(id);
       Projection next{{id}, {}, linear.outputs, outputs.size};
       if (bias) {
         next.bias = {
@@ -207,12 +210,28 @@ Linear ModuleBuilder::linear(std::string name, const std::vector<LinearModule>& 
     }
   }
   for (std::size_t i = 0; i < modules.size(); ++i) {
-    if (const auto lora = adapter(modules[i], inputs, first_outputs[i])) {
+    if (auto lora = adapter(modules[i], inputs, first_outputs[i])) {
+      if (settings_.dora) add_magnitudes(*lora, modules[i], weights[i]);
       linear.loras.push_back(*lora);
       model_.layer_loras.push_back(*lora);
     }
   }
   return linear;
+}
+
+void ModuleBuilder::add_magnitudes(Lora& lora, const LinearModule& module, const Fused& weight) {
+  lora.weight = weight;
+  for (const Span& outputs : module.outputs) {
+    Parameter lengths{.name = module.name + ".squares",
+                      .base_name = model_.parameter(weight.front()).base_name,
+                      .shape = {module.all_outputs()},
+                      .content = Content::Squares,
+                      .cols = outputs};
+    lora.squares.push_back(list_.constant(lengths));
+    lengths.content = Content::Magnitude;
+    lengths.partial = true;
+    lora.magnitude.push_back(list_.of_adapter(module.name + ".lora_magnitude_vector", lengths));
+  }
 }
 
 std::optional<LoraTarget> ModuleBuilder::claim(const std::string& name) {

@@ -85,6 +85,7 @@ class ModuleBuilder {
   ExpertLinear expert_extras(const std::string& module, const std::string& tensor, int64_t inputs,
                              int64_t outputs, bool bias, bool wrapped);
   void add_slices(ExpertLinear& linear, const std::string& module, const std::string& tensor);
+  void add_magnitudes(Lora& lora, const LinearModule& module, const Fused& weight);
   void append(Linear& linear, const Projection& next) const;
 
   Model& model_;

@@ -45,12 +45,15 @@ struct Span {
 /// What a parameter holds. An embedding or head with trained tokens is the sum of its other words
 /// and the product of the places and the rows of those tokens.
 enum class Content : std::uint8_t {
-  Base,         ///< A tensor of the model, perhaps with words added.
-  OtherWords,   ///< The same, with zeros for the trained tokens.
-  TokenRows,    ///< [tokens, hidden]
-  TokenPlaces,  ///< [vocabulary, tokens]: 1 where a word is that token. It is in no file.
+  Base,        ///< A tensor of the model, perhaps with words added.
+  OtherWords,  ///< The same, with zeros for the trained tokens.
+  TokenRows,   ///< [tokens, hidden]
   LoraFactor,
-  Buffer,  ///< A tensor of the model that never trains.
+  Magnitude,  ///< DoRA's. It starts as the lengths of each output's weights in the base tensor.
+  // The rest are in no adapter or checkpoint.
+  TokenPlaces,  ///< [vocabulary, tokens]: 1 where a word is that token.
+  Squares,      ///< Of those lengths.
+  Buffer,       ///< A tensor of the model that never trains.
 };
 
 /// A rank's box of one logical tensor, as Transformers or PEFT stores it.

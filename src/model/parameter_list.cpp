@@ -59,8 +59,7 @@ PackedLayout ParameterList::layout_of(const Parameter& parameter, PackedFormat f
     const int64_t block = std::gcd(model_.architecture.scale_block[1], parameter.cols.total);
     return {size, within(std::gcd(block, int64_t{128})), 0, format};
   }
-  return {size, within(kBlock),
-          model_.quantisation == Quantisation::NestedNf4 ? within(kNested) : 0};
+  return {size, within(kBlock), is_nested(model_.quantisation) ? within(kNested) : 0};
 }
 
 ParameterId ParameterList::weight(const std::string& module, Parameter parameter,

@@ -16,32 +16,41 @@ View near_host(Builder& builder, const View& view) {
 
 }  // namespace
 
+View Feeder::operator()(const char* name, Input input, int64_t capacity) {
+  const View view =
+      builder_.activation(name, DType::I32, {capacity, symbol_of(input)}, width_of(input));
+  const View fed = near_host(builder_, view);
+  builder_.emit<ops::Feed>({.out = fed}, {input});
+  if (fed != view) copies_.push_back(make_op<ops::Copy>({.in = fed, .out = view}));
+  return view;
+}
+
+Inputs Feeder::of_tokens(int64_t tokens, int64_t supervised) {
+  Feeder& feed = *this;
+  return {.ids = feed("ids", Input::Ids, tokens),
+          .positions = feed("positions", Input::Positions, tokens),
+          .row_ends = feed("row_ends", Input::RowEnds, tokens),
+          .keys = feed("keys", Input::Keys, tokens),
+          .lengths = feed("lengths", Input::Lengths, tokens),
+          .supervised_index = feed("supervised_index", Input::SupervisedIndex, supervised),
+          .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, supervised),
+          .labels = feed("labels", Input::Labels, supervised)};
+}
+
+void Feeder::finish() {
+  for (Op& copy : copies_) builder_.emit(std::move(copy));
+}
+
 Inputs feed_inputs(Builder& builder, int64_t capacity, bool of_pairs) {
-  std::vector<Op> copies;
-  const auto feed = [&](const char* name, Input input, int64_t cols = 1) {
-    const Symbol symbol = symbol_of(input);
-    const Extent rows{symbol == Symbol::SequenceTokens ? 2 * capacity : capacity, symbol};
-    const View view = builder.activation(name, DType::I32, rows, cols);
-    const View fed = near_host(builder, view);
-    builder.emit<ops::Feed>({.out = fed}, {input});
-    if (fed != view) copies.push_back(make_op<ops::Copy>({.in = fed, .out = view}));
-    return view;
-  };
-  Inputs inputs{.ids = feed("ids", Input::Ids),
-                .positions = feed("positions", Input::Positions),
-                .row_ends = feed("row_ends", Input::RowEnds),
-                .keys = feed("keys", Input::Keys, 2),
-                .supervised_index = feed("supervised_index", Input::SupervisedIndex),
-                .supervised_keys = feed("supervised_keys", Input::SupervisedKeys, 2),
-                .labels = feed("labels", Input::Labels)};
+  Feeder feed(builder);
+  Inputs inputs = feed.of_tokens(capacity, capacity);
   if (of_pairs) {
-    inputs.sequence_ends = feed("sequence_ends", Input::SequenceEnds);
-    inputs.sequence_positions = feed("sequence_positions", Input::SequencePositions);
-    inputs.sources = feed("sources", Input::Sources);
-    inputs.places = feed("places", Input::Places);
+    inputs.sequence_ends = feed("sequence_ends", Input::SequenceEnds, capacity);
+    inputs.sequence_positions = feed("sequence_positions", Input::SequencePositions, 2 * capacity);
+    inputs.sources = feed("sources", Input::Sources, 2 * capacity);
+    inputs.places = feed("places", Input::Places, capacity);
   }
-  // After all feeds: the host would have to wait for the device before each one that came later.
-  for (Op& copy : copies) builder.emit(std::move(copy));
+  feed.finish();
   return inputs;
 }
 
@@ -64,7 +73,8 @@ View Pass::rope_table(const Rope& rope) {
   if (found != rope_tables.end()) return found->second;
   const View table = builder.activation("rope_table", DType::F32, inputs.ids.rows,
                                         2 * std::ssize(rope.frequencies));
-  builder.emit<ops::RopeTable>({.positions = inputs.positions, .table = table}, rope);
+  builder.emit<ops::RopeTable>(
+      {inputs.positions, table, rope.long_frequencies.empty() ? View{} : inputs.lengths}, rope);
   return rope_tables.emplace_back(rope, table).second;
 }
 

@@ -39,6 +39,7 @@ struct Inputs {
   View positions;
   View row_ends;
   View keys;
+  View lengths;
   View supervised_index;
   View supervised_keys;
   View labels;
@@ -51,7 +52,22 @@ struct Inputs {
 
 inline bool is_supervised(const View& x) { return x.rows.symbol == Symbol::Supervised; }
 
-/// Emits the feeds of a micro-batch of up to `capacity` tokens.
+/// Emits the feeds of inputs. The copies to a device follow them all, as the host would have to
+/// wait for the device before each feed that came later.
+class Feeder {
+ public:
+  explicit Feeder(Builder& builder) : builder_(builder) {}
+  View operator()(const char* name, Input input, int64_t capacity);
+  /// Those that every micro-batch has.
+  Inputs of_tokens(int64_t tokens, int64_t supervised);
+  void finish();
+
+ private:
+  Builder& builder_;
+  std::vector<Op> copies_;
+};
+
+/// Of a micro-batch of up to `capacity` tokens.
 Inputs feed_inputs(Builder& builder, int64_t capacity, bool of_pairs);
 /// These two are for the middle of one, where they wait for the device.
 void fetch_result(Builder& builder, const View& value, Result result);
@@ -71,6 +87,16 @@ struct RoutingSums {
   View dscores = {};
 };
 
+/// What generation keeps of earlier tokens, and where a micro-batch's belong in it; see cache.h.
+struct Cache {
+  CacheSize size = {};
+  View slots = {};
+  View places = {};
+  View sources = {};
+  View key_ends = {};
+  std::map<std::pair<BufferId, int64_t>, View> tables = {};  ///< By the view that fills them.
+};
+
 /// What a layer needs to emit its ops for one micro-batch.
 struct Pass {
   Builder& builder;
@@ -84,7 +110,9 @@ struct Pass {
   std::map<int, SharedValue> keys_and_values = {};  ///< By AttentionSpec::shared_as.
   std::vector<std::pair<Rope, View>> rope_tables = {};
   RoutingSums routing = {};  ///< Those that are left out are not summed.
+  Cache cache = {};
 
+  [[nodiscard]] bool generates() const { return cache.size.slots > 0; }
   /// Emits it, unless an earlier layer has.
   View rope_table(const Rope& rope);
   /// scale x, in the same place or else in a new buffer. With a scale of 1 it is x itself.

@@ -65,7 +65,7 @@ Router::Routed Router::forward(Pass& pass, const View& x) const {
     pass.builder.emit<ops::Convert>(
         {.in = pass.scaled(wide, logit_scale_, /*in_place=*/true), .out = dlogits});
     const Normed normed = input(stream);
-    const View dx = linear_backward_term(pass, logits_, normed.y, logits.reduced, dlogits);
+    const View dx = linear_backward_term(pass, logits_, normed.y, logits.adapted, dlogits);
     return norm_ ? norm_backward(pass, *norm_, stream, normed.rstd, dx, {}) : dx;
   };
   return {scaled(pass, weights), backward};

@@ -4,8 +4,9 @@
 
 namespace trimtab {
 
-/// Where a packed matrix has its numbers from. MXFP4 is held as 4-bit codes whose nested levels are
-/// powers of two, and FP8 as byte codes with its blocks' scales repeated for each row.
+/// Where a packed matrix has its numbers from. FP4 is NF4 with other levels. MXFP4 is held as 4-bit
+/// codes whose nested levels are powers of two, and FP8 as byte codes with its blocks' scales
+/// repeated for each row.
 enum class PackedFormat : std::uint8_t { Nf4, Mxfp4, Fp8 };
 
 /// A matrix in 4 or 8 bits, as one flat buffer of 32-bit words. It carries its own tables, so a

@@ -206,6 +206,10 @@ void require_plain_beside_parameters(const Json& config, const Model& model) {
         cat("lora_dropout is ", dropout.dump(), ", but PEFT loads LoRA on routers ",
             "and experts only without dropout; leave lora_dropout out, or set it to 0"));
   }
+  if (is_set(field(config, "use_dora")))
+    throw InputError(
+        "PEFT has no DoRA on routers or experts; leave use_dora out, or name other layers in "
+        "lora_target_modules");
   const auto is_bias = [](const Parameter& one) { return one.of_experts && !one.decays; };
   if (field(config, "bias") != "none" && std::ranges::any_of(model.parameters, is_bias))
     throw InputError("lora_bias must be none with LoRA on routers or experts that have biases");

@@ -11,13 +11,14 @@ namespace trimtab {
 inline constexpr int64_t kMostWords = 4 * 1024 * 1024;
 
 /// Each LoRA setting, and its key in adapter_config.json.
-inline constexpr std::array<std::pair<const char*, const char*>, 8> kPeftKeys{{
+inline constexpr std::array<std::pair<const char*, const char*>, 9> kPeftKeys{{
     {"lora_r", "r"},
     {"lora_alpha", "lora_alpha"},
     {"lora_dropout", "lora_dropout"},
     {"lora_target_modules", "target_modules"},
     {"lora_target_parameters", "target_parameters"},
     {"use_rslora", "use_rslora"},
+    {"use_dora", "use_dora"},
     {"lora_bias", "bias"},
     {"lora_modules_to_save", "modules_to_save"},
 }};

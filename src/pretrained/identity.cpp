@@ -74,7 +74,9 @@ Facts adapter_identity_of(const Pretrained& model) {
     if (model.settings().lora_bias != LoraBias::None)
       facts["lora_bias"] = field(adapter->config, "bias");
     if (const Quantisation kind = model.settings().quantisation; kind != Quantisation::None)
-      facts["the quantisation"] = kind == Quantisation::Nf4 ? "nf4" : "nested_nf4";
+      facts["the quantisation"] =
+          cat(is_nested(kind) ? "nested_" : "", is_fp4(kind) ? "fp4" : "nf4");
+    if (model.settings().dora) facts["use_dora"] = true;
     for (const LoraTarget& target : adapter->targets)
       append(facts, cat("whether ", target.module, " is adapted"), true);
   }

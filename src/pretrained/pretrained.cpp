@@ -49,10 +49,12 @@ Pretrained::Pretrained(ModelFiles files, std::optional<AdapterFiles> adapter, Me
   if (settings_.scores) stored_ = build_model(settings_);
   resolve_added_tokens();
   resolve();
-  if (stored_.quantisation != Quantisation::None && method_.load_in_4bit == true &&
-      method_.nested_quant == (stored_.quantisation == Quantisation::Nf4)) {
-    console_(Severity::Note,
-             "use_bnb_nested_quant has no effect, as the model's files are quantised already");
+  if (const Quantisation kind = stored_.quantisation;
+      kind != Quantisation::None && method_.load_in_4bit == true) {
+    const char* reason = " has no effect, as the model's files are quantised already";
+    if (method_.nested_quant == !is_nested(kind))
+      console_(Severity::Note, cat("use_bnb_nested_quant", reason));
+    if (method_.fp4 == !is_fp4(kind)) console_(Severity::Note, cat("bnb_4bit_quant_type", reason));
   }
   try {
     weights(/*fetch=*/false);
@@ -102,6 +104,7 @@ void Pretrained::resolve() {
                        : Adapter::create(method_.lora, stored_, tokens, tied(), console_));
     settings_.lora = adapter.targets;
     settings_.lora_dropout = field(adapter.config, "lora_dropout").get<float>();
+    settings_.dora = is_set(field(adapter.config, "use_dora"));
     settings_.lora_bias = bias_named(field(adapter.config, "bias"));
     settings_.saved_modules = adapter.saved_modules;
     settings_.trained_tokens = adapter.tokens;
@@ -118,6 +121,7 @@ void Pretrained::resolve() {
   settings_.quantisation = quantisation();
   settings_.balance = settings_.scores ? method_.balance.value_or(0) : method_.balance;
   settings_.dropout = method_.dropout;
+  settings_.noise = method_.noise;
   model_ = build_model(settings_);
 }
 
@@ -137,8 +141,8 @@ int64_t Pretrained::vocabulary_with(const Adapter& adapter) const {
 
 Quantisation Pretrained::quantisation() const {
   // An adapter has learned on its base's quantisation, and partly to make up for it.
-  const auto as_trained = [&](const char* name) {
-    return adapter_files_ && field(adapter_files_->settings, name) == true;
+  const auto as_trained = [&](const char* name, const Json& value = true) {
+    return adapter_files_ && field(adapter_files_->settings, name) == value;
   };
   const bool in_files = stored_.quantisation != Quantisation::None;
   if (!in_files && !method_.load_in_4bit.value_or(as_trained("load_in_4bit")))
@@ -149,8 +153,8 @@ Quantisation Pretrained::quantisation() const {
                          in_files ? "use the original weights" : "drop load_in_4bit"));
   }
   if (in_files) return stored_.quantisation;
-  return method_.nested_quant.value_or(as_trained("use_bnb_nested_quant")) ? Quantisation::NestedNf4
-                                                                           : Quantisation::Nf4;
+  return quantisation_of(method_.fp4.value_or(as_trained("bnb_4bit_quant_type", "fp4")),
+                         method_.nested_quant.value_or(as_trained("use_bnb_nested_quant")));
 }
 
 Pretrained Pretrained::with(bool use_peft, bool load_in_4bit) const {
@@ -182,9 +186,11 @@ DType Pretrained::frozen_dtype() const {
 }
 
 Json Pretrained::base_settings() const {
-  return {{"dtype", method_.dtype},
-          {"load_in_4bit", settings_.quantisation != Quantisation::None},
-          {"use_bnb_nested_quant", settings_.quantisation == Quantisation::NestedNf4}};
+  Json settings{{"dtype", method_.dtype},
+                {"load_in_4bit", settings_.quantisation != Quantisation::None},
+                {"use_bnb_nested_quant", is_nested(settings_.quantisation)}};
+  if (is_fp4(settings_.quantisation)) settings["bnb_4bit_quant_type"] = "fp4";
+  return settings;
 }
 
 const WeightSource& Pretrained::weights(bool fetch) {

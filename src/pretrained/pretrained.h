@@ -19,13 +19,15 @@ struct Method {
   bool frozen = false;  ///< Nothing trains.
   bool use_peft = false;
   LoraRequest lora;
-  /// Where these two are left out, an adapter's own hold.
+  /// Where these three are left out, an adapter's own hold.
   std::optional<bool> load_in_4bit;
   std::optional<bool> nested_quant;
+  std::optional<bool> fp4;
   std::string dtype = "float32";  ///< With bfloat16 or float16, frozen weights are rounded to it.
   AddedTokens tokens;
-  std::optional<float> balance;  ///< As in ModelSettings, as is the next.
+  std::optional<float> balance;  ///< As in ModelSettings, as are the next two.
   bool dropout = true;
+  float noise = 0;
   /// Whether the job needs a score head, or one for words. Left out, the files decide.
   std::optional<bool> scores;
 };

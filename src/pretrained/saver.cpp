@@ -102,6 +102,16 @@ Json with_dtype(Json config, DType dtype) {
   return config;
 }
 
+std::vector<int64_t> stop_ids_of(const Pretrained& model, std::vector<int64_t> more) {
+  const Json generation = generation_of(model);
+  const Json& own =
+      generation.contains("eos_token_id") ? generation : text_config(model.files().config);
+  for (const Json& id : listed(field(own, "eos_token_id"))) {
+    if (id.is_number_integer()) more.push_back(id.get<int64_t>());
+  }
+  return more;
+}
+
 Saver::Saver(const Pretrained& model, const SaveSettings& settings, bool merging)
     : adapter_(model.adapter() && !merging) {
   const DType dtype = settings.dtype.value_or(adapter_ ? DType::F32 : model.dtype());

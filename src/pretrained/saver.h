@@ -25,6 +25,9 @@ ModelFormat model_format(bool adapter, DType dtype, int64_t shard_bytes, std::ui
 
 Json with_dtype(Json config, DType dtype);
 
+/// Those at which a reply ends: the model's or its adapter's own, and these.
+std::vector<int64_t> stop_ids_of(const Pretrained& model, std::vector<int64_t> more);
+
 /// What goes into a folder that Transformers or PEFT loads, besides the weights.
 class Saver {
  public:

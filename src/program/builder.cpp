@@ -172,6 +172,13 @@ void Builder::emit_before_reader(BufferId buffer, Op op) {
   if (reader != backwards.end()) std::rotate(reader.base() - 1, drafts.end() - 1, drafts.end());
 }
 
+void Builder::emit_at_start(Op op) {
+  check_signature(op);
+  const std::vector<Segment>& all = program_.segments;
+  const auto first = std::ranges::find(all, all.back().phase, &Segment::phase);
+  drafts_[index_of(first - all.begin())].push_back({std::move(op), stretch_});
+}
+
 Program Builder::finish() && {
   for (std::size_t i = 0; i < drafts_.size(); ++i) {
     drop_unused_ops(program_, drafts_[i]);

@@ -40,6 +40,8 @@ class Builder {
   void prefetch(Op op);
   /// Emits an op before the last that reads `buffer`. It must depend on none from there on.
   void emit_before_reader(BufferId buffer, Op op);
+  /// Emits an op at the end of the current phase's first segment.
+  void emit_at_start(Op op);
   /// Ends a stretch of work, such as a layer's forward. Other streams run at most a stretch ahead
   /// of compute or behind it, which bounds the buffers that they hold.
   void end_stretch() { ++stretch_; }

@@ -11,8 +11,8 @@
 
 namespace trimtab {
 
-enum class Phase : std::uint8_t { Load, Train, Eval, Save };
-inline constexpr std::size_t kPhases = 4;
+enum class Phase : std::uint8_t { Load, Train, Eval, Generate, Save };
+inline constexpr std::size_t kPhases = 5;
 
 /// The data-parallel ranks of a node have one copy of the shared arenas between them.
 enum class Arena : std::uint8_t { Device, Host, SharedHost, Disk, SharedDisk };
@@ -40,7 +40,7 @@ enum class Purpose : std::uint8_t { Weights, Gradients, Optimizer, Activations, 
 inline constexpr std::size_t kPurposes = 6;
 
 constexpr std::string_view name_of(Phase phase) {
-  constexpr std::string_view kNames[] = {"load", "train", "eval", "save"};
+  constexpr std::string_view kNames[] = {"load", "train", "eval", "generate", "save"};
   return kNames[index_of(phase)];
 }
 
@@ -84,6 +84,14 @@ struct Program {
   [[nodiscard]] const Buffer& buffer(BufferId id) const { return buffers[index_of(id)]; }
   [[nodiscard]] Arena medium(const View& view) const {
     return medium_of(buffer(view.buffer).arena);
+  }
+
+  /// Those that reports show: all but for Generate, unless the job has that.
+  [[nodiscard]] std::vector<Phase> phases() const {
+    using enum Phase;
+    if (std::ranges::count(segments, Generate, &Segment::phase) == 0)
+      return {Load, Train, Eval, Save};
+    return {Load, Train, Eval, Generate, Save};
   }
 
   [[nodiscard]] bool host_reaches_device() const {

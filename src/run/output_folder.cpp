@@ -15,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kMetrics = "metrics.jsonl";
-constexpr std::array kRecords{"plan.json", kMetrics, "memory.json", "training_config.json"};
+constexpr std::array kRecords{"plan.json", kMetrics, kSamples, "memory.json",
+                              "training_config.json"};
 
 bool is_entry(const Path& path) {
   return std::ranges::count(file_name::kEntries, path.filename()) > 0;
@@ -141,11 +141,11 @@ void OutputFolder::record(const std::string& name, const Json& content) const {
   replace(name, to_document(content));
 }
 
-void OutputFolder::log(const Json& metrics) const {
-  const Path path = path_ / kMetrics;
+void OutputFolder::log(const Json& line, const char* name) const {
+  const Path path = path_ / name;
   const File file = is_present(path) ? File::update(path) : File::create(path);
-  const std::string line = to_line(metrics) + "\n";
-  file.write(file.size(), line.data(), std::ssize(line));
+  const std::string text = to_line(line) + "\n";
+  file.write(file.size(), text.data(), std::ssize(text));
 }
 
 void OutputFolder::abandon() {
@@ -163,17 +163,21 @@ void OutputFolder::abandon() {
 
 void OutputFolder::rewind(int64_t step, bool evaluated, bool forgets_best) {
   const std::scoped_lock guard(mutex_);
-  std::string kept;
   int64_t dropped = 0;
-  std::istringstream lines(earlier_.contains(kMetrics) ? earlier_[kMetrics] : "");
-  for (std::string line; std::getline(lines, line);) {
-    const Json metrics = parse_json(line);
-    if (!field(metrics, "step").is_number()) continue;  // cut off by a crash
-    const int64_t of_step = field(metrics, "step");
-    if (of_step < step || (of_step == step && (evaluated || !metrics.contains("eval_loss"))))
-      kept += line + "\n";
-    if (of_step > step) ++dropped;
-  }
+  const auto kept_of = [&](const char* name) {
+    std::string kept;
+    std::istringstream lines(earlier_.contains(name) ? earlier_[name] : "");
+    for (std::string line; std::getline(lines, line);) {
+      const Json entry = parse_json(line);
+      if (!field(entry, "step").is_number()) continue;  // cut off by a crash
+      const int64_t of_step = field(entry, "step");
+      const bool of_evaluation = entry.contains("eval_loss") || entry.contains("output_ids");
+      if (of_step < step || (of_step == step && (evaluated || !of_evaluation))) kept += line + "\n";
+      if (of_step > step) ++dropped;
+    }
+    return kept;
+  };
+  const std::string kept = kept_of(kMetrics);
   auto later = checkpoints();
   later.erase(later.begin(), later.upper_bound(step));
   std::vector<Path> moved = model_after(forgets_best ? -1 : step);
@@ -195,6 +199,7 @@ void OutputFolder::rewind(int64_t step, bool evaluated, bool forgets_best) {
     console_(Severity::Note,
              cat("moved to ", aside.string(), ", as the run would replace them: ", join(names)));
   }
+  if (earlier_.contains(kSamples)) replace(kSamples, kept_of(kSamples));
   replace(kMetrics, kept);
   earlier_.clear();
 }

@@ -9,6 +9,9 @@
 
 namespace trimtab {
 
+inline constexpr const char* kMetrics = "metrics.jsonl";
+inline constexpr const char* kSamples = "samples.jsonl";
+
 /// A run's output folder. What has its final name in it is always whole. Another thread may
 /// `record`, `abandon` and `release` while one is at work.
 class OutputFolder {
@@ -40,7 +43,7 @@ class OutputFolder {
   /// Writes a run's first records, and holds on to those that are here.
   void begin(const Json& settings, const Json& plan);
   void record(const std::string& name, const Json& content) const;
-  void log(const Json& metrics) const;
+  void log(const Json& line, const char* name = kMetrics) const;
   /// A run that trained nothing leaves the records as they were, and blocks no later run.
   void abandon();
   /// Takes the folder back to just after `step`, whose evaluation may be yet to come. All that is

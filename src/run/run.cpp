@@ -74,6 +74,11 @@ Json Run::evaluate(const std::function<void(int64_t, int64_t)>& on_batch) {
                             inputs_.job.objective);
 }
 
+void Run::generate(const Generation& generation, const OnToken& on_token) {
+  trimtab::generate(*session_, generation, stop_ids_of(*inputs_.model, inputs_.save.stop_ids),
+                    on_token);
+}
+
 void Run::write_together(const std::function<void(const OutputFolder::Writer&)>& publish,
                          const OutputFolder::Writer& write) const {
   const auto with_all = [&](const Path& own) {
@@ -128,13 +133,13 @@ Json Run::memory_record() const {
   const bool on_cpu = plan_->request.target.device == Device::Cpu;
   int64_t peak = on_cpu ? resident_memory().peak : 0;
   Json phases;
-  for (std::size_t i = 0; i < kPhases; ++i) {
-    const int64_t measured = own_memory_->of(session_->meter().peak(static_cast<Phase>(i)));
+  for (const Phase phase : plan_->job().program.phases()) {
+    const int64_t measured = own_memory_->of(session_->meter().peak(phase));
     if (!on_cpu) peak = std::max(peak, measured);
-    phases[name_of(static_cast<Phase>(i))] = {
+    phases[name_of(phase)] = {
         {"planned_bytes", plan_->peak_bytes()},
         {"measured_bytes", measured},
-        {"device_bytes", plan_->job().plan.phases[i].device_bytes()}};
+        {"device_bytes", plan_->job().plan.phases[index_of(phase)].device_bytes()}};
   }
   return {{"rank", team_.rank},
           {"planned_bytes", plan_->peak_bytes()},

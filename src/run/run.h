@@ -7,6 +7,7 @@
 #include "run/offload_files.h"
 #include "run/output_folder.h"
 #include "run/saved_run.h"
+#include "train/generation.h"
 #include "train/loop.h"
 
 namespace trimtab {
@@ -42,6 +43,8 @@ struct RunInputs {
   /// How the front has read the rows, which it needs to know again when the run resumes.
   Json reading{{"first_reading", false}, {"template_date", nullptr}};
   Checks checks;
+  /// What each evaluation also replies to. The job needs a cache for it.
+  Generation samples;
 
   /// A pointer, so that a front in another language does not copy the program.
   std::function<void(const Plan*)> on_plan = [](const Plan*) {};
@@ -51,6 +54,7 @@ struct RunInputs {
   std::function<void(int64_t rows_done, int64_t rows)> on_reference = [](int64_t, int64_t) {};
 
   [[nodiscard]] Lengths lengths() const {
+    if (!train.file && !eval.file) return {};  // it only generates
     return train.file ? Lengths::of(*train.file, eval.file.get())
                       : Lengths::of(*eval.file, nullptr);
   }
@@ -65,6 +69,9 @@ struct Listener {
   std::function<void(const StepReport&, const Json& metrics)> on_log = [](auto&&...) {};
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating = [](auto&&...) {};
   std::function<void(const Json& metrics)> on_evaluated = [](auto&&...) {};
+  /// On rank 0, after that: makes the lines of samples.jsonl from the replies, by adding their
+  /// text.
+  std::function<Json(const Json& replies)> on_samples = [](const Json& replies) { return replies; };
   /// The checkpoint is whole, and has its final name.
   std::function<void(int64_t step, const std::string& checkpoint)> on_save = [](auto&&...) {};
   /// Why the run has to save a checkpoint and stop, if it has.
@@ -101,6 +108,7 @@ class Run {
   std::optional<std::string> train(const Listener& listener);
   /// As a line of metrics.jsonl, without its step.
   Json evaluate(const std::function<void(int64_t rows_done, int64_t rows)>& on_batch);
+  void generate(const Generation& generation, const OnToken& on_token);
   /// Unless there is one of this step. Returns the path of the new one.
   std::optional<std::string> save_checkpoint();
   /// Takes the weights and the optimizer's state of a checkpoint of this job.

@@ -135,10 +135,25 @@ class Run::Training {
         merged({{"step", step}}, evaluation_metrics(means, run_.inputs_.job.objective));
     keep_folder([&] { folder_->log(metrics); });
     listener_.on_evaluated(metrics);
+    if (!run_.inputs_.samples.prompts.empty()) sample(step);
     if (!scheduled && run_.inputs_.settings.keep_best) {
       run_.console_(Severity::Note,
                     "only the evaluations of eval_strategy count for load_best_model_at_end");
     }
+  }
+
+  void sample(int64_t step) {
+    Json replies = Json::array();
+    for (std::size_t row = 0; row < run_.inputs_.samples.prompts.size(); ++row)
+      replies.push_back({{"step", step}, {"row", row}, {"output_ids", Json::array()}});
+    run_.generate(run_.inputs_.samples, [&](int64_t row, std::int32_t token, Stop stop) {
+      Json& reply = replies[index_of(row)];
+      reply["output_ids"].push_back(token);
+      reply["stop"] = stop == Stop::Eos ? "eos" : "length";
+    });
+    keep_folder([&] {
+      for (const Json& line : listener_.on_samples(replies)) folder_->log(line, kSamples);
+    });
   }
 
   void save(int64_t step) {

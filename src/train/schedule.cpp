@@ -7,13 +7,53 @@
 namespace trimtab {
 namespace {
 
-double factor(Schedule schedule, double done, double warmup, double total) {
-  if (schedule == Schedule::Constant) return 1;
-  if (done < warmup) return done / warmup;
-  const double progress = (done - warmup) / std::max(1.0, total - warmup);
-  if (schedule == Schedule::Linear) return 1 - progress;
-  if (schedule == Schedule::Cosine) return (1 + std::cos(std::numbers::pi * progress)) / 2;
-  return 1;
+/// From 1 down to 0, which a cosine reaches after half a cycle.
+double falling(Ramp ramp, double progress, double cycles = 0.5) {
+  if (ramp == Ramp::Cosine) return (1 + std::cos(2 * std::numbers::pi * cycles * progress)) / 2;
+  return 1 - (ramp == Ramp::Linear ? progress : std::sqrt(progress));
+}
+
+double warmup_stable_decay(const ScheduleArguments& given, double done, double warmup,
+                           double total) {
+  if (done < warmup)
+    return std::lerp(given.min_lr_ratio, 1, falling(given.warmup_type, 1 - done / warmup));
+  const auto decay = static_cast<double>(given.num_decay_steps);
+  const double start = given.num_stable_steps
+                           ? warmup + static_cast<double>(*given.num_stable_steps)
+                           : total - decay;
+  if (done < start) return 1;
+  if (done >= start + decay) return given.min_lr_ratio;
+  return std::lerp(
+      given.min_lr_ratio, 1,
+      falling(given.decay_type, (done - start) / decay, given.num_cycles.value_or(0.5)));
+}
+
+double transformers_rate(const RunSettings& settings, double done, double warmup, double total) {
+  using enum Schedule;
+  const ScheduleArguments& given = settings.schedule_arguments;
+  const Schedule schedule = settings.schedule;
+  const double peak = settings.learning_rate;
+  if (schedule == Constant) return peak;
+  if (schedule == WarmupStableDecay) return peak * warmup_stable_decay(given, done, warmup, total);
+  const double counted = schedule == CosineWarmupWithMinLr ? done + 1 : done;
+  if (done < warmup && given.warmup_lr_rate)
+    return peak * std::lerp(*given.warmup_lr_rate, 1, done / std::max(1.0, warmup - 1));
+  if (done < warmup) return peak * (counted / warmup);
+
+  const double progress = (counted - warmup) / std::max(1.0, total - warmup);
+  if (schedule == ConstantWithWarmup) return peak;
+  if (schedule == Linear) return peak * (1 - progress);
+  if (schedule == Polynomial)
+    return std::lerp(given.lr_end, peak, std::pow(1 - progress, given.power));
+  if (schedule == CosineWithRestarts)
+    return peak * falling(Ramp::Cosine, std::fmod(given.num_cycles.value_or(1) * progress, 1));
+  if (schedule == InverseSqrt) {
+    const double usual = warmup > 0 ? warmup : 10000;
+    const double scale = given.timescale ? static_cast<double>(*given.timescale) : usual;
+    return peak / std::sqrt(1 + (done - warmup) / scale);
+  }
+  const double floor = given.min_lr + given.min_lr_rate * peak;
+  return floor + (peak - floor) * falling(Ramp::Cosine, progress, given.num_cycles.value_or(0.5));
 }
 
 /// DeepSpeed steps its scheduler after the update, from an index of -1: with a warm-up, the first
@@ -50,9 +90,9 @@ std::int64_t steps_of(double count_or_fraction, std::int64_t total) {
 double learning_rate_at(const RunSettings& settings, std::int64_t done, std::int64_t total) {
   if (settings.warmup_schedule)
     return warmup_rate(*settings.warmup_schedule, static_cast<double>(done), total);
-  return settings.learning_rate * factor(settings.schedule, static_cast<double>(done),
-                                         static_cast<double>(steps_of(settings.warmup, total)),
-                                         static_cast<double>(total));
+  return transformers_rate(settings, static_cast<double>(done),
+                           static_cast<double>(steps_of(settings.warmup, total)),
+                           static_cast<double>(total));
 }
 
 }  // namespace trimtab

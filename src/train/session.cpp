@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <span>
 
@@ -74,7 +75,7 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
 
 double Session::run(std::size_t segment) {
   const Stopwatch watch;
-  const Sizes sizes{batch_.count(Input::Ids), batch_.count(Input::Labels),
+  const Sizes sizes{batch_.count(Input::Ids), batch_.count(Input::SupervisedIndex),
                     batch_.count(Input::RowEnds), batch_.count(Input::Sources)};
   Profile* profile =
       job_.program.segments[segment].phase == Phase::Train ? profile_.get() : nullptr;
@@ -103,6 +104,8 @@ void Session::serve(const Call& call) {
   const Result result = fetch.attrs.result;
   if (result == Result::ExpertLoads) {
     expert_load_ = load_of({fetch.value.row<float>(0), index_of(fetch.value.cols)});
+  } else if (result == Result::Logits) {
+    on_logits_(fetch.value);
   } else if (result == Result::TokenValues) {
     losses_->take_values(*packed_, fetch.value.row<float>(0));
   } else if (result == Result::TokenHits) {
@@ -244,6 +247,33 @@ void Session::compute_reference(RowFile& file, const RowList& rows) {
   share_losses();
   losses_->write_reference(file.reference());
   meter_.record(Phase::Load);
+}
+
+std::vector<std::int32_t> Session::extend(const std::vector<Continuation>& parts, Chooser choose) {
+  const Architecture& a = job_.model.architecture;
+  const int ranks = job_.model.partition.tensor_ranks;
+  batch_.fill(parts, job_.settings.cache);
+  std::vector<double> chosen(index_of(batch_.count(Input::SupervisedIndex)));
+  const auto take = [&](const Matrix& all) {
+    for (int64_t i = 0; i < all.rows && resources_.rank() == 0; ++i) {
+      const std::span logits(all.row<float>(i), index_of(a.vocabulary));
+      for (int rank = 1; rank < ranks; ++rank) {  // without the padding between their words
+        const auto [first, count] = Cut::of(a.vocabulary, ranks, rank);
+        std::memmove(logits.data() + first, logits.data() + rank * (all.cols / ranks),
+                     index_of(count) * sizeof(float));
+      }
+      if (const float cap = a.logit_softcap; cap > 0)
+        std::ranges::transform(logits, logits.begin(),
+                               [=](float x) { return cap * std::tanh(x / cap); });
+      chosen[index_of(i)] = choose(index_of(i), logits);
+    }
+  };
+  on_logits_ = take;
+  run(job_.segments.generate);
+  on_logits_ = nullptr;
+  if (const Communicator* all = resources_.along(Axis::World); all != nullptr && !chosen.empty())
+    all->sum_on_host(chosen);
+  return {chosen.begin(), chosen.end()};
 }
 
 void Session::barrier() const {

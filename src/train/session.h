@@ -75,6 +75,14 @@ class Session {
   /// Takes the weights as they are now for the reference of these rows.
   void compute_reference(RowFile& file, const RowList& rows);
 
+  /// Empties the cache.
+  void begin_generation() { run(job_.segments.generate_begin); }
+  /// Takes the tokens into the cache. Each sequence whose last is among them then gets a next token
+  /// from `choose`, in their order and the same on all ranks. It is told each word's logit.
+  using Chooser = c10::function_ref<std::int32_t(std::size_t sequence, std::span<float> logits)>;
+  std::vector<std::int32_t> extend(const std::vector<Continuation>& parts, Chooser choose);
+  void end_generation() { meter_.record(Phase::Generate); }
+
   /// Each rank streams its own part of what trains into a folder that all of them can reach, as
   /// the files that Transformers or PEFT loads.
   void save_model(const std::string& folder, const ModelFormat& format);
@@ -86,6 +94,7 @@ class Session {
   Profile& start_profile(std::size_t most_spans);
 
   [[nodiscard]] bool on_any_rank(bool holds) const;
+  [[nodiscard]] const Job& job() const { return job_; }
   [[nodiscard]] int64_t vocabulary() const { return job_.model.architecture.vocabulary; }
   [[nodiscard]] Progress& progress() { return progress_; }
   [[nodiscard]] const RunSettings& settings() const { return settings_; }
@@ -124,6 +133,7 @@ class Session {
   std::optional<LossScaler> scaler_;
   StepScalars scalars_;
   const RowList* packed_ = nullptr;  ///< The rows of the micro-batch that runs.
+  c10::function_ref<void(const Matrix&)> on_logits_ = nullptr;
   std::unique_ptr<RowLosses> losses_;
   std::array<double, kSums> sums_{};
   std::optional<ExpertLoad> expert_load_;

@@ -61,7 +61,8 @@ void Session::load_part(const Call& call, const WeightSource& weights,
           stager.put(piece, weights.read_packed(*piece.parameter, box, piece.range, staging,
                                                 settings_.seed, job_.settings.source_dtype));
         } else {
-          stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed));
+          stager.put(piece, weights.read(*piece.parameter, piece.range, staging, settings_.seed,
+                                         job_.settings.source_dtype));
         }
       });
     }

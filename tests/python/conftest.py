@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from downloads import download
+from families import save_model
 from processes import Workers
 from support import Trimtab, make_model, make_tokenizer, random_rows, settle_rates, write_rows
 from trimtab.host import child
@@ -72,6 +74,12 @@ def one_thread(monkeypatch):
 
 
 @pytest.fixture
+def quick(children, one_thread, monkeypatch):
+    """Both of those, and no lasting child either."""
+    monkeypatch.setattr(child.Lasting, "call", lambda _, *words: child.call(*words))
+
+
+@pytest.fixture
 def environment(monkeypatch, tmp_path):
     """No launcher, in an empty folder. Whatever a test exports is undone."""
     launchers = re.compile("ACCELERATE_|PARALLELISM_|LOCAL_|RANK$|WORLD_SIZE$")
@@ -119,6 +127,12 @@ def models(tmp_path_factory):
         make_model(family).save_pretrained(folders[family])
         make_tokenizer().save_pretrained(folders[family])
     return folders
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The small model of that name in families.py. Tests leave it as it is."""
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="session")

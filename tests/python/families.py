@@ -1,6 +1,8 @@
 """A small model of each family, with the parts that set it apart."""
 
+import bitsandbytes as bnb
 import pytest
+from transformers import BitsAndBytesConfig
 
 from reference import load
 from support import VOCABULARY, make_model
@@ -200,3 +202,15 @@ def text_layers(folder):
         for name, module in model.named_modules()
         if "language_model" in name and type(module).__name__ == "Linear"
     ]
+
+
+def through_4_bits(adapted, base, kind="nf4"):
+    """Puts in the weights that bitsandbytes quantises, as it dequantises them."""
+    method = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind)
+    for name, module in load(base, quantization_config=method, device_map="cpu").named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            state, own = module.weight.quant_state, adapted.base_model.model.get_submodule(name)
+            state.shape = (1, own.weight.numel())  # its AVX-512 kernel takes rows for whole blocks
+            values = bnb.functional.dequantize_4bit(module.weight.data, state)
+            own.weight.data = values.view_as(own.weight)
+    return adapted

@@ -46,7 +46,7 @@ class Gradients:
         self._loss = loss.item()
         self._start = {name: p for name, p in model.named_parameters() if p.grad is not None}
 
-    def check(self, folder, saved_model):
+    def check(self, folder, saved_model, tolerance=1e-4):
         """Holds each tensor by itself, so that a small one cannot hide behind the large."""
         assert column(folder, "loss") == pytest.approx([self._loss], rel=1e-5)
         norm = torch.stack([start.grad.norm() for start in self._start.values()]).norm().item()
@@ -57,4 +57,4 @@ class Gradients:
             errors[name] = ((gradient - start.grad).norm() / start.grad.norm()).item()
         loss_error = abs(column(folder, "loss")[0] / self._loss - 1)
         print(f"loss {loss_error:.1e}, worst gradient {max(errors.values()):.1e}")
-        assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+        assert {name: error for name, error in errors.items() if not error < tolerance} == {}

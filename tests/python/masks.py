@@ -17,6 +17,30 @@ def _words(keys, channels):
     return (bits ^ bits >> 13) * 0xC2B2AE35 % 2**32
 
 
+def _row_key(seed, step, row):
+    return _mix(_mix(_mix(_mix(seed) + 1) ^ _mix(step)) ^ _mix(row))
+
+
+def _token_keys(row_key, length):
+    keys = [_mix(row_key ^ _mix(position)) for position in range(length)]
+    return torch.tensor([(key % 2**32, key >> 32) for key in keys])
+
+
+class KnownNoise:
+    """Stands in for `uniform_`, with which Transformers draws NEFTune's noise."""
+
+    def __init__(self, seed, monkeypatch):
+        self._seed, self._row_key = seed, 0
+        monkeypatch.setattr(torch.Tensor, "uniform_", lambda x, *bounds: self._noise(x, *bounds))
+
+    def start_row(self, step, row):
+        self._row_key = _row_key(self._seed, step, row)
+
+    def _noise(self, x, low, high):
+        words = _words(_token_keys(self._row_key, x.shape[-2]), 2**30 + torch.arange(x.shape[-1]))
+        return low + (high - low) * (words >> 8) / 2**24
+
+
 class KnownMasks:
     """Stands in for `torch.nn.functional.dropout` in a model of Transformers or PEFT.
 
@@ -39,9 +63,7 @@ class KnownMasks:
         self._skips = model.config.model_type not in ("gpt2", "gpt_neox")
 
     def start_row(self, step, row):
-        self._row_key = _mix(_mix(self._seed) + 1)
-        for counter in (step, row):
-            self._row_key = _mix(self._row_key ^ _mix(counter))
+        self._row_key = _row_key(self._seed, step, row)
         self._channel = 2**31 + self._skips * self._hidden
 
     def _channels(self, count):
@@ -55,8 +77,7 @@ class KnownMasks:
     def _dropout(self, x, p, training, inplace=False):
         if not training:
             return x
-        keys = [_mix(self._row_key ^ _mix(position)) for position in range(x.shape[-2])]
-        keys = torch.tensor([(key % 2**32, key >> 32) for key in keys])
+        keys = _token_keys(self._row_key, x.shape[-2])
         if x.ndim == 4:  # attention's weights: each head has a key, and positions for channels
             keys = _words(keys, self._channels(2 * x.shape[1])).unflatten(1, (-1, 2))
             words = _words(keys.transpose(0, 1), torch.arange(x.shape[-1]))

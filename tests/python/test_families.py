@@ -4,14 +4,13 @@ import functools
 import json
 import random
 
-import bitsandbytes as bnb
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, Trainer
+from transformers import AutoConfig, AutoTokenizer, Trainer
 
 from downloads import download
-from families import MODELS, MULTIMODAL, by_turns, save_model, text_layers
+from families import MODELS, MULTIMODAL, by_turns, text_layers, through_4_bits
 from gradients import ONE_STEP, Gradients
 from layouts import spread
 from reference import load, make_adapter, mean_loss
@@ -21,11 +20,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 every_model = pytest.mark.parametrize("name", MODELS)
 both_methods = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="module")
@@ -69,25 +63,13 @@ def test_offloaded(trimtab, case, tmp_path, name, lora):
     check(trimtab.train(spread(settings, tmp_path, 1, 0, "cpu", "nvme", vocabulary_slices=2)))
 
 
-def through_nf4(adapted, base):
-    """Puts in the weights that bitsandbytes quantises, as it dequantises them."""
-    method = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    for name, module in load(base, quantization_config=method, device_map="cpu").named_modules():
-        if isinstance(module, bnb.nn.Linear4bit):
-            state, own = module.weight.quant_state, adapted.base_model.model.get_submodule(name)
-            state.shape = (1, own.weight.numel())  # its AVX-512 kernel takes rows for whole blocks
-            values = bnb.functional.dequantize_4bit(module.weight.data, state)
-            own.weight.data = values.view_as(own.weight)
-    return adapted
-
-
 @every_model
 def test_qlora_against_bitsandbytes(trimtab, case, rows, tmp_path, name):
     if name == "gpt2":
         pytest.skip("its layers cannot be quantised")
     settings = case(name, True)[0] | {"load_in_4bit": True, "output_dir": tmp_path / "out"}
     base, adapter = settings["model_name_or_path"], settings["adapter_name_or_path"]
-    expected = Gradients(through_nf4(load(base, adapter), base), rows)
+    expected = Gradients(through_4_bits(load(base, adapter), base), rows)
     expected.check(trimtab.train(settings), load(base, tmp_path / "out"))
 
 

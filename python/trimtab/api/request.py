@@ -20,7 +20,7 @@ REQUEST, RESULT, EVENTS, REPLIES = "request.json", "result.json", "events", "rep
 
 @dataclass(frozen=True)
 class Request:
-    action: str  # plan, train, evaluate or MEET
+    action: str  # plan, train, evaluate, generate or MEET
     settings: list[tuple[str, Any, str | None]]  # key, value and origin
     rows: dict[str, str]  # by split, a path to the spooled rows
     tokenizer: str | None

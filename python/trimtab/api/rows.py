@@ -27,6 +27,22 @@ def spool(rows: Rows, label: str, config: Config, formatter: Formatter | None) -
     return SpooledRows.of(rows, label)
 
 
+def prompt_rows(prompts: Any) -> tuple[list[Any], bool]:
+    """With whether `prompts` is a single one."""
+
+    def is_part(value: Any) -> bool:
+        return isinstance(value, int) or (isinstance(value, dict) and "role" in value)
+
+    def row_of(prompt: Any) -> Any:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int):
+            return {"input_ids": prompt}
+        return prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+
+    many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    is_one = isinstance(prompts, str | Mapping) or (bool(many) and is_part(many[0]))
+    return list(map(row_of, [prompts] if is_one else many)), is_one
+
+
 def _is_dataset(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
 

@@ -27,7 +27,7 @@ from trimtab.api.parking import parked
 from trimtab.api.plain import plain
 from trimtab.api.publishing import Publisher
 from trimtab.api.request import Request
-from trimtab.api.rows import Formatter, by_set, spool
+from trimtab.api.rows import Formatter, by_set, prompt_rows, spool
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.errors import InputError, TrimtabError, reason_of
 from trimtab.host import scratch, terminal
@@ -37,10 +37,13 @@ from trimtab.settings import subject
 from trimtab.settings.entries import is_known
 from trimtab.settings.rules import evaluates, may_have_evaluation_rows
 from trimtab.settings.sources import Entry, by_name, config_of
+from trimtab.settings.traits import Trait
 from trimtab.trackers.listeners import Listener
 from trimtab.trackers.tracker import Tracker
 
 _NO_EVALUATION_ROWS = "give eval_dataset, test_size or eval_dataset_name"
+_HELD_OUT = ("eval_dataset_name", "dataset_test_split", "test_size")
+_OF_GENERATION = (*resolved.settings_with(Trait.GENERATION), "seed")
 
 
 class TrainOutput(NamedTuple):
@@ -196,16 +199,13 @@ class Trainer:
         if isinstance(eval_dataset, str):
             eval_dataset = by_set(self.eval_dataset).get(eval_dataset, eval_dataset)
         config, rows = self._resolve(), self._rows
-        saved = subject.as_settings(str(self._output) if self._output else None, [])
-        flags, superseded = saved.flags, saved.superseded
+        superseded: Sequence[str] = ()
         if eval_dataset is not None:
             rows = self._spool({"eval": eval_dataset})
-            superseded = [*superseded, "eval_dataset_name", "dataset_test_split", "test_size"]
+            superseded = _HELD_OUT
         elif not may_have_evaluation_rows(config):
             raise InputError(f"there are no rows to evaluate on; {_NO_EVALUATION_ROWS}")
-        replaced = [name for name, _ in flags]
-        entries = [entry for entry in self._entries() if entry.name not in (*superseded, *replaced)]
-        entries += [Entry(name, words[0]) for name, words in flags]
+        entries, replaced = self._of_result(superseded)
         reporting = self._reporting(config)
         start = (config.model_name_or_path, config.model_revision, config.adapter_name_or_path)
         found = self._run(
@@ -221,6 +221,31 @@ class Trainer:
             tracker.on_evaluate(metrics | {"step": self.state.global_step})
         self._callbacks.report_evaluation(metrics)
         return metrics | {"epoch": self.state.epoch}
+
+    def generate(self, prompts: Any, **settings: Any) -> Any:
+        """The replies of the model that `train` has saved, or else of the given one.
+
+        A prompt is a text, messages, token ids or a row. A list of them gives a list. `settings`
+        are such as max_new_tokens and temperature.
+        """
+        self._resolve()
+        rows, is_one = prompt_rows(prompts)
+        if others := sorted(settings.keys() - _OF_GENERATION):
+            raise InputError(f"generate takes {', '.join(_OF_GENERATION)}, but not {others[0]}")
+        of_rows = resolved.settings_with(Trait.CHOOSES_ROWS)
+        entries, replaced = self._of_result([*of_rows, "max_length", *settings])
+        entries += [Entry(name, value, origin=name) for name, value in settings.items()]
+        spooled = {"eval": SpooledRows.of(rows, "prompts")}
+        replies = self._run(self._request("generate", entries, spooled, replaced))["replies"]
+        return replies[0] if is_one else replies
+
+    def _of_result(self, superseded: Collection[str]) -> tuple[list[Entry], list[str]]:
+        """The settings for the trained model, if there is one, and those of them that name it."""
+        saved = subject.as_settings(str(self._output) if self._output else None, [])
+        replaced = [name for name, _ in saved.flags]
+        gone = {*superseded, *saved.superseded, *replaced}
+        entries = [entry for entry in self._entries() if entry.name not in gone]
+        return entries + [Entry(name, words[0]) for name, words in saved.flags], replaced
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Copies what `train` has saved, with the tokenizer. In output_dir it is there already."""

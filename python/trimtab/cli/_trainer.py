@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.api.request import EVENTS, REPLIES, RESULT, Request
+from trimtab.cli import generate
 from trimtab.cli.eval import evaluate
 from trimtab.cli.handover import Handover
 from trimtab.cli.plan import plan_of
@@ -47,6 +48,11 @@ def run(config: SFTConfig, _options: set[str], team: Team) -> None:
         metrics = evaluate(config, team, _handover(request, True), shown=True)
         if answers:
             _answer(metrics)
+        return
+    if request.action == "generate":
+        texts = generate.texts(config, team, _handover(request, True))
+        if answers:
+            _answer({"replies": texts})
         return
     listeners = []
     if answers:

@@ -10,13 +10,13 @@ from trimtab.cli.handover import Handover
 from trimtab.data.dataset import summary_lines
 from trimtab.engine import engine
 from trimtab.host.terminal import notice, say, size_text
-from trimtab.hub.provenance import OF_ROWS, Provenance
+from trimtab.hub.provenance import Provenance
 from trimtab.launch import agreement, site
 from trimtab.launch.team import Team
 from trimtab.report.progress import ReferenceProgress, RunProgress
 from trimtab.settings import for_engine
 from trimtab.settings.config import SETTINGS, SFTConfig
-from trimtab.settings.subject import ONLY_FOR_TRAINING
+from trimtab.settings.subject import NOT_FOR_EVALUATION
 
 
 def run(config: SFTConfig, options: set[str], team: Team) -> None:
@@ -27,16 +27,14 @@ def run(config: SFTConfig, options: set[str], team: Team) -> None:
 
 def evaluate(config: SFTConfig, team: Team, handover: Handover, shown: bool) -> dict[str, Any]:
     agreement.same_settings(team, config)
-    given = [name for name in ONLY_FOR_TRAINING if name in config.given]
+    given = [name for name in NOT_FOR_EVALUATION if name in config.given]
     if unused := [name for name in given if getattr(config, name) != SETTINGS[name].default]:
         notice(f"not used by eval: {', '.join(unused)}")
     split = "train" if config.test_size is None else "eval"
 
     model = handover.model(config, frozen=True)
     if handover.tokenizer_folder is None:
-        recorded = Provenance.of(model.tokenizer_folder).settings
-        unset = [name for name in OF_ROWS if getattr(config, name) is None]
-        config = replace(config, **{name: recorded[name] for name in unset if name in recorded})
+        config = replace(config, **Provenance.of(model.tokenizer_folder).of_rows(config))
     inputs = for_engine.inputs(config, site.request_of(config, team))
     with handover.dataset(config, model, evaluating=True) as dataset:
         inputs.eval.open(dataset.path(split), model.pretrained, inputs.job.objective)

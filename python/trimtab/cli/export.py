@@ -13,7 +13,7 @@ from trimtab.gguf_export import destination
 from trimtab.host import child
 from trimtab.host.files import read_json_object
 from trimtab.host.terminal import notice, say, size_text
-from trimtab.hub.provenance import OF_ROWS
+from trimtab.hub.provenance import OF_ROWS, PROMPT_FORM
 from trimtab.settings import for_engine
 from trimtab.settings.config import SFTConfig
 
@@ -62,7 +62,7 @@ def _to_merge(config: SFTConfig) -> SourceModel:
 
 def _merge(config: SFTConfig, model: SourceModel, folder: Path) -> None:
     save, recorded = for_engine.saving(config), model.provenance.settings
-    save.of_rows = {name: recorded[name] for name in OF_ROWS if name in recorded}
+    save.of_rows = {name: recorded[name] for name in (*OF_ROWS, PROMPT_FORM) if name in recorded}
     with contextlib.ExitStack() as opened:
         add_tokenizer(save, config, model.tokenizer_folder, None, opened, model.folder)
         engine.export_merge(model.pretrained, folder, save, DEFAULT_THREADS, for_engine.console)

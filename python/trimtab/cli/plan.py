@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimtab.cli import reference
+from trimtab.cli import reference, replies
 from trimtab.cli.handover import Handover
 from trimtab.data.preview import pieces
 from trimtab.data.row_file import Tokens, read_examples
@@ -40,11 +40,13 @@ def plan_of(config: SFTConfig, handover: Handover) -> Planned:
             inputs.train.open(dataset.path("train"), model.pretrained, request.objective)
             if evaluates(config) and "eval" in dataset.splits:
                 inputs.eval.open(dataset.path("eval"), model.pretrained, request.objective)
+            request.cache = replies.cache_for(config, [len(one["ids"]) for one in dataset.samples])
             examples = itertools.islice(read_examples(file, config), _ROWS_SHOWN)
             lengths, rows = inputs.lengths(), [row for one in examples for row in one.sequences]
     else:
         assert config.max_length is not None
         lengths, rows = engine.Lengths.up_to(config.max_length, request.objective), []
+        request.cache = replies.cache_for(config, [config.max_length] * config.eval_samples)
     if config.resume_from_checkpoint:
         notice(
             "plan reads no checkpoint; a resumed run may keep that one's rows a step and choices"

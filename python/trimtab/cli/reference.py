@@ -12,7 +12,7 @@ from trimtab.hub.provenance import Provenance, Reference
 from trimtab.settings.config import LORA_SETTINGS, SFTConfig
 from trimtab.settings.subject import base_of
 
-_QUANTISING = ("load_in_4bit", "use_bnb_nested_quant")
+_QUANTISING = ("load_in_4bit", "use_bnb_nested_quant", "bnb_4bit_quant_type")
 
 
 def _named(config: SFTConfig) -> Reference | None:
@@ -73,8 +73,8 @@ def record(config: SFTConfig, model: SourceModel, handover: Handover) -> Referen
 
 def _opened(reference: Reference, config: SFTConfig, model: SourceModel) -> engine.Pretrained:
     """It is quantised as the model is."""
-    inherited = {name: True for name in _QUANTISING if model.as_trained.get(name)}
-    inherited = {name: on for name, on in inherited.items() if name not in config.given}
+    unset = (name for name in _QUANTISING if name not in config.given)
+    inherited = {name: value for name in unset if (value := model.as_trained.get(name))}
     own = replace(
         config,
         model_name_or_path=reference.model or config.model_name_or_path,
@@ -84,8 +84,7 @@ def _opened(reference: Reference, config: SFTConfig, model: SourceModel) -> engi
         router_aux_loss_coef=None,
         dataset_name=None,
         eval_dataset_name=None,
-        load_in_4bit=inherited.get("load_in_4bit", config.load_in_4bit),
-        use_bnb_nested_quant=inherited.get("use_bnb_nested_quant", config.use_bnb_nested_quant),
+        **inherited,
         given=config.given.difference(LORA_SETTINGS).union(inherited),
     )
     words = model.vocabulary if reference.grows else 0

@@ -25,6 +25,7 @@ class SourceModel:
         tokenizer_folder: Path | None = None,  # if not the model's or its adapter's
         origin: Mapping[str, str | None] | None = None,  # as a Handover has it
         merging: bool = False,
+        generating: bool = False,
         words: int = 0,  # to which the vocabulary grows, if the settings add no tokens
     ) -> None:
         assert config.model_name_or_path is not None
@@ -48,7 +49,7 @@ class SourceModel:
         method = _method(config, frozen, self.tokenizer_folder)
         method.tokens.size = method.tokens.size or words
         method.scores = None if merging else config.objective == "reward"
-        if merging or not frozen:  # only what is saved needs these
+        if merging or generating or not frozen:  # evaluation has no use for these
             files.generation = _generation(model.folder)
             if adapter and adapter_files:
                 adapter_files.generation = _generation(adapter.folder)
@@ -94,6 +95,9 @@ def _method(config: SFTConfig, frozen: bool, tokenizer_folder: Path) -> engine.M
     method.frozen, method.use_peft, method.dtype = frozen, config.use_peft, config.dtype
     method.load_in_4bit = if_given("load_in_4bit")
     method.nested_quant = if_given("use_bnb_nested_quant")
+    if "bnb_4bit_quant_type" in config.given:
+        method.fp4 = config.bnb_4bit_quant_type == "fp4"
+    method.noise = config.neftune_noise_alpha or 0
     method.balance, method.dropout = config.router_aux_loss_coef, not config.disable_dropout
     method.lora.settings = {name: getattr(config, name) for name in LORA_SETTINGS}
     method.lora.given = [name for name in LORA_SETTINGS if name in config.given]

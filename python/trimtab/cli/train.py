@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab import trackers
-from trimtab.cli import publish, reference
+from trimtab.cli import publish, reference, replies
 from trimtab.cli.handover import Handover
 from trimtab.cli.source_model import SourceModel
 from trimtab.cli.training import Training
@@ -25,9 +25,16 @@ from trimtab.launch.team import Team
 from trimtab.report.plan_text import print_plan
 from trimtab.report.progress import ReferenceProgress
 from trimtab.settings import for_engine
-from trimtab.settings.config import BATCH_SETTINGS, LOSS_SETTINGS, SETTINGS, SFTConfig
+from trimtab.settings.config import (
+    BATCH_SETTINGS,
+    LOSS_SETTINGS,
+    SETTINGS,
+    SFTConfig,
+    settings_with,
+)
 from trimtab.settings.rules import evaluates, unused_settings
 from trimtab.settings.sources import INPUT_PATHS
+from trimtab.settings.traits import Trait
 from trimtab.trackers.listeners import EventWriter, Listener
 
 
@@ -51,15 +58,20 @@ def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover
     job = engine.Run(for_engine.output(config), team.for_engine(), for_engine.console)
     team.last_actions.append(close := job.close)
     try:
-        load(job, config, team, handover)
-        Training(job, config, team, listeners).run()
+        samples = load(job, config, team, handover)
+        Training(job, config, team, listeners, samples).run()
     finally:
         team.last_actions.remove(close)
         close()
 
 
-def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> None:
+def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> replies.Samples:
     """Reads the model and the rows, and has the engine plan and load the job."""
+    unused = settings_with(
+        Trait.OF_A_COMMAND | Trait(0 if config.eval_samples else Trait.GENERATION)
+    )
+    if given := [name for name in unused if getattr(config, name) != SETTINGS[name].default]:
+        notice(f"not used by train: {', '.join(given)}")
     visibility.require_shared_output(team, Path(config.output_dir))
     if isinstance(config.resume_from_checkpoint, str):
         checkpoint = Path(config.resume_from_checkpoint).absolute()
@@ -92,6 +104,9 @@ def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> 
     inputs.job.objective = objective = for_engine.objective(config)  # with a checkpoint's batches
     if config.objective != "sft":
         inputs.reading |= {"batch_rows": config.rows_per_batch}
+    asked = [sample["ids"] for sample in dataset.samples]
+    inputs.samples = replies.generation_of(config, asked)
+    inputs.job.cache = replies.cache_for(config, list(map(len, asked)))
     with contextlib.ExitStack() as opened:
         with dataset:
             inputs.train.facts, inputs.eval.facts = dataset.facts("train"), dataset.facts("eval")
@@ -103,6 +118,7 @@ def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> 
         inputs.on_reference = opened.enter_context(ReferenceProgress()).show
         job.prepare(inputs)
         job.load()
+    return replies.Samples(dataset.samples, replies.setup_of(config, model.tokenizer_folder))
 
 
 def _of_objective(config: SFTConfig, model: SourceModel, handover: Handover) -> dict[str, Any]:

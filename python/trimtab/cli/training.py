@@ -1,27 +1,55 @@
 """Shows a run as the engine trains it, and passes its progress on to the listeners."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from trimtab import hub
+from trimtab.cli.replies import Samples
 from trimtab.engine import engine
-from trimtab.errors import TrimtabError
+from trimtab.errors import InputError, TrimtabError
 from trimtab.host import signals
 from trimtab.host.terminal import say, size_text
 from trimtab.launch.slow_steps import SlowSteps
 from trimtab.launch.stopping import StopRequest
 from trimtab.launch.team import Team
 from trimtab.report import profiling
+from trimtab.report.metrics import read_metrics
 from trimtab.report.progress import RunProgress
+from trimtab.report.shapes import ShapeError
 from trimtab.settings.config import SFTConfig
 from trimtab.trackers.listeners import Listener, Metrics
+
+_REPLIES_SHOWN = 3
+
+
+def _name_the_best(folder: Path) -> None:
+    """Unless that evaluation is the last."""
+    losses = {}
+    with contextlib.suppress(ShapeError, InputError):  # the run is saved, whatever became of it
+        losses = read_metrics(folder / "metrics.jsonl").finite("eval_loss")
+    best = min(losses, key=losses.__getitem__, default=0)
+    if losses and losses[best] < (last := losses[max(losses)]):
+        kept = folder / f"checkpoint-{best}"
+        place = f"It is in {kept}." if kept.is_dir() else "load_best_model_at_end keeps the best."
+        say(
+            f"The best evaluation was at step {best}, with eval_loss {losses[best]:.4f} against "
+            f"{last:.4f} at the end. {place if best else 'Training has not improved on it.'}"
+        )
 
 
 class Training:
     def __init__(
-        self, run: engine.Run, config: SFTConfig, team: Team, listeners: Sequence[Listener]
+        self,
+        run: engine.Run,
+        config: SFTConfig,
+        team: Team,
+        listeners: Sequence[Listener],
+        samples: Samples,
     ) -> None:
+        self._samples = samples
         self._run = run
         self._config = config
         self._team = team
@@ -56,6 +84,11 @@ class Training:
             f"Peak memory {most if least == most else f'{least} to {most}'}"
             f"{' a rank' if len(peaks) > 1 else ''}, of {size_text(run.peak_bytes)} planned."
         )
+        if self._team.leads and not self._config.load_best_model_at_end:
+            _name_the_best(folder)
+        if self._config.objective != "reward" and hub.tokenizer_files(folder):
+            name = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+            say(f"See a reply with: trimtab generate {name} --prompt TEXT")
 
     def _listener(self) -> engine.Listener:
         guard, events = self._stop.guard, engine.Listener()
@@ -64,6 +97,7 @@ class Training:
         events.on_log = guard(self._logged)
         events.on_evaluating = guard(self._bar.evaluating)
         events.on_evaluated = guard(self._evaluated)
+        events.on_samples = self._sampled
         events.on_save = lambda step, path: self._tell(lambda to: to.on_save(step, Path(path)))
         events.stop_reason = lambda: self._stop.reason
         if any(listener.steers for listener in self._listeners):
@@ -94,6 +128,16 @@ class Training:
     def _logged(self, report: engine.StepReport, metrics: Metrics) -> None:
         self._tell(lambda to: to.on_log(dict(metrics)))
         self._bar.log(report, metrics)
+
+    def _sampled(self, replies: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        def show() -> None:
+            replies[:] = self._samples.with_texts(replies)
+            for reply in replies[:_REPLIES_SHOWN]:
+                text = " ".join(str(reply.get("text", reply["output_ids"])).split())
+                say(f"  reply {reply['row'] + 1}: {text[:200]}{'...' * (len(text) > 200)}")
+
+        self._stop.guard(show)()
+        return replies
 
     def _evaluated(self, metrics: Metrics) -> None:
         self._tell(lambda to: to.on_evaluate(dict(metrics)))

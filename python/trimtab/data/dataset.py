@@ -10,6 +10,7 @@ from trimtab.data import cache, template_limits
 from trimtab.data.added_tokens import added_tokens
 from trimtab.data.memory_rows import Rows, SpooledRows
 from trimtab.data.prepare import SETTINGS_USED, prepare
+from trimtab.data.prompts import Sample
 from trimtab.data.sources import Source, Sources
 from trimtab.data.summary import Summary, summary_lines
 from trimtab.data.tokenizer import Tokenizer
@@ -79,6 +80,8 @@ class Dataset:
         # The tokens that end a reply of the split `train`, the most frequent first.
         self.stop_token_ids: list[int] = [token for token, _ in result["stop_tokens"]]
         self.stop_token: str | None = next((text for _, text in result["stop_tokens"]), None)
+        self.prompt_form: str | None = result["prompt_form"]
+        self.samples: list[Sample] = result["samples"]
         self.never_stops: str | None = result["never_stops"]
         if self.never_stops and not (evaluating or previewing or config.first_reading):
             self._entry.close()
@@ -155,6 +158,7 @@ def _tokenise(
 ) -> cache.Entry:
     settings = {name: getattr(config, name) for name in SETTINGS_USED}
     settings["batch_rows"] = config.rows_per_batch if config.estimates_kl else None
+    settings["eval_samples"] = config.eval_samples
     trains |= config.objective != "kto"  # whose rows alone are ordered for that
     if config.test_size is None and config.objective != "kto":
         del settings["seed"]

@@ -86,3 +86,17 @@ def _unpadded(value: Any, keep_nulls: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_unpadded(item, keep_nulls) for item in value]
     return int(value) if is_whole(value) else value
+
+
+class Renaming:
+    """Of dataset_columns."""
+
+    def __init__(self, columns: dict[str, str] | None) -> None:
+        pairs = (columns or {}).items()
+        self.names = {old.strip().lower(): new.strip().lower() for old, new in pairs}
+
+    def of(self, row: Row) -> Row:
+        if not self.names:
+            return row
+        kept = {name: value for name, value in row.items() if name not in self.names}
+        return kept | {new: row[old] for old, new in self.names.items() if old in row}

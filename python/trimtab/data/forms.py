@@ -64,6 +64,7 @@ class Forms:
         built_in = config.prompt_format in PROMPT_FORMATS
         first = config.first_reading
         self._template = None if built_in else TemplateFile(Path(config.prompt_format), first)
+        self.prompt_format = "text"  # as it turns out for rows with an instruction
         self.drop = DropFields(config.drop_fields)
         self._reading = FirstReading(tokenizer) if first else messages.Reading(self.drop)
         self._chats = Chats(tokenizer, stops, self._reading.checks)
@@ -168,6 +169,7 @@ class Forms:
         kind = "Dolly" if response == "response" else "Alpaca"
         if name == "auto":
             name = "chat" if self._tokenizer.has_chat_template else kind.lower()
+        self.prompt_format = name
         checks, template = self._reading.checks, self._template
         # LlamaFactory, whose column it is, learns the responses of a history too.
         with_history = self._config.completion_only_loss is None

@@ -8,20 +8,30 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trimtab.data.drafts import Converted, Draft, Dropped, Judged, tokenise
-from trimtab.data.fields import WEIGHTS
+from trimtab.data.fields import WEIGHTS, Renaming
 from trimtab.data.forms import Form, Forms
 from trimtab.data.mixture import Share, shares
 from trimtab.data.preferences import PreferenceForms
+from trimtab.data.prompts import Sample, sample_of
 from trimtab.data.row_file import NO_LABEL, Tokens
-from trimtab.data.rows import Row, RowError
+from trimtab.data.rows import RowError
 from trimtab.data.sources import Source
 from trimtab.data.stops import Stops
 from trimtab.data.summary import Summary
 from trimtab.data.tokenizer import Tokenizer
-from trimtab.data.writers import EQUAL, MADE_EQUAL, LabelledWriter, PairWriter, ScoredWriter, Writer
+from trimtab.data.writers import (
+    EQUAL,
+    MADE_EQUAL,
+    Drafts,
+    LabelledWriter,
+    PairWriter,
+    ScoredWriter,
+    Writer,
+)
 from trimtab.errors import InputError, writing
 from trimtab.settings.config import SFTConfig, settings_with
 from trimtab.settings.traits import Trait
+from trimtab.settings.values import PROMPT_FORMATS
 
 # The child is given only these, so no other can change the tokens behind the cache's back.
 SETTINGS_USED = (*settings_with(Trait.READS_ROWS | Trait.TOKENS), "first_reading", "template_date")
@@ -41,10 +51,11 @@ class _Preparer:
     def __init__(self, config: SFTConfig, folder: Path, vocabulary: int) -> None:
         self._config = config
         self._vocabulary = vocabulary
-        self._renamed = {
-            old.strip().lower(): new.strip().lower()
-            for old, new in (config.dataset_columns or {}).items()
-        }
+        self._renaming = Renaming(config.dataset_columns)
+        self._renamed = self._renaming.names
+        self.samples: list[Sample] = []
+        self.sampled: Writer | None = None  # the split that gives those
+        self.prompt_form: str | None = None  # that of the first row with text
         self.tokenizer = Tokenizer(folder, config)
         self.stops = Stops(self.tokenizer)
         forms = Forms if config.objective == "sft" else PreferenceForms
@@ -94,7 +105,7 @@ class _Preparer:
             counts.append(0)
             for index, (place, original) in enumerate(part.rows(self._known, skipped), sum(counts)):
                 try:
-                    row = drop.kept(self._rename(original))
+                    row = drop.kept(self._renaming.of(original))
                     form = form or self._forms.choose(row)
                     self._take(self._forms.convert(form, row), place, split_of(index))
                 except RowError as error:
@@ -126,12 +137,6 @@ class _Preparer:
         )
         summary.unused_columns = [*unused, *self._forms.take_unused_fields()]
 
-    def _rename(self, row: Row) -> Row:
-        if not self._renamed:
-            return row
-        kept = {name: value for name, value in row.items() if name not in self._renamed}
-        return kept | {new: row[old] for old, new in self._renamed.items() if old in row}
-
     def _take(self, row: Converted, place: str, split: Writer) -> None:
         if isinstance(row, Dropped):
             split.summary.dropped[row.reason] += 1
@@ -142,6 +147,8 @@ class _Preparer:
             tokens = [part for part in parts if isinstance(part, Tokens)]
             self._add(tokens, _Waiting([], mark, place, split))
             return
+        usual = self._forms.prompt_format if self._forms.prompt_format in PROMPT_FORMATS else "text"
+        self.prompt_form = self.prompt_form or ("chat" if drafts[0].chat else usual)
         for note in {draft.note for draft in drafts if draft.note}:
             split.summary.notes[note] += 1
         self._batch.append(_Waiting(drafts, mark, place, split))
@@ -166,7 +173,14 @@ class _Preparer:
                         f"{of.place}: token id {token} is outside the model's vocabulary, 0 to "
                         f"{self._vocabulary - 1}; use the tokenizer that belongs to this model"
                     )
-        of.split.add(rows, of.drafts or [None] * len(rows), of.mark)
+        drafts: Drafts = of.drafts or [None for _ in rows]
+        before = of.split.summary.rows
+        of.split.add(rows, drafts, of.mark)
+        wanted = of.split is self.sampled and len(self.samples) < self._config.eval_samples
+        if wanted and of.split.summary.rows > before:
+            self.samples.append(
+                sample_of(rows[0], drafts[0], self.tokenizer, self._config.max_length)
+            )
 
     def padding(self) -> tuple[int | None, str | None]:
         """The padding token for the saved model, if that is to have another than its source."""
@@ -204,6 +218,7 @@ def prepare(
         Path(outputs["eval"]).open("wb") as second,
     ):
         train, held = preparer.writer(first, trains), preparer.writer(second, False)
+        preparer.sampled = held
         parts = preparer.shares(source := sources["train"])
         is_held = preparer.held_out(source, parts)
         preparer.read(source, parts, train.summary, lambda i: held if is_held(i) else train)
@@ -225,6 +240,8 @@ def prepare(
         "eos_token_id": preparer.tokenizer.backend.eos_token_id if overridden else None,
         "padding": preparer.padding(),
         "stop_tokens": list(preparer.stops.found().items()),
+        "prompt_form": preparer.prompt_form,
+        "samples": preparer.samples,
         "never_stops": preparer.stops.fault,
     }
 

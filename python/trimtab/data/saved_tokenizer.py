@@ -15,6 +15,7 @@ from trimtab.data.dataset import Dataset
 from trimtab.engine import engine
 from trimtab.errors import writing
 from trimtab.host.files import read_json_object
+from trimtab.hub.provenance import PROMPT_FORM
 from trimtab.settings.chat_template import given_template
 from trimtab.settings.config import SFTConfig
 
@@ -51,6 +52,7 @@ def add_tokenizer(
                 files, replace(config, pad_token=dataset.pad_token), dataset.stop_token
             ),
             "template_date": dataset.template_date,
+            PROMPT_FORM: dataset.prompt_form,
             "batch_rows": config.estimates_kl and config.rows_per_batch,
         }
         save.of_rows = {name: value for name, value in of_rows.items() if value}

@@ -1,4 +1,4 @@
-"""Runs a function in a short-lived process.
+"""Runs functions in a child process.
 
 Tokenizers and the hub client take hundreds of megabytes that a process never gives back. In a child
 they do not count against the training process's plan. Arguments and results travel as JSON.
@@ -24,27 +24,50 @@ class OutOfTimeError(InputError):
 
 def call(function: Callable[..., Any], *arguments: Any, descriptors: Sequence[int] = ()) -> Any:
     """Calls a module's function in a child that inherits the open files `descriptors`."""
-    request = {"module": function.__module__, "name": function.__name__, "arguments": arguments}
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(os.getpid())],
-        input=json.dumps(request),
-        stdout=subprocess.PIPE,
-        text=True,
-        pass_fds=descriptors,
-        check=False,
-    )
-    if child.returncode == -signal.SIGPROF:
-        raise OutOfTimeError(f"{function.__name__} ran past its limit of processor time")
-    if child.returncode != 0:
-        raise TrimtabError(
-            f"the helper process for {function.__name__} ended with status {child.returncode}"
+    with contextlib.closing(Lasting(descriptors)) as child:
+        return child.call(function, *arguments)
+
+
+class Lasting:
+    """A child for many calls, which starts with the first."""
+
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        self._descriptors = descriptors
+        self._process: subprocess.Popen[str] | None = None
+        self._is_busy = False
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        name = function.__name__
+        child = self._process = self._process or subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            pass_fds=self._descriptors,
         )
-    reply = json.loads(child.stdout)
-    if "os_error" in reply:
-        raise OSError(*reply["os_error"])
-    if "error" in reply:
-        raise (InputError if reply["bad_input"] else TrimtabError)(reply["error"])
-    return reply["result"]
+        assert child.stdin and child.stdout
+        self._is_busy = True
+        with contextlib.suppress(BrokenPipeError):  # then it has no answer either
+            print(json.dumps([function.__module__, name, arguments]), file=child.stdin, flush=True)
+        if not (line := child.stdout.readline()).endswith("\n"):
+            if child.wait() == -signal.SIGPROF:
+                raise OutOfTimeError(f"{name} ran past its limit of processor time")
+            raise TrimtabError(
+                f"the helper process for {name} ended with status {child.returncode}"
+            )
+        self._is_busy = False
+        reply = json.loads(line)
+        if "os_error" in reply:
+            raise OSError(*reply["os_error"])
+        if "error" in reply:
+            raise (InputError if reply["bad_input"] else TrimtabError)(reply["error"])
+        return reply["result"]
+
+    def close(self) -> None:
+        if self._process:
+            with contextlib.suppress(BrokenPipeError), self._process:
+                if self._is_busy:
+                    self._process.kill()
 
 
 def end_with_parent(parent: int) -> None:
@@ -60,22 +83,24 @@ def unhide_torch() -> None:
         sys.modules.pop("torch", None)
 
 
+def _answer(module: str, name: str, arguments: list[Any]) -> dict[str, Any]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return {"result": getattr(importlib.import_module(module), name)(*arguments)}
+    except TrimtabError as error:
+        return {"error": str(error), "bad_input": isinstance(error, InputError)}
+    except OSError as error:
+        return {"os_error": [error.errno, error.strerror or str(error), error.filename]}
+    except Exception as error:
+        return {"error": f"{name}: {type(error).__name__}: {error}", "bad_input": False}
+
+
 def _serve() -> None:
     end_with_parent(int(sys.argv[1]))
     # Transformers imports torch if it can, which costs seconds and which no child needs.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    request = json.load(sys.stdin)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            function = getattr(importlib.import_module(request["module"]), request["name"])
-            reply = {"result": function(*request["arguments"])}
-    except TrimtabError as error:
-        reply = {"error": str(error), "bad_input": isinstance(error, InputError)}
-    except OSError as error:
-        reply = {"os_error": [error.errno, error.strerror or str(error), error.filename]}
-    except Exception as error:
-        reply = {"error": f"{request['name']}: {type(error).__name__}: {error}", "bad_input": False}
-    json.dump(reply, sys.stdout, default=str)
+    for line in sys.stdin:
+        print(json.dumps(_answer(*json.loads(line)), default=str), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ def say(text: str = "") -> None:
     out.print(for_display(text))
 
 
+def write(text: str) -> None:
+    """A part of a line."""
+    out.print(plain(text), end="")
+
+
 def warn(label: str, text: str) -> None:
     """To standard error, which keeps standard output clean for --json."""
     print(f"{label}: {for_display(text)}", file=sys.stderr)

@@ -12,10 +12,13 @@ from trimtab.host.files import read_json_object
 RUN_SETTINGS = "training_config.json"
 # The settings that the saved tokenizer needs to write the rows as training did.
 OF_ROWS = ("eos_token", "template_date", "batch_rows")
+PROMPT_FORM = "prompt_form"  # how its rows asked for a reply: chat, text, alpaca or dolly
 _KINDS = {
     "load_in_4bit": bool,
     "use_bnb_nested_quant": bool,
+    "bnb_4bit_quant_type": str,
     "dtype": str,
+    PROMPT_FORM: str,
     "eos_token": str,
     "template_date": str,
     "batch_rows": int,
@@ -52,6 +55,11 @@ class Provenance:
                 f"{path}: {wrong} is not as trimtab writes it; copy the file again, or remove it"
             )
         return own
+
+    def of_rows(self, config: object) -> dict[str, Any]:
+        """Those of OF_ROWS that it has, and that the config leaves open."""
+        unset = (name for name in OF_ROWS if getattr(config, name) is None)
+        return {name: self.settings[name] for name in unset if name in self.settings}
 
     @property
     def reference(self) -> Reference | None:

@@ -44,7 +44,7 @@ def _bars(title: str, rows: list[Bar]) -> Bars:
 
 def phases(plan: PlanRecord) -> Bars:
     rank, rows = plan.ranks[0], []
-    for phase in PHASES:
+    for phase in [*PHASES[:-1], *["generate"] * ("generate" in rank.phases), PHASES[-1]]:
         peak = rank.phases[phase]
         parts = {name: rank.purposes.get(phase, {}).get(name, 0) for name in PURPOSES}
         rows.append(Bar(phase, parts | {"gaps and library": max(0, peak - sum(parts.values()))}))

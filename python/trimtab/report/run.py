@@ -12,6 +12,7 @@ from trimtab.errors import InputError
 from trimtab.host.files import read_json_object
 from trimtab.report.metrics import Metrics, read_metrics
 from trimtab.report.records import MeasuredRank, MemoryRecord, PlanRecord
+from trimtab.report.samples import Reply, read_samples
 from trimtab.report.shapes import ShapeError, shaped
 from trimtab.safe_text import redacted
 from trimtab.settings.deepspeed.document import without_free_text
@@ -28,6 +29,7 @@ class Run:
     measured: dict[int, MeasuredRank]
     running: bool
     measured_earlier: bool  # memory.json is from before the run was resumed, and is left out
+    samples: list[list[Reply]]
 
     @property
     def reached_its_end(self) -> bool:
@@ -52,6 +54,8 @@ def read_run(folder: Path) -> Run:
     with _reading(folder / "metrics.jsonl") as path:
         if path.exists():
             metrics = read_metrics(path)
+    with _reading(folder / "samples.jsonl") as path:
+        samples = read_samples(path) if path.exists() else []
     with _reading(folder / "memory.json") as path:
         if path.exists():
             ranks = shaped(MemoryRecord, _read_record(path)).ranks
@@ -60,7 +64,7 @@ def read_run(folder: Path) -> Run:
         rank.rank >= len(plan.ranks) or rank.planned_bytes != plan.peak(rank.rank) for rank in ranks
     )
     measured = {} if earlier else {rank.rank: rank for rank in ranks}
-    return Run(plan, settings, metrics, measured, running, earlier)
+    return Run(plan, settings, metrics, measured, running, earlier, samples)
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads PEFT's adapter_config.json, and refuses what is not plain LoRA."""
+"""Reads PEFT's adapter_config.json, and refuses what is not plain LoRA or DoRA."""
 
 import reprlib
 from collections.abc import Callable
@@ -15,6 +15,7 @@ _DEFAULTS: dict[str, Any] = {
     "lora_dropout": 0.0,
     "target_modules": None,
     "use_rslora": False,
+    "use_dora": False,
     "bias": "none",
     "modules_to_save": None,
     "peft_type": "LORA",
@@ -59,6 +60,7 @@ def _parsed(peft_config: dict[str, Any]) -> dict[str, Any]:
         "lora_alpha": alpha,
         "lora_dropout": values.number(0, 1),
         "use_rslora": _switch,
+        "use_dora": _switch,
         "bias": _bias,
         "target_modules": _names,
         "exclude_modules": _names,

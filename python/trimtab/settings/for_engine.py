@@ -4,7 +4,8 @@ import os
 
 from trimtab.engine import engine
 from trimtab.host.terminal import notice, say, warn
-from trimtab.settings.config import LOSS_SETTINGS, SFTConfig
+from trimtab.settings import schedules
+from trimtab.settings.config import ADAMW_8BIT, LOSS_SETTINGS, SFTConfig
 from trimtab.settings.rules import checkpoint_limit, gpus_have_bf16, unused_settings
 
 # The settings that change only memory and speed, and that the engine chooses if they are left out.
@@ -63,6 +64,7 @@ def request(config: SFTConfig, threads: int) -> engine.JobRequest:
         config.weight_decay,
         config.recipe.decoupled_decay,
         config.recipe.decay_all,
+        config.optim in ADAMW_8BIT and "optim" not in unused_settings(config),
     )
     job.objective = objective(config)
     job.nodes, job.ranks_per_node = config.nnodes, config.nproc_per_node
@@ -120,6 +122,10 @@ def _run_settings(config: SFTConfig) -> engine.RunSettings:
     settings.max_steps = config.max_steps
     settings.learning_rate = config.learning_rate
     settings.schedule = engine.Schedule[config.lr_scheduler_type]
+    arguments = schedules.arguments(config.lr_scheduler_type, config.lr_scheduler_kwargs)
+    for name, value in arguments.items():
+        ramp = name.endswith("_type") and engine.Ramp[value.replace("1-", "one_minus_")]
+        setattr(settings.schedule_arguments, name, value if ramp is False else ramp)
     settings.warmup = config.warmup_steps
     settings.max_grad_norm = config.max_grad_norm
     if schedule := config.recipe.schedule:

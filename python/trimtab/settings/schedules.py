@@ -7,7 +7,7 @@ from trimtab.settings import values
 
 _RAMP = values.choice("linear", "cosine", "1-sqrt")
 _RATE, _STEPS = values.number(), values.integer(0)
-_FLOOR = {"num_cycles": _RATE, "min_lr": _RATE, "min_lr_rate": _RATE}
+_FLOOR: dict[str, values.Parser] = {"num_cycles": _RATE, "min_lr": _RATE, "min_lr_rate": _RATE}
 
 SCHEDULES: dict[str, dict[str, values.Parser]] = {
     "linear": {},
@@ -25,7 +25,8 @@ SCHEDULES: dict[str, dict[str, values.Parser]] = {
 
 
 def arguments(schedule: str, given: dict[str, Any] | None) -> dict[str, Any]:
-    known, found = SCHEDULES[schedule], {}
+    known = SCHEDULES[schedule]
+    found: dict[str, Any] = {}
     for name, value in (given or {}).items():
         if name not in known:
             owners = [other for other, own in SCHEDULES.items() if name in own]

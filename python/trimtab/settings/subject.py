@@ -20,13 +20,15 @@ from trimtab.settings.traits import Trait
 
 EXPORT_SETTINGS = settings_with(Trait.EXPORT)
 ONLY_FOR_TRAINING = settings_with(Trait.TRAINING_ONLY)
+NOT_FOR_EVALUATION = settings_with(Trait.TRAINING_ONLY | Trait.GENERATION | Trait.OF_A_COMMAND)
+NOT_FOR_GENERATION = (*ONLY_FOR_TRAINING, *LOSS_SETTINGS, "test_size", "format", "quantization")
 
 _OF_A_BASE = ("model_name_or_path", "model_revision", "load_in_4bit")
 # What `eval` takes from the run that saved its subject. The saved tokenizer has the rest.
 _CHOOSING_ROWS = settings_with(Trait.CHOOSES_ROWS)
 _READING_ROWS = settings_with(Trait.READS_ROWS)
 _OF_A_RUN = settings_with(Trait.CHOOSES_ROWS | Trait.READS_ROWS | Trait.KEPT_BY_EVAL | Trait.LOSS)
-_NAMING_ROWS = ("dataset_name", "eval_dataset_name")
+_NAMING_ROWS = ("dataset_name", "datasets", "eval_dataset_name")
 _HOLDING_OUT = ("eval_dataset_name", "test_size", "dataset_test_split")
 # Each of the run's settings gives way to these of the user's, with which it could clash.
 _RIVALS = {
@@ -93,7 +95,7 @@ def for_eval(subject: str | None, flags: Flags) -> Settings:
 def for_generate(subject: str | None, flags: Flags) -> Settings:
     """Of the run's settings, it takes those that say how the model computes and reads a row."""
     found = for_eval(subject, flags)
-    kept = ("dtype", "bf16", "fp16", *_READING_ROWS)
+    kept = {"dtype", "bf16", "fp16", *_READING_ROWS} - {"max_length", *NOT_FOR_GENERATION}
     return found._replace(recorded={k: v for k, v in found.recorded.items() if k in kept})
 
 

@@ -11,7 +11,8 @@ class AdamW final : public Optimizer {
   explicit AdamW(const AdamSettings& settings) : settings_(settings) {}
 
   [[nodiscard]] std::vector<Slot> slots() const override {
-    return {{"mean", DType::F32}, {"variance", DType::F32}};
+    if (!settings_.eight_bit) return {{"mean"}, {"variance"}};
+    return {{"mean", ByteCode::Signed}, {"variance", ByteCode::Positive}};
   }
 
   void emit_update(Builder& builder, const UpdateOperands& operands) const override {

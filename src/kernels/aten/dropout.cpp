@@ -32,7 +32,7 @@ at::Tensor integers(const Scratch& scratch, const Matrix& like) {
 }
 
 /// Fills each row with the op's channels.
-at::Tensor channels(const DropoutAttrs& attrs, const at::Tensor& x) {
+at::Tensor channels(const auto& attrs, const at::Tensor& x) {
   return x.copy_(at::arange(x.size(1), x.options())).add_(as_signed(attrs.first_channel));
 }
 
@@ -40,6 +40,21 @@ void split_keys(const CallOf<ops::SplitKeys>& call) {
   for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
     words(channels(call.attrs, tensor(block(call.out))), tensor(block(call.keys)),
           integers(call.scratch.first, block(call.out)));
+  });
+}
+
+void add_noise(const CallOf<ops::AddNoise>& call) {
+  for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
+    const at::Tensor x = channels(call.attrs, integers(call.scratch.first, block(call.out)));
+    const at::Tensor room = integers(call.scratch.second, block(call.out));
+    const at::Tensor draws = shifted(words(x, tensor(block(call.keys)), room), 8, room);
+    const at::Tensor bounds = tensor(block(call.lengths))
+                                  .to(at::kFloat)
+                                  .mul_(call.out.cols)
+                                  .rsqrt_()
+                                  .mul_(call.attrs.alpha);
+    const at::Tensor noise = x.view(at::kFloat).copy_(draws).mul_(0x1p-23).sub_(1).mul_(bounds);
+    tensor(block(call.out)).copy_(noise.add_(widened(block(call.out), call.scratch.second)));
   });
 }
 
@@ -68,6 +83,7 @@ void apply_dropout(const CallOf<ops::Dropout>& call) {
 void add_dropout_kernels(KernelSet& set) {
   set.add<ops::Dropout>(apply_dropout);
   set.add<ops::SplitKeys>(split_keys);
+  set.add<ops::AddNoise>(add_noise);
 }
 
 }  // namespace trimtab::aten

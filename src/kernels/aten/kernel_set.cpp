@@ -118,6 +118,9 @@ KernelSet aten_kernels() {
   set.add<ops::ColumnSum>(aten::column_sum);
   set.add<ops::Sum>(aten::sum);
   set.add<ops::AdamW>(aten::adamw);
+  aten::add_byte_state_kernels(set);
+  aten::add_dora_kernels(set);
+  aten::add_cache_kernels(set);
   aten::add_convolution_kernels(set);
   aten::add_delta_rule_kernels(set);
   aten::add_dequantize_kernel(set);

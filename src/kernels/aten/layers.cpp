@@ -134,16 +134,6 @@ void sinks_gradient(const CallOf<ops::SinksGradient>& call) {
   });
 }
 
-/// A row is long if it has a token whose position is the context.
-at::Tensor in_long_row(const at::Tensor& positions, int64_t context) {
-  const int64_t tokens = positions.size(0);
-  const at::Tensor index = at::arange(tokens, positions.options()).sub_(positions).add_(context);
-  return positions.index_select(0, index.clamp_(0, tokens - 1))
-      .eq(context)
-      .logical_and_(
-          index.sub_(at::arange(tokens, positions.options())).add_(positions).eq(context));
-}
-
 void rope_table(const CallOf<ops::RopeTable>& call) {
   if (call.table.rows == 0) return;
   const auto& [frequencies, scale, context, long_frequencies, growth] = call.attrs;
@@ -151,7 +141,7 @@ void rope_table(const CallOf<ops::RopeTable>& call) {
   const at::Tensor angles = tensor(call.table).copy_(positions).unflatten(1, {2, -1});
   at::Tensor of_long;  // the positions of long rows, among zeros
   if (!long_frequencies.empty()) {
-    const at::Tensor is_long = in_long_row(positions.squeeze(1), context).unsqueeze(1);
+    const at::Tensor is_long = tensor(call.lengths).gt(context);
     of_long = positions.to(at::kFloat).masked_fill_(is_long.logical_not(), 0);
     tensor(call.table).masked_fill_(is_long, 0);
   }

@@ -72,6 +72,9 @@ void for_row_blocks(const Scratch& room, const Matrix& like, const Body& body) {
   }
 }
 
+void add_byte_state_kernels(KernelSet& set);
+void add_dora_kernels(KernelSet& set);
+void add_cache_kernels(KernelSet& set);
 void add_convolution_kernels(KernelSet& set);
 void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernel(KernelSet& set);

@@ -7,11 +7,14 @@
 #include "kernels/check/ops/adamw.h"
 #include "kernels/check/ops/add.h"
 #include "kernels/check/ops/attention.h"
+#include "kernels/check/ops/byte_state.h"
+#include "kernels/check/ops/cache.h"
 #include "kernels/check/ops/column_sum.h"
 #include "kernels/check/ops/convert.h"
 #include "kernels/check/ops/convolution.h"
 #include "kernels/check/ops/delta_rule.h"
 #include "kernels/check/ops/dequantize.h"
+#include "kernels/check/ops/dora.h"
 #include "kernels/check/ops/dropout.h"
 #include "kernels/check/ops/experts.h"
 #include "kernels/check/ops/head.h"
@@ -58,6 +61,9 @@ const std::vector<OpChecks>& catalog() {
                                          expert_checks(),
                                          head_checks(),
                                          sum_checks(),
+                                         byte_state_checks(),
+                                         dora_checks(),
+                                         cache_checks(),
                                          adamw_checks()};
   return all;
 }

@@ -5,7 +5,6 @@
 
 #include "core/random.h"
 #include "kernels/cuda/activation.h"
-#include "kernels/rope.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/convolution.h"
 #include "ops/kinds/dropout.h"
@@ -40,12 +39,11 @@ struct Frequencies {
   float growth;
 };
 
-__global__ void rope_table_kernel(Matrix positions, Matrix cosines, Matrix sines,
+__global__ void rope_table_kernel(Matrix positions, Matrix lengths, Matrix cosines, Matrix sines,
                                   const __grid_constant__ Frequencies by) {
   for_own_packs<1>(sines.rows, sines.cols, [&](int64_t i, int64_t j) {
     const std::int32_t position = element<std::int32_t>(positions, i);
-    const bool is_long = is_in_long_row(&element<std::int32_t>(positions, 0), positions.stride,
-                                        positions.rows, i, by.context);
+    const bool is_long = lengths.data != nullptr && element<std::int32_t>(lengths, i) > by.context;
     const float angle = static_cast<float>(position) * by.at[is_long ? 1 : 0][j];
     const int64_t contexts = position / by.context;
     const float scale = by.scale * (1 + by.growth * log1pf(static_cast<float>(contexts)));
@@ -63,7 +61,7 @@ void rope_table(const CallOf<ops::RopeTable>& call) {
     std::copy_n(frequencies.begin() + first, count, some.at[0]);
     std::copy_n((of_long.empty() ? frequencies : of_long).begin() + first, count, some.at[1]);
     launch(rope_table_kernel, thread_per_pack(call.table.rows, count), call.stream, call.positions,
-           call.table.block(0, call.table.rows, first, count),
+           call.lengths, call.table.block(0, call.table.rows, first, count),
            call.table.block(0, call.table.rows, half + first, count), some);
   }
 }

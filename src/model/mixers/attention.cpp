@@ -67,9 +67,9 @@ class Attention final : public Mixer {
     const Attended saved = attend(pass, qkv.y);
     const LinearResult out = linear_forward(pass, out_, gated(pass, saved), onto);
     return {out.y, [this, &pass, qkv, saved, out](const View& dy, const Mixed::Input& input) {
-              const View dgated = linear_backward(pass, out_, gated(pass, saved), out.reduced, dy);
+              const View dgated = linear_backward(pass, out_, gated(pass, saved), out.adapted, dy);
               const View dqkv = attend_backward(pass, qkv.y, saved, dgated);
-              return linear_backward(pass, qkv_, input(), qkv.reduced, dqkv);
+              return linear_backward(pass, qkv_, input(), qkv.adapted, dqkv);
             }};
   }
 

@@ -1,9 +1,11 @@
 #include "model/mixers/convolution.h"
 
+#include "model/cache.h"
 #include "model/linear.h"
 #include "model/module_builder.h"
 #include "model/sequences.h"
 #include "ops/kinds/activation.h"
+#include "ops/kinds/cache.h"
 #include "ops/kinds/column_sum.h"
 #include "ops/kinds/convolution.h"
 
@@ -31,7 +33,7 @@ class GatedConvolution final : public Mixer {
     return {out.y, [this, &pass, wide, out](const View& dy, const Mixed::Input& input) {
               // All of this is cheap, and so was not kept.
               const Steps steps = convolve(pass, wide.y);
-              const View d = linear_backward(pass, out_, steps.gated, out.reduced, dy);
+              const View d = linear_backward(pass, out_, steps.gated, out.adapted, dy);
               const auto [b, c, own] = thirds(wide.y);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = c, .up = steps.convolved, .dout = d, .din = c, .dup = d}, kProduct);
@@ -41,7 +43,7 @@ class GatedConvolution final : public Mixer {
               sum_copies(pass, dall, dproduct);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = b, .up = own, .dout = dproduct, .din = b, .dup = own}, kProduct);
-              return linear_backward(pass, in_, input(), wide.reduced, wide.y);
+              return linear_backward(pass, in_, input(), wide.adapted, wide.y);
             }};
   }
 
@@ -77,6 +79,13 @@ class GatedConvolution final : public Mixer {
 
 View Convolution::forward(Pass& pass, const View& x) const {
   const View y = pass.beside(x, ".convolved");
+  if (pass.generates()) {
+    const View weight = pass.weights.value(filters);
+    const View states = slot_states(pass, pass.model.parameter(filters.front()).name, weight.cols);
+    pass.builder.emit<ops::ConvolutionStep>(
+        {x, pass.inputs.positions, pass.cache.slots, weight, pass.weights.value(bias), states, y});
+    return y;
+  }
   pass.builder.emit<ops::Convolution>({.in = x,
                                        .positions = pass.inputs.sequence_positions,
                                        .weight = pass.weights.value(filters),

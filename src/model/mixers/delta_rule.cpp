@@ -3,12 +3,14 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "model/cache.h"
 #include "model/linear.h"
 #include "model/mixers/convolution.h"
 #include "model/module_builder.h"
 #include "model/norm.h"
 #include "model/sequences.h"
 #include "ops/kinds/activation.h"
+#include "ops/kinds/cache.h"
 #include "ops/kinds/delta_rule.h"
 
 namespace trimtab {
@@ -52,16 +54,23 @@ class DeltaRule final : public Mixer {
     const LinearResult wide = linear_forward(pass, in_, x);
     const Prepared in = prepare(pass, by_sequence(pass, wide.y));
     const View of_sequences = pass.builder.activation_like(prefix_ + "result", in.v);
-    pass.builder.emit<ops::DeltaRule>(
-        {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
-         pass.inputs.sequence_ends, of_sequences},
-        attrs(pass));
+    if (pass.generates()) {
+      pass.builder.emit<ops::DeltaStep>(
+          {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.positions, pass.cache.slots,
+           slot_states(pass, prefix_ + "rule", key_dim_ * value_width_), of_sequences},
+          {key_dim_});
+    } else {
+      pass.builder.emit<ops::DeltaRule>(
+          {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
+           pass.inputs.sequence_ends, of_sequences},
+          attrs(pass));
+    }
     const View result = by_token(pass, of_sequences);
     const LinearResult out = linear_forward(pass, out_, finish(pass, wide.y, result).gated, onto);
     return {out.y, [this, &pass, wide, result, out](const View& dy, const Mixed::Input& input) {
               const View dwide = pass.beside(wide.y, ".gradient");
               const Finished end = finish(pass, wide.y, result);
-              const View d = linear_backward(pass, out_, end.gated, out.reduced, dy);
+              const View d = linear_backward(pass, out_, end.gated, out.adapted, dy);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = z(wide.y), .up = end.normed, .dout = d, .din = z(dwide), .dup = d});
               const View dresult = pass.beside(result, ".gradient");
@@ -71,7 +80,7 @@ class DeltaRule final : public Mixer {
                             dall);
               for (const auto part : {&DeltaRule::qkv, &DeltaRule::b, &DeltaRule::a})
                 sum_copies(pass, (this->*part)(dall), (this->*part)(dwide));
-              return linear_backward(pass, in_, input(), wide.reduced, dwide);
+              return linear_backward(pass, in_, input(), wide.adapted, dwide);
             }};
   }
 

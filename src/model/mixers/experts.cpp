@@ -43,7 +43,7 @@ class Experts final : public Mixer {
               const View again = input();
               const Normed read = normed(pass, again);
               const View drouted = expert_backward(pass, in_, saved.rows, by_token(pass, read.y),
-                                                   saved.wide.reduced, {saved.wide.y});
+                                                   saved.wide.adapted, {saved.wide.y});
               auto [dx, dweights] = combine(pass, saved.rows, drouted, dsorted);
               if (norm_) dx = norm_backward(pass, *norm_, again, read.rstd, dx, {});
               add_to(pass, dx, routed.backward(dweights, again));
@@ -118,7 +118,7 @@ class Experts final : public Mixer {
     const Dispatched& rows = saved.rows;
     const ExpertRows dy = by_token(pass, doutput);
     const View dactivated =
-        expert_backward(pass, down_, rows, {activate(pass, saved)}, saved.out.reduced, dy);
+        expert_backward(pass, down_, rows, {activate(pass, saved)}, saved.out.adapted, dy);
     const View dsorted =
         pass.room(prefix_ + "drouted_weights", DType::F32, rows.sorted.rows, rows.sorted.cols);
     pass.builder.emit<ops::ExpertActivationBackward>({.gate_up = saved.wide.y,

@@ -39,7 +39,7 @@ struct Widening {
 
   /// Writes the rank's term of the latent's gradient.
   void backward(Pass& pass, const Saved& saved, const View& dy, const View& dlatent) const {
-    const View dnormed = linear_backward_term(pass, linear, saved.normed, saved.result.reduced, dy);
+    const View dnormed = linear_backward_term(pass, linear, saved.normed, saved.result.adapted, dy);
     norm_heads_backward(pass, norm, saved.read, dnormed, dlatent);
   }
 };
@@ -93,7 +93,7 @@ class LatentAttention final : public Mixer {
 
     return {out.y, [=, this, &pass](const View& dy, const Mixed::Input& input) {
               const View dout =
-                  linear_backward(pass, out_, resized(pass, attended), out.reduced, dy);
+                  linear_backward(pass, out_, resized(pass, attended), out.adapted, dy);
               const View dseen = pass.beside(seen, ".gradient");
               attend_backward(pass,
                               {.q = third(seen, 0),
@@ -117,7 +117,7 @@ class LatentAttention final : public Mixer {
               arrange(pass, dwide, dseen, /*back=*/true);
               if (queries_) queries_->backward(pass, q, dwide.query, dparts.query);
               kv_.backward(pass, kv, dwide.latent, dparts.latent);
-              return linear_backward(pass, in_, input(), in.reduced, din);
+              return linear_backward(pass, in_, input(), in.adapted, din);
             }};
   }
 

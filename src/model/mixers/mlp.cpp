@@ -34,9 +34,9 @@ class Mlp final : public Mixer {
     return {out.y, [this, &pass, wide, out](const View& dy, const Mixed::Input& input) {
               // The activation is cheap, so its output was not kept.
               const View dactivated =
-                  linear_backward(pass, down_, activate(pass, wide.y), out.reduced, dy);
+                  linear_backward(pass, down_, activate(pass, wide.y), out.adapted, dy);
               activate_backward(pass, wide.y, dactivated);
-              return linear_backward(pass, in_, input(), wide.reduced, wide.y);
+              return linear_backward(pass, in_, input(), wide.adapted, wide.y);
             }};
   }
 
@@ -65,7 +65,7 @@ class Mlp final : public Mixer {
     const LinearResult out = linear_forward(pass, down_, inner().back(), onto);
     return {out.y, [=, this, &pass, &weigher](const View& dy, const Mixed::Input& input) {
               const auto [spread, activated, result] = inner();
-              const View dresult = linear_backward(pass, down_, result, out.reduced, dy);
+              const View dresult = linear_backward(pass, down_, result, out.adapted, dy);
               pass.builder.emit<ops::ActivateBackward>(
                   {.in = spread, .up = activated, .dout = dresult, .din = spread, .dup = dresult},
                   kSigmoid);
@@ -74,10 +74,10 @@ class Mlp final : public Mixer {
                                              {.transpose_b = true});
               activate_backward(pass, wide.y, dresult);
               const View again = input();
-              const View dx = linear_backward_term(pass, in_, again, wide.reduced, wide.y);
+              const View dx = linear_backward_term(pass, in_, again, wide.adapted, wide.y);
               pass.builder.emit<ops::Residual>(
                   {.x = dx,
-                   .addend = linear_backward_term(pass, weigher, again, weight.reduced, dweight)});
+                   .addend = linear_backward_term(pass, weigher, again, weight.adapted, dweight)});
               return sum_tokens(pass, dx);
             }};
   }

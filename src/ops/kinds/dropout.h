@@ -9,6 +9,11 @@ struct DropoutAttrs {
   std::uint32_t first_channel = 0;  ///< Each module has its own range, and so its own masks.
 };
 
+struct NoiseAttrs {
+  float alpha = 0;
+  std::uint32_t first_channel = 1U << 30U;  ///< Between the adapters' dropouts and the model's.
+};
+
 namespace ops {
 
 /// Draws a random word for each channel of each token; see core/random.h.
@@ -64,6 +69,32 @@ struct SplitKeys : Random {
   }
   static Parts<int64_t> scratch(const auto& op, const Target& target) {
     return row_blocks(1, op.out, target);
+  }
+};
+
+/// NEFTune: adds what is uniform within alpha / sqrt(the length of the token's row times out.cols).
+struct AddNoise : Definition {
+  static constexpr std::string_view kName = "add_noise";
+  using Attrs = NoiseAttrs;
+  template <class T>
+  struct Operands {
+    T out = operand<T>("out", Update);
+    T keys = operand<T>("keys", Read);
+    T lengths = operand<T>("lengths", Read);
+  };
+  template <class T>
+  using Parts = Blocks<T>;
+
+  static void check(const auto& op) {
+    expect_real("out", op.out);
+    expect("keys", op.keys, DType::I32, op.out.rows, 2);
+    expect("lengths", op.lengths, DType::I32, op.out.rows, 1);
+  }
+  static Parts<int64_t> scratch(const auto& op, const Target& target) {
+    return row_blocks(2, op.out, target);
+  }
+  static int64_t library_bytes(const auto& op, const Target& target) {
+    return Random::library_bytes(op, target);
   }
 };
 

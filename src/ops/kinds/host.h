@@ -12,6 +12,8 @@ enum class Input : std::uint8_t {
   Positions,
   RowEnds,
   Keys,
+  Lengths,
+  Slots,
   SupervisedIndex,
   SupervisedKeys,
   Labels,
@@ -31,6 +33,10 @@ constexpr Symbol symbol_of(Input input) {
   return input < SupervisedIndex || input == Places ? Symbol::Tokens : Symbol::Supervised;
 }
 
+constexpr int64_t width_of(Input input) {
+  return input == Input::Keys || input == Input::SupervisedKeys ? 2 : 1;
+}
+
 /// The numbers that the training loop reads back.
 enum class Result : std::uint8_t {
   LossSum,
@@ -40,6 +46,7 @@ enum class Result : std::uint8_t {
   ExpertLoads,
   TokenValues,  ///< What the head gives for each supervised token of the micro-batch.
   TokenHits,
+  Logits,  ///< Of each supervised token, with the words of each rank of the tensor group in turn.
 };
 inline constexpr std::size_t kSums = static_cast<std::size_t>(Result::ExpertLoads);
 
@@ -78,9 +85,8 @@ struct Feed : Definition {
 
   static void check(const auto& op) {
     const Input input = op.attrs.input;
-    const bool keys = input == Input::Keys || input == Input::SupervisedKeys;
     expect("out", op.out, input == Input::Weights ? DType::F32 : DType::I32,
-           {op.out.rows.capacity, symbol_of(input)}, keys ? 2 : 1);
+           {op.out.rows.capacity, symbol_of(input)}, width_of(input));
     expect_contiguous("out", op.out);
   }
 };
@@ -98,7 +104,8 @@ struct Fetch : Definition {
   static void check(const auto& op) {
     const Result result = op.attrs.result;
     if (result > Result::ExpertLoads) {
-      expect("value", op.value, DType::F32, {op.value.rows.capacity, Symbol::Supervised}, 1);
+      expect("value", op.value, DType::F32, {op.value.rows.capacity, Symbol::Supervised},
+             result == Result::Logits ? op.value.cols : 1);
     } else if (result == Result::ExpertLoads) {
       expect("value", op.value, DType::F32, kOneRow, op.value.cols);
     } else {

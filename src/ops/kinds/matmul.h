@@ -9,6 +9,8 @@ struct MatmulAttrs {
   bool transpose_a = false;
   bool transpose_b = false;
   float alpha = 1;
+  /// A few rows of a may take a quicker way, whose sums run in another order.
+  bool thin = false;
 };
 
 namespace ops {

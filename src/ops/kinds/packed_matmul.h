@@ -8,6 +8,7 @@ namespace trimtab {
 struct PackedMatmulAttrs {
   PackedLayout layout;
   bool transpose_b = false;
+  bool thin = false;  ///< As in Matmul.
 };
 
 namespace ops {

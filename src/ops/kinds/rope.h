@@ -31,6 +31,7 @@ struct RopeTable : Definition {
   struct Operands {
     T positions = operand<T>("positions", Read);
     T table = operand<T>("table", Write);
+    T lengths = operand<T>("lengths", Read, kOptional);  ///< Of each token's row.
   };
 
   static void check(const auto& op) {
@@ -39,6 +40,9 @@ struct RopeTable : Definition {
     const std::size_t of_long = op.attrs.long_frequencies.size();
     require(of_long == 0 || of_long == op.attrs.frequencies.size(),
             "a long row needs as many frequencies", {{"long_frequencies", of_long}});
+    expect_like("lengths", op.lengths, op.positions);
+    require(static_cast<bool>(op.lengths) == (of_long > 0),
+            "long frequencies and lengths come together", {{"long_frequencies", of_long}});
     require(op.attrs.context > 0 || (of_long == 0 && op.attrs.growth == 0),
             "long frequencies and growth need a context", {{"context", op.attrs.context}});
   }

@@ -40,16 +40,31 @@ inline void random_channels(Formula& f) {
                                      dropout_mask(f.values("keys"), first, cols, probability)));
 }
 
+inline void add_noise(Formula& f) {
+  const auto [alpha, first] = f.attrs<NoiseAttrs>();
+  const int64_t cols = f.values("out").size(1);
+  const at::Tensor draws =
+      random_words(f.values("keys"), first, cols).bitwise_right_shift(8).bitwise_and(0xFFFFFF);
+  f.write("out", f.in("out") + Exact::given(draws.to(at::kDouble) * 0x1p-23 - 1) *
+                                   power(f.in("lengths") * static_cast<double>(cols), -0.5) *
+                                   alpha);
+}
+
 inline void dropout_cases(Checker& c) {
   const Operand x = c.tokens(c.sizes.width);
   const Operand y = c.tokens(c.sizes.width);
   c.run<ops::Dropout>({.in = x, .keys = c.indices(INT32_MAX, 2), .addend = in_place(y), .out = y},
                       {0.3F, 17});
   c.run<ops::SplitKeys>({.keys = c.indices(INT32_MAX, 2), .out = c.indices(1, 6)}, {0, 17});
+  const Operand lengths = c.indices(9);
+  lengths.values.add_(1);
+  c.run<ops::AddNoise>({.out = x, .keys = c.indices(INT32_MAX, 2), .lengths = lengths}, {5});
 }
 
 inline OpChecks dropout_checks() {
-  return {{{ops::Dropout::kName, random_channels}, {ops::SplitKeys::kName, random_channels}},
+  return {{{ops::Dropout::kName, random_channels},
+           {ops::SplitKeys::kName, random_channels},
+           {ops::AddNoise::kName, add_noise}},
           dropout_cases};
 }
 

@@ -8,7 +8,7 @@
 namespace trimtab::checks {
 
 inline void matmul(Formula& f) {
-  const auto [transpose_a, transpose_b, alpha] = f.attrs<MatmulAttrs>();
+  const auto [transpose_a, transpose_b, alpha, thin] = f.attrs<MatmulAttrs>();
   const Exact a = f.in("a");
   const Exact b = f.in("b");
   Terms terms = Terms::of(Exact::given((transpose_a ? a.value.t() : a.value) * alpha),
@@ -25,6 +25,11 @@ inline void matmul(Formula& f) {
 inline DType matmul_narrow(const Example& example) { return example["out"].dtype; }
 
 /// A layer's forward, with a frozen weight that may be narrower, and its two gradients.
+inline Operand first_tokens(Operand x, int64_t count) {
+  x.values = x.values.slice(0, 0, count);
+  return x;
+}
+
 inline void matmul_cases(Checker& c) {
   const Operand x = c.tokens(c.sizes.width);
   const Operand y = c.tokens(c.sizes.head_dim);
@@ -34,6 +39,12 @@ inline void matmul_cases(Checker& c) {
   c.run<ops::Matmul>(
       {.a = x, .b = frozen, .bias = c.fixed(1, c.sizes.head_dim), .addend = y, .out = y},
       {.transpose_b = true});
+  c.run<ops::Matmul>({.a = first_tokens(x, 7),
+                      .b = frozen,
+                      .bias = c.fixed(1, c.sizes.head_dim),
+                      .addend = first_tokens(y, 7),
+                      .out = first_tokens(y, 7)},
+                     {.transpose_b = true, .alpha = 0.5F, .thin = true});
   c.run<ops::Matmul>({.a = y, .b = c.fixed(c.sizes.head_dim, c.sizes.width, c.dtype), .out = x});
   c.run<ops::Matmul>({.a = y, .b = x, .addend = in_place(gradient), .out = gradient},
                      {.transpose_a = true, .alpha = 0.5F});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/check/ops/dequantize.h"
+#include "kernels/check/ops/matmul.h"
 #include "ops/kinds/packed_matmul.h"
 
 namespace trimtab::checks {
@@ -28,6 +29,8 @@ inline void packed_matmul_cases(Checker& c) {
   c.run<ops::PackedMatmul>(
       {.a = x, .packed = packed, .bias = c.fixed(1, c.sizes.head_dim), .addend = y, .out = y},
       {layout, /*transpose_b=*/true});
+  c.run<ops::PackedMatmul>({.a = first_tokens(x, 5), .packed = packed, .out = first_tokens(y, 5)},
+                           {layout, /*transpose_b=*/true, /*thin=*/true});
   c.run<ops::PackedMatmul>({.a = y, .packed = packed, .out = x}, {layout});
 }
 

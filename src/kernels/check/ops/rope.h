@@ -13,13 +13,10 @@ namespace trimtab::checks {
 inline void rope_table(Formula& f) {
   const auto& [frequencies, scale, context, long_frequencies, growth] = f.attrs<RopeTableAttrs>();
   const at::Tensor positions = f.values("positions");
-  const at::Tensor angles = positions.to(at::kFloat) * at::tensor(frequencies);
-  for (int64_t end = positions.size(0); end > 0 && !long_frequencies.empty();) {
-    const int64_t length = positions[end - 1].item<int64_t>() + 1;
-    end -= length;
-    if (length <= context) continue;
-    angles.narrow(0, end, length)
-        .copy_(positions.narrow(0, end, length).to(at::kFloat) * at::tensor(long_frequencies));
+  at::Tensor angles = positions.to(at::kFloat) * at::tensor(frequencies);
+  if (f.has("lengths")) {
+    angles = angles.where(f.values("lengths") <= context,
+                          positions.to(at::kFloat) * at::tensor(long_frequencies));
   }
   const at::Tensor wide = angles.to(at::kDouble);
   Exact table = function_of(at::cat({wide.cos(), wide.sin()}, 1)) * scale;
@@ -45,8 +42,9 @@ inline void rope_cases(Checker& c) {
   const Operand x = c.tokens(c.sizes.width);
   c.run<ops::RopeTable>({.positions = c.indices(100000), .table = c.per_token(6)},
                         {{1, 0.03F, 1e-4F}, 1.2F});
-  c.run<ops::RopeTable>({.positions = c.packed_rows().positions, .table = c.per_token(4)},
-                        {{1, 0.03F}, 1.2F, /*context=*/3, {0.5F, 0.01F}, /*growth=*/0.1F});
+  c.run<ops::RopeTable>(
+      {.positions = c.packed_rows().positions, .table = c.per_token(4), .lengths = c.indices(7)},
+      {{1, 0.03F}, 1.2F, /*context=*/3, {0.5F, 0.01F}, /*growth=*/0.1F});
   for (const bool inverse : {false, true})
     c.run<ops::Rope>({.x = x, .table = c.per_token(c.sizes.head_dim)}, {inverse});
   c.run<ops::Rope>({.x = x, .table = c.per_token(c.sizes.head_dim / 4 * 2)},

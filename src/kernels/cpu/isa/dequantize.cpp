@@ -30,7 +30,7 @@ void packed_matmul(const CallOf<ops::PackedMatmul>& call, Bf16Method method) {
              .addend = call.addend,
              .out = call.out},
             call,
-            {.transpose_b = call.attrs.transpose_b},
+            {.transpose_b = call.attrs.transpose_b, .thin = call.attrs.thin},
             {.tiles = call.scratch.tiles}},
            method, {.make_b = decode, .staging = call.scratch.decoded});
 }

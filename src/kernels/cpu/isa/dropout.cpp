@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/isa/dropout.h"
 
+#include <cmath>
 #include <utility>
 
 #include "kernels/cpu/isa/multiply.h"
@@ -48,6 +49,20 @@ void split_keys(const CallOf<ops::SplitKeys>& call) {
   });
 }
 
+void add_noise(const CallOf<ops::AddNoise>& call) {
+  for_rows(call.out, [&]<class T>(T, int64_t i) {
+    const std::uint32_t* key = call.keys.row<std::uint32_t>(i);
+    const auto size = static_cast<float>(*call.lengths.row<std::int32_t>(i) * call.out.cols);
+    const float bound = call.attrs.alpha / std::sqrt(size);
+    T* out = call.out.row<T>(i);
+    for (std::uint32_t j = 0; std::cmp_less(j, call.out.cols); ++j) {
+      const auto draw =
+          static_cast<float>(dropout::draw(key[0], key[1], call.attrs.first_channel + j));
+      out[j] = static_cast<float>(out[j]) + (draw * 0x1p-23F - 1) * bound;
+    }
+  });
+}
+
 /// Makes blocks of dropout(x).
 auto dropped_input(const auto& call) {
   return [&call](int64_t token, int64_t channel, const Matrix& block) {
@@ -83,6 +98,7 @@ void lora_down_backward(const CallOf<ops::LoraDownBackward>& call, Bf16Method me
 void add_dropout_kernels(KernelSet& set) {
   set.add<ops::Dropout>(apply_dropout);
   set.add<ops::SplitKeys>(split_keys);
+  set.add<ops::AddNoise>(add_noise);
   with_method(set.bf16, [&]<Bf16Method kMethod> {
     set.add<ops::LoraDown>([](const auto& call) { lora_down(call, kMethod); });
     set.add<ops::LoraDownBackward>([](const auto& call) { lora_down_backward(call, kMethod); });

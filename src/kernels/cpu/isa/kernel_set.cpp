@@ -181,6 +181,9 @@ KernelSet kernel_set(Bf16Method method) {
       [](const CallOf<ops::ColumnSum>& call) { add_rows(call.in, call.total); });
   set.add<ops::Sum>(sum);
   set.add<ops::AdamW>(adamw);
+  add_byte_state_kernels(set);
+  add_dora_kernels(set);
+  add_cache_kernels(set);
   add_convolution_kernels(set);
   add_delta_rule_kernels(set);
   add_dequantize_kernels(set);

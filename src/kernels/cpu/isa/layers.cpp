@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "kernels/cpu/isa/gates.h"
-#include "kernels/rope.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/rope.h"
 #include "ops/kinds/scale.h"
@@ -30,9 +29,7 @@ void rope_table(const CallOf<ops::RopeTable>& call) {
   const Matrix& positions = call.positions;
   const int64_t half = call.table.cols / 2;
   for_rows(call.table, [&](auto /*type*/, int64_t i) {
-    const bool is_long = !attrs.long_frequencies.empty() &&
-                         is_in_long_row(positions.row<std::int32_t>(0), positions.stride,
-                                        positions.rows, i, attrs.context);
+    const bool is_long = call.lengths && *call.lengths.row<std::int32_t>(i) > attrs.context;
     const float* frequencies = (is_long ? attrs.long_frequencies : attrs.frequencies).data();
     const int64_t contexts =
         attrs.growth == 0 ? 0 : *positions.row<std::int32_t>(i) / attrs.context;

@@ -139,7 +139,7 @@ class Tiles {
 }  // namespace
 
 void multiply(const Gemm& gemm, Bf16Method method, const Fusion& fusion) {
-  if (gemm.out.rows == 0 || gemm.out.cols == 0) return;
+  if (gemm.out.rows == 0 || gemm.out.cols == 0 || multiply_thin(gemm, fusion)) return;
   const Tiles tiles(gemm, method_for(gemm.a.dtype, gemm.b.dtype, method), fusion);
   parallel_tasks(tiles.count(), gemm.threads,
                  [&](int64_t index, int thread) { tiles.multiply(index, thread); });

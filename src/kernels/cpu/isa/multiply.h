@@ -19,4 +19,7 @@ struct Fusion {
 
 void multiply(const Gemm& gemm, Bf16Method method, const Fusion& fusion = {});
 
+/// Returns false, and does nothing, unless the matmul is thin and has few rows.
+bool multiply_thin(const Gemm& gemm, const Fusion& fusion);
+
 }  // namespace trimtab::cpu::TRIMTAB_ISA

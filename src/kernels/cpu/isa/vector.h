@@ -170,6 +170,9 @@ void with_method(Bf16Method method, const Body& body) {
   }.template operator()<Widen, Emulate, Dot, Tiles>();
 }
 
+void add_byte_state_kernels(KernelSet& set);
+void add_dora_kernels(KernelSet& set);
+void add_cache_kernels(KernelSet& set);
 void add_convolution_kernels(KernelSet& set);
 void add_delta_rule_kernels(KernelSet& set);
 void add_dequantize_kernels(KernelSet& set);
