@@ -27,7 +27,7 @@ install: .venv/with-dev
 demo: .venv/with-demo
 	$(BIN)/python examples/demo/demo.py
 
-test: install build/tests
+test: install build/tests llama.cpp
 	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
 	$(PYTEST) -m 'not long'
 
@@ -90,7 +90,12 @@ clean:
 	$(BIN)/python -m compileall -q python
 	touch $@
 
-.PHONY: cluster-tools doctest ccache build/tests build/sanitized
+.PHONY: llama.cpp cluster-tools doctest ccache build/tests build/sanitized
+
+# The tests of GGUF files run them in it.
+export LLAMA_CPP ?= $(CURDIR)/build/llama.cpp
+llama.cpp:
+	tests/install_llama_cpp.sh "$(LLAMA_CPP)"
 
 # The tests of several nodes start their own Slurm, and skip without root or these programs.
 cluster-tools:

@@ -106,7 +106,8 @@ def test_damaged_tokenizer(refused, model, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "given", "expected"),
     [
-        ({"use_dora": True}, {}, "use_dora is True"),
+        ({"use_dora": True}, {}, "lora_magnitude_vector"),
+        ({"lora_bias": True}, {}, "lora_bias is True"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"r": 6}, {}, "has the shape [5, 72]"),
         ({"target_modules": ["q_proj"]}, {}, "is not a LoRA factor"),

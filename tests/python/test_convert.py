@@ -337,12 +337,13 @@ def test_a_mixture_has_the_rows_of_each_dataset(axolotl, factory, texts):
     assert [t for _, t in texts()] == [f"{a}<|im_end|>" for a in ("1", "2", "Blue.", "Blue.")]
 
 
-def test_conversations_beside_instructions_say_what_is_trained(factory, texts):
+def test_conversations_beside_instructions_train_their_replies(factory, texts):
     converted = factory(dataset="asked,talks", max_samples=1, template="chatml")
-    assert converted.listed(Kind.LOST) == {"talks.file_name": "talks.jsonl"}
-    (_, answer), (_, talk) = texts()
+    assert converted.listed(Kind.LOST) == {}
+    (_, answer), (whole, talk) = texts()
     assert answer == "Blue.<|im_end|>"
-    assert "Bye" in talk
+    assert "Bye" in whole
+    assert "Bye" not in talk
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,18 @@ def test_an_inline_template_is_used_and_saved(trimtab, job, tmp_path):
         assert trimtab.rows(**job, chat_template=template)[0]["input_ids"] == ids
     out = trimtab.train(job, chat_template=TEMPLATE)
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+
+
+def test_a_setting_for_one_form_holds_for_the_datasets_of_that_form(trimtab, models, tmp_path):
+    turns = [{"role": "user", "content": "the sky"}, {"role": "assistant", "content": "is blue"}]
+    chats = write_rows(tmp_path / "chats.jsonl", [{"messages": turns}])
+    tasks = write_rows(tmp_path / "tasks.jsonl", [{"instruction": "the sea", "output": "green"}])
+    model = {"model_name_or_path": models["llama"]}
+    own = [{"assistant_only_loss": True}, {"prompt_format": "alpaca"}]
+    alone = [
+        trimtab.rows(**model, dataset_name=p, **one)
+        for p, one in zip((chats, tasks), own, strict=True)
+    ]
+    assert trimtab.rows(**model, datasets=[chats, tasks], **own[0], **own[1]) == alone[0] + alone[1]
+    for path, other in zip((tasks, chats), own, strict=True):
+        trimtab.refuses("data", model | other | {"datasets": [path, path]}, "datasets has none")

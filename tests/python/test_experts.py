@@ -33,11 +33,6 @@ def tensors_of(folder):
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
-
-
-@pytest.fixture(scope="module")
 def case(folder_of, rows, rows_file, tmp_path_factory):
     """A job's settings, and the check of its output folder."""
 

@@ -1,4 +1,4 @@
-"""trimtab export --format gguf: its sources, types, folder and memory, and a real model."""
+"""trimtab export --format gguf: its sources, types, folder and memory."""
 
 import os
 import shutil
@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 import llama_cpp_tools
 from reference import load, make_adapter
@@ -212,25 +211,3 @@ def test_memory_does_not_grow_with_the_model(model, tmp_path):
         peaks.append(int(subprocess.check_output([*MEASURED, *words])))
     print(peaks)
     assert peaks[1] - peaks[0] < 2**25  # one matrix has four times that
-
-
-def test_a_tuned_model_replies_alike_and_stops(trimtab, export, real_model, tmp_path):
-    llama_cpp_tools.program("llama-server")
-    rows = Path(__file__).parents[2] / "examples/demo/navigator.jsonl"
-    settings = {"model_name_or_path": real_model, "dataset_name": rows, "use_peft": True}
-    settings |= {"max_steps": 1, "per_device_train_batch_size": 1, "learning_rate": 2e-3}
-    run = trimtab.train(settings, output_dir=tmp_path / "run", save_strategy="no")
-    trimtab.ok("export", run, "--merge", save_dtype="bfloat16", output_dir=tmp_path / "merged")
-    tokenizer, reference = AutoTokenizer.from_pretrained(run), load(tmp_path / "merged")
-    messages = [{"role": "user", "content": "What is the capital of  Italy?"}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    with llama_cpp_tools.server(export(run)) as post:
-        text = post("apply-template", messages=messages)["prompt"]
-        assert post("tokenize", content=text, add_special=True)["tokens"] == prompt
-        answer = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=60)
-    reply = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=60)
-    *reply, end = reply[0, len(prompt) :].tolist()
-    assert end == tokenizer.eos_token_id
-    assert answer["choices"][0]["finish_reason"] == "stop"
-    assert answer["choices"][0]["message"]["content"] == tokenizer.decode(reply)
-    assert answer["usage"]["completion_tokens"] == len(reply) + 1

@@ -69,9 +69,8 @@ def test_sharded(trimtab, workers, job, tmp_path, stage):
     assert column(out, "loss") == pytest.approx(column(trimtab.train(job), "loss"), rel=1e-4)
     resumed = {"resume_from_checkpoint": out / "checkpoint-3", "output_dir": tmp_path / "again"}
     assert weights_of(workers.train(settings | resumed, 2)) == weights_of(out)
-    state = [
-        read_json(f / "plan.json")["ranks"][0]["purposes"]["eval"] for f in (out, tmp_path / "out")
-    ]
+    plans = [read_json(folder / "plan.json") for folder in (out, job["output_dir"])]
+    state = [plan["ranks"][0]["purposes"]["eval"] for plan in plans]
     assert state[0]["optimizer"] / state[1]["optimizer"] == pytest.approx(0.5 if stage else 1, 0.03)
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from families import EXPERTS, MODELS, by_turns, save_model, text_layers
+from families import EXPERTS, MODELS, by_turns, text_layers
 from layouts import spread
 from preferences import (
     ONE_DPO_STEP,
@@ -27,11 +27,6 @@ pytestmark = [
 
 # One for each way in which a sequence's tokens meet.
 MIXERS = ["gemma2", "gemma4", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3"]
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""NF4 weights against bitsandbytes, and QLoRA against PEFT on it."""
+"""NF4 and FP4 weights against bitsandbytes, and QLoRA against PEFT on it."""
 
 import functools
 import json
@@ -22,10 +22,10 @@ both_forms = pytest.mark.parametrize("nested", [False, True], ids=["plain", "nes
 STEPS = SETTINGS | {"max_steps": 4, "warmup_steps": 0, "save_strategy": "no"}
 
 
-def load_in_4bit(folder, nested, dtype=torch.float32):
+def load_in_4bit(folder, nested, dtype=torch.float32, kind="nf4"):
     method = BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
+        bnb_4bit_quant_type=kind,
         bnb_4bit_use_double_quant=nested,
         bnb_4bit_compute_dtype=dtype,
     )
@@ -103,6 +103,27 @@ def test_against_peft(trimtab, case, tmp_path, nested, kernels):
     settings, check = case(nested)
     changes = {"kernels": kernels, "gradient_checkpointing": nested, "poison_buffers": True}
     check(trimtab.train(settings | changes, output_dir=tmp_path / "out"))
+
+
+@both_forms
+def test_fp4(trimtab, base, adapter, rows, rows_file, tmp_path, nested):
+    stored = load_in_4bit(base, nested, kind="fp4")
+    stored.save_pretrained(tmp_path / "stored")
+    run = reference.train(
+        PeftModel.from_pretrained(stored, adapter, is_trainable=True), rows, STEPS
+    )
+    job = STEPS | {"adapter_name_or_path": adapter, "dataset_name": rows_file}
+    method = {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "use_bnb_nested_quant": nested}
+    out = trimtab.train(job | method, output_dir=tmp_path / "out")
+    run.check(out, load(base, out))
+    rest = {"model_name_or_path": tmp_path / "stored", "output_dir": tmp_path / "of stored"}
+    run.check(trimtab.train(job | rest), load(base, tmp_path / "of stored"))
+    # The adapter remembers the type.
+    loss = trimtab.loss(model_name_or_path=out, dataset_name=rows_file)
+    tuned = PeftModel.from_pretrained(load_in_4bit(base, nested, kind="fp4"), out)
+    # In evaluation, bitsandbytes' CPU kernel would compute in bf16.
+    terms = [reference.row_loss(tuned.train(), row, reference.supervised(rows)) for row in rows]
+    assert loss == pytest.approx(sum(terms).item(), rel=1e-5)
 
 
 def test_bf16_stays_near(trimtab, case, tmp_path):
@@ -207,13 +228,12 @@ def test_llama_8b_plans_under_7_gib(trimtab, public_data):
 
 def test_what_cannot_be_quantised_or_trained(trimtab, job, quantised, tmp_path):
     trimtab.refuses("train", job | {"load_in_4bit": True}, "load_in_4bit is true", "add --use_peft")
-    trimtab.refuses("train", job | {"bnb_4bit_quant_type": "fp4"}, "NF4 only")
     model = shutil.copytree(quantised(True), tmp_path / "model")
     job |= {"model_name_or_path": model}
     trimtab.refuses("train", job, "is quantised", "add --use_peft")
     method = read_json(model / "config.json")["quantization_config"]
     for changes, words in [
-        ({"bnb_4bit_quant_type": "fp4"}, "only bitsandbytes' NF4"),
+        ({"bnb_4bit_quant_type": "int4"}, "only bitsandbytes' 4 bits"),
         ({"bnb_4bit_use_double_quant": False}, "is not quantised as the config"),
     ]:
         edit_json(model / "config.json", quantization_config=method | changes)

@@ -67,9 +67,8 @@ def train(config: SFTConfig, team: Team, listeners: Sequence[Listener], handover
 
 def load(job: engine.Run, config: SFTConfig, team: Team, handover: Handover) -> replies.Samples:
     """Reads the model and the rows, and has the engine plan and load the job."""
-    unused = settings_with(
-        Trait.OF_A_COMMAND | Trait(0 if config.eval_samples else Trait.GENERATION)
-    )
+    unused = settings_with(Trait.OF_A_COMMAND)
+    unused += () if config.eval_samples else settings_with(Trait.GENERATION)
     if given := [name for name in unused if getattr(config, name) != SETTINGS[name].default]:
         notice(f"not used by train: {', '.join(given)}")
     visibility.require_shared_output(team, Path(config.output_dir))

@@ -15,11 +15,6 @@ ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"),
     "tool": ("tool", "observation", "function", "function_response"),
 }
-# Rows of any other form refuse these settings.
-_OF_ONE_FORM = {
-    "prompt_format": "its rows are written by the chat template",
-    "assistant_only_loss": "every token of its conversations is trained",
-}
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 
 
@@ -98,12 +93,5 @@ def _add_reading(job: Job, datasets: list[Dataset]) -> None:
             if reading.setdefault(name, value) != value:
                 dataset.note(f"it needs another {name} than an earlier dataset, whose is used")
     job.set(dataset_columns={old: new for old, new in columns.items() if old != new} or None)
-    for name, remark in _OF_ONE_FORM.items():
-        needing = [dataset for dataset in datasets if name in dataset.reading]
-        if 0 < len(needing) < len(datasets):
-            for dataset in needing:
-                if dataset.reading[name] not in (None, False, "chat"):
-                    dataset.note(f"beside rows of another form, {remark}")
-            reading[name] = None
     job.unset(*reading)
     job.set(**reading)

@@ -65,6 +65,8 @@ class Forms:
         first = config.first_reading
         self._template = None if built_in else TemplateFile(Path(config.prompt_format), first)
         self.prompt_format = "text"  # as it turns out for rows with an instruction
+        self.mixed = False  # then a setting for one form holds for the datasets of that form
+        self._served: set[str] = set()  # of those settings
         self.drop = DropFields(config.drop_fields)
         self._reading = FirstReading(tokenizer) if first else messages.Reading(self.drop)
         self._chats = Chats(tokenizer, stops, self._reading.checks)
@@ -77,7 +79,7 @@ class Forms:
     def choose(self, row: Row) -> Form:
         """The form of a dataset, from its first row."""
         config = self._config
-        if config.prompt_format != "auto":
+        if config.prompt_format != "auto" and (not self.mixed or "instruction" in row):
             return self._instruction_form(row)
         if self._text_field != "text" or config.response_template is not None:
             return self._text_form(row)
@@ -145,8 +147,17 @@ class Forms:
                 raise RowError(f'{why} "{name}"; {way_out(name)}')
 
     def _refuse_assistant_only_loss(self) -> None:
-        if self._config.assistant_only_loss:
+        if self._config.assistant_only_loss and not self.mixed:
             raise InputError("assistant_only_loss needs rows of messages; leave it out")
+
+    def require_served(self) -> None:
+        """Once all datasets of a mixture have their form."""
+        config = self._config
+        wanted = {"assistant_only_loss": config.assistant_only_loss and config.objective == "sft"}
+        wanted["prompt_format"] = config.prompt_format != "auto"
+        for name in (name for name in wanted if wanted[name] and name not in self._served):
+            rows = "with an instruction" if name == "prompt_format" else "of messages"
+            raise InputError(f"{name} needs rows {rows}, but datasets has none; leave it out")
 
     def _ids_form(self, row: Row) -> Form:
         sources = token_ids.label_columns(self._config, row)
@@ -170,6 +181,7 @@ class Forms:
         if name == "auto":
             name = "chat" if self._tokenizer.has_chat_template else kind.lower()
         self.prompt_format = name
+        self._served.add("prompt_format")
         checks, template = self._reading.checks, self._template
         # LlamaFactory, whose column it is, learns the responses of a history too.
         with_history = self._config.completion_only_loss is None
@@ -207,14 +219,15 @@ class Forms:
         if not isinstance(row["prompt"], list):
             self._refuse_assistant_only_loss()
         loss = self._loss
-        if self._config.assistant_only_loss:
+        if self._config.assistant_only_loss and isinstance(row["prompt"], list):
+            self._served.add("assistant_only_loss")
             loss = "the assistant's turns" + " of the completion" * self._masks_prompt
         columns = ("prompt", "completion", *messages.COLUMNS)
         return Form(f"prompt and completion, with loss on {loss}", columns, self._completion)
 
     def _completion(self, row: Row) -> Draft | Dropped:
         assistant_only = self._config.assistant_only_loss
-        if isinstance(row.get("prompt"), list) or assistant_only:
+        if isinstance(row.get("prompt"), list) or (assistant_only and not self.mixed):
             prompt, rest = (self._reading.turns(row, name) for name in ("prompt", "completion"))
             chat = self._reading.chat(row, prompt, rest)
             chat = chat if self._masks_prompt else chat._replace(prompt_turns=0)
@@ -239,6 +252,7 @@ class Forms:
                 "completion_only_loss needs rows that have a prompt; for messages, the setting is "
                 "assistant_only_loss"
             )
+        self._served.add("assistant_only_loss")
         loss = "the assistant's turns" if assistant_only else "every token"
 
         def convert(row: Row) -> Draft | Dropped:

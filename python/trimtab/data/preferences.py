@@ -125,7 +125,7 @@ class PreferenceForms(Forms):
                 return [draft for draft in drafts if isinstance(draft, Draft)]
 
             return first.description.partition(", with")[0], first.columns[:-1], instructed
-        if self._config.prompt_format != "auto":
+        if self._config.prompt_format != "auto" and not self.mixed:
             raise InputError("prompt_format is for rows with an instruction; leave it out")
         before = ("prompt", *CONVERSATIONS, "instruction")
         prompt = next((name for name in before if name in row and name not in answers), None)

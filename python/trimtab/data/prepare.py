@@ -99,6 +99,7 @@ class _Preparer:
         drop = self._forms.drop
         left_out = Counter(dict.fromkeys(drop.names, 0))
         everywhere = {*drop.names, *(() if self._config.first_reading else WEIGHTS)}
+        self._forms.mixed |= len(parts) > 1
         for part in parts:
             form: Form | None = None
             own: dict[str, None] = {}
@@ -130,6 +131,7 @@ class _Preparer:
             )
         summary.form = "; and ".join(forms)
         if len(parts) > 1:
+            self._forms.require_served()
             summary.form += f"; a mixture of {' + '.join(f'{count:,}' for count in counts)} rows"
         summary.notes |= skipped
         summary.notes.update(

@@ -88,7 +88,7 @@ class _Prompter:
     def of_source(self, source: Source) -> tuple[list[list[int]], list[str]]:
         """With the columns that are not used."""
         renaming = Renaming(self._config.dataset_columns)
-        known = {*self._forms.columns, *_COLUMNS, *renaming.names}
+        known = {*self._forms.columns, *_COLUMNS, *_OF_ANSWERS, *renaming.names}
         parts = shares(source, known, self._config.max_samples)
         prompts = []
         for place, row in itertools.chain(*(part.rows(known, Counter()) for part in parts)):
@@ -104,7 +104,9 @@ class _Prompter:
         """Any reply that it has is left out."""
         field = self._config.dataset_text_field.lower()
         if name := next((name for name in ("input_ids", "prompt_ids") if name in row), None):
-            ids = token_ids.integers(row, name)
+            mask = {key: row[key] for key in row.keys() & {"attention_mask"}}
+            ids = token_ids.tokens_of(self._config, [], {"input_ids": row[name]} | mask).ids
+            self._unused |= dict.fromkeys(sorted(row.keys() - {name, *mask}))
         elif field in row and (field != "text" or row.keys() & _COLUMNS == {"text"}):
             text, marker = string(row, field), self._config.response_template
             ids = self._encoded("".join(text.rpartition(marker)[:2]) or text if marker else text)

@@ -118,6 +118,13 @@ def reconcile(config: SFTConfig, problems: Problems) -> SFTConfig:
             "load_best_model_at_end needs evaluation; give eval_steps, and rows to evaluate on",
             EVALUATION_SETTINGS,
         )
+    if config.eval_samples and not evaluates(config):
+        refuse(
+            "eval_samples needs evaluation; give test_size or eval_dataset_name",
+            EVALUATION_SETTINGS,
+        )
+    if config.eval_samples and config.objective == "reward":
+        refuse("a reward model gives scores, and no replies; leave eval_samples out")
     return config
 
 
