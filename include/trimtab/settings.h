@@ -38,6 +38,8 @@ struct Mesh {
   int tensor_ranks = 1;    ///< Divides `ranks_per_node`.
   /// So many neighbours among the data-parallel ranks divide each layer's experts between them.
   int expert_ranks = 1;
+  /// So many neighbours among them divide each row that is longer than a micro-batch.
+  int context_ranks = 1;
 };
 
 enum class Offload : std::uint8_t { None, Host, Disk };
@@ -48,9 +50,10 @@ struct Distribution {
   int zero_stage = 0;
   Offload optimizer = Offload::None;
   Offload parameters = Offload::None;
-  bool offload_activations = false;               ///< The saved inputs of recomputed layers.
+  bool offload_activations = false;  ///< The saved inputs of recomputed layers, to the host.
   std::optional<std::int64_t> vocabulary_slices;  ///< Chosen by size when left out.
-  bool sequence_parallel = false;  ///< A tensor group divides the residual stream's tokens too.
+  bool sequence_parallel = false;    ///< A tensor group divides the residual stream's tokens too.
+  bool activations_on_disk = false;  ///< With `offload_activations`, in place of the host.
 };
 
 /// Transformers' schedules of the learning rate.

@@ -58,6 +58,7 @@ void bind_planning(nb::module_& module) {
       .def("program_text", [](const Plan& plan) { return to_text(plan.job().program); })
       .def("require_fit", require_fit);
 
+  module.def("longest_row", longest_row, kUnlocked);
   module.def(
       "plan_on_paper",
       [](const JobRequest& request, Pretrained& model, const Lengths& lengths,

@@ -73,6 +73,7 @@ void bind_progress(nb::module_& module) {
       .def_rw("on_start", &Listener::on_start)
       .def_rw("on_step", &Listener::on_step)
       .def_rw("on_log", &Listener::on_log)
+      .def_rw("on_working", &Listener::on_working)
       .def_rw("on_evaluating", &Listener::on_evaluating)
       .def_rw("on_evaluated", &Listener::on_evaluated)
       .def_rw("on_samples", &Listener::on_samples)

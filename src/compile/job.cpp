@@ -102,7 +102,7 @@ class Compiler {
             weights_,
             job_.model,
             job_.settings.compute_dtype,
-            job_.settings.longest_sequence(),
+            std::min(job_.settings.longest_sequence(), job_.choices.micro_batch_tokens),
             training,
             feed_inputs(
                 builder_,
@@ -116,6 +116,8 @@ class Compiler {
     const View sums = accumulators("sums", kSums);
     const View loads = experts > 0 ? accumulators("expert_loads", experts, DType::F32) : View{};
     state_.clear_gradients();
+    job_.segments.tiles = emit_tiles(builder_, weights_, job_, /*training=*/true,
+                                     {loss_sums(sums), result_in(sums, Result::BalanceSum), loads});
 
     job_.segments.micro_batch = builder_.begin_segment(Phase::Train, "micro_batch");
     forward_and_backward(sums, loads, /*reducing=*/false);
@@ -157,7 +159,8 @@ class Compiler {
       // The top layer's input would have to come back before it had left.
       const bool offloaded =
           job_.settings.distribution.offload_activations && recomputed(i) && i + 1 < layers.size();
-      inputs.push_back(offloaded ? buffer_like(builder_, x, Arena::Host) : x);
+      inputs.push_back(
+          offloaded ? buffer_like(builder_, x, activations_of(job_.settings.distribution)) : x);
       copy(builder_, x, inputs.back(), Stream::Copy);
       x = saved.emplace_back(layer_forward(pass, layers[i], x)).y;
     }
@@ -204,6 +207,8 @@ class Compiler {
   void evaluate() {
     job_.segments.eval_begin = builder_.begin_segment(Phase::Eval, "begin");
     const View sums = accumulators("eval_sums", kSums);
+    job_.segments.eval_tiles =
+        emit_tiles(builder_, weights_, job_, /*training=*/false, {loss_sums(sums)});
 
     job_.segments.eval_micro_batch = builder_.begin_segment(Phase::Eval, "micro_batch");
     Pass pass = begin_pass(/*training=*/false);
@@ -282,9 +287,18 @@ int64_t Job::generated_tokens() const {
                     slots * length);
 }
 
-Job draft_state(const JobSettings& settings) {
+Job draft_state(const JobSettings& settings, bool tiles) {
   Job job = without_program(settings, {settings.longest_row});
   job.program = Compiler(job).state();
+  if (tiles && !settings.model.frozen) {
+    const Architecture& a = job.model.architecture;
+    const int ranks =
+        settings.distribution.mesh.context_ranks * job.model.partition.token_multiple();
+    job.program.buffers.push_back({.dtype = settings.compute_dtype,
+                                   .width = settings.longest_row / ranks * a.hidden * a.layers,
+                                   .scope = Scope::Run,
+                                   .arena = activations_of(settings.distribution)});
+  }
   return job;
 }
 

@@ -4,6 +4,7 @@
 
 #include "compile/job_settings.h"
 #include "compile/optimizer.h"
+#include "compile/tiles.h"
 #include "memory/plan.h"
 #include "model/model.h"
 #include "model/objective.h"
@@ -30,6 +31,8 @@ struct SegmentIds {
   std::size_t eval_reduce = 0;
   std::size_t generate_begin = 0;  ///< Clears the cache.
   std::size_t generate = 0;  ///< Takes tokens into it, and fetches the logits of what follows.
+  TileSegments tiles;
+  TileSegments eval_tiles;
   std::size_t save = 0;
   std::size_t save_optimizer = 0;  ///< Follows `save` for a checkpoint.
 };
@@ -45,6 +48,10 @@ struct Job {
   SegmentIds segments;
   MemoryPlan plan;
 
+  /// Whether some rows exceed a micro-batch, and so go in tiles.
+  [[nodiscard]] bool has_long_rows() const {
+    return choices.micro_batch_tokens < settings.longest_row;
+  }
   /// Those that generation takes in at once.
   [[nodiscard]] int64_t generated_tokens() const;
 };
@@ -55,7 +62,8 @@ Job compile_job(const JobSettings& settings, const Choices& choices);
 /// For a search among many: the same program, neither verified nor planned.
 Job draft_job(const JobSettings& settings, const Choices& choices);
 
-/// Quicker still: a program with the buffers of weights, gradients and optimizer, and no ops.
-Job draft_state(const JobSettings& settings);
+/// Quicker still: a program with the buffers of weights, gradients and optimizer, and no ops. With
+/// `tiles` it has one more, no larger than what a long row keeps for its backward.
+Job draft_state(const JobSettings& settings, bool tiles = false);
 
 }  // namespace trimtab

@@ -7,7 +7,9 @@ namespace trimtab {
 
 View buffer_like(Builder& builder, const View& like, Arena medium) {
   const Buffer& model = builder.program().buffer(like.buffer);
-  return builder.add_buffer({.name = model.name + (medium == Arena::Device ? "@device" : "@host"),
+  return builder.add_buffer({.name = model.name + (medium == Arena::Device ? "@device"
+                                                   : medium == Arena::Host ? "@host"
+                                                                           : "@disk"),
                              .dtype = like.dtype,
                              .rows = like.rows,
                              .width = like.cols,

@@ -1,5 +1,7 @@
 #include "data/micro_batch.h"
 
+#include <bit>
+
 namespace trimtab {
 
 MicroBatch::MicroBatch(int64_t capacity, int64_t multiple) : multiple_(multiple) {
@@ -89,6 +91,39 @@ void MicroBatch::fill(const std::vector<Continuation>& parts, CacheSize cache) {
   }
   constexpr std::array<std::int32_t, 1> kPadding{};
   while (count(Input::Ids) % multiple_ != 0) add({-1, kPadding, 0, 1}, cache.slots * cache.length);
+}
+
+void MicroBatch::fill(const RowFile& file, const Tile& tile, RandomKey step_key) {
+  for (auto& array : arrays_) array.clear();
+  const int64_t row = tile.row.value_or(0);
+  const int64_t length = tile.row ? file.length(row, tile.which) : 0;
+  file.read(row, tile.which, tile.first, tile.size + 1, row_);
+  const std::int32_t* next_labels = row_.data() + tile.size + 2;
+  // A pair's second sequence has the keys that it would have beside the first.
+  const int64_t shared = tile.which == 0 ? length : file.shared(row);
+  for (int64_t i = 0, position = tile.first; i < tile.size; ++i, ++position) {
+    const RandomKey key =
+        step_key.with(row).with(position + (position < shared ? 0 : file.length(row, 0)));
+    const bool last = position + 1 == length;
+    if (file.is_scored() ? last : position + 1 < length && next_labels[i] != kNoLabel) {
+      append(Input::SupervisedIndex, i);
+      append(Input::SupervisedKeys, key);
+      append(Input::Labels, last ? 0 : next_labels[i]);
+    }
+    append(Input::Ids, row_[index_of(i)]);
+    append(Input::Positions, position);
+    append(Input::Lengths, std::max<int64_t>(length, 1));
+    append(Input::Keys, key);
+    append(Input::Shares, std::bit_cast<std::int32_t>(position < length ? tile.share : 0));
+  }
+  for (int64_t i = -tile.halo; i < tile.round_size; ++i) {
+    append(Input::ExtendedPositions, std::max<int64_t>(tile.round_start + i, 0));
+    if (i >= 0) append(Input::SequencePositions, tile.round_start + i);
+  }
+  append(Input::RowEnds, tile.size);
+  append(Input::SequenceEnds, tile.round_size);
+  append(Input::KeyEnds, tile.first + tile.size);
+  append(Input::WindowEnds, tile.first + tile.size - tile.window_start);
 }
 
 std::vector<RowList> split_into_micro_batches(const RowFile& file, const RowList& rows,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "core/random.h"
 #include "data/packer.h"
@@ -16,6 +17,19 @@ struct Continuation {
   std::span<const std::int32_t> sequence;  ///< All that is known of it.
   int64_t first;
   int64_t count;
+};
+
+/// A rank's part of a round of a long row. Padding follows the sequence's end.
+struct Tile {
+  std::optional<int64_t> row;  ///< Without one, it is all padding.
+  int which = 0;
+  int64_t round_start = 0;  ///< A position.
+  int64_t round_size = 0;
+  int64_t first = 0;  ///< The position of its own first token.
+  int64_t size = 0;
+  int64_t window_start = 0;
+  int64_t halo = 0;
+  float share = 0;  ///< Of each token that is no padding.
 };
 
 /// Rows laid end to end, as the arrays that a program is fed.
@@ -41,6 +55,9 @@ struct Continuation {
 ///
 /// In generation, Places and Sources are rows of the cache, Slots names each token's slot there,
 /// and the last token that is known of a sequence is the supervised one.
+///
+/// A tile is one row, and its round one sequence. KeyEnds and WindowEnds count its keys, Shares
+/// holds floats, and ExtendedPositions are those of the halo and the round.
 class MicroBatch {
  public:
   /// Reserves room for `capacity` tokens, so that filling never allocates. Rows of one
@@ -51,6 +68,7 @@ class MicroBatch {
   /// on how the step's rows were packed.
   void fill(const RowFile& file, const RowList& rows, RandomKey step_key);
   void fill(const std::vector<Continuation>& parts, CacheSize cache);
+  void fill(const RowFile& file, const Tile& tile, RandomKey step_key);
 
   [[nodiscard]] const std::vector<std::int32_t>& operator[](Input input) const {
     return arrays_[static_cast<std::size_t>(input)];

@@ -76,4 +76,13 @@ void RowFile::read(int64_t row, int which, Words& values) const {
   file_.read(entry(row, which).offset, values.data(), std::ssize(values) * kWord);
 }
 
+void RowFile::read(int64_t row, int which, int64_t first, int64_t count, Words& values) const {
+  const Entry& own = entry(row, which);
+  const int64_t stored = std::clamp<int64_t>(own.length - first, 0, count);
+  values.assign(index_of(count), 0);
+  values.resize(2 * index_of(count), kNoLabel);
+  file_.read(own.offset + first * kWord, values.data(), stored * kWord);
+  file_.read(own.offset + (own.length + first) * kWord, values.data() + count, stored * kWord);
+}
+
 }  // namespace trimtab

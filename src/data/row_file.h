@@ -59,6 +59,11 @@ class RowFile {
   /// Replaces `values` by the ids, followed by the labels.
   void read(int64_t row, int which, std::vector<std::int32_t>& values) const;
 
+  /// The same for `count` of them from `first`, past the sequence's end with zeros that have no
+  /// label.
+  void read(int64_t row, int which, int64_t first, int64_t count,
+            std::vector<std::int32_t>& values) const;
+
   [[nodiscard]] float mark(int64_t row) const { return marks_[index_of(row)]; }
   /// Two for each row, if the objective has a reference: its log-probabilities of the row's
   /// sequences. They are NaN until they are known.

@@ -94,27 +94,24 @@ Needs least_needs(const Job& draft, int64_t capacity) {
     return rows * buffer.width * size_of(buffer.dtype);
   };
   ArenaBytes of_run{};
-  ArenaBytes of_step{};
-  ArenaBytes of_cache{};
+  ArenaBytes most{};
   for (const Buffer& buffer : program.buffers) {
-    if (buffer.scope == Scope::Run) of_run[index_of(buffer.arena)] += bytes_of(buffer);
+    if (buffer.scope == Scope::Run) of_run[index_of(buffer.arena)] += buffer.bytes();
     if (buffer.scope == Scope::Run ||
         (buffer.scope == Scope::Step && buffer.purpose == Purpose::Gradients))
-      of_step[index_of(buffer.arena)] += bytes_of(buffer);
-    if (buffer.scope == Scope::Run ||
-        (buffer.scope == Scope::Step && buffer.purpose == Purpose::Activations))
-      of_cache[index_of(buffer.arena)] += buffer.bytes();
+      most[index_of(buffer.arena)] += buffer.bytes();
   }
 
-  ArenaBytes most = of_step;
   std::vector<bool> born(program.buffers.size());
+  std::array<ArenaBytes, kPhases> of_phase;
+  of_phase.fill(of_run);
   for (const Segment& segment : program.segments) {
     const bool generates = segment.phase == Phase::Generate;  // at a capacity of its own
-    ArenaBytes alive = segment.phase == Phase::Train ? of_step : generates ? of_cache : of_run;
+    ArenaBytes& alive = of_phase[index_of(segment.phase)];
     for (const Op& op : segment.ops) {
       for_each_view(op, [&](const View& view) {
         const Buffer& buffer = program.buffer(view.buffer);
-        if (buffer.scope != Scope::Segment) return;
+        if (buffer.scope == Scope::Run) return;
         const std::size_t arena = index_of(buffer.arena);
         const int64_t bytes = generates ? buffer.bytes() : bytes_of(buffer);
         if (op.is<ops::Release>()) {

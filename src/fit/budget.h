@@ -8,8 +8,8 @@
 
 namespace trimtab {
 
-/// An expert group may be all of the data axis, whose collectives run beside its own.
-constexpr bool connects_apart(Axis axis) { return axis == Axis::Expert; }
+/// An expert or context group may be all of the data axis, whose collectives run beside its own.
+constexpr bool connects_apart(Axis axis) { return axis == Axis::Expert || axis == Axis::Context; }
 
 /// What a job's arenas take of a device, and of a node's memory and disk. On a CPU the device's
 /// are among the node's.

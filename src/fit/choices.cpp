@@ -1,8 +1,10 @@
 #include "fit/choices.h"
 
 #include <cmath>
+#include <set>
 
 #include "core/text.h"
+#include "parallel/layout.h"
 
 namespace trimtab {
 namespace {
@@ -19,13 +21,15 @@ std::string either(const std::vector<int>& counts) {
 Distribution plain_distribution(const JobRequest& request) {
   const LayoutSettings& given = request.layout;
   const int tensor = given.tensor_ranks.value_or(1);
-  return {{request.ranks(), request.ranks_per_node, tensor, given.expert_ranks.value_or(1)},
+  return {{request.ranks(), request.ranks_per_node, tensor, given.expert_ranks.value_or(1),
+           given.context_ranks.value_or(1)},
           given.zero_stage.value_or(request.ranks() > tensor ? 1 : 0),
           given.optimizer.value_or(Offload::None),
           given.parameters.value_or(Offload::None),
-          given.offload_activations.value_or(false),
+          given.activations.value_or(Offload::None) != Offload::None,
           given.vocabulary_slices,
-          given.sequence_parallel.value_or(false)};
+          given.sequence_parallel.value_or(false),
+          given.activations == Offload::Disk};
 }
 
 int differences(const Distribution& a, const Distribution& b) {
@@ -35,7 +39,8 @@ int differences(const Distribution& a, const Distribution& b) {
                           a.zero_stage != b.zero_stage,
                           a.optimizer != b.optimizer,
                           a.parameters != b.parameters,
-                          a.offload_activations != b.offload_activations};
+                          a.mesh.context_ranks != b.mesh.context_ranks,
+                          activations_of(a) != activations_of(b)};
   return static_cast<int>(std::ranges::count(differ, true));
 }
 
@@ -68,7 +73,7 @@ bool is_worth_trying(const LayoutSettings& given, const Distribution& other) {
 
 /// Those that the settings allow besides the plain one, the nearest first.
 std::vector<Distribution> other_distributions(const JobRequest& request, const Pretrained& model,
-                                              bool limits_device) {
+                                              bool limits_device, int64_t longest_row) {
   const LayoutSettings& given = request.layout;
   const Distribution plain = plain_distribution(request);
   std::vector<Distribution> all{plain};
@@ -109,6 +114,17 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
       if (one.mesh.expert_ranks > 1) all.push_back(one);
     }
   }
+  // Of the context sizes, the largest within a node, and that of all ranks.
+  const bool tiles =
+      longest_row > given.micro_batch_tokens.value_or(saturating_tokens(request.target.device));
+  if (tiles && !given.context_ranks) {
+    for (Distribution one : std::vector(all)) {
+      for (const int ranks : std::set{local, request.ranks()}) {
+        one.mesh.context_ranks = ranks / one.mesh.tensor_ranks;
+        if (one.mesh.context_ranks > 1) all.push_back(one);
+      }
+    }
+  }
   vary(given.sequence_parallel, {false, true},
        [](Distribution& d, bool on) { d.sequence_parallel = on; });
   vary(given.zero_stage, frozen ? std::vector{0, 3} : std::vector{0, 1, 2, 3},
@@ -117,13 +133,16 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
        [](Distribution& d, Offload to) { d.optimizer = to; });
   vary(given.parameters, offloads(shares, true),
        [](Distribution& d, Offload to) { d.parameters = to; });
-  if (on_gpu && !frozen && given.recomputed_layers != 0) {
-    vary(given.offload_activations, {false, true},
-         [](Distribution& d, bool on) { d.offload_activations = on; });
+  if (tiles || (!frozen && given.recomputed_layers != 0)) {
+    vary(given.activations, offloads(on_gpu, tiles), [](Distribution& d, Offload to) {
+      d.offload_activations = to != Offload::None;
+      d.activations_on_disk = to == Offload::Disk;
+    });
   }
   const auto distance = [&](const Distribution& other) { return differences(other, plain); };
   std::erase_if(all, [&](const Distribution& other) {
     return distance(other) == 0 || !divides_experts(other.mesh, architecture) ||
+           other.mesh.ranks / other.mesh.tensor_ranks % other.mesh.context_ranks != 0 ||
            !is_worth_trying(given, other);
   });
   std::ranges::stable_sort(all, {}, distance);
@@ -209,9 +228,9 @@ Problem problem_of(const JobRequest& request, const Pretrained& model, const Len
                        .objective = request.objective,
                        .longest_of_pair = lengths.longest_of_pair,
                        .cache = request.cache},
-          .others = other_distributions(request, model, limits_device),
+          .others = other_distributions(request, model, limits_device, lengths.longest),
           .budget = budget,
-          .workload = {rows, lengths.mean, lengths.supervised_share},
+          .workload = {rows, lengths.mean, lengths.supervised_share, lengths.classes},
           .hardware = hardware};
 }
 
@@ -224,9 +243,13 @@ LayoutSettings settings_of(const Candidate& candidate, int64_t layers) {
           layout.zero_stage,
           layout.optimizer,
           layout.parameters,
-          layout.offload_activations,
+          !layout.offload_activations  ? Offload::None
+          : layout.activations_on_disk ? Offload::Disk
+                                       : Offload::Host,
           candidate.choices.micro_batch_tokens,
-          recomputed == layers ? LayoutSettings::kAllLayers : recomputed};
+          recomputed == layers ? LayoutSettings::kAllLayers : recomputed,
+          std::nullopt,
+          layout.mesh.context_ranks};
 }
 
 }  // namespace trimtab

@@ -120,10 +120,56 @@ class Clock {
 
 /// Rows are not cut: equal ones leave the remainder empty, and unequal ones half a row.
 double filled_tokens(const Job& job, int64_t capacity, double row_tokens) {
-  const int64_t longest = job.settings.longest_row;
+  const int64_t longest = std::min(job.settings.longest_row, capacity);
   if (row_tokens >= static_cast<double>(longest))
     return static_cast<double>(capacity - capacity % longest);
   return std::max(row_tokens, static_cast<double>(capacity) - row_tokens / 2);
+}
+
+/// The rows of a step that take micro-batches, and those that go in tiles.
+struct Rows {
+  double count = 0;
+  double tokens = 0;
+  double squares = 0;
+};
+
+std::array<Rows, 2> by_kind(const Job& job, const Workload& workload) {
+  std::array<Rows, 2> kinds{};
+  const bool alike = workload.classes.empty() || !job.has_long_rows();
+  for (const auto& [share, mean] :
+       alike ? std::vector{LengthClass{1, workload.row_tokens}} : workload.classes) {
+    const bool is_long =
+        job.has_long_rows() && mean > static_cast<double>(job.choices.micro_batch_tokens);
+    Rows& rows = kinds[is_long ? 1 : 0];
+    rows.count += share * workload.rows;
+    rows.tokens += share * workload.rows * mean;
+    rows.squares += share * workload.rows * mean * mean;
+  }
+  return kinds;
+}
+
+Estimate of_long_rows(const Job& job, const TileSegments& segments, const Rows& rows,
+                      double supervised_share, const Hardware& hardware) {
+  const TileShape& shape = segments.shape;
+  const double length = rows.tokens / rows.count;
+  const double rounds = std::ceil(length / static_cast<double>(shape.round()));
+  const double tile = length / rounds / shape.ranks;
+  // Those of the round's last rank, for which the others wait.
+  const double keys = (rows.squares / rows.tokens + tile * shape.ranks) / 2;
+  const Clock clock(job, job.choices.micro_batch_tokens, hardware,
+                    {.tokens = std::llround(tile),
+                     .supervised = std::llround(tile * supervised_share),
+                     .rows = 1,
+                     .pairs = std::llround(tile * (keys - tile / 2)),
+                     .sequence_tokens = std::llround(tile * shape.ranks),
+                     .keys = std::llround(keys)});
+  const int groups = job.program.mesh.size(Axis::Data) / shape.ranks;
+  const double waves = rows.count < 1 ? rows.count : std::max(1.0, rows.count / groups);
+  Estimate all;
+  for (const std::size_t segment : segments.of_each_tile())
+    all.add(clock.run(segment), waves * rounds);
+  all.add(clock.run(segments.move), waves * static_cast<double>(segments.of_each_tile().size()));
+  return all;
 }
 
 }  // namespace
@@ -136,26 +182,33 @@ void Estimate::add(const Estimate& other, double times) {
 
 Estimate estimate_step(const Job& job, int64_t capacity, const Workload& workload,
                        const Hardware& hardware) {
-  const double rows = std::ceil(workload.rows / job.program.mesh.size(Axis::Data));
-  const double all = rows * workload.row_tokens;
-  const double runs =
-      std::min(rows, std::ceil(all / filled_tokens(job, capacity, workload.row_tokens)));
-  const double tokens = all / runs;
+  const auto [whole, tiled] = by_kind(job, workload);
+  const double rows = std::ceil(whole.count / job.program.mesh.size(Axis::Data));
+  const double row_tokens = rows > 0 ? whole.tokens / whole.count : 1;
+  const double all = rows * row_tokens;
+  const double runs = std::min(rows, std::ceil(all / filled_tokens(job, capacity, row_tokens)));
+  const double tokens = all / std::max(runs, 1.0);
   const Clock clock(job, capacity, hardware,
                     {.tokens = std::llround(tokens),
                      .supervised = std::llround(tokens * workload.supervised_share),
-                     .rows = std::llround(rows / runs),
-                     .pairs = std::llround(tokens * (workload.row_tokens + 1) / 2)});
+                     .rows = std::llround(rows / std::max(runs, 1.0)),
+                     .pairs = std::llround(tokens * (row_tokens + 1) / 2)});
   const SegmentIds& ids = job.segments;
+  const bool frozen = job.settings.model.frozen;
   Estimate step;
-  if (job.settings.objective.estimates_kl()) step.add(clock.run(ids.eval_micro_batch), runs);
-  if (job.settings.model.frozen) {
-    step.add(clock.run(ids.eval_micro_batch), runs);
-    return step;
+  if (const int forwards = (job.settings.objective.estimates_kl() ? 1 : 0) + (frozen ? 1 : 0)) {
+    step.add(clock.run(ids.eval_micro_batch), forwards * runs);
+    if (tiled.count > 0)
+      step.add(of_long_rows(job, ids.eval_tiles, tiled, workload.supervised_share, hardware),
+               forwards);
   }
+  if (frozen) return step;
+  if (tiled.count > 0)
+    step.add(of_long_rows(job, ids.tiles, tiled, workload.supervised_share, hardware), 1);
   if (runs > 1) step.add(clock.run(ids.micro_batch), runs - 1);
-  for (const std::size_t once : {ids.begin, ids.last_micro_batch, ids.reduce, ids.update})
-    step.add(clock.run(once), 1);
+  if (runs > 0 || ids.last_micro_batch != ids.micro_batch)
+    step.add(clock.run(ids.last_micro_batch), 1);
+  for (const std::size_t once : {ids.begin, ids.reduce, ids.update}) step.add(clock.run(once), 1);
   return step;
 }
 

@@ -2,6 +2,7 @@
 
 #include "compile/job.h"
 #include "fit/hardware.h"
+#include "fit/request.h"
 
 namespace trimtab {
 
@@ -10,6 +11,7 @@ struct Workload {
   double rows = 1;  ///< Of all ranks together.
   double row_tokens = 1;
   double supervised_share = 1;
+  std::vector<LengthClass> classes = {};  ///< As in Lengths.
 };
 
 /// The seconds of a step, by what the compute stream does or waits for.
@@ -24,7 +26,8 @@ struct Estimate {
 };
 
 /// Plays the job's streams on a clock. The program is symbolic in its tokens, so `capacity` need
-/// not be the one that it was compiled for. A job that trains nothing evaluates the rows instead.
+/// not be the one that it was compiled for, unless it has long rows. A job that trains nothing
+/// evaluates the rows instead.
 Estimate estimate_step(const Job& job, int64_t capacity, const Workload& workload,
                        const Hardware& hardware);
 

@@ -1,7 +1,12 @@
 #include "fit/planning.h"
 
+#include <bit>
+#include <cmath>
+#include <utility>
+
 #include "core/text.h"
 #include "fit/remedies.h"
+#include "parallel/layout.h"
 
 namespace trimtab {
 namespace {
@@ -19,6 +24,28 @@ void reconcile(JobRequest& request, const Team& team, const Console& console) {
                                 " cannot be written to, so nothing is offloaded to it"));
   }
   request.nvme_path.reset();
+}
+
+void note_untrained_positions(const Pretrained& model, const Lengths& lengths,
+                              const Console& console) {
+  const Json config = text_config(model.files().config);
+  const auto number = [](const Json& keys, const char* name) {
+    return field(keys, name).is_number() ? field(keys, name).get<double>() : 0;
+  };
+  double trained = number(config, "max_position_embeddings");
+  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+    const Json& rope = field(config, name);
+    if (field(rope, "rope_type") == "yarn" || field(rope, "type") == "yarn")
+      trained = std::max(trained,
+                         number(rope, "factor") * number(rope, "original_max_position_embeddings"));
+  }
+  if (trained == 0 || static_cast<double>(lengths.longest_sequence()) <= trained ||
+      model.model().architecture.positions > 0)
+    return;
+  console(Severity::Note,
+          cat("a row has ", count_text(lengths.longest_sequence()),
+              " tokens, but the model was trained on ", count_text(std::llround(trained)),
+              " positions; expect a high loss beyond those, unless its config.json scales RoPE"));
 }
 
 /// Connections take memory, so they are made before that is measured.
@@ -41,8 +68,9 @@ Plan fit_to(Site site, const JobRequest& request, const Pretrained& model, const
     if (!fitted && (measured || !launch)) return plan;
     if (fitted && launch) {
       const Mesh& own = plan.choice().distribution.mesh;
-      const Json sizes = team.gather(Json::array({own.tensor_ranks, own.expert_ranks})).front();
-      connect(team, {team.ranks, team.local_ranks, sizes.at(0), sizes.at(1)}, model);
+      const Json sizes =
+          team.gather(Json::array({own.tensor_ranks, own.expert_ranks, own.context_ranks})).front();
+      connect(team, {team.ranks, team.local_ranks, sizes.at(0), sizes.at(1), sizes.at(2)}, model);
     }
     site.budget.overhead = measure_overhead(request, launch, site.budget.overhead);
     plan.site = site;
@@ -88,7 +116,11 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
   const int expert_ranks = request.layout.expert_ranks.value_or(1);
   require_expert_size(model.stored().architecture,
                       {request.ranks(), request.ranks_per_node, tensor_ranks, expert_ranks});
-  if (launch) connect(team, {team.ranks, team.local_ranks, tensor_ranks, expert_ranks}, model);
+  const Mesh given{request.ranks(), request.ranks_per_node, tensor_ranks, expert_ranks,
+                   request.layout.context_ranks.value_or(1)};
+  layout_of({given});  // refuses a mesh that cannot be
+  note_untrained_positions(model, lengths, console);
+  if (launch) connect(team, given, model);
   const Site site = survey(request, model, launch, console);
   std::optional<Plan> plan = fit_to(site, request, model, lengths, launch);
   if (launch && !team.all(model.has_weights()) && team.any(plan->fits())) {
@@ -101,6 +133,35 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
       request.target.device == Device::Cpu && request.compute_dtype == DType::F32)
     plan->in_bf16 = estimate_in_bf16(*plan, model);
   return std::move(*plan);
+}
+
+int64_t longest_row(JobRequest request, Pretrained& model, const Console& console) {
+  constexpr int64_t kLeast = 2;
+  constexpr int64_t kMost = int64_t{1} << 24U;
+  const Plan shortest = make_plan(std::move(request), model, Lengths::up_to(kLeast, {}), {},
+                                  console, /*advising=*/false);
+  const auto fits = [&](int64_t length) {
+    JobRequest own = shortest.request;
+    if (own.bin_tokens > 0) own.bin_tokens = length;
+    return search(own, model, Lengths::up_to(length, own.objective), shortest.site,
+                  /*first_fit=*/true)
+        .has_value();
+  };
+  const int64_t positions = model.model().architecture.positions;
+  const int64_t most = positions > 0 ? positions : kMost;
+  int64_t fitting = kLeast;
+  int64_t too_long = 1024;
+  for (; fits(std::min(too_long, most)); fitting = std::exchange(too_long, 4 * too_long)) {
+    if (too_long >= most) return most;
+  }
+  if (fitting == kLeast) fitting = 0;  // so that halves are round numbers
+  while (too_long - fitting > std::max<int64_t>(1, fitting / 256)) {
+    const auto step =
+        static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(too_long - fitting - 1)));
+    const int64_t length = fitting + step;
+    (length <= most && fits(length) ? fitting : too_long) = length;
+  }
+  return std::max(fitting, kLeast);
 }
 
 Job add_reference(Plan& plan, const Pretrained& model, const Pretrained& reference) {

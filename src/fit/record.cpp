@@ -161,6 +161,7 @@ Json record_of(const Plan& plan, const Pretrained& model) {
   }
   Names chosen = plan.request.layout.open();
   if (model.model().routed_layers == 0) std::erase(chosen, "expert_parallel_size");
+  if (!plan.job().has_long_rows()) std::erase(chosen, "context_parallel_size");
   const char* lora = model.model().quantisation == Quantisation::None ? "LoRA" : "QLoRA";
   return {{"fits", plan.fits()},
           {"settings", settings_record(plan)},

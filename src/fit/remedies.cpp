@@ -139,6 +139,8 @@ class Search {
       changes["tensor_parallel_size"] = tensor;  // a stage that is given might rule it out
       changes["total_train_batch_size"] = request_.rows_per_step;
     }
+    if (changes.contains("context_parallel_size"))
+      changes["total_train_batch_size"] = request_.rows_per_step;
     return changes;
   }
 

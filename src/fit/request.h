@@ -18,10 +18,11 @@ struct LayoutSettings {
   std::optional<int> zero_stage;
   std::optional<Offload> optimizer;
   std::optional<Offload> parameters;
-  std::optional<bool> offload_activations;
+  std::optional<Offload> activations;
   std::optional<std::int64_t> micro_batch_tokens;
   std::optional<std::int64_t> recomputed_layers;
   std::optional<std::int64_t> vocabulary_slices;
+  std::optional<int> context_ranks;
 
   /// Both by the names that users know. Keys of other settings, nulls and "auto" are left out.
   static LayoutSettings of(const Json& settings);
@@ -31,7 +32,8 @@ struct LayoutSettings {
   [[nodiscard]] std::vector<std::string> open() const;
   [[nodiscard]] std::vector<std::string> fixed() const;
   [[nodiscard]] bool offloads_to_disk() const {
-    return optimizer == Offload::Disk || parameters == Offload::Disk;
+    return optimizer == Offload::Disk || parameters == Offload::Disk ||
+           activations == Offload::Disk;
   }
 };
 
@@ -89,12 +91,20 @@ struct JobRequest {
   [[nodiscard]] Json site_settings() const;
 };
 
+/// Rows of about one length.
+struct LengthClass {
+  double share = 1;  ///< Of all rows.
+  double mean = 1;
+};
+
 /// The longest row decides a job's memory, and the mean one its time.
 struct Lengths {
   std::int64_t longest = 1;
   double mean = 1;
   double supervised_share = 1;
   std::optional<std::int64_t> longest_of_pair = {};  ///< As in JobSettings.
+  std::vector<LengthClass> classes =
+      {};  ///< Of the rows that the mean is of; none if they are alike.
 
   /// The mean and the share are those of the first.
   static Lengths of(const RowFile& rows, const RowFile* others);

@@ -10,9 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/text.h"
 #include "parallel/layout.h"
-#include "trimtab/error.h"
 
 namespace trimtab {
 namespace {
@@ -21,9 +19,6 @@ namespace {
 // measurement's noise do not decide.
 constexpr double kDeparture = 1.04;
 constexpr double kTensorDeparture = 1.10;
-
-/// More tokens than this in one matmul bring no more speed.
-int64_t saturating_tokens(Device device) { return device == Device::Cpu ? 1024 : 8192; }
 
 /// Whether `a` does no more work than `b`, with the same choices.
 bool at_least_as_fast(const Distribution& a, const Distribution& b) {
@@ -34,9 +29,10 @@ bool at_least_as_fast(const Distribution& a, const Distribution& b) {
       (a.zero_stage == 1 && b.zero_stage > 1 && b.parameters == Offload::None &&
        a.optimizer == Offload::None);
   return shards_less && a.mesh.tensor_ranks == b.mesh.tensor_ranks &&
+         a.mesh.context_ranks == b.mesh.context_ranks &&
          a.mesh.expert_ranks == b.mesh.expert_ranks && a.sequence_parallel == b.sequence_parallel &&
          a.optimizer <= b.optimizer && a.parameters <= b.parameters &&
-         (!a.offload_activations || b.offload_activations);
+         activations_of(a) <= activations_of(b);
 }
 
 double handicap_of(const Distribution& other, const Distribution& plain) {
@@ -46,7 +42,8 @@ double handicap_of(const Distribution& other, const Distribution& plain) {
   for (const bool departs :
        {other.zero_stage != plain_stage && other.zero_stage != plain.zero_stage,
         other.optimizer != plain.optimizer, other.parameters != plain.parameters,
-        other.offload_activations != plain.offload_activations,
+        activations_of(other) != activations_of(plain),
+        other.mesh.context_ranks != plain.mesh.context_ranks,
         other.mesh.expert_ranks != plain.mesh.expert_ranks,
         same_mesh && other.sequence_parallel != plain.sequence_parallel})
     departures += departs ? 1 : 0;
@@ -57,6 +54,7 @@ double handicap_of(const Distribution& other, const Distribution& plain) {
 struct Strategy {
   JobSettings settings;
   double handicap = 1;
+  bool tiles = false;  ///< Its capacities are below the longest row.
   int64_t fewest = 0;  ///< Recomputed layers.
   int64_t most = 0;
   double least_seconds = 0;  ///< With all the memory that it could use.
@@ -64,6 +62,12 @@ struct Strategy {
   /// The largest first.
   [[nodiscard]] std::vector<int64_t> capacities() const {
     if (settings.micro_batch_tokens) return {*settings.micro_batch_tokens};
+    if (tiles) {
+      const int64_t share =
+          ceil_div(settings.longest_row, settings.distribution.mesh.context_ranks);
+      if (share <= saturating() / 4) return {share};
+      return {std::min(share, saturating()), saturating() / 4};
+    }
     // Where each micro-batch moves the weights or the gradients, fewer of them are faster still.
     const Layout layout = layout_of(settings.distribution);
     const int64_t reach = layout.weights.resident() && layout.gradients.resident() ? 1 : 8;
@@ -100,8 +104,8 @@ class Search {
   explicit Search(const Problem& problem) : problem_(problem) {
     const JobSettings& settings = problem.settings;
     const int64_t layers = read_architecture(settings.model.config).layers;
-    add_strategy(settings.distribution, layers);
-    for (const Distribution& other : problem.others) add_strategy(other, layers);
+    add_strategies(settings.distribution, layers);
+    for (const Distribution& other : problem.others) add_strategies(other, layers);
   }
 
   Fit run() && {
@@ -119,16 +123,29 @@ class Search {
   }
 
  private:
-  void add_strategy(const Distribution& distribution, int64_t layers) {
+  /// With whole rows, with tiles, or with each.
+  void add_strategies(const Distribution& distribution, int64_t layers) {
     const JobSettings& plain = problem_.settings;
-    Strategy strategy{plain, handicap_of(distribution, plain.distribution)};
+    if (plain.micro_batch_tokens) {
+      add_strategy(distribution, layers, *plain.micro_batch_tokens < plain.longest_row);
+      return;
+    }
+    const bool divides = distribution.mesh.context_ranks > 1 && plain.longest_row > 1;
+    if (!divides) add_strategy(distribution, layers, /*tiles=*/false);
+    if (divides || plain.longest_row > saturating_tokens(plain.target.device))
+      add_strategy(distribution, layers, /*tiles=*/true);
+  }
+
+  void add_strategy(const Distribution& distribution, int64_t layers, bool tiles) {
+    const JobSettings& plain = problem_.settings;
+    Strategy strategy{plain, handicap_of(distribution, plain.distribution), tiles};
     strategy.settings.distribution = distribution;
     strategy.settings.step_tokens =
         plain.step_tokens * distribution.mesh.tensor_ranks / plain.distribution.mesh.tensor_ranks;
     strategy.most = plain.recomputed_layers.value_or(plain.model.frozen ? 0 : layers);
-    strategy.fewest =
-        plain.recomputed_layers.value_or(distribution.offload_activations ? strategy.most : 0);
-    const Needs state = least_needs(draft_state(strategy.settings), 1);
+    strategy.fewest = plain.recomputed_layers.value_or(
+        distribution.offload_activations && !tiles ? strategy.most : 0);
+    const Needs state = least_needs(draft_state(strategy.settings, tiles), 1);
     options_.push_back({strategies_.size(), Known::State, {}, problem_.budget.shortage(state), 0});
     strategies_.push_back(std::move(strategy));
   }
@@ -180,21 +197,30 @@ class Search {
     std::erase_if(options_, [&](const Option& option) { return option.strategy == index; });
     Strategy& strategy = strategies_[index];
     const std::vector<int64_t> capacities = strategy.capacities();
-    const Job fast = draft_job(strategy.settings, {capacities.back(), strategy.fewest});
+    Job fast;
     std::optional<Job> small;
     for (const int64_t capacity : capacities) {
+      // A draft with whole rows serves for larger capacities too.
+      const int64_t drafted = strategy.tiles ? capacity : capacities.back();
+      if (fast.choices.micro_batch_tokens != drafted) {
+        fast = draft_job(strategy.settings, {drafted, strategy.fewest});
+        small.reset();
+      }
       Option found = option_of(index, Known::Draft, fast, capacity);
       if (capacity == capacities.front())
         strategy.least_seconds = found.candidate.estimate.seconds();
       if (found.shortage > 0 && strategy.most > strategy.fewest) {
-        if (!small) small = draft_job(strategy.settings, {capacities.back(), strategy.most});
+        if (!small) small = draft_job(strategy.settings, {drafted, strategy.most});
         found = first_fitting(found, option_of(index, Known::Draft, *small, capacity));
       }
       options_.push_back(found);
+      if (strategy.tiles && found.shortage == 0 &&
+          found.candidate.choices.recomputed_layers == strategy.fewest)
+        break;
     }
     for (Option& other : options_) {
       const Strategy& theirs = strategies_[other.strategy];
-      if (other.known == Known::State &&
+      if (other.known == Known::State && theirs.tiles == strategy.tiles &&
           at_least_as_fast(strategy.settings.distribution, theirs.settings.distribution))
         other.score = std::max(other.score, strategy.least_seconds * theirs.handicap);
     }
@@ -253,14 +279,6 @@ class Search {
 
 }  // namespace
 
-Fit auto_fit(const Problem& problem) {
-  const JobSettings& settings = problem.settings;
-  if (settings.micro_batch_tokens && *settings.micro_batch_tokens < settings.longest_row) {
-    throw InputError(cat("micro_batch_tokens is ", *settings.micro_batch_tokens,
-                         ", but the longest row has ", settings.longest_row,
-                         " tokens; raise it, or lower max_length"));
-  }
-  return Search(problem).run();
-}
+Fit auto_fit(const Problem& problem) { return Search(problem).run(); }
 
 }  // namespace trimtab

@@ -7,6 +7,10 @@
 
 namespace trimtab {
 
+/// More tokens than this in one matmul bring no more speed. Only rows beyond it go in tiles
+/// unasked.
+constexpr int64_t saturating_tokens(Device device) { return device == Device::Cpu ? 1024 : 8192; }
+
 /// A job, and what may be chosen for it.
 struct Problem {
   /// Its distribution is the plain one, which the others have to beat clearly. The capacity and

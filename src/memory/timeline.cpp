@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <span>
+#include <utility>
 
 #include "ops/kinds/control.h"
 #include "ops/kinds/head.h"
@@ -29,14 +30,23 @@ Stretch thinned(Stretch stretch, std::span<const PurposeBytes> moments, int64_t 
 }  // namespace
 
 std::vector<Stretch> step_timeline(const Program& program, int64_t points) {
+  // Of the segments for a long row, the top layer's backward stands for all.
+  std::vector<const Segment*> shown;
   int64_t ops = 0;
-  for (const Segment& segment : program.segments)
-    ops += segment.phase == Phase::Train ? std::ssize(segment.ops) : 0;
+  bool has_tile = false;
+  for (const Segment& segment : program.segments) {
+    if (segment.phase != Phase::Train) continue;
+    if (segment.name.starts_with(kTilePrefix) &&
+        (segment.name.find(".backward.") == std::string::npos || std::exchange(has_tile, true)))
+      continue;
+    shown.push_back(&segment);
+    ops += std::ssize(segment.ops);
+  }
   const int64_t ops_a_point = ceil_div(ops, std::max<int64_t>(points, 1));
 
   std::vector<Stretch> timeline;
-  for (const Segment& segment : program.segments) {
-    if (segment.phase != Phase::Train) continue;
+  for (const Segment* one : shown) {
+    const Segment& segment = *one;
     const std::vector<PurposeBytes> moments = device_contents(program, segment);
     auto done = moments.begin();
     const auto add = [&](const std::string& name, std::vector<Op>::const_iterator until) {

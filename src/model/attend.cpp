@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/cache.h"
+#include "model/long_row.h"
 #include "model/sequences.h"
 
 namespace trimtab {
@@ -19,13 +20,22 @@ void take_sequences(Pass& pass, auto& operands) {
 
 }  // namespace
 
-void attend(Pass& pass, OperandsOf<ops::Attention> operands, const AttentionAttrs& attrs) {
+void attend(Pass& pass, OperandsOf<ops::Attention> operands, const AttentionAttrs& attrs,
+            int shared_as) {
+  if (pass.long_row != nullptr) {
+    pass.long_row->attend(pass, operands, attrs, shared_as);
+    return;
+  }
   take_sequences(pass, operands);
   pass.builder.emit<ops::Attention>(operands, attrs);
 }
 
 void attend_backward(Pass& pass, OperandsOf<ops::AttentionBackward> operands,
-                     const AttentionAttrs& attrs) {
+                     const AttentionAttrs& attrs, int shared_as) {
+  if (pass.long_row != nullptr) {
+    pass.long_row->attend_backward(pass, operands, attrs, shared_as);
+    return;
+  }
   take_sequences(pass, operands);
   const View dk = std::exchange(operands.dk, room_by_sequence(pass, operands.dk));
   const View dv = std::exchange(operands.dv, room_by_sequence(pass, operands.dv));

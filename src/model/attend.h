@@ -8,9 +8,11 @@
 
 namespace trimtab {
 
-/// All operands have a row for each token. The rows' ends are filled in.
-void attend(Pass& pass, OperandsOf<ops::Attention> operands, const AttentionAttrs& attrs);
+/// All operands have a row for each token. The rows' ends are filled in. `shared_as` is as in
+/// LongRow.
+void attend(Pass& pass, OperandsOf<ops::Attention> operands, const AttentionAttrs& attrs,
+            int shared_as = -1);
 void attend_backward(Pass& pass, OperandsOf<ops::AttentionBackward> operands,
-                     const AttentionAttrs& attrs);
+                     const AttentionAttrs& attrs, int shared_as = -1);
 
 }  // namespace trimtab

@@ -61,8 +61,8 @@ View sublayer_backward(Pass& pass, const Sublayer& sublayer,
 LayerActivations layer_forward(Pass& pass, const DecoderLayer& layer, const View& x) {
   LayerActivations saved{.x = x, .y = x};
   View input = x;
-  const bool narrows =
-      &layer == &pass.model.layers.back() && !pass.model.partition.sequence_parallel;
+  const bool narrows = &layer == &pass.model.layers.back() &&
+                       !pass.model.partition.sequence_parallel && pass.long_row == nullptr;
   auto looking_back = std::ranges::count_if(
       layer.sublayers, [](const Sublayer& sublayer) { return sublayer.mixer->looks_back(); });
   for (const Sublayer& sublayer : layer.sublayers) {

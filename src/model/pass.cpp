@@ -18,7 +18,7 @@ View near_host(Builder& builder, const View& view) {
 
 View Feeder::operator()(const char* name, Input input, int64_t capacity) {
   const View view =
-      builder_.activation(name, DType::I32, {capacity, symbol_of(input)}, width_of(input));
+      builder_.activation(name, dtype_of(input), {capacity, symbol_of(input)}, width_of(input));
   const View fed = near_host(builder_, view);
   builder_.emit<ops::Feed>({.out = fed}, {input});
   if (fed != view) copies_.push_back(make_op<ops::Copy>({.in = fed, .out = view}));

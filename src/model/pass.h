@@ -97,6 +97,8 @@ struct Cache {
   std::map<std::pair<BufferId, int64_t>, View> tables = {};  ///< By the view that fills them.
 };
 
+class LongRow;
+
 /// What a layer needs to emit its ops for one micro-batch.
 struct Pass {
   Builder& builder;
@@ -111,6 +113,7 @@ struct Pass {
   std::vector<std::pair<Rope, View>> rope_tables = {};
   RoutingSums routing = {};  ///< Those that are left out are not summed.
   Cache cache = {};
+  LongRow* long_row = nullptr;  ///< If the micro-batch is a tile of one.
 
   [[nodiscard]] bool generates() const { return cache.size.slots > 0; }
   /// Emits it, unless an earlier layer has.

@@ -2,6 +2,9 @@
 
 // The two sequences of a pair share their prefix, whose tokens a micro-batch holds once. What runs
 // along a sequence gets copies of them. Where nothing is shared, these functions emit nothing.
+//
+// Of a long row, what runs along it gets the whole round, on every rank of a context group. Each of
+// those then takes its own term of the gradient back through it.
 
 #include "model/pass.h"
 

@@ -1,11 +1,23 @@
 #include "ops/cost.h"
 
+#include <algorithm>
+
 namespace trimtab {
 
 double Batch::rows_of(const View& view) const {
-  const int64_t counts[] = {
-      view.rows.capacity, tokens, supervised, rows, ceil_div(tokens, tensor_ranks),
-      sequence_tokens};
+  const int64_t most = view.rows.capacity;
+  const int64_t counts[] = {most,
+                            tokens,
+                            supervised,
+                            rows,
+                            ceil_div(tokens, tensor_ranks),
+                            sequence_tokens,
+                            most,
+                            keys,
+                            std::min(keys, most),
+                            std::min(keys, most),
+                            most,
+                            sequence_tokens};
   return static_cast<double>(counts[static_cast<std::size_t>(view.rows.symbol)]);
 }
 

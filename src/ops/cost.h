@@ -11,6 +11,7 @@ struct Contents {
   int64_t rows = 0;
   int64_t pairs = 0;  ///< Of a token and one at or before it in its row.
   int64_t sequence_tokens = tokens;
+  int64_t keys = 0;  ///< Of a long row, up to the end of its tile.
 };
 
 /// Those contents, in a tensor group whose ranks have a share of the tokens each.

@@ -9,7 +9,8 @@ namespace trimtab {
 
 std::string shape_text(DType dtype, Extent rows, int64_t cols) {
   constexpr std::string_view kSymbols[] = {
-      "", "tokens<=", "supervised<=", "rows<=", "share<=", "sequence_tokens<="};
+      "",        "tokens<=", "supervised<=",  "rows<=",   "share<=", "sequence_tokens<=",
+      "stored ", "keys<=",   "window_keys<=", "window<=", "halo<=",  "extended<="};
   return cat(name_of(dtype), "[", kSymbols[static_cast<std::size_t>(rows.symbol)], rows.capacity,
              ", ", cols, "]");
 }

@@ -13,7 +13,7 @@ Arena arena_of(Offload offload, bool shared) {
 }
 
 void check(const Mesh& mesh) {
-  const auto [ranks, ranks_per_node, tensor_ranks, expert_ranks] = mesh;
+  const auto [ranks, ranks_per_node, tensor_ranks, expert_ranks, context_ranks] = mesh;
   if (ranks < 1 || ranks_per_node < 1 || ranks % ranks_per_node != 0)
     throw InputError(cat(ranks, " ranks cannot be placed on nodes of ", ranks_per_node, " each"));
   if (tensor_ranks < 1 || ranks_per_node % tensor_ranks != 0) {
@@ -24,9 +24,20 @@ void check(const Mesh& mesh) {
     throw InputError(cat(ranks / tensor_ranks, " data-parallel ranks cannot form expert groups of ",
                          expert_ranks));
   }
+  if (context_ranks < 1 || ranks / tensor_ranks % context_ranks != 0) {
+    throw InputError(cat("context_parallel_size is ", context_ranks,
+                         ", but it has to divide the number of ranks",
+                         tensor_ranks > 1 ? " over tensor_parallel_size" : "", ", which is ",
+                         ranks / tensor_ranks, "; change that, or nproc_per_node"));
+  }
 }
 
 }  // namespace
+
+Arena activations_of(const Distribution& distribution) {
+  if (!distribution.offload_activations) return Arena::Device;
+  return distribution.activations_on_disk ? Arena::Disk : Arena::Host;
+}
 
 Layout layout_of(const Distribution& distribution, bool of_experts) {
   check(distribution.mesh);

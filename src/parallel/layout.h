@@ -23,4 +23,7 @@ struct Layout {
 /// Throws an InputError for a mesh or a stage that cannot be.
 Layout layout_of(const Distribution& distribution, bool of_experts = false);
 
+/// Where the inputs of recomputed layers wait for the backward.
+Arena activations_of(const Distribution& distribution);
+
 }  // namespace trimtab

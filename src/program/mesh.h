@@ -6,9 +6,10 @@
 
 namespace trimtab {
 
-/// Whether it is the data axis or a part of that, so that its ranks train different rows.
+/// Whether it is the data axis or a part of that, so that its ranks have different tokens.
 inline bool crosses_rows(Axis axis) {
-  return axis == Axis::Data || axis == Axis::Expert || axis == Axis::ExpertData;
+  return axis == Axis::Data || axis == Axis::Expert || axis == Axis::ExpertData ||
+         axis == Axis::Context;
 }
 
 /// A job's ranks along named axes: how many lie along each, and which of those a rank is.
@@ -30,6 +31,8 @@ struct DeviceMesh : Mesh {
         return expert_ranks;
       case Axis::ExpertData:
         return ranks / expert_parts();
+      case Axis::Context:
+        return context_ranks;
       case Axis::World:
         break;
     }
@@ -38,7 +41,7 @@ struct DeviceMesh : Mesh {
 
   [[nodiscard]] int stride(Axis axis) const {
     if (axis == Axis::ExpertData) return expert_parts();
-    return axis == Axis::Data || axis == Axis::Expert ? tensor_ranks : 1;
+    return axis == Axis::Data || axis == Axis::Expert || axis == Axis::Context ? tensor_ranks : 1;
   }
   /// A layer's experts are cut over the tensor and the expert axis. A rank has part rank % this.
   [[nodiscard]] int expert_parts() const { return tensor_ranks * expert_ranks; }

@@ -8,17 +8,42 @@ namespace trimtab {
 namespace {
 
 std::string_view name_of(Axis axis) {
-  constexpr std::string_view kNames[] = {"data",  "tensor", "key_value",
-                                         "world", "expert", "expert_data"};
+  constexpr std::string_view kNames[] = {"data",   "tensor",      "key_value", "world",
+                                         "expert", "expert_data", "context"};
   static_assert(std::size(kNames) == kAxes);
   return kNames[index_of(axis)];
+}
+
+std::string_view name_of(Start start) {
+  constexpr std::string_view kNames[] = {"",
+                                         "first",
+                                         "round",
+                                         "window",
+                                         "shared_sequence",
+                                         "shared_round",
+                                         "round_in_window",
+                                         "own_tile",
+                                         "after_halo",
+                                         "next_halo",
+                                         "history",
+                                         "next_history",
+                                         "state",
+                                         "next_state",
+                                         "sequence",
+                                         "tile",
+                                         "next_input",
+                                         "next_gradient",
+                                         "last_output"};
+  static_assert(std::size(kNames) == kStarts);
+  return kNames[index_of(start)];
 }
 
 std::string view_text(const Program& program, const View& view) {
   return cat(
       program.buffer(view.buffer).name, view.offset == 0 ? "" : cat("+", view.offset),
       view.parts == 1 ? "" : cat("+(", name_of(view.axis), "%", view.parts, ")*", view.part_stride),
-      ":", shape_text(view.dtype, view.rows, view.cols));
+      view.start == Start::None ? "" : cat("[", name_of(view.start), "]"), ":",
+      shape_text(view.dtype, view.rows, view.cols));
 }
 
 }  // namespace

@@ -63,6 +63,9 @@ struct Buffer {
   [[nodiscard]] int64_t bytes() const { return rows.capacity * width * size_of(dtype); }
 };
 
+/// Begins the names of the segments that work on a tile of a long row.
+inline constexpr const char* kTilePrefix = "tile.";
+
 /// Straight-line ops that are run, repeated or skipped as a whole.
 struct Segment {
   Phase phase;
@@ -118,10 +121,11 @@ struct Program {
   }
 };
 
-/// Compute waits for the collectives of a tensor or expert group in any case. On its own stream
-/// they do not queue behind the prefetches of the data axis.
+/// Compute waits for the collectives of a tensor, expert or context group in any case. On its own
+/// stream they do not queue behind the prefetches of the data axis.
 constexpr Stream stream_along(Axis axis) {
-  return axis == Axis::Tensor || axis == Axis::KeyValue || axis == Axis::Expert
+  return axis == Axis::Tensor || axis == Axis::KeyValue || axis == Axis::Expert ||
+                 axis == Axis::Context
              ? Stream::Compute
              : Stream::Communication;
 }

@@ -39,7 +39,9 @@ void RankRules::check_collective(const Op& op, const std::vector<Use>& uses, boo
   for (const Use& use : uses) {
     const View& view = use.view;
     const bool cut = view.parts != 1 && (view.axis == axis_of(op) || axis_of(op) == Axis::World);
-    const bool of_tokens = view.rows.symbol == Symbol::TokenShare;
+    const bool of_tokens =
+        view.rows.symbol == Symbol::TokenShare ||
+        (op.is<ops::GatherTiles, ops::ScatterTiles>() && view.rows.symbol == Symbol::Tokens);
     if ((cut && (view.parts != ranks || op.is<ops::AllReduce>())) ||
         (of_tokens && !std::ranges::all_of(op.operands, [&](const View& other) {
            return other == view || other.rows.capacity == view.rows.capacity * ranks;

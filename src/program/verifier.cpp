@@ -112,8 +112,11 @@ class Verifier {
     if (view.dtype != buffer.dtype) reject(view.buffer, "is viewed as another dtype");
     const bool laid_out =
         buffer.rows.fixed()
-            ? buffer.rows.capacity == 1 && view.rows.fixed() && view.stride == view.cols
-            : view.rows == buffer.rows && view.stride == buffer.width;
+            ? buffer.rows.capacity == 1 && view.rows.fixed() && view.start == Start::None &&
+                  view.stride == view.cols
+            : view.stride == buffer.width &&
+                  (view.start == Start::None ? view.rows == buffer.rows
+                                             : view.rows.capacity <= buffer.rows.capacity);
     if (!laid_out) reject(view.buffer, "is viewed with other rows or another stride");
     if (view.offset < 0 || view.span() <= 0 || view.parts < 1 || view.part_stride < 0 ||
         view.reach() > buffer.width) {

@@ -113,8 +113,9 @@ void Run::make_job_plan() {
   RunSettings& settings = inputs_.settings;
   settings.batch_size = request.rows_per_step;
   settings.bin_tokens = request.bin_tokens;
-  settings.eval_batch_size =
-      request.eval_rows * request.ranks() / request.layout.tensor_ranks.value_or(1);
+  settings.eval_batch_size = request.eval_rows * request.ranks() /
+                             request.layout.tensor_ranks.value_or(1) /
+                             request.layout.context_ranks.value_or(1);
   // All that grows with the data exists before the plan measures the runtime.
   if (inputs_.train.file) sampler_ = std::make_unique<Sampler>(*inputs_.train.file, settings);
   choose_plan(request);
@@ -191,7 +192,10 @@ Json Run::decided_settings() const {
   const ModelFormat& format = saver_->format();
   Json settings = merged(plan_->request.site_settings(), plan_->layout());
   settings["nvme_path"] = or_null(plan_->request.nvme_path);
-  if (plan_->choice().distribution.mesh.tensor_ranks != inputs_.job.layout.tensor_ranks.value_or(1))
+  const Mesh& mesh = plan_->choice().distribution.mesh;
+  const LayoutSettings& given = inputs_.job.layout;
+  if (mesh.tensor_ranks != given.tensor_ranks.value_or(1) ||
+      mesh.context_ranks != given.context_ranks.value_or(1))
     settings["total_train_batch_size"] = plan_->request.rows_per_step;
   if (const std::optional<Adapter>& adapter = model.adapter()) settings.update(adapter->settings());
   if (model.settings().quantisation != Quantisation::None)  // perhaps as its adapter records

@@ -119,15 +119,17 @@ class Run::Reference {
     const Job& job = run_.plan_->job();
     const Partition& partition = job.model.partition;
     const JobSettings& settings = job.settings;
-    const Json key{model_,
-                   field(rows, rows.contains("the eval data") ? "the eval data" : "the train data"),
-                   or_null(settings.objective.ld_alpha),
-                   settings.compute_dtype,
-                   settings.target.kernels,
-                   inputs_.job.machine.gpu_name,
-                   partition.tensor_ranks,
-                   partition.expert_ranks,
-                   partition.vocabulary_slices};
+    Json key{model_,
+             field(rows, rows.contains("the eval data") ? "the eval data" : "the train data"),
+             or_null(settings.objective.ld_alpha),
+             settings.compute_dtype,
+             settings.target.kernels,
+             inputs_.job.machine.gpu_name,
+             partition.tensor_ranks,
+             partition.expert_ranks,
+             partition.vocabulary_slices};
+    if (job.has_long_rows())
+      key.push_back({job.choices.micro_batch_tokens, settings.distribution.mesh.context_ranks});
     return Path(*folder) / "reference" / digest_of(key);
   }
 

@@ -2,6 +2,8 @@
 
 #include "run/run.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <cmath>
 #include <ranges>
 
@@ -66,10 +68,14 @@ Json evaluation_metrics(const Means& means, const ObjectiveSettings& objective) 
 
 Json Run::evaluate(const std::function<void(int64_t, int64_t)>& on_batch) {
   const RowFile& rows = *inputs_.eval.file;
+  int64_t rows_done = 0;
   const auto go_on = [&](int64_t done) {
-    on_batch(done, rows.size());
+    on_batch(rows_done = done, rows.size());
     return true;
   };
+  // Within long rows too, so that the front can end it there.
+  session_->set_watch([&](double /*done*/, double /*seconds*/) { return !go_on(rows_done); });
+  const auto unwatch = c10::make_scope_exit([&] { session_->set_watch(nullptr); });
   return evaluation_metrics(trimtab::evaluate(*session_, rows, go_on).value_or(Means{}),
                             inputs_.job.objective);
 }

@@ -67,6 +67,8 @@ struct Listener {
   /// `metrics` is what a line of metrics.jsonl would hold for that step alone.
   std::function<void(const StepReport&, const Json& metrics)> on_step = [](auto&&...) {};
   std::function<void(const StepReport&, const Json& metrics)> on_log = [](auto&&...) {};
+  /// The share that is done of a step, or of a batch to evaluate, that takes a while.
+  std::function<void(double done)> on_working = [](double) {};
   std::function<void(int64_t rows_done, int64_t rows)> on_evaluating = [](auto&&...) {};
   std::function<void(const Json& metrics)> on_evaluated = [](auto&&...) {};
   /// On rank 0, after that: makes the lines of samples.jsonl from the replies, by adding their

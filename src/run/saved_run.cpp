@@ -88,7 +88,8 @@ Json SavedRun::choices(const JobRequest& request, int64_t longest_row) const {
     const bool usual = now.is_boolean() ? now == false : now == 1;
     if (before.is_null() ? !(now.is_null() || usual) : before != now) return {};
   }
-  const LayoutSettings plain{1, 1, false, 0, Offload::None, Offload::None, false};
+  LayoutSettings plain{1, 1, false, 0, Offload::None, Offload::None, Offload::None};
+  plain.context_ranks = 1;
   const Json given = request.layout.to_json();
   LayoutSettings before =
       LayoutSettings::of(merged(plain.to_json(), LayoutSettings::of(part("settings")).to_json()));
@@ -98,8 +99,9 @@ Json SavedRun::choices(const JobRequest& request, int64_t longest_row) const {
   for (const std::string& name : plain.fixed()) {
     if (given.contains(name) && field(given, name) != field(choices, name)) return {};
   }
-  if (before.offload_activations == true && request.layout.recomputed_layers == 0) return {};
-  if (before.micro_batch_tokens < longest_row) return {};
+  const bool tiles = before.micro_batch_tokens && *before.micro_batch_tokens < longest_row;
+  if (!tiles && before.activations != Offload::None && request.layout.recomputed_layers == 0)
+    return {};
   for (const auto& setting : given.items()) choices.erase(setting.key());
   return choices;
 }

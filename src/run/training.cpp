@@ -60,6 +60,7 @@ class Run::Training {
                   .on_evaluated = std::bind_front(&Training::evaluated, this),
                   .on_save = [&](int64_t step) { save(step); },
                   .should_stop = [&] { return stop_reason().has_value(); },
+                  .on_working = listener_.on_working,
                   .after_epoch = listener_.after_epoch,
                   .before_step = listener_.before_step};
     if (team_.any(listener_.requests != nullptr)) events.requests = [&] { return requests(); };

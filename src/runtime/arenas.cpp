@@ -64,7 +64,13 @@ int64_t Arenas::present(Extent extent, const Sizes& sizes) const {
                             sizes.supervised,
                             sizes.rows,
                             sizes.tokens / program_.mesh.size(Axis::Tensor),
-                            sizes.sequence_tokens};
+                            sizes.sequence_tokens,
+                            extent.capacity,
+                            sizes.keys,
+                            sizes.window_keys,
+                            sizes.window_span,
+                            sizes.halo,
+                            sizes.halo + sizes.sequence_tokens};
   const int64_t value = values[index_of(extent.symbol)];
   if (value > extent.capacity) {
     throw InvalidProgram(
@@ -77,15 +83,20 @@ std::size_t Arenas::arena_of(const View& view) const {
   return index_of(program_.buffer(view.buffer).arena);
 }
 
-int64_t Arenas::offset_of(const View& view) const {
+int64_t Arenas::offset_of(const View& view, const Sizes& sizes) const {
+  const Buffer& buffer = program_.buffer(view.buffer);
+  const int64_t row = sizes.starts[index_of(view.start)];
+  if (view.start != Start::None &&
+      (row < 0 || row + present(view.rows, sizes) > buffer.rows.capacity))
+    throw InvalidProgram(cat(buffer.name, " is viewed outside its rows"));
   const int index = program_.mesh.index(view.axis, rank_);
-  const int64_t element = view.offset + index % view.parts * view.part_stride;
+  const int64_t element = row * buffer.width + view.offset + index % view.parts * view.part_stride;
   return plan_.offsets[index_of(view.buffer)] + element * size_of(view.dtype);
 }
 
 Matrix Arenas::bind(const View& view, const Sizes& sizes) const {
   if (!view) return {};
-  return {static_cast<std::byte*>(memory_[arena_of(view)].get()) + offset_of(view),
+  return {static_cast<std::byte*>(memory_[arena_of(view)].get()) + offset_of(view, sizes),
           view.dtype,
           present(view.rows, sizes),
           view.cols,
@@ -97,10 +108,10 @@ void Arenas::copy(const View& from, const View& to, const Sizes& sizes, void* st
   const int64_t bytes = present(from.rows, sizes) * from.cols * size_of(from.dtype);
   if (program_.medium(from) == Arena::Disk) {
     const File& file = *files_[arena_of(from)];
-    on_disk(file, [&] { file.read(offset_of(from), bind(to, sizes).data, bytes); });
+    on_disk(file, [&] { file.read(offset_of(from, sizes), bind(to, sizes).data, bytes); });
   } else if (program_.medium(to) == Arena::Disk) {
     const File& file = *files_[arena_of(to)];
-    on_disk(file, [&] { file.write(offset_of(to), bind(from, sizes).data, bytes); });
+    on_disk(file, [&] { file.write(offset_of(to, sizes), bind(from, sizes).data, bytes); });
   } else if (const Matrix in = bind(from, sizes), out = bind(to, sizes);
              in.device == Device::Cpu && out.device == Device::Cpu) {
     std::memcpy(out.data, in.data, static_cast<std::size_t>(bytes));

@@ -16,6 +16,11 @@ struct Sizes {
   int64_t supervised = 0;
   int64_t rows = 0;
   int64_t sequence_tokens = 0;
+  int64_t keys = 0;
+  int64_t window_keys = 0;
+  int64_t window_span = 0;
+  int64_t halo = 0;
+  std::array<int64_t, kStarts> starts = {};
 };
 
 /// Paths of empty files that hold the arenas which are shared or on disk. The data-parallel ranks
@@ -42,7 +47,7 @@ class Arenas {
  private:
   [[nodiscard]] int64_t present(Extent extent, const Sizes& sizes) const;
   [[nodiscard]] std::size_t arena_of(const View& view) const;
-  [[nodiscard]] int64_t offset_of(const View& view) const;
+  [[nodiscard]] int64_t offset_of(const View& view, const Sizes& sizes) const;
 
   const Program& program_;
   const MemoryPlan& plan_;

@@ -21,7 +21,8 @@ namespace {
 constexpr int kComputeSoFar = 0;
 
 RankResources checked(RankResources resources, const Program& program) {
-  for (const Axis axis : {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue, Axis::Expert}) {
+  for (const Axis axis :
+       {Axis::World, Axis::Data, Axis::Tensor, Axis::KeyValue, Axis::Expert, Axis::Context}) {
     const int planned = program.mesh.size(axis);
     const int ranks = resources.along(axis) == nullptr ? 1 : resources.along(axis)->ranks();
     if (ranks != planned)
@@ -72,7 +73,7 @@ void Executor::run(std::size_t segment, const Sizes& sizes, const StepScalars& s
     poison_dead_buffers(phase);
   try {
     for (const Op& op : program_.segments[segment].ops) {
-      if (!op.is<ops::Release>() || poison_) issue(op, host);
+      if (op.is<ops::Release>() ? poison_ : !op.is<ops::Reserve>()) issue(op, host);
     }
     synchronize();
   } catch (const OutOfMemory&) {
@@ -185,6 +186,12 @@ void Executor::communicate(const Call& call) const {
     ranks.reduce_scatter(scatter.whole, scatter.part, scatter.scratch.received);
   } else if (op.is<ops::ScatterTokens>()) {
     const auto scatter = call.as<ops::ScatterTokens>();
+    ranks.reduce_scatter(scatter.whole, scatter.share, scatter.scratch.received);
+  } else if (op.is<ops::GatherTiles>()) {
+    const auto gather = call.as<ops::GatherTiles>();
+    ranks.all_gather(gather.share, gather.whole);
+  } else if (op.is<ops::ScatterTiles>()) {
+    const auto scatter = call.as<ops::ScatterTiles>();
     ranks.reduce_scatter(scatter.whole, scatter.share, scatter.scratch.received);
   } else if (op.is<ops::AllReduce>()) {
     ranks.all_reduce(call.as<ops::AllReduce>().sum);

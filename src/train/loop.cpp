@@ -36,7 +36,28 @@ class Loop {
         first_step_(progress_.step),
         total_(total_steps(sampler, settings_)) {}
 
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+  ~Loop() { session_.set_watch(nullptr); }
+
   bool run() {
+    session_.set_watch([this](double done, double seconds) {
+      constexpr double kNoticed = 1;
+      constexpr double kPatience = 5;
+      if (seconds < kNoticed) return false;
+      events_.on_working(done);
+      return seconds * (1 - done) > kPatience * done && events_.should_stop();
+    });
+    try {
+      return run_steps();
+    } catch (const Interrupted&) {
+      if (progress_.step > 0) events_.on_save(progress_.step);
+      return false;
+    }
+  }
+
+ private:
+  bool run_steps() {
     if (progress_.step == 0) progress_.evaluation_pending = settings_.eval_on_start;
     conclude_step(/*save=*/false);
     while (!stopping_ && !finishing_ && progress_.step < total_) {
@@ -47,7 +68,6 @@ class Loop {
     return finishing_ || !stopping_;
   }
 
- private:
   [[nodiscard]] bool due(const Interval& interval) const {
     const int64_t period = period_of(interval, sampler_, total_);
     return period > 0 && (progress_.step % period == 0 || progress_.step == total_);

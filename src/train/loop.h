@@ -37,6 +37,10 @@ struct Events {
   /// Asked between steps and between evaluation batches. If any rank says so, all save and stop.
   std::function<bool()> should_stop;
 
+  /// Within a step or an evaluation's batch that has taken a while. That is given up for a stop
+  /// if it would take long to finish.
+  std::function<void(double done)> on_working = [](double) {};
+
   /// If set, it is asked after each of the events above, and has to answer alike on all ranks. Only
   /// then are the other two called, when all that belongs to the step before is done.
   std::function<Requests()> requests;

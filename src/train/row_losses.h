@@ -27,6 +27,9 @@ class RowLosses {
   /// The slope of the step's loss in each value, times `scale`.
   void write_weights(const RowList& packed, double scale, float* weights) const;
 
+  /// For a row that another rank has noted too.
+  void forget(int64_t row) { std::fill_n(&own_[kNotes * place_of(row)], kNotes, 0.0); }
+
   /// Learns what the other ranks have noted so far.
   void share(const Sum& sum);
 

@@ -6,7 +6,6 @@
 #include <numeric>
 #include <span>
 
-#include "core/stopwatch.h"
 #include "core/text.h"
 #include "ops/kinds/host.h"
 #include "train/divergence.h"
@@ -74,9 +73,12 @@ Session::Session(const Job& job, const WeightSource& weights, const RunSettings&
 }
 
 double Session::run(std::size_t segment) {
+  return run(segment, {batch_.count(Input::Ids), batch_.count(Input::SupervisedIndex),
+                       batch_.count(Input::RowEnds), batch_.count(Input::Sources)});
+}
+
+double Session::run(std::size_t segment, const Sizes& sizes) {
   const Stopwatch watch;
-  const Sizes sizes{batch_.count(Input::Ids), batch_.count(Input::SupervisedIndex),
-                    batch_.count(Input::RowEnds), batch_.count(Input::Sources)};
   Profile* profile =
       job_.program.segments[segment].phase == Phase::Train ? profile_.get() : nullptr;
   if (profile != nullptr) profile->begin_segment(segment);
@@ -85,7 +87,7 @@ double Session::run(std::size_t segment) {
     int64_t pairs = 0;
     for (const std::int32_t position : batch_[Input::Positions]) pairs += position + 1;
     profile->end_segment(
-        {sizes.tokens, sizes.supervised, sizes.rows, pairs, sizes.sequence_tokens});
+        {sizes.tokens, sizes.supervised, sizes.rows, pairs, sizes.sequence_tokens, sizes.keys});
   }
   return watch.seconds();
 }
@@ -93,7 +95,9 @@ double Session::run(std::size_t segment) {
 void Session::serve(const Call& call) {
   if (call.op.is<ops::Feed>()) {
     const auto feed = call.as<ops::Feed>();
-    if (feed.attrs.input == Input::Weights) {
+    if (feed.attrs.input == Input::Weights && packed_ == nullptr) {
+      std::copy_n(of_tile_[2], feed.out.rows, feed.out.row<float>(0));
+    } else if (feed.attrs.input == Input::Weights) {
       losses_->write_weights(*packed_, scaler_ ? scaler_->scale() : 1, feed.out.row<float>(0));
     } else {
       std::ranges::copy(batch_[feed.attrs.input], feed.out.row<std::int32_t>(0));
@@ -106,6 +110,9 @@ void Session::serve(const Call& call) {
     expert_load_ = load_of({fetch.value.row<float>(0), index_of(fetch.value.cols)});
   } else if (result == Result::Logits) {
     on_logits_(fetch.value);
+  } else if (result >= Result::TokenValues && packed_ == nullptr) {
+    std::copy_n(fetch.value.row<float>(0), fetch.value.rows,
+                of_tile_[result == Result::TokenValues ? 0 : 1]);
   } else if (result == Result::TokenValues) {
     losses_->take_values(*packed_, fetch.value.row<float>(0));
   } else if (result == Result::TokenHits) {
@@ -120,31 +127,54 @@ Profile& Session::start_profile(std::size_t most_spans) {
   return *profile_;
 }
 
-double Session::run_micro_batches(std::size_t segment, std::size_t last_segment,
-                                  const RowFile& file, const RowList& rows, int64_t step) {
+void Session::report(double done, bool ranks_meet) {
+  if (!watch_) return;
+  const bool stops = watch_(done, watched_.seconds());
+  if (ranks_meet && on_any_rank(stops)) throw Interrupted();
+}
+
+double Session::run_rows(const TileSegments& tiles, std::size_t segment, std::size_t last_segment,
+                         const RowFile& file, const RowList& rows, int64_t step) {
   if (file.longest() > job_.settings.longest_row) {
     throw InputError(cat("a row has ", file.longest(), " tokens, but the job was planned for ",
                          job_.settings.longest_row));
   }
-  const int index = job_.program.mesh.index(Axis::Data, resources_.rank());
-  std::vector<RowList> own = meets_along_data_axis(job_.program.segments[segment])
-                                 ? balancer_.assign_in_rounds(file, rows, index)
-                                 : balancer_.assign(file, rows, index);
-  if (own.empty() && last_segment != segment) own.emplace_back();
+  watched_ = {};
   const RandomKey key = RandomKey(settings_.seed, RandomUse::Dropout).with(step);
-  double seconds = 0;
-  for (const RowList& packed : own) {
-    batch_.fill(file, packed, key);
-    packed_ = &packed;
-    seconds += run(&packed == &own.back() ? last_segment : segment);
+  RowList long_rows;
+  RowList short_rows;
+  std::array<double, 2> work{};
+  for (const int64_t row : rows) {
+    const bool is_long = file.length(row) > balancer_.capacity;
+    (is_long ? long_rows : short_rows).push_back(row);
+    work[is_long ? 0 : 1] += balancer_.cost.of(file, row);
   }
-  return seconds;
+  const double before = long_rows.empty() ? 0 : work[0] / (work[0] + work[1]);
+  if (!long_rows.empty()) run_long_rows(tiles, file, std::move(long_rows), key, before);
+
+  const DeviceMesh& mesh = job_.program.mesh;
+  const int index = mesh.index(Axis::Data, resources_.rank());
+  const bool meet = meets_along_data_axis(job_.program.segments[segment]);
+  std::vector<RowList> own;
+  if (!short_rows.empty())
+    own = meet ? balancer_.assign_in_rounds(file, short_rows, index)
+               : balancer_.assign(file, short_rows, index);
+  if (own.empty() && last_segment != segment) own.emplace_back();
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (i > 0)
+      report(std::lerp(before, 1, static_cast<double>(i) / static_cast<double>(own.size())),
+             meet || mesh.size(Axis::Data) == 1);
+    batch_.fill(file, own[i], key);
+    packed_ = &own[i];
+    run(i + 1 == own.size() ? last_segment : segment);
+  }
+  return watched_.seconds();
 }
 
 double Session::forward(const RowFile& file, const RowList& rows) {
   const std::size_t segment = job_.segments.eval_micro_batch;
-  const double seconds = run(job_.segments.eval_begin);
-  return seconds + run_micro_batches(segment, segment, file, rows, 0);
+  const double seconds = run(job_.segments.eval_begin, {});
+  return seconds + run_rows(job_.segments.eval_tiles, segment, segment, file, rows, 0);
 }
 
 double Session::begin_rows(const RowFile& file, const RowList& rows, int64_t batch_rows) {
@@ -198,7 +228,7 @@ StepResult Session::train_step(const RowFile& file, const RowList& rows, int64_t
   const SegmentIds& segments = job_.segments;
   result.seconds.forward_backward += run(segments.begin);
   result.seconds.forward_backward +=
-      run_micro_batches(segments.micro_batch, segments.last_micro_batch, file, rows, step);
+      run_rows(segments.tiles, segments.micro_batch, segments.last_micro_batch, file, rows, step);
   result.seconds.reduce = run(segments.reduce);
   result.metrics = end_rows(file, rows, /*by_rows=*/false);
   result.loss = result.metrics.extract(kLoss).mapped().value();

@@ -7,6 +7,7 @@
 #include "checkpoint/parts.h"
 #include "checkpoint/weight_source.h"
 #include "compile/job.h"
+#include "core/stopwatch.h"
 #include "data/balancer.h"
 #include "data/micro_batch.h"
 #include "runtime/executor.h"
@@ -50,6 +51,12 @@ struct Checks {
   std::optional<std::uint64_t> stream_order;
 };
 
+/// Hears how much of a step, or of a batch to evaluate, is done after so many seconds. If it
+/// answers true on any rank, and the ranks meet then, they all throw Interrupted. No weight has
+/// changed.
+using Watch = std::function<bool(double done, double seconds)>;
+struct Interrupted : std::exception {};
+
 /// A rank's share of a job, with its memory and its weights: each method runs one phase. All ranks
 /// make the same calls with the same arguments.
 class Session {
@@ -90,6 +97,7 @@ class Session {
   /// folder. It is whole and on disk when rank 0 returns. `run` is as in `write_manifest`.
   void save_checkpoint(const std::string& folder, const std::string& run);
 
+  void set_watch(Watch watch) { watch_ = std::move(watch); }
   /// Times the ops of all training steps from now on. Call it once.
   Profile& start_profile(std::size_t most_spans);
 
@@ -101,12 +109,19 @@ class Session {
   [[nodiscard]] const MemoryMeter& meter() const { return meter_; }
 
  private:
+  class LongRows;
+
   /// Runs a segment on the current micro-batch, and returns the seconds that it took.
   double run(std::size_t segment);
+  double run(std::size_t segment, const Sizes& sizes);
   void serve(const Call& call);
+  /// Rows that exceed a micro-batch, in train/long_rows.cpp. They are that share of the work.
+  void run_long_rows(const TileSegments& segments, const RowFile& file, RowList rows, RandomKey key,
+                     double share);
+  void report(double done, bool ranks_meet);
   /// The rank's last micro-batch, which is empty if it has none, runs `last_segment`.
-  double run_micro_batches(std::size_t segment, std::size_t last_segment, const RowFile& file,
-                           const RowList& rows, int64_t step);
+  double run_rows(const TileSegments& tiles, std::size_t segment, std::size_t last_segment,
+                  const RowFile& file, const RowList& rows, int64_t step);
   /// For a preference objective, starts `losses_` anew. If that needs a forward pass of its own
   /// before any backward, it runs that, and returns its seconds.
   double begin_rows(const RowFile& file, const RowList& rows, int64_t batch_rows);
@@ -132,7 +147,11 @@ class Session {
   Progress progress_;
   std::optional<LossScaler> scaler_;
   StepScalars scalars_;
-  const RowList* packed_ = nullptr;  ///< The rows of the micro-batch that runs.
+  const RowList* packed_ = nullptr;  ///< The rows of the micro-batch that runs; none for a tile.
+  /// For a tile: its part of its row's values, hits and weights.
+  std::array<float*, 3> of_tile_{};
+  Watch watch_;
+  Stopwatch watched_;
   c10::function_ref<void(const Matrix&)> on_logits_ = nullptr;
   std::unique_ptr<RowLosses> losses_;
   std::array<double, kSums> sums_{};

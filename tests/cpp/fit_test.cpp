@@ -54,7 +54,7 @@ TEST_CASE("fitting lowers the capacity first, then recomputes as few layers as i
   settings.recomputed_layers = 1;
   CHECK(chosen(1) == std::pair(300, 1));
   settings.micro_batch_tokens = 199;
-  check_rejected([&] { chosen({}); }, "the longest row has 200 tokens");
+  CHECK(chosen({}) == std::pair(199, 1));  // the longest rows go in tiles
 }
 
 TEST_CASE("the search finds a fit whenever compiling everything does, and one nearly as fast") {

@@ -129,6 +129,23 @@ TEST_CASE("nor does it where weights are unpacked beside the matmul before") {
   for (std::uint64_t seed = 0; seed < 3; ++seed) CHECK(results(job, adversary(seed)) == expected);
 }
 
+TEST_CASE("nor where rows go in offloaded tiles, whose copies the race checker sees") {
+  for (const bool on_disk : {false, true}) {
+    JobSettings settings = small_job();
+    settings.longest_row = 20;
+    settings.distribution = {.offload_activations = true, .activations_on_disk = on_disk};
+    const std::vector<double> expected = results(compile_job(settings, {6, 0}), {});
+    REQUIRE(expected.size() == 5);
+    settings.simulates_gpu = true;
+    Job job = compile_job(settings, {6, 0});
+    for (std::uint64_t seed = 0; seed < 3; ++seed) CHECK(results(job, adversary(seed)) == expected);
+
+    // The last tile's result is still on its way out when the next is written.
+    std::erase_if(job.program.segments[job.segments.tiles.layers[1].forward].ops, is<ops::Await>);
+    check_rejected([&] { check_races(job.program, job.plan); }, "races with");
+  }
+}
+
 TEST_CASE("with one await removed, a run fails exactly if the race checker has said so") {
   const Job sound = rehearsed(kOffloaded);
   const std::vector<double> expected = results(sound, {});

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "ops/kinds/activation.h"
+#include "ops/kinds/add.h"
 #include "ops/kinds/attention.h"
+#include "ops/kinds/collectives.h"
 #include "ops/kinds/control.h"
 #include "ops/kinds/copy.h"
 #include "ops/kinds/head.h"
@@ -124,6 +126,40 @@ TEST_CASE("the verifier rejects a real program with one thing broken") {
     std::swap(job.program.segments[job.segments.eval_reduce],
               job.program.segments[job.segments.save]);
     expected = "the phases are out of order";
+  }
+  check_rejected([&] { verify(job.program); }, expected);
+}
+
+TEST_CASE("the verifier rejects the tiles of a context group with one thing broken") {
+  JobSettings settings = small_job();
+  settings.distribution.mesh = {.ranks = 3, .ranks_per_node = 3, .context_ranks = 3};
+  settings.longest_row = 200;
+  Job job = compile_job(settings, {16, 0});
+  const TileSegments::Layer& layer = job.segments.tiles.layers[1];
+  std::vector<Op>& forward = job.program.segments[layer.forward].ops;
+  std::vector<Op>& backward = job.program.segments[layer.backward].ops;
+  std::string expected;
+
+  SUBCASE("a table has no place") {
+    std::erase_if(job.program.segments[job.segments.begin].ops, is<ops::Reserve>);
+    expected = "is read before it is written";
+  }
+  SUBCASE("a tile sees more keys than the table has") {
+    for (const char* name : {"k", "v"})
+      operand(*first_of<ops::Attention>(forward), name).rows.capacity += 1;
+    expected = "is viewed with other rows";
+  }
+  SUBCASE("a round is not a tile for each rank") {
+    operand(*first_of<ops::GatherTiles>(forward), "whole").rows.capacity -= 16;
+    expected = "gather_tiles";
+  }
+  SUBCASE("the gradients of a round are summed into another dtype") {
+    operand(*first_of<ops::ScatterTiles>(backward), "share").dtype = DType::BF16;
+    expected = "share: expected F32";
+  }
+  SUBCASE("the keys' gradients are added to other rows") {
+    operand(*first_of<ops::Accumulate>(backward), "total").rows.symbol = Symbol::Stored;
+    expected = "total: expected F32[keys<=";
   }
   check_rejected([&] { verify(job.program); }, expected);
 }

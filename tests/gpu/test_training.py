@@ -34,10 +34,11 @@ def job(job, model):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "aten"])
-@pytest.mark.parametrize("variant", ["full", "lora", "offloaded"])
+@pytest.mark.parametrize("variant", ["full", "lora", "offloaded", "tiles"])
 def test_fp32(trimtab, job, model, rows, tmp_path, kernels, variant):
     adapter = make_adapter(model, tmp_path / "start") if variant == "lora" else None
     job |= OFFLOADED | {"nvme_path": tmp_path} if variant == "offloaded" else {}
+    job |= {"micro_batch_tokens": 40, "activation_offloading": True} if variant == "tiles" else {}
     job |= {"adapter_name_or_path": adapter, "eval_dataset_name": job["dataset_name"]}
     assert "warning:" not in trimtab.ok("train", **job, kernels=kernels).err
     out = job["output_dir"]

@@ -38,7 +38,8 @@ def test_the_batch_identity(content, line, batch, accumulation):
         (None, "", {"zero_stage": 0, "ranks": 1, "deepspeed": None, "recipe": Recipe()}),
         (None, "--nnodes 2 --nproc_per_node 3", {"zero_stage": 1, "rows_per_step": 48}),
         (None, "--fp16 --device cuda --dtype bf16", {"fp16": True, "bf16": False}),
-        (None, "--activation_offloading", {"gradient_checkpointing": True}),
+        (None, "--activation_offloading", {"activation_offloading": True}),
+        ({"sequence_parallel_size": 2}, "--nproc_per_node 4", {"rows_per_step": 16}),
         (None, '--deepspeed {"gradient_clipping":3}', {"max_grad_norm": 3}),
         (zero(stage=0), "--nnodes 2", {"zero_stage": 0}),
         (zero(stage="auto"), "--zero_stage 3", {"zero_stage": 3}),
@@ -207,7 +208,7 @@ def test_the_json_beside_or_inside_a_config_file(tmp_path):
         (zero(zenflow={}), "", "every weight is updated"),
         ({"amp": {"enabled": True}}, "", "enable bf16 or fp16"),
         ({"tensor_parallel": {"autotp_size": 2}}, "--tensor_parallel_size 1", "autotp_size is 2"),
-        ({"sequence_parallel_size": 2}, "", "sequence_parallel only"),
+        ({"pipeline": {"stages": 2}}, "", "sequence_parallel only"),
     ],
     ids=str,
 )

@@ -96,6 +96,13 @@ def test_a_tensor_group_drops_the_same(workers, case, tmp_path, name, lora, sequ
     check(workers.train(spread(settings, tmp_path, 1, 0, **changes), 2))
 
 
+@pytest.mark.parametrize(("name", "lora"), [("gpt2", True), ("mistral", False)])
+def test_the_tiles_of_a_context_group_drop_the_same(workers, case, tmp_path, name, lora):
+    settings, check = case(name, lora)
+    changes = {"context_parallel_size": 2, "micro_batch_tokens": 19}
+    check(workers.train(spread(settings, tmp_path, 1, 0, **changes), 2))
+
+
 def test_two_ranks_at_stage_3_drop_the_same(workers, case, tmp_path):
     settings, check = case("gpt2", False)
     check(workers.train(spread(settings, tmp_path, 2, 3, vocabulary_slices=2), 2))

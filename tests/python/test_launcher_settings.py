@@ -143,7 +143,7 @@ def test_launchers(environment, line, info):
         ("ACCELERATE_MIXED_PRECISION=fp8", "", "expected one of no, bf16, fp16"),
         ("ACCELERATE_USE_CPU=True", "--device cuda", "use_cpu is true"),
         ("PARALLELISM_CONFIG_TP_SIZE=2", "--tensor_parallel_size 1", "tp_size is 2"),
-        ("PARALLELISM_CONFIG_CP_SIZE=2", "", "cp_size cannot be 2"),
+        ("PARALLELISM_CONFIG_CP_SIZE=2", "--context_parallel_size 1", "cp_size is 2"),
     ],
 )
 def test_bad_environments(environment, line, flags, expected):

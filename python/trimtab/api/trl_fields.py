@@ -166,6 +166,7 @@ class Fields(_TrainingArguments):
     nproc_per_node: int = 1
     tensor_parallel_size: int | None = None
     expert_parallel_size: int | None = None
+    context_parallel_size: int | None = None
     zero_stage: int | None = None
     offload_optimizer: str | None = None
     offload_param: str | None = None

@@ -101,6 +101,7 @@ COMMANDS = {
         switches={
             "json": "Print the plan as JSON.",
             "program": "Print the compiled program, an op a line.",
+            "longest": "Find the largest max_length that fits, and plan for that.",
         },
         html=f"Also write the plan as a page, to this file or to {_OF_A_PAGE}.",
     ),

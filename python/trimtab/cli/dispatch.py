@@ -70,8 +70,8 @@ def _load(name: str, arguments: list[str]) -> tuple[SFTConfig, set[str]]:
     command = COMMANDS[name]
     found = command.parser(name).read(arguments)
     switches = {switch for switch in command.switches if getattr(found, switch)}
-    if len(switches) > 1:
-        raise InputError(f"--{' and --'.join(sorted(switches))} print different things; keep one")
+    if len(formats := switches - {"longest"}) > 1:
+        raise InputError(f"--{' and --'.join(sorted(formats))} print different things; keep one")
     if command.with_subject:
         return load_config(*command.with_subject(found.subject, found.flags)), switches
     return load_config(found.flags, check=command.check), switches

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from trimtab.data.preview import pieces
 from trimtab.data.row_file import Tokens, read_examples
 from trimtab.data.tokenizer import Tokenizer
 from trimtab.engine import engine
-from trimtab.host.terminal import notice
+from trimtab.host.terminal import notice, say
 from trimtab.launch import site
 from trimtab.report.plan_text import print_plan
 from trimtab.settings.config import SETTINGS, SFTConfig
@@ -57,14 +58,28 @@ def plan_of(config: SFTConfig, handover: Handover) -> Planned:
     return Planned(plan, plan.record(model.pretrained), model.tokenizer_folder, rows)
 
 
+def _with_longest_rows(config: SFTConfig) -> SFTConfig:
+    if config.dataset_name is not None or "max_length" in config.given:
+        notice("--longest plans for rows of the length that it finds, not for the job's own")
+    config = replace(config, dataset_name=None)
+    model, request = Handover().model(config), site.request_of(config, None)
+    return replace(config, max_length=engine.longest_row(request, model.pretrained, console))
+
+
 def run(config: SFTConfig, options: set[str], html: Path | None = None) -> None:
+    if "longest" in options:
+        config = _with_longest_rows(config)
     found = plan_of(config, Handover())
+    if "longest" in options:
+        found.record["settings"]["max_length"] = config.max_length
     if "program" in options:
         print(found.plan.program_text(), end="")
     elif "json" in options:
         print(json.dumps(found.record, indent=2))
     else:
         print_plan(found.record, found.plan, config)
+        if "longest" in options and found.record["fits"]:
+            say(f"The largest max_length that fits is {config.max_length}")
     if html:
         _write_page(html, found, config)
     found.plan.require_fit()

@@ -95,6 +95,7 @@ class Training:
         events.on_start = self._started
         events.on_step = guard(self._stepped)
         events.on_log = guard(self._logged)
+        events.on_working = guard(self._bar.working)
         events.on_evaluating = guard(self._bar.evaluating)
         events.on_evaluated = guard(self._evaluated)
         events.on_samples = self._sampled

@@ -49,7 +49,6 @@ _REMARKS = {
     "dataset_exact_deduplication": "repeated rows stay in",
     "tokenizer_config base_model_config": "the model's own is used",
     "chat_template_kwargs": "put them in a column of that name",
-    "context_parallel_size sequence_parallel_degree": "each rank trains rows of its own",
     "loraplus_* embedding_lr* lr_groups": "all weights have one learning rate",
     "use_ray": "see `trimtab ray`",
     "merge_lora": "see `trimtab export --merge`",
@@ -88,8 +87,6 @@ def convert(source: Section) -> None:
             return (Kind.HARMLESS if is_fast else Kind.LOST), ""
         if key == "s2_attention" and value is not False:
             return Kind.LOST, ""
-        if matches(key, "context_parallel_size sequence_parallel_degree") and str(value) == "1":
-            return Kind.IDLE, ""
         return verdicts(key, value)
 
     source.finish(judge)
@@ -217,7 +214,8 @@ def _add_training(source: Section) -> None:
         job.set(gradient_accumulation_steps=rows // size)
     if "learning_rate" not in source:
         source.note(Kind.INEXACT, "learning_rate", "Axolotl has no default, so trimtab's is used")
-    source.copy("tensor_parallel_size", "expert_parallel_size")
+    source.copy("tensor_parallel_size", "expert_parallel_size", "context_parallel_size")
+    source.copy(sequence_parallel_degree="context_parallel_size")
     source.copy(noisy_embedding_alpha="neftune_noise_alpha")
     # Axolotl has words for where the activations go.
     for key in ("gradient_checkpointing", "activation_offloading"):

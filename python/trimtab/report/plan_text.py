@@ -26,6 +26,8 @@ def print_plan(record: Record, plan: engine.Plan, config: SFTConfig) -> None:
         f"{job['longest_row']:,}, {settings['recomputed_layers']} of {job['layers']} layers "
         "recomputed"
     )
+    if job["longest_row"] > settings["micro_batch_tokens"]:
+        say("       a longer row goes in tiles of that size, with all layers recomputed")
     say(f"Ranks  {_layout(settings, config)}")
     if config.kernels == "auto" and kernels(config) == engine.Kernels.aten:
         notice("the fused kernels need a GPU of sm_80 or later, so the slower aten set runs")
@@ -55,19 +57,25 @@ def print_plan(record: Record, plan: engine.Plan, config: SFTConfig) -> None:
         _print_candidates(record, plan.candidate_totals)
 
 
+def _inputs(settings: Record) -> str:
+    """Where the inputs of recomputed layers are offloaded to."""
+    return {False: "none", True: "cpu", "nvme": "nvme"}[settings["activation_offloading"]]
+
+
 def _layout(settings: Record, config: SFTConfig) -> str:
     tensor, threads = settings["tensor_parallel_size"], settings["threads"]
-    experts = settings["expert_parallel_size"]
+    experts, context = settings["expert_parallel_size"], settings["context_parallel_size"]
     optimizer, weights = settings["offload_optimizer"], settings["offload_param"]
     parts = {
         f"{config.ranks}" + (f" on {config.nnodes} nodes" if config.nnodes > 1 else ""): True,
         f"{config.ranks // tensor} data by {tensor} tensor": tensor > 1,
         f"experts divided among {experts}": experts > 1,
+        f"long rows divided among {context}": context > 1,
         "sequence parallel": tensor > 1 and settings["sequence_parallel"],
         f"ZeRO stage {settings['zero_stage']}": True,
         f"optimizer offloaded to {optimizer}": optimizer != "none",
         f"weights offloaded to {weights}": weights != "none",
-        "activations offloaded to cpu": settings["activation_offloading"],
+        f"activations offloaded to {_inputs(settings)}": settings["activation_offloading"],
         f"vocabulary in {settings['vocabulary_slices']} slices": settings["vocabulary_slices"] > 1,
         f"{threads} thread{'s' * (threads > 1)} a rank": config.device == "cpu",
     }
@@ -116,9 +124,12 @@ def _print_candidates(record: Record, totals: list[int]) -> None:
     first = next(one for one in every if one["chosen"])
     fitting = [one for one in every if one["fits"] and not one["chosen"]]
     too_large = [one for one in every if not one["fits"] and not one["chosen"]]
-    by_experts = any(one["settings"]["expert_parallel_size"] > 1 for one in every)
-    sizes = ["tensor", "expert"][: 1 + by_experts]
-    widths = (_WIDTHS[0], _WIDTHS[1] + 7 * by_experts, *_WIDTHS[2:])
+    sizes = ["tensor"] + [
+        axis
+        for axis in ("expert", "context")
+        if any(one["settings"][f"{axis}_parallel_size"] > 1 for one in every)
+    ]
+    widths = (_WIDTHS[0], _WIDTHS[1] + sum(len(axis) + 1 for axis in sizes[1:]), *_WIDTHS[2:])
 
     def row(*cells: object) -> None:
         say("".join(f"{cell:>{width}}" for cell, width in zip(cells, widths, strict=True)))
@@ -129,7 +140,7 @@ def _print_candidates(record: Record, totals: list[int]) -> None:
     for candidate in (first, *fitting[:3], *too_large[:2]):
         settings = candidate["settings"]
         moved = {"optimizer": settings["offload_optimizer"], "weights": settings["offload_param"]}
-        moved["inputs"] = "cpu" if settings["activation_offloading"] else "none"
+        moved["inputs"] = _inputs(settings)
         names = [name + ":disk" * (to == "nvme") for name, to in moved.items() if to != "none"]
         verdict = "fits" if candidate["fits"] else "too large"
         recomputed = settings["gradient_checkpointing"]

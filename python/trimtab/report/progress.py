@@ -73,11 +73,12 @@ class RunProgress:
         self._memory = memory
         self._bar = _bar(visible)
         self._task = self._bar.add_task(self._label, total=None, status="")
-        self._started = 0.0
-        self._steps_before = steps_before
+        self._started = self._told = 0.0
+        self._step = self._steps_before = steps_before
+        self._evaluation: str | None = None  # the label of one that is going on
 
     def __enter__(self) -> Self:
-        self._started = time.monotonic()
+        self._started = self._told = time.monotonic()
         self._bar.start()
         return self
 
@@ -97,7 +98,18 @@ class RunProgress:
             f"{left} left"
         )
 
+    def working(self, done: float) -> None:
+        """Within a step, or a batch of an evaluation."""
+        label = f"{self._evaluation or f'step {self._step + 1}'}: {done:.0%}"
+        self._bar.update(self._task, description=label)
+        if not self._evaluation:
+            self._bar.update(self._task, completed=self._step + done)
+        if self._bar.disable and time.monotonic() - self._told > _SECONDS_BETWEEN_LINES:
+            self._told = time.monotonic()
+            say(label)
+
     def step(self, report: engine.StepReport) -> None:
+        self._step, self._told = report.step, time.monotonic()
         if report.grad_norm is None:
             say(f"step {report.step} is skipped: fp16 overflowed at scale {report.loss_scale:g}")
         self._bar.update(
@@ -114,10 +126,12 @@ class RunProgress:
         say(f"step {self._status(report)}{_accuracy(metrics)}{parts}")
 
     def evaluating(self, rows_done: int, rows: int) -> None:
-        self._bar.update(self._task, description=f"eval {rows_done}/{rows}")
+        self._evaluation = f"eval {rows_done}/{rows}"
+        self._bar.update(self._task, description=self._evaluation)
 
     def evaluated(self, metrics: Mapping[str, Any]) -> None:
         step, loss = metrics["step"], metrics["eval_loss"]
+        self._evaluation, self._told = None, time.monotonic()
         say(f"step {step}  eval_loss {loss:.4f}{_accuracy(metrics, 'eval_')}")
         if step == self._steps_before:
             self._started = time.monotonic()

@@ -82,9 +82,11 @@ def add_settings(given: Given) -> None:
     with given.problems.noting("bf16", "fp16"):
         _add_precision(given)
     # Exported as 1 also where the config leaves it out.
-    if (size := _variable("PARALLELISM_CONFIG_TP_SIZE")).lower() not in ("", "none", "1"):
-        statement = f"Accelerate's parallelism_config_tp_size is {size}"
-        given.parse_and_add("tensor_parallel_size", size, statement)
+    for kind, axis in (("tp", "tensor"), ("cp", "context"), ("sp", "context")):
+        size = _variable(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE")
+        if size.lower() not in ("", "none", "1"):
+            statement = f"Accelerate's parallelism_config_{kind}_size is {size}"
+            given.parse_and_add(f"{axis}_parallel_size", size, statement)
 
     if unnecessary := [field for field, variable in _UNNECESSARY.items() if _is_on(variable)]:
         notice(f"unnecessary here, in Accelerate's config: {', '.join(unnecessary)}")
@@ -119,9 +121,3 @@ def _refuse_other_parallelism(problems: Problems) -> None:
         )
     if _is_on("ACCELERATE_USE_MEGATRON_LM"):
         problems.add(f"Accelerate's config asks for Megatron-LM, but {PARALLELISM}; {instead}")
-    for kind in ("cp", "sp"):
-        size = _variable(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE")
-        if size.lower() not in ("", "none", "1"):
-            problems.add(
-                f"Accelerate's parallelism_config_{kind}_size cannot be {size}: {PARALLELISM}"
-            )

@@ -64,7 +64,7 @@ def _with_constant_schedule(c: "SFTConfig") -> Reason:
 
 def _without_nvme(c: "SFTConfig") -> Reason:
     settled = {"offload_optimizer", "offload_param"} <= c.given
-    offloads = (c.offload_optimizer, c.offload_param)
+    offloads = (c.offload_optimizer, c.offload_param, c.activation_offloading)
     return settled and "nvme" not in offloads and "nothing is offloaded to nvme"
 
 
@@ -616,14 +616,14 @@ class SFTConfig:
         "Recompute all layers (true), none (false), a number of them, or as few as fit (auto).",
         Trait.TRAINING_ONLY,
     )
-    activation_offloading: bool = _setting(
+    activation_offloading: bool | str = _setting(
         False,
-        v.boolean,
-        "Keep the saved inputs of recomputed layers in host memory.",
+        v.offloading,
+        "Keep the saved inputs of recomputed layers in host memory (true), or on disk (nvme).",
         Trait.TRAINING_ONLY | Trait.AUTOMATIC,
     )
     micro_batch_tokens: int | None = _setting(
-        None, v.integer(2, 2**24), "The tokens that run at once; at least the longest row."
+        None, v.integer(2, 2**24), "The tokens that run at once; a longer row goes in such tiles."
     )
     kernels: str = _setting(
         "auto", v.choice("auto", "aten"), "auto for the tuned kernels, or aten for the plain ones."
@@ -660,10 +660,16 @@ class SFTConfig:
         "Data-parallel ranks that divide each layer's experts among them; each has its own rows.",
         Trait.AUTOMATIC,
     )
+    context_parallel_size: int = _setting(
+        1,
+        v.integer(1, MOST_RANKS),
+        "Ranks that divide each long row among them, and count as one for the rows of a step.",
+        Trait.AUTOMATIC,
+    )
     sequence_parallel: bool = _setting(
         False,
         v.boolean,
-        "Let those ranks divide the tokens of the norms and residuals too.",
+        "Let a tensor group divide the tokens of the norms and residuals too.",
         Trait.AUTOMATIC,
         unused=_without_tensor_ranks,
     )
@@ -913,7 +919,8 @@ class SFTConfig:
     @property
     def data_ranks(self) -> int:
         """The groups of ranks that train different rows."""
-        return self.ranks // (self.tensor_parallel_size or 1)  # a script's is None until given
+        sharing = (self.tensor_parallel_size or 1) * (self.context_parallel_size or 1)
+        return max(1, self.ranks // sharing)  # a script's sizes are None until given
 
     @property
     def rows_per_step(self) -> int:

@@ -77,7 +77,12 @@ def of_flags(flags: Iterable[tuple[str, list[str]]], problems: Problems) -> Iter
     for key, words in flags:
         entry = Entry(key, words if len(words) > 1 else words[0] if words else True)
         parse = SETTINGS[entry.name].metadata["parse"] if entry.name in SETTINGS else None
-        switches = (values.boolean, values.checkpointing, values.location_or_boolean)
+        switches = (
+            values.boolean,
+            values.checkpointing,
+            values.offloading,
+            values.location_or_boolean,
+        )
         if not words and parse not in (None, *switches):
             problem = "needs a value"
         elif len(words) > 1 and parse not in (None, mixture.parts, *values.LIST_PARSERS):

@@ -151,8 +151,8 @@ SPEED_ONLY = frozenset(
 )
 
 PARALLELISM = (
-    "ranks divide a job by zero_stage, tensor_parallel_size, expert_parallel_size and "
-    "sequence_parallel only"
+    "ranks divide a job by zero_stage, tensor_parallel_size, expert_parallel_size, "
+    "context_parallel_size and sequence_parallel only"
 )
 _FIXED_REFERENCE = "the reference is computed once, before the first step"
 _PLAIN_LOSS = "the loss is plain cross-entropy"

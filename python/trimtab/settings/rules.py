@@ -46,7 +46,8 @@ def refuse_clashes(given: Given) -> None:
         refuse(f"{said['hardware']}, a GPU, but {said['device']}; keep one")
     if given["hardware"] and given["bf16"] and not GPUS[given["hardware"]].has_bf16:
         refuse(f"{said['bf16']}, but {said['hardware']}, which has none; use --fp16")
-    if given["activation_offloading"] and not given["gradient_checkpointing"]:
+    asks_for_tiles = "micro_batch_tokens" in given or given["context_parallel_size"] > 1
+    if given["activation_offloading"] and not (given["gradient_checkpointing"] or asks_for_tiles):
         refuse(
             f"{said['activation_offloading']}, but {said['gradient_checkpointing']}; only the "
             "inputs of recomputed layers are offloaded, so drop one"
@@ -65,7 +66,7 @@ def refuse_clashes(given: Given) -> None:
                 refuse(
                     f"{said['prompt_format']}, but {said[name]}, which is for text rows; keep one"
                 )
-    for name in ("offload_optimizer", "offload_param"):
+    for name in ("offload_optimizer", "offload_param", "activation_offloading"):
         if given[name] == "nvme" and "nvme_path" not in given:
             refuse(f"{said[name]}, but no folder is named; give --nvme_path one", ["nvme_path"])
 
@@ -111,8 +112,6 @@ def reconcile(config: SFTConfig, problems: Problems) -> SFTConfig:
     )
     if config.eval_strategy == "steps" and config.eval_steps is None:
         config.eval_steps = config.logging_steps
-    if config.activation_offloading and config.gradient_checkpointing == "auto":
-        config.gradient_checkpointing = True
     if config.load_best_model_at_end and not evaluates(config):
         refuse(
             "load_best_model_at_end needs evaluation; give eval_steps, and rows to evaluate on",
@@ -140,7 +139,8 @@ def note_unused(config: SFTConfig) -> None:
 
 def plain_stage(config: SFTConfig) -> int:
     """The one given, or else the one that auto-fit starts from."""
-    return config.zero_stage if "zero_stage" in config.given else int(config.data_ranks > 1)
+    can_shard = config.ranks > config.tensor_parallel_size
+    return config.zero_stage if "zero_stage" in config.given else int(can_shard)
 
 
 def gpus_have_bf16(config: SFTConfig) -> bool:

@@ -163,6 +163,15 @@ def size(value: Any) -> int:
     return int(min(float(match[1]) * _UNITS[match[2]], 2**62))
 
 
+def offloading(value: Any) -> bool | str:
+    """True is the host's memory."""
+    word = str(value).strip().lower()
+    try:
+        return word if word == "nvme" else boolean({"cpu": True, "none": False}.get(word, word))
+    except ValueError:
+        raise ValueError("expected true, false or nvme") from None
+
+
 def checkpointing(value: Any) -> bool | int | str:
     word = str(value).strip().lower()
     if word == "auto":

@@ -217,17 +217,23 @@ int64_t span_tokens(const auto& call, int64_t copies) {
   return (call.scratch.states.floats / (copies * shape.heads * shape.state()) - 1) * kChunk;
 }
 
+/// Sets a state to an operand, or to zeros if that is left out.
+Tensor set_to(const Tensor& state, const Matrix& given) {
+  return given ? state.copy_(tensor(given).view_as(state)) : state.zero_();
+}
+
 void delta_rule(const CallOf<ops::DeltaRule>& call) {
   const int64_t most = span_tokens(call, 1);
   Tensor carried;
   for (int64_t first = 0; first < call.q.rows; first += most) {
     Span span(call, first, most);
     const Tensor start = span.states().narrow(0, 0, call.beta.cols);
-    first == 0 ? start.zero_() : start.copy_(carried);
+    first == 0 ? set_to(start, call.first_state) : start.copy_(carried);
     span.run_states();
     span.write_output();
     carried = span.last_state();
   }
+  if (call.last_state) tensor(call.last_state).view_as(carried).copy_(carried);
 }
 
 void delta_rule_backward(const CallOf<ops::DeltaRuleBackward>& call) {
@@ -241,13 +247,14 @@ void delta_rule_backward(const CallOf<ops::DeltaRuleBackward>& call) {
   const auto run = [&](int64_t i) {
     Span span(call, i * most, most);
     const Tensor start = span.states().narrow(0, 0, shape.heads);
-    i == 0 ? start.zero_() : start.copy_(kept[i - 1]);
+    i == 0 ? set_to(start, call.first_state) : start.copy_(kept[i - 1]);
     span.run_states();
     return span;
   };
   for (int64_t i = 0; i + 1 < spans; ++i) kept[i].copy_(run(i).last_state());
-  const Tensor dstate = kept[spans - 1].zero_();
+  const Tensor dstate = set_to(kept[spans - 1], call.dstate);
   for (int64_t i = spans; i-- > 0;) run(i).backward(dstate);
+  if (call.dstate) tensor(call.dstate).view_as(dstate).copy_(dstate);
 }
 
 void delta_gates(const CallOf<ops::DeltaGates>& call) {

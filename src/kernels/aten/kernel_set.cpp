@@ -36,6 +36,12 @@ void convert(const CallOf<ops::Convert>& call) { tensor(call.out).copy_(tensor(c
 
 void add(const CallOf<ops::Add>& call) { tensor(call.total).add_(tensor(call.in)); }
 
+void accumulate(const CallOf<ops::Accumulate>& call) {
+  for_row_blocks(call.scratch.first, call.in, [&](const auto& block) {
+    tensor(block(call.total)).add_(widened(block(call.in), call.scratch.first));
+  });
+}
+
 void gather_rows(const CallOf<ops::GatherRows>& call) {
   for_row_blocks(call.scratch.first, call.out, [&](const auto& block) {
     const auto [index, outside] =
@@ -113,6 +119,7 @@ KernelSet aten_kernels() {
   set.add<ops::Zero>(aten::zero);
   set.add<ops::Convert>(aten::convert);
   set.add<ops::Add>(aten::add);
+  set.add<ops::Accumulate>(aten::accumulate);
   set.add<ops::GatherRows>(aten::gather_rows);
   set.add<ops::ScatterAddRows>(aten::scatter_add_rows);
   set.add<ops::ColumnSum>(aten::column_sum);

@@ -92,6 +92,14 @@ class Attention final : public Mixer {
 
   [[nodiscard]] bool takes() const { return spec_.sharing == Sharing::Takes; }
 
+  [[nodiscard]] int shared_as() const {
+    return spec_.sharing == Sharing::None ? -1 : spec_.shared_as;
+  }
+  /// Through the pass. A long row has tables for that.
+  [[nodiscard]] bool shares(const Pass& pass) const {
+    return shared_as() >= 0 && pass.long_row == nullptr;
+  }
+
   /// It may change `projected`.
   Attended attend(Pass& pass, const View& projected) const {
     Builder& builder = pass.builder;
@@ -102,12 +110,12 @@ class Attention final : public Mixer {
     for (std::size_t i = 0; i < norms_.size(); ++i)
       saved.normed[i] = norm_heads(pass, norms_[i], raw.heads[i], saved.seen[i]);
     rotate(pass, saved.seen, /*inverse=*/false);
-    if (spec_.sharing == Sharing::Gives) {
+    if (shares(pass) && !takes()) {
       // A copy, so that the rest of this layer's buffers can go.
       const View both = pass.keys_and_values[spec_.shared_as].value = room_for_shared(pass);
       for (const Part part : {Key, Value})
         builder.emit<ops::Convert>({.in = saved.seen[part], .out = of_shared(both, part)});
-    } else if (takes()) {
+    } else if (shares(pass)) {
       for (const Part part : {Key, Value})
         saved.seen[part] = of_shared(pass.keys_and_values.at(spec_.shared_as).value, part);
     }
@@ -120,7 +128,7 @@ class Attention final : public Mixer {
                      .out = saved.out,
                      .logsumexp = saved.logsumexp,
                      .head_keys = head_keys(pass)},
-                    attrs(pass));
+                    attrs(pass), shared_as());
     if (const View sinks = pass.weights.value(sinks_))
       builder.emit<ops::Sinks>({.sinks = sinks, .out = saved.out, .logsumexp = saved.logsumexp});
     return saved;
@@ -153,7 +161,7 @@ class Attention final : public Mixer {
                                         .dsinks = dsinks});
     }
     Heads dseen = after_norms(pass, draw.heads);
-    const View dshared = takes() ? room_for_shared(pass) : View{};
+    const View dshared = shares(pass) && takes() ? room_for_shared(pass) : View{};
     if (dshared) dseen = {dseen[Query], of_shared(dshared, Key), of_shared(dshared, Value)};
     trimtab::attend_backward(pass,
                              {.q = saved.seen[Query],
@@ -166,8 +174,8 @@ class Attention final : public Mixer {
                               .dk = dseen[Key],
                               .dv = dseen[Value],
                               .head_keys = head_keys(pass)},
-                             attrs(pass));
-    if (spec_.sharing != Sharing::None) {
+                             attrs(pass), shared_as());
+    if (shares(pass)) {
       View& of_later = pass.keys_and_values.at(spec_.shared_as).gradient;
       for (const Part part : {Key, Value}) {
         if (of_later)

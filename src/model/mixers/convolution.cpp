@@ -2,17 +2,29 @@
 
 #include "model/cache.h"
 #include "model/linear.h"
+#include "model/long_row.h"
 #include "model/module_builder.h"
 #include "model/sequences.h"
 #include "ops/kinds/activation.h"
 #include "ops/kinds/cache.h"
 #include "ops/kinds/column_sum.h"
+#include "ops/kinds/convert.h"
 #include "ops/kinds/convolution.h"
 
 namespace trimtab {
 namespace {
 
 constexpr ActivationAttrs kProduct{Activation::Identity};
+
+/// x, with the earlier tokens of a long row that the filters reach.
+View reached(Pass& pass, const View& x, const View& weight) {
+  return pass.long_row == nullptr ? x : pass.long_row->with_halo(pass, x, weight.cols / x.cols - 1);
+}
+
+View positions_of(const Pass& pass) {
+  return pass.long_row == nullptr ? pass.inputs.sequence_positions
+                                  : pass.long_row->extended_positions();
+}
 
 class GatedConvolution final : public Mixer {
  public:
@@ -79,32 +91,36 @@ class GatedConvolution final : public Mixer {
 
 View Convolution::forward(Pass& pass, const View& x) const {
   const View y = pass.beside(x, ".convolved");
+  const View weight = pass.weights.value(filters);
   if (pass.generates()) {
-    const View weight = pass.weights.value(filters);
     const View states = slot_states(pass, pass.model.parameter(filters.front()).name, weight.cols);
     pass.builder.emit<ops::ConvolutionStep>(
         {x, pass.inputs.positions, pass.cache.slots, weight, pass.weights.value(bias), states, y});
     return y;
   }
-  pass.builder.emit<ops::Convolution>({.in = x,
-                                       .positions = pass.inputs.sequence_positions,
-                                       .weight = pass.weights.value(filters),
-                                       .bias = pass.weights.value(bias),
-                                       .out = y});
+  const View in = reached(pass, x, weight);
+  const View out = in == x ? y : pass.beside(in, ".convolved");
+  pass.builder.emit<ops::Convolution>(
+      {in, positions_of(pass), weight, pass.weights.value(bias), out});
+  if (out != y) pass.builder.emit<ops::Convert>({.in = out.at(Start::AfterHalo, y.rows), .out = y});
   return y;
 }
 
 void Convolution::backward(Pass& pass, const View& x, const View& dy, const View& dx) const {
-  const View positions = pass.inputs.sequence_positions;
-  if (const View dfilters = pass.weights.gradient(filters)) {
-    pass.builder.emit<ops::ConvolutionGradient>(
-        {.in = x, .positions = positions, .dout = dy, .dweight = dfilters});
-  }
+  const View weight = pass.weights.value(filters);
+  const View in = reached(pass, x, weight);
+  const View dout = in == x ? dy : pass.filled(pass.beside(in, ".dout"));
+  const View din = in == x ? dx : pass.beside(in, ".gradient");
+  if (dout != dy)
+    pass.builder.emit<ops::Convert>({.in = dy, .out = dout.at(Start::AfterHalo, dy.rows)});
+  if (const View dfilters = pass.weights.gradient(filters))
+    pass.builder.emit<ops::ConvolutionGradient>({in, positions_of(pass), dout, dfilters});
   if (const View dbias = pass.weights.gradient(bias))
     pass.builder.emit<ops::ColumnSum>({.in = dy, .total = dbias});
   pass.builder.emit<ops::Convolution>(
-      {.in = dy, .positions = positions, .weight = pass.weights.value(filters), .out = dx},
+      {.in = dout, .positions = positions_of(pass), .weight = weight, .out = din},
       {.transposed = true});
+  if (din != dx) pass.long_row->with_halo_backward(pass, din, dx);
 }
 
 std::unique_ptr<Mixer> GatedConvolutionSpec::build(ModuleBuilder& modules,

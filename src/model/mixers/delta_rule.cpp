@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "model/cache.h"
 #include "model/linear.h"
+#include "model/long_row.h"
 #include "model/mixers/convolution.h"
 #include "model/module_builder.h"
 #include "model/norm.h"
@@ -60,10 +61,13 @@ class DeltaRule final : public Mixer {
            slot_states(pass, prefix_ + "rule", key_dim_ * value_width_), of_sequences},
           {key_dim_});
     } else {
+      const View first = first_state(pass);
+      const View last = first ? pass.beside(first, ".last") : View{};
       pass.builder.emit<ops::DeltaRule>(
           {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
-           pass.inputs.sequence_ends, of_sequences},
+           pass.inputs.sequence_ends, of_sequences, first, last},
           attrs(pass));
+      if (last) pass.long_row->keep_state(last);
     }
     const View result = by_token(pass, of_sequences);
     const LinearResult out = linear_forward(pass, out_, finish(pass, wide.y, result).gated, onto);
@@ -121,7 +125,12 @@ class DeltaRule final : public Mixer {
   [[nodiscard]] View a(const View& wide) const { return wide.columns(wide.cols - heads_, heads_); }
 
   [[nodiscard]] DeltaRuleAttrs attrs(const Pass& pass) const {
-    return {key_dim_, pass.longest_sequence};
+    const int64_t round = pass.inputs.sequence_positions.rows.capacity;
+    return {key_dim_, pass.long_row == nullptr ? pass.longest_sequence : round};
+  }
+
+  [[nodiscard]] View first_state(const Pass& pass) const {
+    return pass.long_row == nullptr ? View{} : pass.long_row->first_state(key_dim_ * value_width_);
   }
 
   View per_head(Pass& pass, const char* name) const {
@@ -161,9 +170,11 @@ class DeltaRule final : public Mixer {
     const View dk = pass.beside(in.k, ".gradient");
     const View dlog_decay = per_head(pass, "dlog_decay");
     const View dlog_beta = per_head(pass, "dlog_beta");
+    const View first = first_state(pass);
     pass.builder.emit<ops::DeltaRuleBackward>(
         {in.q, in.k, in.v, in.log_decay, in.beta, pass.inputs.sequence_positions,
-         pass.inputs.sequence_ends, dresult, dq, dk, v(dqkv), dlog_decay, dlog_beta},
+         pass.inputs.sequence_ends, dresult, dq, dk, v(dqkv), dlog_decay, dlog_beta, first,
+         first ? pass.long_row->state_gradient(first.cols) : View{}},
         attrs(pass));
     pass.builder.emit<ops::DeltaGatesBackward>(
         {a(wide), b(wide), pass.weights.value(log_rate_), pass.weights.value(time_bias_),

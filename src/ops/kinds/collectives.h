@@ -103,6 +103,28 @@ struct ScatterTokens : GatherTokens {
   }
 };
 
+/// Within a context group: the ranks' tiles, in turn.
+struct GatherTiles : GatherTokens {
+  static constexpr std::string_view kName = "gather_tiles";
+
+  static void check(const auto& op) {
+    expect_real("whole", op.whole, {op.whole.rows.capacity, Symbol::SequenceTokens}, op.whole.cols);
+    expect("share", op.share, op.whole.dtype, {op.share.rows.capacity, Symbol::Tokens},
+           op.whole.cols);
+    expect_contiguous("share", op.share);
+    expect_contiguous("whole", op.whole);
+  }
+  static Axis axis(const auto& /*op*/) { return Axis::Context; }
+};
+
+/// Each rank's tile of the sum of their rounds.
+struct ScatterTiles : ScatterTokens {
+  static constexpr std::string_view kName = "scatter_tiles";
+
+  static void check(const auto& op) { GatherTiles::check(op); }
+  static Axis axis(const auto& /*op*/) { return Axis::Context; }
+};
+
 struct AllReduce : Collective {
   static constexpr std::string_view kName = "all_reduce";
   using Attrs = ReduceAttrs;

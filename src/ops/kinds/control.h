@@ -14,6 +14,17 @@ struct Release : Definition {
   };
 };
 
+/// Gives a table its place for the phase, and no values: tiles write its rows before they read
+/// them, in an order that the program does not show.
+struct Reserve : Definition {
+  static constexpr std::string_view kName = "reserve";
+  static constexpr Runner kRunner = Runner::Executor;
+  template <class T>
+  struct Operands {
+    T table = operand<T>("table", Write);
+  };
+};
+
 /// Waits for the op with the same ticket.
 struct Await : Definition {
   static constexpr std::string_view kName = "await";

@@ -105,6 +105,8 @@ struct DeltaRuleShape {
 /// c[i] that from the chunk's start, the rows U of beta (v - k S) solve a triangular system:
 ///   (I + A) U = beta (V - c K S), where A = beta D K K' below the diagonal.
 /// Then out = c Q S + (D Q K') U, and the next state is c[last] S + (D[last] K)' U.
+///
+/// With `first_state` there is one row, which goes on from that unless its first position is 0.
 struct DeltaRule : Definition {
   static constexpr std::string_view kName = "delta_rule";
   using Attrs = DeltaRuleAttrs;
@@ -118,6 +120,8 @@ struct DeltaRule : Definition {
     T positions = operand<T>("positions", Read);
     T row_ends = operand<T>("row_ends", Read);
     T out = operand<T>("out", Write);
+    T first_state = operand<T>("first_state", Read, kOptional);
+    T last_state = operand<T>("last_state", Write, kOptional);
   };
   template <class T>
   struct Parts {
@@ -145,10 +149,12 @@ struct DeltaRule : Definition {
     expect_like("log_decay", op.log_decay, op.beta);
     expect("positions", op.positions, DType::I32, tokens, 1);
     expect("row_ends", op.row_ends, DType::I32, {op.row_ends.rows.capacity, Symbol::Rows}, 1);
+    expect("first_state", op.first_state, DType::F32, kOneRow, key_dim * op.v.cols);
   }
   static void check(const auto& op) {
     expect_inputs(op);
     expect_like("out", op.out, op.v);
+    expect_like("last_state", op.last_state, op.first_state);
   }
 
   static Parts<int64_t> scratch(const auto& op, const Target& target) {
@@ -207,6 +213,8 @@ struct DeltaRuleBackward : DeltaRule {
     T dv = operand<T>("dv", Write);
     T dlog_decay = operand<T>("dlog_decay", Write);
     T dlog_beta = operand<T>("dlog_beta", Write);
+    T first_state = operand<T>("first_state", Read, kOptional);
+    T dstate = operand<T>("dstate", Update, kOptional);  ///< Of the last, and then of the first.
   };
 
   static void check(const auto& op) {
@@ -217,6 +225,7 @@ struct DeltaRuleBackward : DeltaRule {
     expect_like("dv", op.dv, op.v);
     expect_like("dlog_decay", op.dlog_decay, op.beta);
     expect_like("dlog_beta", op.dlog_beta, op.beta);
+    expect_like("dstate", op.dstate, op.first_state);
   }
   static double flops(const auto& op, const Batch& batch) { return product_flops(8, 8, op, batch); }
 };

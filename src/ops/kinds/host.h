@@ -21,6 +21,10 @@ enum class Input : std::uint8_t {
   SequenceEnds,
   Sources,
   SequencePositions,
+  Shares,
+  KeyEnds,
+  WindowEnds,
+  ExtendedPositions,
   Weights,  ///< Of each supervised token in the backward. It follows from the TokenValues.
 };
 inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Weights);
@@ -28,11 +32,17 @@ inline constexpr std::size_t kInputs = static_cast<std::size_t>(Input::Weights);
 /// What an input has an entry for.
 constexpr Symbol symbol_of(Input input) {
   using enum Input;
-  if (input == RowEnds || input == SequenceEnds) return Symbol::Rows;
+  if (input == RowEnds || input == SequenceEnds || input == KeyEnds || input == WindowEnds)
+    return Symbol::Rows;
+  if (input == ExtendedPositions) return Symbol::Extended;
   if (input == Sources || input == SequencePositions) return Symbol::SequenceTokens;
-  return input < SupervisedIndex || input == Places ? Symbol::Tokens : Symbol::Supervised;
+  return input < SupervisedIndex || input == Places || input == Shares ? Symbol::Tokens
+                                                                       : Symbol::Supervised;
 }
 
+constexpr DType dtype_of(Input input) {
+  return input == Input::Weights || input == Input::Shares ? DType::F32 : DType::I32;
+}
 constexpr int64_t width_of(Input input) {
   return input == Input::Keys || input == Input::SupervisedKeys ? 2 : 1;
 }
@@ -85,8 +95,8 @@ struct Feed : Definition {
 
   static void check(const auto& op) {
     const Input input = op.attrs.input;
-    expect("out", op.out, input == Input::Weights ? DType::F32 : DType::I32,
-           {op.out.rows.capacity, symbol_of(input)}, width_of(input));
+    expect("out", op.out, dtype_of(input), {op.out.rows.capacity, symbol_of(input)},
+           width_of(input));
     expect_contiguous("out", op.out);
   }
 };

@@ -9,7 +9,7 @@ from trimtab.settings.given import Given
 from trimtab.settings.recipe import LossScaling, Recipe, WarmupSchedule
 
 _BATCH, _ACCUMULATION = BATCH_SETTINGS
-_MESH = ("nproc_per_node", "nnodes", "tensor_parallel_size")
+_MESH = ("nproc_per_node", "nnodes", "tensor_parallel_size", "context_parallel_size")
 
 
 def apply(document: Document, given: Given) -> Recipe:
@@ -65,7 +65,8 @@ def _split_batch(document: Document, given: Given) -> None:
     if "total_train_batch_size" in given:
         given.add("total_train_batch_size", total, document.statement("train_batch_size"))
         return
-    ranks = max(1, given["nproc_per_node"] * given["nnodes"] // given["tensor_parallel_size"])
+    sharing = given["tensor_parallel_size"] * given["context_parallel_size"]
+    ranks = max(1, given["nproc_per_node"] * given["nnodes"] // sharing)
     factors = [name for name in (_BATCH, _ACCUMULATION) if name in given]
     product = ranks
     for name in factors:
@@ -74,7 +75,7 @@ def _split_batch(document: Document, given: Given) -> None:
     statement = document.statement("train_batch_size")
     if total % product if free else total != product:
         facts = [given.statements[name] for name in factors]
-        kind = "data-parallel rank" if given["tensor_parallel_size"] > 1 else "rank"
+        kind = "data-parallel rank" if sharing > 1 else "rank"
         facts.append(f"there is 1 {kind}" if ranks == 1 else f"there are {ranks} {kind}s")
         given.problems.add(
             f"{statement}, but it must be {'a multiple of ' if free else ''}{product}, as "

@@ -10,8 +10,12 @@ namespace trimtab::checks {
 
 /// What codes, whole or not, stand for in a block whose largest is 1.
 inline Exact byte_level(const at::Tensor& codes, ByteCode code) {
-  if (code == ByteCode::Positive) return power(Exact::given(codes) * (1.0 / 255), 4);
-  return Exact::given(codes - 127) * Exact::given((codes - 127).abs()) * (1.0 / (127 * 127));
+  const Exact root = code == ByteCode::Positive
+                         ? Exact::given(codes.square()) / Exact::constant(255 * 255)
+                         : Exact::given((codes - 127).abs()) / Exact::constant(127);
+  const Exact level = root * root;
+  level.variance.addcmul_(root.value.square(), root.variance, 2);  // both factors have one error
+  return code == ByteCode::Positive ? level : level * Exact::given((codes - 127).sign());
 }
 
 inline void byte_state(Formula& f) {

@@ -33,7 +33,7 @@ class Recurrence {
   }
 
   void run() {
-    Exact state = none_;
+    Exact state = given("first_state");
     std::vector<Exact> outs;
     for (int64_t i = 0; i < f_.values("q").size(0); ++i) {
       const Exact decayed = starts_row(i) ? none_ : state * exp(at("log_decay", i));
@@ -45,13 +45,14 @@ class Recurrence {
         steps_.emplace_back(decayed, u);
       }
     }
+    f_.write("last_state", state);
     f_.is<ops::DeltaRule>() ? write("out", outs) : backward();
   }
 
  private:
   void backward() {
     std::map<std::string_view, std::vector<Exact>> found;
-    Exact dstate = none_;
+    Exact dstate = given("dstate");
     for (int64_t i = std::ssize(steps_); i-- > 0;) {
       const auto& [decayed, u] = steps_.begin()[i];
       const Exact k = at("k", i);
@@ -67,10 +68,15 @@ class Recurrence {
       found["dlog_decay"].push_back(row_sum(row_sum(dstate * decayed).transposed()));
       dstate = starts_row(i) ? none_ : dstate * exp(at("log_decay", i));
     }
+    f_.write("dstate", dstate);
     for (auto& [name, tokens] : found) {
       std::ranges::reverse(tokens);
       write(name, tokens);
     }
+  }
+
+  [[nodiscard]] Exact given(std::string_view name) const {
+    return f_.has(name) ? Exact::given(f_.values(name).reshape_as(none_.value)) : none_;
   }
 
   static Exact product(const Exact& a, const Exact& b) { return Terms::of(a, b).total(); }
@@ -129,6 +135,17 @@ inline void delta_rule_cases(Checker& c) {
   c.run<ops::DeltaRuleBackward>(
       {q, k, v, log_decay, beta, positions, ends, c.tokens(v.values.size(1)), q, k, v, beta, beta},
       attrs);
+
+  const auto [of_tile, end] = PackedRows::of({c.sizes.tokens});
+  const Operand state = c.fixed(1, key_dim * v.values.size(1));
+  for (const int first : {0, 7}) {
+    of_tile.values.add_(first);
+    c.run<ops::DeltaRule>({q, k, v, log_decay, beta, of_tile, end, v, state, state}, attrs);
+    c.run<ops::DeltaRuleBackward>(
+        {q, k, v, log_decay, beta, of_tile, end, c.tokens(v.values.size(1)), q, k, v, beta, beta,
+         state, c.fixed(1, state.values.size(1))},
+        attrs);
+  }
 }
 
 inline OpChecks delta_rule_checks() {

@@ -78,33 +78,40 @@ class Task {
     key_head_ = index % key_heads;
     first_ = row == 0 ? 0 : *call.row_ends.template row<std::int32_t>(row - 1);
     length_ = *call.row_ends.template row<std::int32_t>(row) - first_;
+    continues_ = call.first_state && *call.positions.template row<std::int32_t>(0) > 0;
   }
 
   void forward() {
+    goes_on_ = static_cast<bool>(call_.last_state);
+    if (continues_) convert(of_group(call_.first_state), states());
     for (int64_t chunk = 0; chunk * kChunk < length_; ++chunk) {
       begin_chunk(chunk, /*with_queries=*/true);
       for (int64_t member = 0; member < shape_.group; ++member) {
         begin_head(member);
         const Matrix read = update_state(/*with_queries=*/true);
         const Matrix out = lower(read);
-        if (chunk > 0) scale_rows(out, from_start_, out);
-        multiply(weights_of_pairs(), false, u(), false, out, /*adding=*/chunk > 0);
+        if (has_state()) scale_rows(out, from_start_, out);
+        multiply(weights_of_pairs(), false, u(), false, out, /*adding=*/has_state());
         convert(out, of_values(call_.out));
       }
     }
+    if (goes_on_) convert(states(), of_group(call_.last_state));
   }
 
   void backward() {
     const int64_t chunks = ceil_div(length_, kChunk);
+    if (continues_) convert(of_group(call_.first_state), states());
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       begin_chunk(chunk, /*with_queries=*/false);
       for (int64_t member = 0; member < shape_.group; ++member) {
         begin_head(member);
-        if (chunk > 0) convert(state(), kept().row_block(0, shape_.key_dim));
+        if (has_state()) convert(state(), kept().row_block(0, shape_.key_dim));
         update_state(/*with_queries=*/false);
         convert(u(), kept().row_block(shape_.key_dim, count_));
       }
     }
+    goes_on_ = static_cast<bool>(call_.dstate);
+    if (goes_on_) convert(of_group(call_.dstate), states());
     for (int64_t chunk = chunks; chunk-- > 0;) {
       begin_chunk(chunk, /*with_queries=*/true);
       const Matrix dkq = tile(DKeysQueries, 2 * count_, shape_.key_dim);
@@ -120,6 +127,8 @@ class Task {
       convert(upper(dkq), of_keys(call_.dk));
       convert(lower(dkq), of_keys(call_.dq));
     }
+    if (goes_on_)
+      continues_ ? convert(states(), of_group(call_.dstate)) : clear(of_group(call_.dstate));
   }
 
  private:
@@ -156,9 +165,16 @@ class Task {
   [[nodiscard]] Matrix u() const { return tile(Solved, count_, shape_.value_dim); }
   /// The head's state, and in the second half of the backward its gradient.
   [[nodiscard]] Matrix state() const {
-    return own(call_.scratch.states)
-        .matrix(shape_.group * shape_.key_dim, shape_.value_dim)
-        .row_block(head_ % shape_.group * shape_.key_dim, shape_.key_dim);
+    return states().row_block(head_ % shape_.group * shape_.key_dim, shape_.key_dim);
+  }
+  [[nodiscard]] Matrix states() const {
+    return own(call_.scratch.states).matrix(shape_.group * shape_.key_dim, shape_.value_dim);
+  }
+  /// The same heads' part of an operand with the states of all.
+  [[nodiscard]] Matrix of_group(const Matrix& all) const {
+    Matrix part = states();
+    part.data = all.row<float>(0) + key_head_ * shape_.group * shape_.state();
+    return part;
   }
   /// The state at the chunk's start, above U.
   [[nodiscard]] Matrix kept() const {
@@ -179,7 +195,8 @@ class Task {
   [[nodiscard]] float& of_token(const Matrix& operand, int64_t i) const {
     return operand.row<float>(first_ + chunk_ * kChunk + i)[head_];
   }
-  [[nodiscard]] bool ends_row() const { return (chunk_ + 1) * kChunk >= length_; }
+  [[nodiscard]] bool has_state() const { return chunk_ > 0 || continues_; }
+  [[nodiscard]] bool ends_row() const { return !goes_on_ && (chunk_ + 1) * kChunk >= length_; }
 
   void multiply(const Matrix& a, bool transpose_a, const Matrix& b, bool transpose_b,
                 const Matrix& out, bool adding) const {
@@ -243,7 +260,7 @@ class Task {
   Matrix update_state(bool with_queries) const {  // NOLINT(modernize-use-nodiscard)
     const Matrix read = tile(Read, with_queries ? 2 * count_ : count_, shape_.value_dim);
     convert(of_values(call_.v), u());
-    if (chunk_ > 0) {
+    if (has_state()) {
       multiply(keys_queries().row_block(0, read.rows), false, state(), false, read,
                /*adding=*/false);
       for (int64_t i = 0; i < count_; ++i)
@@ -255,8 +272,8 @@ class Task {
     const Matrix decayed = tile(Spare, count_, shape_.value_dim);
     scale_rows(u(), to_end_, decayed);
     float* const all = state().template row<float>(0);
-    if (chunk_ > 0) scale(all, from_start_[count_ - 1], all, shape_.state());
-    multiply(upper(keys_queries()), true, decayed, false, state(), /*adding=*/chunk_ > 0);
+    if (has_state()) scale(all, from_start_[count_ - 1], all, shape_.state());
+    multiply(upper(keys_queries()), true, decayed, false, state(), /*adding=*/has_state());
     return read;
   }
 
@@ -291,7 +308,7 @@ class Task {
         scale(dkeys.row<float>(i), to_end_[i], dkq.row<float>(i), keys.cols, /*adding=*/true);
       }
     }
-    if (chunk_ > 0) dfrom_start = through_start(both, dkq);
+    if (has_state()) dfrom_start = through_start(both, dkq);
     through_pairs(dpairs, dshared, dfrom_start, dto_end);
   }
 
@@ -350,6 +367,8 @@ class Task {
   int64_t key_head_;
   int64_t first_;
   int64_t length_;
+  bool continues_;        ///< From a state that is given.
+  bool goes_on_ = false;  ///< The last state is wanted, or has a gradient.
   int64_t chunk_ = 0;
   int64_t count_ = 0;  ///< Of the chunk's tokens.
   int64_t head_ = 0;

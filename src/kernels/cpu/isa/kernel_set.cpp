@@ -82,6 +82,12 @@ void add_rows(const Matrix& in, const Matrix& total) {
   });
 }
 
+void accumulate(const CallOf<ops::Accumulate>& call) {
+  for_rows(call.in, [&]<class T>(T, int64_t i) {
+    add_row(call.in.row<T>(i), call.total.row<float>(i), call.in.cols);
+  });
+}
+
 /// Short runs are summed in fp32 vectors, and those sums in doubles.
 double sum_range(const float* data, int64_t count, bool squares) {
   constexpr int64_t kRun = 512;
@@ -175,6 +181,7 @@ KernelSet kernel_set(Bf16Method method) {
   set.add<ops::Zero>(zero);
   set.add<ops::Convert>([](const CallOf<ops::Convert>& call) { convert(call.in, call.out); });
   set.add<ops::Add>([](const CallOf<ops::Add>& call) { add_rows(call.in, call.total); });
+  set.add<ops::Accumulate>(accumulate);
   set.add<ops::GatherRows>(gather_rows);
   set.add<ops::ScatterAddRows>(scatter_add_rows);
   set.add<ops::ColumnSum>(
