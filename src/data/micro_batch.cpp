@@ -117,7 +117,7 @@ void MicroBatch::fill(const RowFile& file, const Tile& tile, RandomKey step_key)
     append(Input::Shares, std::bit_cast<std::int32_t>(position < length ? tile.share : 0));
   }
   for (int64_t i = -tile.halo; i < tile.round_size; ++i) {
-    append(Input::ExtendedPositions, std::max<int64_t>(tile.round_start + i, 0));
+    append(Input::ExtendedPositions, std::clamp<int64_t>(tile.round_start + i, 0, tile.halo + i));
     if (i >= 0) append(Input::SequencePositions, tile.round_start + i);
   }
   append(Input::RowEnds, tile.size);

@@ -57,7 +57,8 @@ struct Tile {
 /// and the last token that is known of a sequence is the supervised one.
 ///
 /// A tile is one row, and its round one sequence. KeyEnds and WindowEnds count its keys, Shares
-/// holds floats, and ExtendedPositions are those of the halo and the round.
+/// holds floats, and ExtendedPositions say how far a token of the halo or the round can reach back
+/// in those.
 class MicroBatch {
  public:
   /// Reserves room for `capacity` tokens, so that filling never allocates. Rows of one

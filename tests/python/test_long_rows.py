@@ -49,10 +49,10 @@ def case(folder_of, rows, rows_file, tmp_path_factory):
     return prepare
 
 
-def divided(settings, tmp_path, context, groups=1, stage=1, offload="none", **changes):
-    return spread(settings, tmp_path, groups, stage, offload, offload, **changes) | {
-        "context_parallel_size": context
-    }
+def divided(settings, tmp_path, context, stage=1, offload="none", **changes):
+    layout = {"context_parallel_size": context, "nvme_path": tmp_path}
+    layout["total_train_batch_size"] = settings["per_device_train_batch_size"]
+    return spread(settings, tmp_path, 1, stage, offload, offload, **changes) | layout
 
 
 @by_turns(MODELS | EXPERTS, 0)
@@ -85,27 +85,27 @@ def test_context_sizes(workers, case, tmp_path, context, name, dpo):
 
 
 @pytest.mark.parametrize(
-    ("name", "dpo", "groups", "changes"),
+    ("name", "dpo", "changes"),
     [
-        ("gemma4", False, 2, {"stage": 3, "offload": "nvme", "activation_offloading": "nvme"}),
-        ("gemma4", True, 2, {"stage": 0}),
-        ("lfm2", False, 2, {"stage": 2, "micro_batch_tokens": 2}),
-        ("gpt_oss", True, 2, {"expert_parallel_size": 4}),
-        ("deepseek_v3", False, 2, {"expert_parallel_size": 2, "stage": 3}),
-        ("qwen3_5", True, 1, {"tensor_parallel_size": 2, "sequence_parallel": True}),
-        ("gemma2", False, 1, {"tensor_parallel_size": 2, "stage": 3, "kernels": "aten"}),
-        ("qwen3_moe", False, 1, {"tensor_parallel_size": 2, "sequence_parallel": True}),
+        ("gemma4", False, {"stage": 3, "offload": "nvme", "activation_offloading": "nvme"}),
+        ("gemma4", True, {"stage": 0}),
+        ("lfm2", False, {"stage": 2, "micro_batch_tokens": 2}),
+        ("gpt_oss", True, {"expert_parallel_size": 4}),
+        ("deepseek_v3", False, {"expert_parallel_size": 2, "stage": 3}),
+        ("qwen3_5", True, {"tensor_parallel_size": 2, "sequence_parallel": True}),
+        ("gemma2", False, {"tensor_parallel_size": 2, "stage": 3, "kernels": "aten"}),
+        ("qwen3_moe", False, {"tensor_parallel_size": 2, "sequence_parallel": True}),
     ],
 )
-def test_context_groups_among_four_ranks(workers, case, tmp_path, name, dpo, groups, changes):
+def test_context_groups_among_four_ranks(workers, case, tmp_path, name, dpo, changes):
     settings, check = case(name, dpo=dpo)
-    check(workers.train(divided(settings, tmp_path, 2, groups, **changes), 4))
+    check(workers.train(divided(settings, tmp_path, 2, **changes), 4))
 
 
 @pytest.mark.parametrize(("name", "where"), [("gemma4", "nvme"), ("mistral", True)])
 def test_a_gpus_streams_and_collectives(workers, case, tmp_path, name, where):
     settings, check = case(name, lora=where is True)
-    settings = divided(settings, tmp_path, 2, 2, 3, "cpu", activation_offloading=where)
+    settings = divided(settings, tmp_path, 2, 3, "cpu", activation_offloading=where)
     check(workers.train(settings, 4, native=True, order=1))
 
 
