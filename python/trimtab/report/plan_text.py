@@ -9,7 +9,7 @@ from trimtab.settings.for_engine import kernels
 
 Record = dict[str, Any]  # as plan.json
 
-_WIDTHS = (11, 9, 7, 30, 9, 12, 13, 11)
+_WIDTHS = (11, 9, 7, 28, 11, 12, 13, 11)
 
 
 def print_plan(record: Record, plan: engine.Plan, config: SFTConfig) -> None:
