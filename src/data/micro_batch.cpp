@@ -99,7 +99,7 @@ void MicroBatch::fill(const RowFile& file, const Tile& tile, RandomKey step_key)
   const int64_t length = tile.row ? file.length(row, tile.which) : 0;
   file.read(row, tile.which, tile.first, tile.size + 1, row_);
   const std::int32_t* next_labels = row_.data() + tile.size + 2;
-  // A pair's second sequence has the keys that it would have beside the first.
+  // A pair's second sequence has the keys and lengths that it would have beside the first.
   const int64_t shared = tile.which == 0 ? length : file.shared(row);
   for (int64_t i = 0, position = tile.first; i < tile.size; ++i, ++position) {
     const RandomKey key =
@@ -112,7 +112,7 @@ void MicroBatch::fill(const RowFile& file, const Tile& tile, RandomKey step_key)
     }
     append(Input::Ids, row_[index_of(i)]);
     append(Input::Positions, position);
-    append(Input::Lengths, std::max<int64_t>(length, 1));
+    append(Input::Lengths, position < shared ? file.length(row, 0) : std::max<int64_t>(length, 1));
     append(Input::Keys, key);
     append(Input::Shares, std::bit_cast<std::int32_t>(position < length ? tile.share : 0));
   }

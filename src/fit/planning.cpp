@@ -143,6 +143,7 @@ int64_t longest_row(JobRequest request, Pretrained& model, const Console& consol
   const auto fits = [&](int64_t length) {
     JobRequest own = shortest.request;
     if (own.bin_tokens > 0) own.bin_tokens = length;
+    own.cache.length += length;
     return search(own, model, Lengths::up_to(length, own.objective), shortest.site,
                   /*first_fit=*/true)
         .has_value();

@@ -21,7 +21,8 @@ std::array<const Communicator*, kAxes> communicators_of(const Team& team, const 
 /// It runs before the job loads, so the plan grows only if that needs more.
 Job add_reference(Plan& plan, const Pretrained& model, const Pretrained& reference);
 
-/// On paper: the largest max_length that fits, to within a 256th. It is 2 if none does.
+/// On paper: the largest max_length that fits, to within a 256th. It is 2 if none does. The
+/// request's cache is for empty prompts.
 int64_t longest_row(JobRequest request, Pretrained& model, const Console& console);
 
 }  // namespace trimtab

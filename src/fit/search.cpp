@@ -214,8 +214,9 @@ class Search {
         found = first_fitting(found, option_of(index, Known::Draft, *small, capacity));
       }
       options_.push_back(found);
-      if (strategy.tiles && found.shortage == 0 &&
-          found.candidate.choices.recomputed_layers == strategy.fewest)
+      // Smaller tiles only gain where they even out the work of a context group.
+      if (strategy.tiles && strategy.settings.distribution.mesh.context_ranks == 1 &&
+          found.shortage == 0 && found.candidate.choices.recomputed_layers == strategy.fewest)
         break;
     }
     for (Option& other : options_) {

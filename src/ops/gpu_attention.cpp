@@ -52,7 +52,10 @@ AttentionPieces::AttentionPieces(const ops::AttentionShape& shape, bool flash)
   group = shape.q.cols / shape.k.cols;
 
   const int64_t all = shape.k.cols / head_dim;
-  const int64_t fitting = (flash ? kFlashElements : kEfficientElements) / (keys_ * group * dim);
+  // Flash's forward allocates nothing for keys that it can read where they lie.
+  const bool by_queries = flash && !backward_ && is_aligned(shape.k) && is_aligned(shape.v);
+  const int64_t fitting = (flash ? kFlashElements : kEfficientElements) /
+                          ((by_queries ? tokens_ : keys_) * group * dim);
   kv_heads = ceil_div(all, ceil_div(all, std::max<int64_t>(1, fitting)));
 
   // Flash's backward pads each row by a block, and the other library pads it to the longest.
@@ -62,13 +65,16 @@ AttentionPieces::AttentionPieces(const ops::AttentionShape& shape, bool flash)
   rows = std::min({rows, kGridLimit, shape.row_ends.rows.capacity});
 }
 
+bool AttentionPieces::is_aligned(const View& view) const {
+  return dim == shape_.attrs.head_dim && view.offset % kAlignment == 0 &&
+         view.stride % kAlignment == 0;
+}
+
 ops::GpuAttentionParts<int64_t> AttentionPieces::scratch() const {
   const int64_t heads = kv_heads * group;
-  const int64_t head_dim = shape_.attrs.head_dim;
-  const auto aligned = [&](const View& view) {
-    return dim == head_dim && view.offset % kAlignment == 0 && view.stride % kAlignment == 0;
+  const auto dense = [&](const View& view) {
+    return is_aligned(view) && view.stride == heads * dim;
   };
-  const auto dense = [&](const View& view) { return aligned(view) && view.stride == heads * dim; };
   const auto copy = [&](bool as_it_is, int64_t count) {
     return as_it_is ? 0 : count * dim * size_of(shape_.q.dtype) / 4;
   };
@@ -76,9 +82,9 @@ ops::GpuAttentionParts<int64_t> AttentionPieces::scratch() const {
   const bool shared = flash_ || group == 1;
   ops::GpuAttentionParts<int64_t> parts{
       .starts = (shape_.key_ends ? 2 : 1) * (shape_.row_ends.rows.capacity + 1),
-      .q = copy(aligned(shape_.q), tokens_ * heads),
-      .k = copy(shared && aligned(shape_.k), keys_ * (shared ? kv_heads : heads)),
-      .v = copy(shared && aligned(shape_.v), keys_ * (shared ? kv_heads : heads))};
+      .q = copy(is_aligned(shape_.q), tokens_ * heads),
+      .k = copy(shared && is_aligned(shape_.k), keys_ * (shared ? kv_heads : heads)),
+      .v = copy(shared && is_aligned(shape_.v), keys_ * (shared ? kv_heads : heads))};
   if (!backward_) return parts;
   const int64_t places = flash_ ? tokens_ : rows * round_up(longest_row_, kLogsumexpUnit);
   parts.out = copy(dense(shape_.out), tokens_ * heads);

@@ -32,6 +32,8 @@ class AttentionPieces {
   int64_t rows;      ///< In a piece, at most.
 
  private:
+  [[nodiscard]] bool is_aligned(const View& view) const;
+
   ops::AttentionShape shape_;
   bool flash_;
   bool backward_;

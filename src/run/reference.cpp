@@ -128,8 +128,9 @@ class Run::Reference {
              partition.tensor_ranks,
              partition.expert_ranks,
              partition.vocabulary_slices};
+    const Mesh& mesh = settings.distribution.mesh;
     if (job.has_long_rows())
-      key.push_back({job.choices.micro_batch_tokens, settings.distribution.mesh.context_ranks});
+      key.push_back({job.choices.micro_batch_tokens, mesh.ranks, mesh.context_ranks});
     return Path(*folder) / "reference" / digest_of(key);
   }
 
@@ -165,17 +166,25 @@ class Run::Reference {
   }
 
   void compute(Session& session) {
-    // Enough micro-batches at a time to fill most of them.
+    // Enough micro-batches at a time to fill most of them, and a long row for each context group.
     const Job& job = run_.plan_->job();
-    const int64_t piece = 8 * job.choices.micro_batch_tokens * job.program.mesh.size(Axis::Data);
+    const int64_t capacity = job.choices.micro_batch_tokens;
+    const int ranks = job.program.mesh.size(Axis::Data);
+    const int groups = ranks / job.program.mesh.size(Axis::Context);
     int64_t done = 0;
     for (const Split& split : splits_) {
       Stopwatch since_write;
       for (auto next = split.missing.begin(); next != split.missing.end();) {
         inputs_.on_reference(done, missing_);
         RowList rows;
-        for (int64_t tokens = 0; tokens < piece && next != split.missing.end(); ++next)
-          tokens += split.file.length(rows.emplace_back(*next));
+        for (int64_t tokens = 0, long_rows = 0; next != split.missing.end(); ++next) {
+          const int64_t length = split.file.length(*next);
+          const bool has_idle_group = length > capacity && long_rows % groups != 0;
+          if (tokens >= 8 * capacity * ranks && !has_idle_group) break;
+          rows.push_back(*next);
+          tokens += length;
+          long_rows += length > capacity ? 1 : 0;
+        }
         session.compute_reference(split.file, rows);
         require_finite(split.file, rows);
         done += std::ssize(rows);

@@ -80,6 +80,13 @@ void RowLosses::write_weights(const RowList& packed, double scale, float* weight
   }
 }
 
+void RowLosses::forget(int64_t row) {
+  const bool is_kl = row >= file_.size();
+  for (const Note note : {First, Second, Undiscounted, Hits}) {
+    if (!estimates_kl_ || is_kl == (note == Second)) own_[kNotes * place_of(row) + note] = 0;
+  }
+}
+
 void RowLosses::share(const Sum& sum) {
   sum(all_ = own_);
   for (std::size_t batch = 0; estimates_kl_ && batch < batches_.size(); ++batch) {

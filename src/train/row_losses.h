@@ -27,8 +27,8 @@ class RowLosses {
   /// The slope of the step's loss in each value, times `scale`.
   void write_weights(const RowList& packed, double scale, float* weights) const;
 
-  /// For a row that another rank has noted too.
-  void forget(int64_t row) { std::fill_n(&own_[kNotes * place_of(row)], kNotes, 0.0); }
+  /// For a row that another rank has noted too. Its KL sequence is a row apart.
+  void forget(int64_t row);
 
   /// Learns what the other ranks have noted so far.
   void share(const Sum& sum);

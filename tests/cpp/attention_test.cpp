@@ -209,5 +209,22 @@ TEST_CASE("what a GPU's attention declares is close to what it takes") {
   CHECK(workspace_of(op, {Device::Cuda, Kernels::Cuda}).library_bytes / 1024 / 1024 == 320);
 }
 
+TEST_CASE("a tile against many keys") {
+  ops::AttentionShape shape = attention_shape(large_attention(2048, BF16));
+  shape.dout = {};
+  shape.key_ends = shape.row_ends;
+  const auto with_keys = [&](int64_t keys, DType dtype) {
+    shape.q.dtype = dtype;
+    shape.k.rows.capacity = shape.v.rows.capacity = shape.attrs.longest_row = keys;
+    return shape;
+  };
+  const int64_t most = INT32_MAX / shape.k.stride;
+  CHECK(AttentionPieces(with_keys(most, BF16), /*flash=*/true).kv_heads ==
+        shape.k.cols / shape.attrs.head_dim);
+  CHECK_FALSE(with_keys(most + 1, BF16).beyond_libraries(Device::Cuda));
+  CHECK_FALSE(with_keys(most, DType::F32).beyond_libraries(Device::Cuda));
+  CHECK(with_keys(most + 1, DType::F32).beyond_libraries(Device::Cuda));
+}
+
 }  // namespace
 }  // namespace trimtab::test

@@ -62,21 +62,24 @@ def children(monkeypatch):
     return names
 
 
-@pytest.fixture
-def one_thread(monkeypatch):
-    """For tiny models, where further threads would only spin."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr("trimtab.launch.site.DEFAULT_THREADS", 1)
+@pytest.fixture(autouse=True)
+def _no_children(request, monkeypatch):
+    """Each would spend seconds on importing Transformers."""
+    if not request.node.get_closest_marker("real_children"):
+        request.getfixturevalue("children")
+        monkeypatch.setattr(child.Lasting, "call", lambda _, *words: child.call(*words))
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(request, monkeypatch):
+    """On tiny models, further threads would only spin."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    if not request.node.get_closest_marker("threaded"):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        monkeypatch.setattr("trimtab.launch.site.DEFAULT_THREADS", 1)
+        torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def quick(children, one_thread, monkeypatch):
-    """Both of those, and no lasting child either."""
-    monkeypatch.setattr(child.Lasting, "call", lambda _, *words: child.call(*words))
 
 
 @pytest.fixture

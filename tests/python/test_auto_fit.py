@@ -202,7 +202,6 @@ def test_a_cpu_does_not_get_round_its_budget_by_offload_to_itself(trimtab, billi
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("one_thread")
 def test_a_chosen_tensor_size_keeps_the_steps_and_is_repeated(trimtab, job, tmp_path):
     """Only two ranks that divide the layers have room for rows this long."""
     shape = {"hidden_size": 64, "intermediate_size": 16384, "num_hidden_layers": 1}

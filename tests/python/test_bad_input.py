@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from reference import make_adapter
 from support import column, edit_json, make_model, write_rows
 
+pytestmark = pytest.mark.real_children
+
 
 @pytest.fixture
 def model(job, tmp_path):

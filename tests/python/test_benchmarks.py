@@ -13,6 +13,8 @@ from harness import Python, RunError
 from support import make_model
 from turns import LOSS, PEAK, SPEED, STEP_BEGUN, Results, take_turns
 
+pytestmark = pytest.mark.threaded
+
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("modules", [None, "all-linear", ["q_proj", "k_proj", "v_proj"]])

@@ -11,7 +11,7 @@ from support import make_model, make_tokenizer, metrics, read_json, write_rows
 from trimtab.convert import Kind
 from trimtab.settings.sources import load_config
 
-pytestmark = pytest.mark.usefixtures("environment", "children", "one_thread")
+pytestmark = pytest.mark.usefixtures("environment")
 
 TOKENS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 SECRET = "hf_" + "aB3" * 12

@@ -8,8 +8,6 @@ import pytest
 from sample_rows import ALPACA, ANSWER, CHAT, DOLLY, QUESTION, assert_equal, by_trl, supervised_text
 from support import CHAT_TEMPLATE, column, make_model, make_tokenizer, random_rows, write_rows
 
-pytestmark = pytest.mark.usefixtures("children")
-
 FORMS = {
     "text": [
         {"text": "the sky is blue"},

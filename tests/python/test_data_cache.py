@@ -18,6 +18,8 @@ from trimtab.data import cache
 from trimtab.data.dataset import Dataset
 from trimtab.settings.config import SFTConfig
 
+pytestmark = pytest.mark.real_children
+
 # Builds an entry, or waits to be killed while doing so.
 BUILDER = """
 import pathlib, sys, time

@@ -19,8 +19,6 @@ from sample_rows import (
 )
 from support import write_rows
 
-pytestmark = pytest.mark.usefixtures("children")
-
 
 @pytest.mark.parametrize(
     ("template", "row"),

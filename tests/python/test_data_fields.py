@@ -24,8 +24,6 @@ from sample_rows import (
 from support import write_rows
 from trimtab.errors import InputError
 
-pytestmark = pytest.mark.usefixtures("children")
-
 AGAIN = {"role": "user", "content": "again"}
 WRONG = {"role": "assistant", "content": "WRONG"}
 HISTORY = {

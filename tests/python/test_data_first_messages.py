@@ -8,8 +8,6 @@ from trimtab.data.dataset import Dataset
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
-pytestmark = pytest.mark.usefixtures("children")
-
 FILES = {
     # All that a template is given, in its order.
     "all.jinja": "{{ tools|tojson }}{{ mood }}{% for m in messages %}{{ m|tojson }}{% endfor %}",

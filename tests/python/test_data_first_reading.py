@@ -8,6 +8,8 @@ import pytest
 from reading import lines, read, write_files
 from trimtab.errors import InputError
 
+pytestmark = pytest.mark.real_children
+
 
 def named(*names):
     return [{"text": name} for name in names]

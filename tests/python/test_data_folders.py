@@ -12,6 +12,8 @@ import mock_hub
 from reading import lines, read, rows_of, sources, texts, write_files
 from trimtab.errors import InputError
 
+pytestmark = pytest.mark.real_children
+
 
 @pytest.fixture
 def folder(children, tmp_path, monkeypatch):

@@ -5,8 +5,6 @@ import pytest
 from sample_rows import ALPACA, DOLLY, supervised_text
 from support import make_tokenizer, write_rows
 
-pytestmark = pytest.mark.usefixtures("children")
-
 
 def test_dolly_rows_take_the_chat_template(prepare):
     (row,) = prepare([DOLLY])

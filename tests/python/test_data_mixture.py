@@ -12,8 +12,6 @@ from preferences import labelled, pairs
 from sample_rows import ANSWER, QUESTION, TOKENIZER, text_of
 from support import column, read_json, weights_of, write_rows
 
-pytestmark = pytest.mark.usefixtures("one_thread", "children")
-
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 
 

@@ -19,8 +19,6 @@ from trimtab.data.tokenizer import Tokenizer
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
-pytestmark = pytest.mark.usefixtures("children")
-
 FORMS = [
     {"text": "a"},
     {"input_ids": [4, 5]},

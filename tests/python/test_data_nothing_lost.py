@@ -12,8 +12,6 @@ from sample_rows import dataset_rows, supervised_text, template, text_of
 from support import write_rows
 from trimtab.errors import InputError
 
-pytestmark = pytest.mark.usefixtures("children")
-
 CARD = "---\nconfigs:\n- config_name: default\n  data_files: a.jsonl\n---\n"
 FORMS = ("messages", "conversations", "completion", "alpaca")
 SPEAKERS = {"user": "human", "assistant": "gpt", "tool": "observation", "developer": "system"}

@@ -8,8 +8,6 @@ from transformers import AutoTokenizer
 from sample_rows import assert_equal, by_trl
 from support import make_model
 
-pytestmark = pytest.mark.usefixtures("children")
-
 
 @pytest.fixture(scope="module")
 def real_tokenizer(real_model, tmp_path_factory):

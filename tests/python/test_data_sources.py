@@ -19,6 +19,8 @@ from trimtab.data.rows import DEEPEST_ROW, LONGEST_ROW
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
+pytestmark = pytest.mark.real_children
+
 ROWS = [
     {"instruction": "Name it, or; not", "input": "", "output": 'déjà "vu"'},
     {"instruction": "two\nlines\t|", "input": "the sea", "output": "007"},

@@ -8,8 +8,6 @@ from trimtab.data.dataset import Dataset
 from trimtab.errors import InputError
 from trimtab.settings.config import SFTConfig
 
-pytestmark = pytest.mark.usefixtures("children")
-
 MARKUP = [
     *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     *("<|eom_id|>", "<|user|>", "<|assistant|>", "<|end|>", "<|start|>", "<|return|>", "<|call|>"),

@@ -10,6 +10,8 @@ from support import MEASURED, flags, write_rows
 from trimtab.data import template_limits
 from trimtab.errors import InputError
 
+pytestmark = pytest.mark.real_children
+
 LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 DOUBLING = "{% set n = namespace(a='ab') %}{% for i in range(99) %}{% set n.a = n.a ~ n.a %}"
 TWINS = (

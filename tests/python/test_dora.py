@@ -14,7 +14,7 @@ from masks import KnownMasks
 from reference import load, make_adapter, mean_loss
 from support import column, weights_of
 
-pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("quick")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # With biases, transposed weights, a module in several runs, and modules that no rank cuts.
 NAMES = ["yarn", "gpt2", "qwen3_5", "phi3", "deepseek_v3"]

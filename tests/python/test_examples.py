@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import llama_cpp_tools
 from support import column, read_json, write_rows
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.threaded]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

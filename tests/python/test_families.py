@@ -167,7 +167,6 @@ def test_other_types_are_refused_with_the_known_ones(trimtab, tmp_path, kind):
     trimtab.refuses("plan", {"model_name_or_path": tmp_path}, kind, "gemma4, gemma4_text")
 
 
-@pytest.mark.usefixtures("children")
 def test_the_real_gpt2_fine_tunes_and_loads_back(trimtab, tmp_path):
     name = "openai-community/gpt2"
     files = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.json", "merges.txt"]

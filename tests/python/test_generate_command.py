@@ -20,8 +20,6 @@ from trimtab.cli import replies
 from trimtab.errors import InputError
 from trimtab.safe_text import plain
 
-pytestmark = pytest.mark.usefixtures("quick")
-
 USER, REPLY = {"role": "user", "content": "the sky?"}, {"role": "assistant", "content": "blue"}
 ASKED = "<s>[user]\nthe sky?</s>\n[assistant]\n"
 ALPACA = (

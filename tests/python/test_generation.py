@@ -15,7 +15,7 @@ from families import EXPERTS, MODELS, save_model, through_4_bits
 from reference import load, make_adapter
 from support import VOCABULARY, edit_json, flags, write_rows
 
-pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("quick")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 NEW = 12
 # Phi-3's context of 33 is passed in one reply and one prompt, and the windows in several.

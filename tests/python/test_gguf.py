@@ -15,8 +15,6 @@ import llama_cpp_tools
 from reference import load, make_adapter
 from support import MEASURED, claimed, edit_json, make_model, make_tokenizer
 
-pytestmark = pytest.mark.usefixtures("children", "one_thread")
-
 IDS = list(range(5, 65))
 # Half a step, as a share of the largest weight. The types that end in _0 may clip a whole one.
 ROUNDING = {"f32": 0, "f16": 2**-11, "bf16": 2**-8, "q8_0": 1 / 254}

@@ -16,8 +16,6 @@ from support import LLAMA3_ROPE, VOCABULARY, edit_json, make_model, make_tokeniz
 from trimtab.gguf_export.families import FAMILIES
 from trimtab.gguf_export.source import Source
 
-pytestmark = pytest.mark.usefixtures("children", "one_thread")
-
 ALL = MODELS | EXPERTS
 DELTA = {"linear_value_head_dim": 20}
 ROUTED = {"mlp_only_layers": [], "norm_topk_prob": True}

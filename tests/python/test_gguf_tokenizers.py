@@ -17,8 +17,6 @@ from downloads import download
 from support import CHAT_TEMPLATE, edit_json, make_model, make_tokenizer, read_json
 from trimtab.gguf_export.pre_tokenizers import KNOWN
 
-pytestmark = pytest.mark.usefixtures("children", "one_thread")
-
 TEXTS = [
     "The sky is blue, isn't it? I'LL say it's 12345 or 3.14159.",
     "def f(x):\n\treturn  x +   1  # camelCaseName/HTTPServer\n\n\nprint(f(20))\r\n",

@@ -79,7 +79,6 @@ def test_a_gpu_that_cannot_be_used_is_refused(trimtab, job, machine, monkeypatch
     assert not job["output_dir"].exists()
 
 
-@pytest.mark.usefixtures("one_thread", "children")
 def test_what_needs_no_gpu_works_beside_an_unusable_one(trimtab, job, machine, tmp_path):
     machine(start=TOO_OLD)
     model = {"model_name_or_path": job["model_name_or_path"]}

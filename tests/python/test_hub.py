@@ -17,8 +17,6 @@ from trimtab import hub
 from trimtab.api import loaded_model
 from trimtab.errors import InputError, TrimtabError
 
-pytestmark = pytest.mark.usefixtures("children")
-
 NAME = "owner/model"
 ADVICE = ("ask for access", "hf auth login", "check the name", "model_revision", "the network")
 ADVICE += ("HF_HUB_OFFLINE", "try again later", "HF_HUB_CACHE")

@@ -27,7 +27,7 @@ from support import flags
 ROOT = Path(__file__).parents[2]
 ROWS = ROOT / "examples" / "demo" / "navigator.jsonl"
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.threaded]
 
 
 class User:

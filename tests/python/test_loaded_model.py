@@ -21,7 +21,7 @@ from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError
 from trimtab.api import driver, loaded_model, parking, trained_model
 from trimtab.host import scratch
 
-pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 STEPS = reference.SETTINGS | {"max_steps": 3, "warmup_steps": 0, "save_strategy": "no"}
 IDS = torch.arange(3, 40)[None]

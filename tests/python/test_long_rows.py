@@ -14,10 +14,7 @@ from preferences import ONE_DPO_STEP, DpoGradients, balance_of, labelled, pairs,
 from reference import load, make_adapter, mean_loss
 from support import column, metrics, read_json, weights_of, write_rows
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.usefixtures("children", "one_thread"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TILES = {"micro_batch_tokens": 13, "poison_buffers": True}
 # Full attention, a window, the delta rule, and experts with a balancing loss.
@@ -109,15 +106,21 @@ def test_a_gpus_streams_and_collectives(workers, case, tmp_path, name, where):
     check(workers.train(settings, 4, native=True, order=1))
 
 
-@pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
-def test_each_objective_logs_what_whole_rows_do(workers, trimtab, job, tmp_path, objective):
+@pytest.mark.parametrize(
+    ("objective", "tokens"), [("dpo", 13), ("kto", 13), ("kto", 24), ("reward", 13)]
+)
+def test_each_objective_logs_what_whole_rows_do(workers, trimtab, job, tmp_path, objective, tokens):
+    """At 24 tokens, some of KTO's rows go in tiles while their KL sequences do not."""
     data = write_rows(tmp_path / "rows.jsonl", (labelled if objective == "kto" else pairs)(20))
     job |= {"objective": objective, "dataset_name": data, "test_size": 4, "adam_epsilon": 1e-6}
+    job["neftune_noise_alpha"] = 5
     whole = trimtab.train(job, output_dir=tmp_path / "whole")
-    tiled = workers.train(divided(job | TILES, tmp_path, 4), 4)
+    tiled = workers.train(divided(job | TILES, tmp_path, 4, micro_batch_tokens=tokens), 4)
     for key in ("loss", "eval_loss"):
         for ours, expected in zip(metrics(tiled, key), metrics(whole, key), strict=True):
-            names = [n for n in expected if any(w in n for w in ("loss", "reward", "logps", "acc"))]
+            names = [
+                n for n in expected if any(w in n for w in ("loss", "reward", "logp", "acc", "kl"))
+            ]
             assert [ours[n] for n in names] == pytest.approx([expected[n] for n in names], abs=1e-4)
 
 

@@ -21,10 +21,7 @@ from support import (
     write_rows,
 )
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.usefixtures("children"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SIZE = len(make_tokenizer())
 TOKENS = ["### End", "### Response:"]

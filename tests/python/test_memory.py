@@ -12,6 +12,8 @@ from support import column, edit_json, random_rows, read_json, train_within_plan
 from trimtab.engine import engine
 from trimtab.host import threads
 
+pytestmark = pytest.mark.threaded
+
 MIB = 2**20
 CONFIGS = ["Llama-2-7b", "Llama-3.1-8B", "Llama-3.2-1B", "SmolLM2-135M"]
 CONFIGS += ["Qwen3-0.6B", "Mistral-7B-v0.1", "pythia-160m"]

@@ -9,8 +9,6 @@ from masks import KnownNoise
 from reference import load, mean_loss
 from support import column, write_rows
 
-pytestmark = pytest.mark.usefixtures("quick")
-
 
 @pytest.fixture
 def case(folder_of, rows, rows_file, monkeypatch, tmp_path):

@@ -12,8 +12,6 @@ from layouts import spread
 from reference import SETTINGS, load
 from support import column, read_json, weights_of
 
-pytestmark = pytest.mark.usefixtures("quick")
-
 EIGHT_BIT = {"optim": "adamw_8bit"}
 
 

@@ -20,6 +20,8 @@ from trimtab import hub
 from trimtab.errors import InputError
 from trimtab.hub import pickled, unpickle
 
+pytestmark = pytest.mark.real_children
+
 
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):

@@ -20,10 +20,7 @@ from preferences import (
 from reference import load, make_adapter
 from support import read_json, write_rows
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.usefixtures("children", "one_thread"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # One for each way in which a sequence's tokens meet.
 MIXERS = ["gemma2", "gemma4", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3"]

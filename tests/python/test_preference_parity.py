@@ -24,7 +24,6 @@ from trimtab.settings.objectives import LOSS_TYPES
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
-    pytest.mark.usefixtures("children", "one_thread"),
 ]
 
 SMOOTHED = {"label_smoothing": 0.2}

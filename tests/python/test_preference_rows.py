@@ -9,8 +9,6 @@ from preferences import labelled, pairs
 from support import PAD, make_tokenizer, write_rows
 from trimtab import DPOConfig, DPOTrainer, InputError, KTOConfig, RewardConfig, SFTConfig
 
-pytestmark = pytest.mark.usefixtures("children")
-
 ASK = {"role": "user", "content": "is the sky blue"}
 YES, NO = ({"role": "assistant", "content": text} for text in ("it is", "not green"))
 CHAT = {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}

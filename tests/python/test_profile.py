@@ -96,7 +96,7 @@ def test_the_trace_has_every_stream_of_every_rank_on_one_clock(workers, job, tmp
             assert max(a["ts"], b["ts"]) <= min(end_of(a), end_of(b)) + 100
 
 
-def test_a_full_trace_ends_early_and_keeps_the_promise(job, tmp_path, one_thread):
+def test_a_full_trace_ends_early_and_keeps_the_promise(job, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6]}] * 900)
     job |= {"dataset_name": rows, "per_device_train_batch_size": 300, "micro_batch_tokens": 2}
     train_within_plan(job | {"profile": True, "gradient_checkpointing": True})

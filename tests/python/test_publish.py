@@ -16,8 +16,6 @@ from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError
 from trimtab.cli import publish
 from trimtab.hub import card
 
-pytestmark = pytest.mark.usefixtures("one_thread", "children")
-
 NAME, TOKEN = "me/tuned", "hf_" + "x" * 34
 
 

@@ -7,7 +7,7 @@ from downloads import download
 from reference import load, supervised
 from support import column, write_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children")]
+pytestmark = [pytest.mark.slow, pytest.mark.threaded]
 
 
 @torch.no_grad()

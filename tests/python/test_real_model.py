@@ -9,7 +9,7 @@ import pytest
 from reference import load, mean_loss, supervised
 from support import column, metrics, read_json, train_within_plan
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.threaded]
 
 
 @pytest.mark.parametrize(

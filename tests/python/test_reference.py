@@ -19,10 +19,7 @@ from support import (
     write_rows,
 )
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.usefixtures("children", "one_thread"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 COMPUTING = "Computing the reference's log-probabilities of"
 

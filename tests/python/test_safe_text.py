@@ -13,6 +13,8 @@ from trimtab import InputError, SFTConfig
 from trimtab.errors import Failure
 from trimtab.safe_text import plain, without_credentials
 
+pytestmark = pytest.mark.real_children
+
 SECRET = "s3cr3tvalue"
 HUB_TOKEN = "hf_" + SECRET * 3
 DEEPSPEED = {
@@ -22,7 +24,7 @@ DEEPSPEED = {
 }
 
 
-def test_no_output_of_a_run_holds_a_secret(trimtab, job, tmp_path, one_thread):
+def test_no_output_of_a_run_holds_a_secret(trimtab, job, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(DEEPSPEED))
     job |= {"deepspeed": tmp_path / "ds.json", "run_name": f"from https://me:{SECRET}@host/x"}
     out = job["output_dir"]

@@ -26,8 +26,6 @@ from trimtab import DPOConfig, DPOTrainer, InputError, SFTConfig, SFTTrainer
 from trimtab.api.arguments import as_config
 from trimtab.settings.entries import is_known
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 KINDS = ["SFTConfig", "DPOConfig", "KTOConfig", "RewardConfig"]
 TEXTS = [{"text": f"the sky is {'blue and ' * count}green"} for count in range(8)]
 

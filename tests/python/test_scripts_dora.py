@@ -8,8 +8,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from support import make_model
 from trimtab import SFTConfig, SFTTrainer
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 
 @pytest.mark.parametrize("loaded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dora_on_fp4_reaches_the_scripts_model(tmp_path, loaded):

@@ -193,14 +193,14 @@ def test_trls_other_words_for_settings(trimtab, job):
 
 
 @pytest.mark.parametrize(("every", "logged"), [(3, [1, 3]), (1, [1, 2, 3])])
-def test_trls_settings_of_what_is_saved(trimtab, job, one_thread, every, logged):
+def test_trls_settings_of_what_is_saved(trimtab, job, every, logged):
     out = trimtab.train(job, use_cache=False, logging_first_step=True, logging_steps=every)
     assert [line["step"] for line in metrics(out)] == logged
     assert read_json(job["model_name_or_path"] / "config.json")["use_cache"] is True
     assert read_json(out / "config.json")["use_cache"] is False
 
 
-def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path, one_thread):
+def test_dtype_float16_rounds_frozen_weights(trimtab, job, tmp_path):
     job |= {"use_peft": True, "max_steps": 1}
     rounded = trimtab.train(job, dtype="float16")
     rounded_model = make_model("llama")

@@ -50,6 +50,6 @@ def test_no_false_alarm(capsys, steps):
     assert warnings_of(steps, capsys) == []
 
 
-def test_a_run_gives_its_times(trimtab, job, monkeypatch, one_thread):
+def test_a_run_gives_its_times(trimtab, job, monkeypatch):
     monkeypatch.setattr(SlowSteps, "_usual", lambda *_: -1.0)
     assert "warning: step 1 took" in trimtab.ok("train", **job).err

@@ -13,8 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support import column, metrics
 from trimtab import InputError, SFTConfig, SFTTrainer
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 _CLIENTS = ("WANDB_", "TENSORBOARD_", "MLFLOW_", "TRACKIO_")
 
 

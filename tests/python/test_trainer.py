@@ -25,8 +25,6 @@ import trimtab
 from support import column, edit_json, make_model, make_tokenizer, read_json, weights_of
 from trimtab import InputError, SFTConfig, SFTTrainer, TrimtabError
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 # Model-written.
 FACTS = [
     {"question": f"is the {thing} {colour}?", "answer": f"it is {'not ' * (i % 3)}{colour}"}

@@ -63,6 +63,7 @@ def _with_longest_rows(config: SFTConfig) -> SFTConfig:
         notice("--longest plans for rows of the length that it finds, not for the job's own")
     config = replace(config, dataset_name=None)
     model, request = Handover().model(config), site.request_of(config, None)
+    request.cache = replies.cache_for(config, [0] * config.eval_samples)
     return replace(config, max_length=engine.longest_row(request, model.pretrained, console))
 
 

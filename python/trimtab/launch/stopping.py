@@ -24,7 +24,7 @@ class StopRequest:
             self._first_signal = time.monotonic()
             self.reason = self.reason or f"stopped by {number.name}"
             with contextlib.suppress(OSError):
-                notice("saving a checkpoint after this step; a further Ctrl-C exits without one")
+                notice("stopping to save a checkpoint; a further Ctrl-C exits without one")
             self._team.suspect_loss()  # launchers also signal the other ranks when one has died
         # A terminal and a launcher may both pass on one key press.
         elif number == signal.SIGINT and time.monotonic() > self._first_signal + 1:

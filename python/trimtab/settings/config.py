@@ -63,7 +63,7 @@ def _with_constant_schedule(c: "SFTConfig") -> Reason:
 
 
 def _without_nvme(c: "SFTConfig") -> Reason:
-    settled = {"offload_optimizer", "offload_param"} <= c.given
+    settled = {"offload_optimizer", "offload_param", "activation_offloading"} <= c.given
     offloads = (c.offload_optimizer, c.offload_param, c.activation_offloading)
     return settled and "nvme" not in offloads and "nothing is offloaded to nvme"
 

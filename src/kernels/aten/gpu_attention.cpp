@@ -20,6 +20,7 @@
 
 #include "kernels/aten/tensors.h"
 #include "kernels/aten/tiled_attention.h"
+#include "trimtab/error.h"
 
 namespace trimtab::aten {
 namespace {
@@ -229,7 +230,10 @@ void efficient_backward(const Piece& piece, const AttentionBackwardCall& call) {
 
 template <bool kHasFlash>
 bool by_flash(const Context& context) {
-  return kHasFlash && attention_shape(*context.op).flash_takes();
+  const ops::AttentionShape shape = attention_shape(*context.op);
+  if (!kHasFlash && shape.exceeds_32_bits())
+    throw Error("a row of this length needs a GPU of sm_80 or later, or fp32");
+  return kHasFlash && shape.flash_takes();
 }
 
 template <bool kHasFlash>

@@ -78,7 +78,9 @@ class TiledAttention {
   bool next_tile() {
     begin_ = end_;
     end_ = std::min(tokens_, begin_ + parts_.queries.floats / call_.q.cols);
-    first_key_ = std::max<int64_t>(0, begin_ - reach_ + 1);
+    // Of several rows, the first may have no keys before its queries.
+    const int64_t earlier = call_.row_ends.rows == 1 ? call_.k.rows - tokens_ : 0;
+    first_key_ = std::max<int64_t>(0, earlier + begin_ - reach_ + 1);
     end_key_ = end_ + call_.k.rows - tokens_;
     return begin_ < tokens_;
   }

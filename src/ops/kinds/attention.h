@@ -109,10 +109,16 @@ struct AttentionShape {
   [[nodiscard]] bool flash_takes() const {
     return q.dtype != DType::F32 && (attrs.head_dim <= 192 || attrs.head_dim == 256);
   }
+  /// Memory-efficient attention has such offsets into the keys, or their copy for each query head.
+  [[nodiscard]] bool exceeds_32_bits() const {
+    const int64_t repeated = q.cols / k.cols * attrs.head_dim;
+    return k.rows.capacity * std::max({k.stride, v.stride, repeated}) > INT32_MAX;
+  }
   /// No library's attention takes a given dropout mask, or a soft cap. Only a GPU's take more keys
   /// than queries, and of those only flash attention is sound with a window too.
   [[nodiscard]] bool beyond_libraries(Device device) const {
     if (attrs.dropout > 0 || attrs.softcap > 0) return true;
+    if (device != Device::Cpu && !flash_takes() && exceeds_32_bits()) return true;
     const bool surely_flash = q.dtype == DType::BF16 && flash_takes();
     return key_ends && (device == Device::Cpu || (attrs.window > 0 && !surely_flash));
   }
