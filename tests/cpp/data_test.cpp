@@ -106,7 +106,7 @@ TEST_CASE("a micro-batch restarts positions, and predicts nothing across rows") 
   const RowFile rows = random_rows({4, 2});
   const RandomKey key(1, RandomUse::Dropout);
   MicroBatch both(8);
-  both.fill(rows, {0, 1}, key);
+  both.fill(rows, RowList{0, 1}, key);
   const Words& ids = both[Input::Ids];
   CHECK(both[Input::Positions] == Words{0, 1, 2, 3, 0, 1});
   CHECK(both[Input::RowEnds] == Words{4, 6});
@@ -114,7 +114,7 @@ TEST_CASE("a micro-batch restarts positions, and predicts nothing across rows") 
   CHECK(both[Input::Labels] == Words{ids[2], ids[3], ids[5]});
 
   MicroBatch alone(8);
-  alone.fill(rows, {1}, key);
+  alone.fill(rows, RowList{1}, key);
   CHECK(alone[Input::Keys] == Words(both[Input::Keys].begin() + 8, both[Input::Keys].end()));
 }
 
