@@ -63,8 +63,8 @@ void StateOps::transfer(bool loading, const ParameterGroup& group, const Stored&
   const Arena medium = builder_.program().medium(own);
   const Arena site = medium == Arena::Host ? medium : builder_.program().io_arena();
   const int64_t size = stored.elements(own);
-  const int64_t most = stored.code ? store_.piece() : medium == site ? size : kPiece;
-  for_pieces(size, most, [&](const Cutter& piece) {
+  const int64_t most = medium == site ? size : kPiece;
+  for_pieces(size, stored.code ? store_.piece() : most, [&](const Cutter& piece) {
     const View home = stored.piece(own, piece.first, piece.count);
     const View near = stand_in(builder_, home, site);
     const TransferAttrs attrs{group.members, parts, std::string(slot), size, piece.first};

@@ -7,9 +7,8 @@ namespace trimtab {
 
 View buffer_like(Builder& builder, const View& like, Arena medium) {
   const Buffer& model = builder.program().buffer(like.buffer);
-  return builder.add_buffer({.name = model.name + (medium == Arena::Device ? "@device"
-                                                   : medium == Arena::Host ? "@host"
-                                                                           : "@disk"),
+  const char* offloaded = medium == Arena::Host ? "@host" : "@disk";
+  return builder.add_buffer({.name = model.name + (medium == Arena::Device ? "@device" : offloaded),
                              .dtype = like.dtype,
                              .rows = like.rows,
                              .width = like.cols,

@@ -114,9 +114,15 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
       if (one.mesh.expert_ranks > 1) all.push_back(one);
     }
   }
+  // Tiles recompute every layer, so with a smaller number given they have to be asked for.
+  const int64_t recomputed = given.recomputed_layers.value_or(architecture.layers);
+  const bool may_tile = frozen || given.micro_batch_tokens || given.context_ranks > 1 ||
+                        recomputed == architecture.layers ||
+                        recomputed == LayoutSettings::kAllLayers;
+  const int64_t capacity =
+      given.micro_batch_tokens.value_or(saturating_tokens(request.target.device));
+  const bool tiles = may_tile && longest_row > capacity;
   // Of the context sizes, the largest within a node, and that of all ranks.
-  const bool tiles =
-      longest_row > given.micro_batch_tokens.value_or(saturating_tokens(request.target.device));
   if (tiles && !given.context_ranks) {
     for (Distribution one : std::vector(all)) {
       for (const int ranks : std::set{local, request.ranks()}) {
@@ -237,15 +243,14 @@ Problem problem_of(const JobRequest& request, const Pretrained& model, const Len
 LayoutSettings settings_of(const Candidate& candidate, int64_t layers) {
   const Distribution& layout = candidate.distribution;
   const int64_t recomputed = candidate.choices.recomputed_layers;
+  const Offload offloaded = layout.activations_on_disk ? Offload::Disk : Offload::Host;
   return {layout.mesh.tensor_ranks,
           layout.mesh.expert_ranks,
           layout.sequence_parallel,
           layout.zero_stage,
           layout.optimizer,
           layout.parameters,
-          !layout.offload_activations  ? Offload::None
-          : layout.activations_on_disk ? Offload::Disk
-                                       : Offload::Host,
+          layout.offload_activations ? offloaded : Offload::None,
           candidate.choices.micro_batch_tokens,
           recomputed == layers ? LayoutSettings::kAllLayers : recomputed,
           std::nullopt,

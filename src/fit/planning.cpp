@@ -137,7 +137,7 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
 
 int64_t longest_row(JobRequest request, Pretrained& model, const Console& console) {
   constexpr int64_t kLeast = 2;
-  constexpr int64_t kMost = int64_t{1} << 24U;
+  constexpr int64_t kMost = 16'777'216;
   const Plan shortest = make_plan(std::move(request), model, Lengths::up_to(kLeast, {}), {},
                                   console, /*advising=*/false);
   const auto fits = [&](int64_t length) {

@@ -132,7 +132,9 @@ class Search {
     }
     const bool divides = distribution.mesh.context_ranks > 1 && plain.longest_row > 1;
     if (!divides) add_strategy(distribution, layers, /*tiles=*/false);
-    if (divides || plain.longest_row > saturating_tokens(plain.target.device))
+    const bool may_recompute =
+        plain.model.frozen || plain.recomputed_layers.value_or(layers) == layers;
+    if (divides || (may_recompute && plain.longest_row > saturating_tokens(plain.target.device)))
       add_strategy(distribution, layers, /*tiles=*/true);
   }
 

@@ -10,7 +10,7 @@ struct Dual {
   double value = 0;
   std::array<double, 3> slopes{};
 
-  Dual(double constant = 0) : value(constant) {}  // NOLINT(google-explicit-constructor)
+  Dual(double constant = 0) : value(constant) {}  // NOLINT(misc-explicit-constructor)
 
   static Dual variable(double at, std::size_t which) {
     Dual x(at);

@@ -10,7 +10,8 @@ namespace trimtab {
 
 constexpr Quantisation quantisation_of(bool fp4, bool nested) {
   using enum Quantisation;
-  return fp4 ? (nested ? NestedFp4 : Fp4) : (nested ? NestedNf4 : Nf4);
+  if (fp4) return nested ? NestedFp4 : Fp4;
+  return nested ? NestedNf4 : Nf4;
 }
 constexpr bool is_fp4(Quantisation kind) { return kind >= Quantisation::Fp4; }
 constexpr bool is_nested(Quantisation kind) { return kind == quantisation_of(is_fp4(kind), true); }

@@ -1,4 +1,6 @@
+import collections
 import functools
+import itertools
 import json
 import os
 import re
@@ -29,6 +31,16 @@ def pytest_addoption(parser):
     )
     parser.addoption("--kills", type=int, default=6, help="the SIGKILLs of the fault run")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k and -m select
+def pytest_collection_modifyitems(items):
+    """The parity of a case's bits keeps both values of each option that has two."""
+    cases = collections.defaultdict(itertools.count)
+    for item in items:
+        number = next(cases[item.path, item.originalname])
+        if item.get_closest_marker("halved") and number.bit_count() % 2:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

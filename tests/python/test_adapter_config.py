@@ -5,6 +5,8 @@ import pytest
 from reference import load, make_adapter
 from support import column, edit_json
 
+pytestmark = pytest.mark.real_children
+
 ENDLESS = "(.*.*)*x"
 
 

@@ -164,7 +164,7 @@ def test_a_plan_says_what_bf16_would_gain(trimtab, job, tmp_path, monkeypatch):
             ["--offload_optimizer nvme", "--nvme_path .", "--use_peft true"],
         ),
         (
-            {"use_peft": True, "max_length": 65536, "device_memory": "6GiB"},
+            {"use_peft": True, "max_length": 2**20, "device_memory": "6GiB"},
             ["--max_length", "--nproc_per_node"],
         ),
     ],
@@ -202,6 +202,7 @@ def test_a_cpu_does_not_get_round_its_budget_by_offload_to_itself(trimtab, billi
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_chosen_tensor_size_keeps_the_steps_and_is_repeated(trimtab, job, tmp_path):
     """Only two ranks that divide the layers have room for rows this long."""
     shape = {"hidden_size": 64, "intermediate_size": 16384, "num_hidden_layers": 1}

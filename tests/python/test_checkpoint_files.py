@@ -237,6 +237,7 @@ def test_a_disk_that_fills_leaves_earlier_checkpoints_whole(trimtab, job):
 @pytest.mark.parametrize(
     "options", [{}, {"use_peft": True, "lora_target_modules": "all-linear"}], ids=["full", "lora"]
 )
+@pytest.mark.halved
 def test_saving_adds_no_memory(tmp_path, options):
     shape = {
         "hidden_size": 256,

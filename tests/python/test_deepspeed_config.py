@@ -141,7 +141,7 @@ def test_one_folder_for_nvme(capsys, tmp_path):
     assert not capsys.readouterr().err
     load("--nvme_path fast --offload_param cpu")  # auto-fit may use it for the optimizer
     assert not capsys.readouterr().err
-    load("--nvme_path fast --offload_param cpu --offload_optimizer none")
+    load("--nvme_path fast --offload_param cpu --offload_optimizer none --activation_offloading")
     assert "nvme_path has no effect" in capsys.readouterr().err
 
 

@@ -56,6 +56,7 @@ def case(folder_of, rows, rows_file, tmp_path_factory):
 @every_model
 @both_methods
 @pytest.mark.parametrize(("kernels", "balanced"), [("auto", True), ("aten", False)])
+@pytest.mark.halved
 def test_one_rank(trimtab, case, tmp_path, name, lora, kernels, balanced):
     settings, check = case(name, lora, balanced)
     changes = {"kernels": kernels, "poison_buffers": True}
@@ -77,6 +78,7 @@ def test_two_ranks_divide_the_experts(workers, case, tmp_path, name, lora):
 
 @pytest.mark.long
 @by_turns(EXPERTS, 0)
+@pytest.mark.halved
 def test_four_ranks_at_stage_3(workers, case, tmp_path, name, lora):
     """Two of the ranks have no row in the second round."""
     settings, check = case(name, lora)

@@ -44,6 +44,7 @@ def case(folder_of, rows, rows_file, tmp_path_factory):
 @every_model
 @both_methods
 @pytest.mark.parametrize(("kernels", "recomputed"), [("auto", False), ("aten", True)])
+@pytest.mark.halved
 def test_one_rank(trimtab, case, tmp_path, name, lora, kernels, recomputed):
     settings, check = case(name, lora)
     changes = {"kernels": kernels, "gradient_checkpointing": recomputed, "poison_buffers": True}

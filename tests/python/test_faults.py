@@ -57,7 +57,9 @@ def holders(text):
     [
         (2, signal.SIGKILL, "error: rank 2 stopped without a message"),
         (0, signal.SIGKILL, "error: lost contact with rank 0"),
-        (1, signal.SIGSTOP, "error: rank 1 stopped without a message"),
+        pytest.param(
+            1, signal.SIGSTOP, "error: rank 1 stopped without a message", marks=pytest.mark.slow
+        ),
     ],
     ids=["killed", "rank 0 killed", "frozen"],
 )
@@ -131,8 +133,10 @@ def test_a_late_rank_hears_of_rank_0s_bad_flag(job):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_second_ctrl_c_does_not_wait_for_a_long_step(job, tmp_path, ranks):
-    rows = write_rows(tmp_path / "long.jsonl", [{"input_ids": [5] * 1000}] * 4000)
-    job |= {"dataset_name": rows, "per_device_train_batch_size": 4000, "nproc_per_node": ranks}
+    """The step is one micro-batch on each rank, so the first Ctrl-C has to wait for it."""
+    rows = write_rows(tmp_path / "long.jsonl", [{"input_ids": [5] * 50_000}] * ranks)
+    job |= {"dataset_name": rows, "per_device_train_batch_size": 1, "nproc_per_node": ranks}
+    job |= {"max_length": 50_000, "micro_batch_tokens": 50_000, "tensor_parallel_size": 1}
     parent = start_training(job)
     wait_until((job["output_dir"] / "metrics.jsonl").exists)
     for _ in range(2):

@@ -57,6 +57,7 @@ def test_launcher(job, models, rows, launcher):
     ("given", "threads"),
     [({}, 3), ({"OMP_NUM_THREADS": "2"}, 2), ({"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}, 1)],
 )
+@pytest.mark.halved
 def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, given, threads):
     """The ranks are shown a machine of six cores."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -97,6 +98,7 @@ def test_torchruns_one_thread_gives_way_but_the_users_does_not(job, tmp_path, gi
         ),
     ],
 )
+@pytest.mark.halved
 def test_accelerate(trimtab, job, public_data, tmp_path, name, options, expected):
     config = public_data / "accelerate" / f"trl-{name}.yaml"
     command = ["accelerate", "launch", "--config_file", config, "--num_processes", 2, *options]

@@ -47,7 +47,7 @@ def test_the_program_does_not_grow_with_the_row(trimtab, tmp_path):
 @pytest.mark.parametrize("samples", [None, 8])
 def test_the_longest_row_fits_and_a_longer_does_not(trimtab, tmp_path, samples):
     job = narrow(tmp_path) | {"device": "cuda", "device_memory": "2GiB", "host_memory": "8GiB"}
-    job["eval_samples"] = samples
+    job |= {"eval_samples": samples, "test_size": samples}
     outcome = trimtab.ok("plan", "--longest", **job)
     length = trimtab.plan(**job, longest=True)["settings"]["max_length"]
     assert f"The largest max_length that fits is {length}\n" in outcome.out

@@ -74,6 +74,7 @@ def test_dpo_in_tiles(trimtab, case, tmp_path, name, lora):
 
 @pytest.mark.parametrize(("name", "dpo"), [*((name, False) for name in KINDS), ("qwen3_5", True)])
 @pytest.mark.parametrize("context", [2, 3, 4])
+@pytest.mark.halved
 def test_context_sizes(workers, case, tmp_path, context, name, dpo):
     """The models have 6 heads and 2 key-value heads."""
     settings, check = case(name, dpo=dpo)

@@ -31,6 +31,7 @@ CONFIGS += [f"Qwen2.5-{size}B" for size in ("0.5", "7", "14", "32")]
     ],
     ids=["full", "full aten bf16", "lora recomputed", "lora aten"],
 )
+@pytest.mark.halved
 def test_the_promise_with_a_large_vocabulary_and_uneven_rows(trimtab, tmp_path, options):
     shape = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 4}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 152064}
@@ -70,6 +71,7 @@ def test_the_promise_for_a_tiny_job_that_tokenises_a_book(job, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kernels", ["auto", "aten"])
+@pytest.mark.halved
 def test_the_promise_on_many_threads(job, tmp_path, monkeypatch, kernels):
     """BLAS keeps buffers for each thread, and they grow with the width of a product."""
     for name, value in {"OMP_NUM_THREADS": "32", "MKL_DYNAMIC": "false"}.items():
@@ -150,6 +152,7 @@ def test_a_budget_is_met_by_recomputing_some_layers(trimtab, models, tmp_path):
 
 
 @pytest.mark.parametrize("budget", [{}, {"device_memory": "8GiB"}, {"host_memory": "8GiB"}])
+@pytest.mark.halved
 def test_a_job_too_large_is_refused_before_its_weights_are_read(trimtab, job, tmp_path, budget):
     model = tmp_path / "model"
     model.mkdir()

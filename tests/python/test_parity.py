@@ -13,7 +13,6 @@ from masks import KnownMasks
 from reference import SETTINGS, load, make_adapter
 from support import LLAMA3_ROPE, column, make_model, read_json, write_rows
 
-pytestmark = pytest.mark.threaded
 
 both_families = pytest.mark.parametrize("family", ["llama", "qwen2"])
 both_methods = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -50,6 +49,8 @@ def check(trimtab, job, rows):
 @both_methods
 @both_kernel_sets
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.halved
+@pytest.mark.threaded
 def test_fp32(trimtab, job, models, expected, family, lora, kernels, checkpointing):
     adapter, run = expected(family, lora)
     out = trimtab.train(
@@ -66,6 +67,7 @@ def test_fp32(trimtab, job, models, expected, family, lora, kernels, checkpointi
 @both_families
 @both_methods
 @both_kernel_sets
+@pytest.mark.threaded
 def test_bf16(trimtab, job, models, expected, family, lora, kernels):
     adapter, run = expected(family, lora)
     out = trimtab.train(

@@ -118,6 +118,7 @@ def test_the_mesh_and_the_capacity_change_nothing(trimtab, workers, models, tmp_
 
 @pytest.mark.long
 @pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
+@pytest.mark.halved
 def test_a_script_moves_over_by_its_import(models, tmp_path, objective):
     """DPO has another model for its reference, and KTO takes pairs that begin with the prompt."""
     base = models["llama"]

@@ -39,6 +39,7 @@ GIB = 2**30
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@pytest.mark.halved
 def test_ranks_peak_alike_and_within_the_plan(tmp_path, options):
     """A step has a row of 1,000 tokens and one of 10, so the ranks' work differs a hundredfold."""
     shape = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 4}

@@ -79,6 +79,7 @@ def test_idle_ranks_and_steps_without_a_supervised_token(
     ("ranks", "local", "stages"), [(2, 2, [0, 1, 2, 3]), (2, 1, [1]), (4, 2, [0, 2])], ids=str
 )
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.halved
 def test_offload_changes_no_bit_on_any_nodes(workers, job, tmp_path, ranks, local, stages, bf16):
     job |= {"bf16": bf16, "save_dtype": "float32", "vocabulary_slices": 2, "max_grad_norm": 0}
     for stage in stages:

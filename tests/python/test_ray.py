@@ -88,6 +88,7 @@ def test_a_worker_is_killed_midway(cluster, job):
         check_promise(measured[rank]["measured_bytes"], planned[rank])
 
 
+@pytest.mark.slow
 def test_a_lost_rank_is_retried_but_bad_input_is_not(cluster, job, tmp_path):
     job |= {"dataset_name": tmp_path / "absent.jsonl", "output_dir": tmp_path / "new" / "out"}
     driver = cluster.start(0, ["trimtab", "ray", *flags(job)])

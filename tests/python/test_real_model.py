@@ -16,10 +16,11 @@ pytestmark = [pytest.mark.long, pytest.mark.threaded]
     "method",
     [
         {"use_peft": True, "learning_rate": 1e-3},
-        pytest.param({"learning_rate": 1e-4, "save_dtype": "float32"}, marks=pytest.mark.slow),
+        {"learning_rate": 1e-4, "save_dtype": "float32"},
     ],
     ids=["lora", "full"],
 )
+@pytest.mark.slow
 def test_held_out_loss_falls_within_the_plan(trimtab, real_model, public_data, tmp_path, method):
     data = {
         "model_name_or_path": real_model,

@@ -64,6 +64,7 @@ def test_in_the_second_epoch_no_bit_changes(trimtab, job, tmp_path, options):
 
 @pytest.mark.long
 @pytest.mark.parametrize("options", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.halved
 def test_from_two_ranks_at_stage_3_onto_any_mesh(workers, trimtab, job, tmp_path, options):
     job |= options
     two = job | {"per_device_train_batch_size": 3, "zero_stage": 3, "vocabulary_slices": 3}
@@ -118,6 +119,7 @@ def test_the_choices_of_the_plan_are_kept(trimtab, job):
     ("ranks", "number"),
     [(1, signal.SIGINT), (1, signal.SIGTERM), (2, signal.SIGUSR1), (2, signal.SIGINT)],
 )
+@pytest.mark.halved
 def test_a_signal_saves_at_the_next_step(workers, trimtab, job, tmp_path, ranks, number):
     job |= LORA | {
         "save_strategy": "no",

@@ -76,6 +76,7 @@ def test_layout(workers, one_rank, tmp_path, layout):
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize(("mesh", "stage"), [("2x2", 3), ("1x4", 0)])
+@pytest.mark.halved
 def test_the_collectives_that_nccl_gets(
     workers, one_rank, tmp_path, mesh, stage, sequence_parallel, method
 ):

@@ -26,7 +26,7 @@ void for_scores(const Formula& f, const Body& body) {
   const Exact q = by_head(f, "q", dim);
   const Exact k = by_head(f, "k", dim);
   const int64_t reach = window > 0 ? window : longest_row;
-  const at::Tensor key_ends = f.values(f.has("key_ends") ? "key_ends" : "row_ends");
+  const at::Tensor& key_ends = f.values(f.has("key_ends") ? "key_ends" : "row_ends");
   for (int64_t row = 0, start = 0, asking = 0; row < key_ends.size(0); ++row) {
     const auto row_end = f.values("row_ends")[row].item<int64_t>();
     const int64_t shift = key_ends[row].item<int64_t>() - row_end;
