@@ -13,7 +13,6 @@ from masks import KnownMasks
 from reference import SETTINGS, load, make_adapter
 from support import LLAMA3_ROPE, column, make_model, read_json, write_rows
 
-
 both_families = pytest.mark.parametrize("family", ["llama", "qwen2"])
 both_methods = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 both_kernel_sets = pytest.mark.parametrize("kernels", ["auto", "aten"])
