@@ -140,6 +140,10 @@ int64_t longest_row(JobRequest request, Pretrained& model, const Console& consol
   constexpr int64_t kMost = 16'777'216;
   const Plan shortest = make_plan(std::move(request), model, Lengths::up_to(kLeast, {}), {},
                                   console, /*advising=*/false);
+  const Budget& budget = shortest.site.budget;
+  const bool on_gpu = shortest.request.target.device == Device::Cuda;
+  if (on_gpu ? budget.find(limit_name::kDevice) == nullptr : budget.limits.empty())
+    throw InputError("--longest needs a budget to fill; give --device_memory or --hardware");
   const auto fits = [&](int64_t length) {
     JobRequest own = shortest.request;
     if (own.bin_tokens > 0) own.bin_tokens = length;

@@ -55,6 +55,11 @@ def test_the_longest_row_fits_and_a_longer_does_not(trimtab, tmp_path, samples):
     assert not trimtab.plan(**job, max_length=length + length // 100, must_fit=False)["fits"]
 
 
+def test_the_longest_row_needs_a_budget(trimtab, tmp_path):
+    job = narrow(tmp_path) | {"device": "cuda", "host_memory": "8GiB", "longest": True}
+    trimtab.refuses("plan", job, "give --device_memory")
+
+
 def test_a_row_beyond_the_trained_positions(trimtab, tmp_path):
     job = narrow(tmp_path, max_position_embeddings=1000)
     assert "positions" not in trimtab.ok("plan", **job, max_length=1000).err

@@ -132,7 +132,7 @@ def _print_candidates(record: Record, totals: list[int]) -> None:
     widths = (_WIDTHS[0], _WIDTHS[1] + sum(len(axis) + 1 for axis in sizes[1:]), *_WIDTHS[2:])
 
     def row(*cells: object) -> None:
-        say("".join(f"{cell:>{width}}" for cell, width in zip(cells, widths, strict=True)))
+        say("".join(f" {cell:>{width - 1}}" for cell, width in zip(cells, widths, strict=True)))
 
     say()
     say(f"{'Auto-fit':<14}weighed {len(every)} layouts for the settings that were left out")
