@@ -107,22 +107,34 @@ def test_a_gpus_streams_and_collectives(workers, case, tmp_path, name, where):
     check(workers.train(settings, 4, native=True, order=1))
 
 
-@pytest.mark.parametrize(
-    ("objective", "tokens"), [("dpo", 13), ("kto", 13), ("kto", 24), ("reward", 13)]
-)
-def test_each_objective_logs_what_whole_rows_do(workers, trimtab, job, tmp_path, objective, tokens):
-    """At 24 tokens, some of KTO's rows go in tiles while their KL sequences do not."""
+@pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
+def test_each_objective_logs_what_whole_rows_do(workers, trimtab, job, tmp_path, objective):
     data = write_rows(tmp_path / "rows.jsonl", (labelled if objective == "kto" else pairs)(20))
     job |= {"objective": objective, "dataset_name": data, "test_size": 4, "adam_epsilon": 1e-6}
     job["neftune_noise_alpha"] = 5
     whole = trimtab.train(job, output_dir=tmp_path / "whole")
-    tiled = workers.train(divided(job | TILES, tmp_path, 4, micro_batch_tokens=tokens), 4)
+    tiled = workers.train(divided(job | TILES, tmp_path, 4), 4)
     for key in ("loss", "eval_loss"):
         for ours, expected in zip(metrics(tiled, key), metrics(whole, key), strict=True):
             names = [
                 n for n in expected if any(w in n for w in ("loss", "reward", "logp", "acc", "kl"))
             ]
             assert [ours[n] for n in names] == pytest.approx([expected[n] for n in names], abs=1e-4)
+
+
+def test_kl_sequences_that_are_shorter_than_their_rows(workers, trimtab, job, models, tmp_path):
+    """Every other row goes in tiles, but not with its neighbour's completion."""
+    rows = [
+        {"prompt_ids": [5 + i], "completion_ids": [40 + i] * (30 if i % 2 else 2), "label": i < 5}
+        for i in range(12)
+    ]
+    job |= {"objective": "kto", "dataset_name": write_rows(tmp_path / "rows.jsonl", rows)}
+    job |= {"ref_model_name_or_path": models["qwen2"], "shuffle": False, "adam_epsilon": 1e-6}
+    whole = trimtab.train(job, output_dir=tmp_path / "whole")
+    tiled = workers.train(divided(job | TILES, tmp_path, 4), 4)
+    assert max(column(whole, "kl")) > 0.1
+    for key in ("kl", "loss"):
+        assert column(tiled, key) == pytest.approx(column(whole, key), abs=1e-4)
 
 
 def test_evaluation_and_resuming(trimtab, job, rows, tmp_path):
