@@ -8,6 +8,7 @@
 #include "model/embedding.h"
 #include "model/head.h"
 #include "model/layer_inputs.h"
+#include "model/long_row.h"
 #include "model/router.h"
 #include "ops/kinds/experts.h"
 #include "ops/kinds/matmul.h"

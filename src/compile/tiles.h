@@ -9,11 +9,12 @@
 
 #include <optional>
 
-#include "model/long_row.h"
 #include "model/objective.h"
+#include "model/tile_shape.h"
 
 namespace trimtab {
 
+class Builder;
 struct Job;
 class WeightSchedule;
 

@@ -71,6 +71,14 @@ bool is_worth_trying(const LayoutSettings& given, const Distribution& other) {
   return other.zero_stage == 0 || (other.zero_stage == 2 && other.optimizer != Offload::None);
 }
 
+std::optional<int64_t> recomputed_layers(std::optional<int64_t> wanted, int64_t layers) {
+  if (wanted && *wanted > layers) {
+    throw InputError(
+        cat("gradient_checkpointing is ", *wanted, ", but the model has ", layers, " layers"));
+  }
+  return wanted == LayoutSettings::kAllLayers ? layers : wanted;
+}
+
 /// Those that the settings allow besides the plain one, the nearest first.
 std::vector<Distribution> other_distributions(const JobRequest& request, const Pretrained& model,
                                               bool limits_device, int64_t longest_row) {
@@ -115,10 +123,10 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
     }
   }
   // Tiles recompute every layer, so with a smaller number given they have to be asked for.
-  const int64_t recomputed = given.recomputed_layers.value_or(architecture.layers);
-  const bool may_tile = frozen || given.micro_batch_tokens || given.context_ranks > 1 ||
-                        recomputed == architecture.layers ||
-                        recomputed == LayoutSettings::kAllLayers;
+  const int64_t layers = architecture.layers;
+  const bool may_tile =
+      frozen || given.micro_batch_tokens || given.context_ranks > 1 ||
+      recomputed_layers(given.recomputed_layers, layers).value_or(layers) == layers;
   const int64_t capacity =
       given.micro_batch_tokens.value_or(saturating_tokens(request.target.device));
   const bool tiles = may_tile && longest_row > capacity;
@@ -153,14 +161,6 @@ std::vector<Distribution> other_distributions(const JobRequest& request, const P
   });
   std::ranges::stable_sort(all, {}, distance);
   return all;
-}
-
-std::optional<int64_t> recomputed_layers(std::optional<int64_t> wanted, int64_t layers) {
-  if (wanted && *wanted > layers) {
-    throw InputError(
-        cat("gradient_checkpointing is ", *wanted, ", but the model has ", layers, " layers"));
-  }
-  return wanted == LayoutSettings::kAllLayers ? layers : wanted;
 }
 
 }  // namespace

@@ -113,11 +113,10 @@ Plan make_plan(JobRequest request, Pretrained& model, const Lengths& lengths, La
   if (launch || !is_for_another_machine(request)) reconcile(request, team, console);
   const int tensor_ranks = request.layout.tensor_ranks.value_or(1);
   require_divisible(model.stored().architecture, tensor_ranks, request.ranks_per_node);
-  const int expert_ranks = request.layout.expert_ranks.value_or(1);
-  require_expert_size(model.stored().architecture,
-                      {request.ranks(), request.ranks_per_node, tensor_ranks, expert_ranks});
-  const Mesh given{request.ranks(), request.ranks_per_node, tensor_ranks, expert_ranks,
+  const Mesh given{request.ranks(), request.ranks_per_node, tensor_ranks,
+                   request.layout.expert_ranks.value_or(1),
                    request.layout.context_ranks.value_or(1)};
+  require_expert_size(model.stored().architecture, given);
   layout_of({given});  // refuses a mesh that cannot be
   note_untrained_positions(model, lengths, console);
   if (launch) connect(team, given, model);

@@ -70,8 +70,8 @@ std::vector<std::string> LayoutSettings::fixed() const { return names_where(*thi
 Lengths Lengths::of(const RowFile& rows, const RowFile* others) {
   double tokens = 0;
   double supervised = 0;
-  std::map<int64_t, std::pair<double, double>>
-      classes;  // their rows and tokens, eight to a doubling
+  // Their rows and tokens, eight to a doubling.
+  std::map<int64_t, std::pair<double, double>> classes;
   for (int64_t row = 0; row < rows.size(); ++row) {
     auto& [count, sum] = classes[std::llround(std::ceil(8 * std::log2(rows.length(row))))];
     ++count;

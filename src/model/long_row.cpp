@@ -29,11 +29,6 @@ View contiguous(Pass& pass, const View& x) {
   return copy;
 }
 
-View with_rows(Pass& pass, View like, const char* suffix, Extent rows) {
-  like.rows = rows;
-  return pass.beside(like, suffix);
-}
-
 /// Attention's backward keeps gradients for all keys of each head that it is given. A CPU's threads
 /// each need a head.
 int64_t head_groups(const Target& target, int64_t kv_heads, int64_t heads) {
@@ -47,14 +42,14 @@ int64_t head_groups(const Target& target, int64_t kv_heads, int64_t heads) {
 
 View gather_tiles(Pass& pass, const View& x) {
   if (!is_divided(pass)) return x;
-  const View round = with_rows(pass, x, ".round", round_of(pass));
+  const View round = pass.beside(x, ".round", round_of(pass));
   pass.builder.communicate<ops::GatherTiles>({.share = contiguous(pass, x), .whole = round});
   return round;
 }
 
 View sum_tiles(Pass& pass, const View& term) {
   if (!is_divided(pass)) return term;
-  const View own = with_rows(pass, term, ".own", pass.inputs.ids.rows);
+  const View own = pass.beside(term, ".own", pass.inputs.ids.rows);
   pass.builder.communicate<ops::ScatterTiles>({.whole = contiguous(pass, term), .share = own});
   return own;
 }
@@ -152,7 +147,7 @@ void LongRow::attend(Pass& pass, OperandsOf<ops::Attention> operands, AttentionA
   const Keys keys = keys_of(pass, /*of_gradients=*/false, 2 * width, attrs, shared_as);
   if (fills_ && operands.k) {
     const View own =
-        is_divided(pass) ? with_rows(pass, keys.round, ".own", operands.k.rows) : keys.round;
+        is_divided(pass) ? pass.beside(keys.round, ".own", operands.k.rows) : keys.round;
     convert(pass, operands.k, own.columns(0, width));
     convert(pass, operands.v, own.columns(width, width));
     if (is_divided(pass))
@@ -209,7 +204,7 @@ View LongRow::with_halo(Pass& pass, const View& x, int64_t halo) {
   const Extent rows{std::max<int64_t>(halo, 1), Symbol::Halo};
   const View history =
       table("halos", x.dtype, {(shape_.rounds + 1) * rows.capacity, Symbol::Stored}, x.cols, true);
-  const View all = with_rows(pass, x, ".extended", extended);
+  const View all = pass.beside(x, ".extended", extended);
   convert(pass, history.at(Start::History, rows), all.at(Start::First, rows));
   convert(pass, x, all.at(Start::AfterHalo, x.rows));
   if (fills_) convert(pass, all.at(Start::NextHalo, rows), history.at(Start::NextHistory, rows));

@@ -8,22 +8,10 @@
 // layer's backward they are filled again. A gradient that is carried ends its sweep as zeros.
 
 #include "model/pass.h"
+#include "model/tile_shape.h"
 #include "ops/kinds/attention.h"
 
 namespace trimtab {
-
-struct TileShape {
-  int64_t tile = 0;    ///< The most tokens of one.
-  int ranks = 1;       ///< Of a context group.
-  int64_t rounds = 0;  ///< The most of a sequence.
-  int sequences = 1;   ///< Of a row.
-  // These two are learned from the layers.
-  int64_t window = 0;
-  int64_t halo = 0;
-
-  [[nodiscard]] int64_t round() const { return tile * ranks; }
-  [[nodiscard]] int64_t tokens() const { return round() * rounds; }
-};
 
 class LongRow {
  public:

@@ -128,6 +128,10 @@ struct Pass {
   [[nodiscard]] View beside(const View& x, const char* suffix) const {
     return builder.activation_like(builder.program().buffer(x.buffer).name + suffix, x);
   }
+  [[nodiscard]] View beside(View x, const char* suffix, Extent rows) const {
+    x.rows = rows;
+    return beside(x, suffix);
+  }
 
   [[nodiscard]] bool drops(const DropoutAttrs& dropout) const {
     return training && dropout.probability > 0;

@@ -7,14 +7,9 @@
 namespace trimtab {
 namespace {
 
-View with_rows(Pass& pass, const View& x, const View& like, const char* suffix) {
-  const std::string name = pass.builder.program().buffer(x.buffer).name + suffix;
-  return pass.builder.activation(name, x.dtype, like.rows, x.cols);
-}
-
 View picked(Pass& pass, const View& x, const View& index, const char* suffix) {
   if (!index) return x;
-  const View out = with_rows(pass, x, index, suffix);
+  const View out = pass.beside(x, suffix, index.rows);
   pass.builder.emit<ops::GatherRows>({.table = x, .index = index, .out = out});
   return out;
 }
@@ -28,7 +23,7 @@ View by_sequence(Pass& pass, const View& x) {
 
 View room_by_sequence(Pass& pass, const View& dx) {
   const View& like = pass.inputs.sequence_positions;
-  return like == pass.inputs.positions ? dx : with_rows(pass, dx, like, ".by_sequence");
+  return like == pass.inputs.positions ? dx : pass.beside(dx, ".by_sequence", like.rows);
 }
 
 void sum_copies(Pass& pass, const View& of_sequences, const View& dx) {

@@ -1,5 +1,7 @@
 #include "train/loop.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -36,10 +38,6 @@ class Loop {
         first_step_(progress_.step),
         total_(total_steps(sampler, settings_)) {}
 
-  Loop(const Loop&) = delete;
-  Loop& operator=(const Loop&) = delete;
-  ~Loop() { session_.set_watch(nullptr); }
-
   bool run() {
     session_.set_watch([this](double done, double seconds) {
       constexpr double kNoticed = 1;
@@ -48,6 +46,7 @@ class Loop {
       events_.on_working(done);
       return seconds * (1 - done) > kPatience * done && events_.should_stop();
     });
+    const auto unwatch = c10::make_scope_exit([&] { session_.set_watch(nullptr); });
     try {
       return run_steps();
     } catch (const Interrupted&) {

@@ -8,11 +8,11 @@ if(NOT doctest_FOUND)
 endif()
 
 add_library(test_support OBJECT main.cpp support.cpp)
-target_link_libraries(test_support PUBLIC trimtab_options doctest::doctest nlohmann_json::nlohmann_json)
+target_link_libraries(test_support PUBLIC trimtab_options doctest::doctest)
 
 function(add_test_program name)
   add_library(${name}_objects OBJECT ${ARGN})
-  target_link_libraries(${name}_objects PRIVATE trimtab_options doctest::doctest nlohmann_json::nlohmann_json)
+  target_link_libraries(${name}_objects PRIVATE trimtab_options doctest::doctest)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE ${name}_objects test_support trimtab)
   add_test(NAME ${name} COMMAND ${name})
@@ -24,6 +24,7 @@ add_test_program(engine_tests
   compile_test.cpp data_test.cpp layout_test.cpp planner_test.cpp streams_test.cpp verifier_test.cpp
   fit_test.cpp gpu_kernels_test.cpp parts_test.cpp timeline_test.cpp
   trainer_test.cpp ${PROJECT_SOURCE_DIR}/src/api/trainer.cpp)
+target_link_libraries(engine_tests_objects PRIVATE nlohmann_json::nlohmann_json)
 
 # The cuda set's own sources, as C++ on stand-ins for CUDA. It needs no nvcc.
 add_library(cuda_on_host OBJECT ${cuda_sources} emulation/fibers.cpp emulation_test.cpp)
@@ -32,7 +33,7 @@ target_include_directories(cuda_on_host PRIVATE emulation)
 target_compile_definitions(cuda_on_host PRIVATE TRIMTAB_PLATFORM=host)
 target_compile_options(cuda_on_host PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing
   -Wno-unknown-pragmas)
-target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest nlohmann_json::nlohmann_json)
+target_link_libraries(cuda_on_host PRIVATE trimtab_options doctest::doctest)
 
 add_test_program(kernel_tests
   attention_test.cpp bounds_test.cpp doctor_test.cpp formulas_test.cpp fusion_test.cpp kernels_test.cpp

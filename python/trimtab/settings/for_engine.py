@@ -11,13 +11,8 @@ from trimtab.settings.rules import checkpoint_limit, gpus_have_bf16, unused_sett
 # The settings that change only memory and speed, and that the engine chooses if they are left out.
 LAYOUT = (
     *("tensor_parallel_size", "expert_parallel_size", "context_parallel_size"),
-    *(
-        "sequence_parallel",
-        "zero_stage",
-        "offload_optimizer",
-        "offload_param",
-        "activation_offloading",
-    ),
+    *("sequence_parallel", "zero_stage"),
+    *("offload_optimizer", "offload_param", "activation_offloading"),
     *("micro_batch_tokens", "gradient_checkpointing", "vocabulary_slices"),
 )
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
